@@ -1,0 +1,1 @@
+"""Back-end choice, builds, caches and launches. Knows no optimizer and no layer."""

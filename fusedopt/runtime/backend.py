@@ -1,0 +1,83 @@
+"""Which back end runs a tensor: chosen from its device, unless the user forces one."""
+
+import contextlib
+import functools
+import importlib
+import os
+from collections.abc import Iterator
+
+import torch
+
+from fusedopt.runtime import driver
+
+BACKENDS = ("cuda", "triton", "torch")  # in order of preference
+
+# Process-wide, not per thread: checkpoint recomputation runs on autograd's threads.
+_forced: str | None = os.environ.get("FUSEDOPT_BACKEND") or None
+
+
+def forced_backend() -> str | None:
+    """The back end named by `use_backend` or FUSEDOPT_BACKEND, if any."""
+    return _forced
+
+
+@functools.cache
+def interpreting() -> bool:
+    """Whether Triton runs its kernels on the CPU, as TRITON_INTERPRET=1 asks."""
+    return bool(importlib.import_module("triton").knobs.runtime.interpret)
+
+
+@functools.cache
+def why_unusable(name: str) -> str | None:
+    """The reason this machine cannot run a back end, or None if it can."""
+    if name not in BACKENDS:
+        raise ValueError(f"unknown fusedopt back end {name!r}: choose from {', '.join(BACKENDS)}")
+    if name == "cuda":
+        return driver.why_unusable()
+    if name == "triton":
+        try:
+            on_cpu = interpreting()
+        except ImportError:
+            return "Triton is not installed"
+        if not on_cpu and not torch.cuda.is_available():
+            return "torch sees no GPU, and TRITON_INTERPRET=1 is not set"
+    return None
+
+
+def serves(name: str, device: torch.device) -> bool:
+    """Whether a back end can run tensors on this device."""
+    if name == "torch":
+        return True
+    if why_unusable(name):
+        return False
+    if name == "cuda":
+        return device.type == driver.DEVICE_TYPE
+    return device.type == ("cpu" if interpreting() else "cuda")
+
+
+def require(name: str) -> None:
+    """Raise unless this machine can run the back end."""
+    if reason := why_unusable(name):
+        raise RuntimeError(f"fusedopt's {name} back end cannot run on this machine: {reason}")
+
+
+def backend_for(device: torch.device) -> str:
+    """The back end for tensors on this device."""
+    if _forced:
+        require(_forced)
+        return _forced if serves(_forced, device) else "torch"
+    if device.type != "cuda":
+        return "torch"
+    return next(name for name in BACKENDS if serves(name, device))
+
+
+@contextlib.contextmanager
+def use_backend(name: str) -> Iterator[None]:
+    """Force "cuda", "triton" or "torch" for every tensor that it can serve, in all threads."""
+    global _forced
+    require(name)
+    previous, _forced = _forced, name
+    try:
+        yield
+    finally:
+        _forced = previous

@@ -1,0 +1,57 @@
+"""The disk cache of compiled code. It takes no lock, so a killed build blocks nobody."""
+
+import contextlib
+import functools
+import hashlib
+import os
+import tempfile
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+
+import platformdirs
+
+
+def cache_dir() -> Path:
+    """FUSEDOPT_CACHE_DIR, or the user's cache folder."""
+    return Path(os.environ.get("FUSEDOPT_CACHE_DIR") or platformdirs.user_cache_dir("fusedopt"))
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:32]
+
+
+@functools.cache
+def _scratch() -> tempfile.TemporaryDirectory[str]:
+    warnings.warn(
+        f"fusedopt cannot write to {cache_dir()}, so each process compiles its kernels again. "
+        "Set FUSEDOPT_CACHE_DIR to a writable folder.",
+        stacklevel=2,
+    )
+    return tempfile.TemporaryDirectory(prefix="fusedopt-")
+
+
+def _write(path: Path, content: bytes) -> Path:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    private = path.with_name(f".{os.urandom(8).hex()}")
+    private.write_bytes(content)
+    return private.replace(path)
+
+
+def cached_file(name: str, key: object, build: Callable[[], bytes]) -> Path:
+    """A file holding `build()`, which runs only if no intact one exists for `repr(key)`.
+
+    A file is named after its own digest. That exposes a damaged one, which would crash the
+    process that loaded it.
+    """
+    folder = _digest(repr((name, key)).encode())
+    for path in (cache_dir() / folder).glob(f"*-{name}"):
+        with contextlib.suppress(OSError):
+            if path.name.startswith(_digest(path.read_bytes())):
+                return path
+    content = build()
+    entry = Path(folder, f"{_digest(content)}-{name}")
+    try:
+        return _write(cache_dir() / entry, content)
+    except OSError:
+        return _write(_scratch().name / entry, content)

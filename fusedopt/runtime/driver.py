@@ -1,0 +1,116 @@
+"""NVRTC and the CUDA driver: compile CUDA source, load it on a device and launch it."""
+
+import contextlib
+import ctypes
+import functools
+import importlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from fusedopt.runtime import cache
+
+DEVICE_TYPE = "cuda"
+
+
+@dataclass(frozen=True)
+class EntryPoints:
+    """Addresses of C functions, so that C++ can launch kernels without a CUDA toolkit."""
+
+    launch_kernel: int  # cuLaunchKernel
+    get_context: int  # cuCtxGetCurrent
+    set_context: int  # cuCtxSetCurrent
+
+
+def _bindings(name: str) -> Any:
+    return importlib.import_module(f"cuda.bindings.{name}")
+
+
+def _checked(result: tuple[Any, ...]) -> Any:
+    if int(result[0]):
+        raise RuntimeError(f"CUDA call failed: {result[0]!r}")
+    return result[-1]
+
+
+def architecture(device: torch.device) -> int:
+    """The compute capability as NVRTC counts it: 90 for an H100."""
+    major, minor = torch.cuda.get_device_capability(device)
+    return 10 * major + minor
+
+
+def why_unusable() -> str | None:
+    """The reason CUDA source cannot be compiled and run here, or None if it can."""
+    if torch.version.hip or not torch.cuda.is_available():
+        return "torch sees no NVIDIA GPU"
+    try:
+        supported = _checked(_bindings("nvrtc").nvrtcGetSupportedArchs())
+    except (ImportError, RuntimeError) as error:
+        return f"NVRTC did not load ({error})"
+    present = {architecture(torch.device("cuda", i)) for i in range(torch.cuda.device_count())}
+    if unknown := present - set(supported):
+        return f"this NVRTC cannot compile for sm_{min(unknown)}"
+    return None
+
+
+def compile_cuda(source: str, arch: int, output: str = "CUBIN") -> bytes:
+    """Compile to a "CUBIN" or to "PTX". Needs no GPU and no toolkit."""
+    nvrtc = _bindings("nvrtc")
+    program = _checked(nvrtc.nvrtcCreateProgram(source.encode(), b"fusedopt.cu", 0, [], []))
+
+    def fetch(what: str) -> bytes:
+        buffer = bytearray(_checked(getattr(nvrtc, f"nvrtcGet{what}Size")(program)))
+        _checked(getattr(nvrtc, f"nvrtcGet{what}")(program, buffer))
+        return bytes(buffer)
+
+    try:
+        options = [b"-std=c++17", f"-arch=sm_{arch}".encode()]
+        if int(nvrtc.nvrtcCompileProgram(program, len(options), options)[0]):
+            raise RuntimeError(f"NVRTC rejected a fusedopt kernel:\n{fetch('ProgramLog').decode()}")
+        return fetch(output)
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+@functools.cache
+def primary_context(index: int) -> int:
+    """The handle of the context in which torch works on a device."""
+    cuda = _bindings("driver")
+    torch.cuda.init()
+    return int(_checked(cuda.cuDevicePrimaryCtxRetain(_checked(cuda.cuDeviceGet(index)))))
+
+
+@contextlib.contextmanager
+def on_device(device: torch.device) -> Iterator[None]:
+    """Make a device's context current. A new thread, such as autograd's, starts with none."""
+    cuda = _bindings("driver")
+    _checked(cuda.cuCtxPushCurrent(primary_context(device.index)))
+    try:
+        yield
+    finally:
+        _checked(cuda.cuCtxPopCurrent())
+
+
+@functools.cache
+def _module(source: str, device: torch.device) -> Any:
+    arch = architecture(device)
+    key = source, arch, _bindings("nvrtc").nvrtcVersion()[1:]
+    cubin = cache.cached_file("kernel.cubin", key, lambda: compile_cuda(source, arch)).read_bytes()
+    with on_device(device):
+        return _checked(_bindings("driver").cuModuleLoadData(cubin))
+
+
+def load_function(source: str, name: str, device: torch.device) -> int:
+    """The handle of one kernel of `source` on a device. It stays loaded for the process's life."""
+    module = _module(source, device)
+    with on_device(device):
+        return int(_checked(_bindings("driver").cuModuleGetFunction(module, name.encode())))
+
+
+@functools.cache
+def entry_points() -> EntryPoints:
+    """The driver functions that the C++ modules call."""
+    library = ctypes.CDLL("libcuda.so.1")
+    functions = library.cuLaunchKernel, library.cuCtxGetCurrent, library.cuCtxSetCurrent
+    return EntryPoints(*(ctypes.cast(f, ctypes.c_void_p).value or 0 for f in functions))
