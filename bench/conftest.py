@@ -1,0 +1,57 @@
+"""The `race` fixture and the closing table."""
+
+import gc
+import os
+from collections.abc import Callable, Iterator
+
+import pytest
+import torch
+from pytest_benchmark.fixture import BenchmarkFixture
+
+from bench import race as racing
+from bench import report, timing
+
+RECORDS = pytest.StashKey[dict[str, dict]]()
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addoption("--full", action="store_true", help="run the cases marked `full` too")
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", "full: left out of the quick set")
+    config.stash[RECORDS] = {}
+    if timing.ON_GPU:  # unpinned, host times drift by 2x
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-2:])
+
+
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    """Leave out what this run cannot or should not time."""
+    left_out = {"gpu": not timing.ON_GPU, "full": not config.getoption("--full")}
+    items[:] = [i for i in items if not any(left_out.get(m.name) for m in i.iter_markers())]
+    for item in items:
+        item.add_marker(pytest.mark.benchmark(timer=timing.clock))
+
+
+@pytest.fixture
+def race(
+    benchmark: BenchmarkFixture, request: pytest.FixtureRequest
+) -> Iterator[Callable[[racing.Case], None]]:
+    """Call it once with a `Case`."""
+
+    def run(case: racing.Case) -> None:
+        racing.race(benchmark, case, rounds=15 if request.config.getoption("--full") else 7)
+        request.config.stash[RECORDS][request.node.name.removeprefix("test_")] = (
+            benchmark.extra_info
+        )
+
+    torch.manual_seed(0)
+    yield run
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def pytest_terminal_summary(
+    terminalreporter: pytest.TerminalReporter, config: pytest.Config
+) -> None:
+    terminalreporter.write_line(report.table(config.stash[RECORDS]))
