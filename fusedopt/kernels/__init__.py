@@ -1,0 +1,1 @@
+"""Triton kernels with their host functions, one family a file. Importing one imports Triton."""

@@ -1,0 +1,48 @@
+"""Pieces that the operators' PyTorch references share."""
+
+import functools
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+
+ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
+    "relu": F.relu,
+    "leaky_relu": F.leaky_relu,
+    "gelu": F.gelu,
+    "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
+    "silu": F.silu,
+}
+
+
+def known_activation(activation: str | None) -> bool:
+    return activation is None or activation in ACTIVATIONS
+
+
+def activate(x: torch.Tensor, activation: str | None) -> torch.Tensor:
+    if not known_activation(activation):
+        raise ValueError(f"unknown activation {activation!r}: choose from {', '.join(ACTIVATIONS)}")
+    return x if activation is None else ACTIVATIONS[activation](x)
+
+
+def active_p(p: float, training: bool) -> float:
+    """The probability in force. Like torch, it checks `p` in eval mode too."""
+    if not 0.0 <= p <= 1.0:
+        raise ValueError(f"dropout probability has to be between 0 and 1, but got {p}")
+    return float(p) if training else 0.0
+
+
+def dropout(x: torch.Tensor, p: float, noise: torch.Tensor | None = None) -> torch.Tensor:
+    """torch's dropout, or the one that a kernel drew if its `noise` is given."""
+    if noise is not None:
+        return (x * noise).to(x.dtype)
+    return F.dropout(x, p) if p else x
+
+
+def cast(x: torch.Tensor, dtype: torch.dtype | None) -> torch.Tensor:
+    return x if dtype is None else x.to(dtype)
+
+
+def autocasting(x: torch.Tensor) -> bool:
+    """Whether autocast is on for a GPU tensor. A CPU's autocast leaves the norms alone."""
+    return x.is_cuda and torch.is_autocast_enabled("cuda")

@@ -1,0 +1,225 @@
+"""What a layer's host function sees, and the plan of allocations and launches that it leaves.
+
+A host function never touches a real tensor. So its plan depends on nothing but the layouts and
+options that it was given, and can be replayed for every call that shares them.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from fusedopt.runtime import private_triton
+
+VECTOR_BYTES = 16  # the widest load or store of one thread
+Shape = tuple[int, ...]
+
+# A buffer's `source` is the slot that it copies, or one of these. csrc/replay.cpp has them too.
+EMPTY, ZEROS, RANDOM = -1, -2, -3
+
+
+def ceil_div(count: int, size: int) -> int:
+    return (count + size - 1) // size
+
+
+def next_power_of_2(count: int) -> int:
+    return 1 << (count - 1).bit_length()
+
+
+def contiguous_strides(shape: Sequence[int]) -> Shape:
+    strides, step = [], 1
+    for size in reversed(shape):
+        strides.append(step)
+        step = step * size
+    return tuple(reversed(strides))
+
+
+def strides_in_order(shape: Sequence[int], order: Sequence[int]) -> Shape:
+    """The strides of a tensor without gaps whose dimensions lie in `order`, outermost first."""
+    ordered = contiguous_strides([shape[dim] for dim in order])
+    return tuple(ordered[order.index(dim)] for dim in range(len(shape)))
+
+
+@dataclass(slots=True, eq=False)
+class Spec:
+    """A tensor without its data. It answers a tensor's questions about layout."""
+
+    slot: int | None  # its position among the plan's tensors; None where it is out of reach
+    shape: Shape
+    strides: Shape
+    dtype: torch.dtype
+    aligned: bool = True  # starts on a 16-byte boundary
+    source: int = EMPTY
+    needs_grad: bool = False  # set on the inputs that a backward host function is shown
+
+    def dim(self) -> int:
+        return len(self.shape)
+
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    def stride(self, dim: int | None = None) -> Any:
+        return self.strides if dim is None else self.strides[dim]
+
+    def element_size(self) -> int:
+        return self.dtype.itemsize
+
+    def has_strides(self, strides: Shape) -> bool:
+        """Whether these strides address the same memory. Those of size-1 dimensions are free."""
+        return self.strides == strides or all(
+            size == 1 or mine == theirs
+            for size, mine, theirs in zip(self.shape, self.strides, strides, strict=True)
+        )
+
+    def is_contiguous(self) -> bool:
+        return self.has_strides(contiguous_strides(self.shape))
+
+    def dense_strides(self) -> Shape:
+        """Strides that keep this tensor's order in memory, and leave no gap and no overlap."""
+        if self.is_contiguous() or 0 in self.strides:
+            return contiguous_strides(self.shape)
+        order = sorted(range(self.dim()), key=lambda dim: -self.strides[dim])
+        return strides_in_order(self.shape, order)
+
+
+@dataclass(slots=True, eq=False)
+class Scalar:
+    """A float that may change with every call. A host function can only hand it to a kernel."""
+
+    index: int  # its position among the call's floats
+
+
+Argument = Spec | Scalar | int | float | None
+
+
+class Signature(NamedTuple):
+    """All that one compiled variant of a kernel depends on."""
+
+    kernel: Any
+    # For each run-time argument: None or 1 if it is that constant, else its type and a power of
+    # two that divides it.
+    kinds: tuple[Any, ...]
+    constants: tuple[tuple[str, Any], ...]
+    warps: int
+
+
+class Launch(NamedTuple):
+    signature: Signature
+    grid: tuple[int, ...]  # always three sizes
+    arguments: tuple[Argument, ...]
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """The facts about a device that tilings depend on."""
+
+    multiprocessors: int
+    shared_bytes: int  # the most shared memory that one program may use
+
+
+@functools.cache
+def gpu_of(device: torch.device) -> Gpu:
+    if device.type != "cuda":
+        return Gpu(1, 227 * 1024)  # the interpreter: few programs, so that small tests loop
+    facts: Any = torch.cuda.get_device_properties(device)
+    shared = getattr(facts, "shared_memory_per_block_optin", facts.shared_memory_per_block)
+    return Gpu(facts.multi_processor_count, shared)  # ROCm has no opt-in size
+
+
+class Run:
+    """Collects what a host function allocates and launches."""
+
+    __slots__ = (
+        "buffers",
+        "first_buffer",
+        "gpu",
+        "launches",
+        "needs_backward",
+        "seed",
+        "shapes_only",
+    )
+
+    def __init__(self, inputs: int, gpu: Gpu, shapes_only: bool = False) -> None:
+        self.first_buffer = inputs
+        self.gpu = gpu
+        # Under torch.compile sizes are symbols, and comparing one would tie the graph to it.
+        # A host function then returns as soon as it has allocated its results.
+        self.shapes_only = shapes_only
+        self.seed: Spec | None = None  # one int64, the same in both directions, if there is dropout
+        self.needs_backward = True  # if not, forward may skip what only backward reads
+        self.buffers: list[Spec] = []
+        self.launches: list[Launch] = []
+
+    def empty(
+        self, shape: Shape, dtype: torch.dtype, strides: Shape | None = None, source: int = EMPTY
+    ) -> Spec:
+        """A new tensor, contiguous unless strides are given."""
+        slot = self.first_buffer + len(self.buffers)
+        buffer = Spec(slot, shape, strides or contiguous_strides(shape), dtype, True, source)
+        self.buffers.append(buffer)
+        return buffer
+
+    def zeros(self, shape: Shape, dtype: torch.dtype) -> Spec:
+        """A new tensor of zeros. Filling it costs a launch."""
+        return self.empty(shape, dtype, source=ZEROS)
+
+    def with_strides(self, tensor: Spec, strides: Shape) -> Spec:
+        """An input in the given layout: itself if possible, else a copy made before any launch."""
+        if not self.shapes_only and tensor.has_strides(strides):
+            return tensor
+        assert tensor.slot is not None
+        return self.empty(tensor.shape, tensor.dtype, strides, self.origin(tensor))
+
+    def contiguous(self, tensor: Any) -> Any:
+        """An input as a contiguous tensor. None stays None."""
+        return tensor and self.with_strides(tensor, contiguous_strides(tensor.shape))
+
+    @staticmethod
+    def origin(tensor: Spec | None) -> int:
+        """The slot of a tensor, or of the input that it copies; -1 for None."""
+        if tensor is None:
+            return -1
+        assert tensor.slot is not None, "backward can only reach the inputs that forward saved"
+        return tensor.source if tensor.source >= 0 else tensor.slot
+
+    def launch(
+        self,
+        kernel: Any,
+        grid: int | tuple[int, ...],
+        *arguments: Argument,
+        warps: int = 4,
+        **constants: Any,
+    ) -> None:
+        """Launch a Triton kernel. Its `tl.constexpr` parameters come last, and go by name."""
+        kinds: list[Any] = []
+        varying = private_triton.unspecialized(kernel)
+        for position, value in enumerate(arguments):
+            if value is None:
+                kinds.append(None)
+            elif type(value) is Spec:
+                assert value.slot is not None, "backward can only reach what forward saved"
+                kinds.append((value.dtype, VECTOR_BYTES if value.aligned else 1))
+            elif not isinstance(value, int):
+                kinds.append(("fp32", 1))
+            elif value == 1 and position not in varying:
+                kinds.append(1)
+            else:
+                # Finer than Triton's own "divisible by 16 or not": a width of 1000 gets vectors.
+                divisor = 1 if position in varying else math.gcd(value, 16)
+                kinds.append(("i32" if -(2**31) <= value < 2**31 else "i64", divisor))
+        signature = Signature(kernel, tuple(kinds), tuple(constants.items()), warps)
+        sizes = (grid, 1, 1) if isinstance(grid, int) else (*grid, 1, 1)[:3]
+        if 0 not in sizes:
+            self.launches.append(Launch(signature, sizes, arguments))
+
+
+class Plan(NamedTuple):
+    """One direction of one operator. Slots count its input tensors, then its buffers."""
+
+    buffers: list[Spec]
+    launches: list[Launch]
+    results: list[int]  # slots, with -1 for None
+    mutated: Sequence[int] = ()  # slots of the inputs that the launches write to

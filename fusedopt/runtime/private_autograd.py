@@ -1,0 +1,42 @@
+"""The layers' uses of torch's private API: what is tracing or transforming the current call."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch.autograd import forward_ad
+
+PLAIN_TYPES = torch.Tensor, torch.nn.Parameter
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def constant_when_compiled(function: _Function) -> _Function:
+    """`torch.compiler.assume_constant_result`, without the second that it takes to import Dynamo."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def transforming() -> bool:
+    """Whether torch.func or forward-mode differentiation is at work. Dynamo can trace this."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def watched() -> bool:
+    """Whether a dispatch mode, such as selective checkpointing's, expects to see every operator."""
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
+def holds_its_values(tensor: torch.Tensor) -> bool:
+    """Whether the memory at `data_ptr()` is all there is to a tensor."""
+    return (
+        type(tensor) in PLAIN_TYPES
+        and tensor.layout == torch.strided
+        and torch._C._has_storage(tensor)
+        and not (tensor.is_nested or tensor.is_neg() or tensor._is_zerotensor())
+        and not torch._is_functional_tensor(tensor)
+    )
+
+
+def batched(tensor: torch.Tensor) -> bool:
+    """Whether this is a gradient of `is_grads_batched=True`."""
+    return torch._C._functorch.is_legacy_batchedtensor(tensor)
