@@ -52,6 +52,25 @@ def must_retrace(grads: Sequence[torch.Tensor | None]) -> bool:
     )
 
 
+def vector_jacobian_product(
+    outputs: Sequence[torch.Tensor],
+    grads: Sequence[Any],
+    inputs: Sequence[Any],
+    needs: Sequence[bool],
+) -> tuple[Any, ...]:
+    """A gradient or None for each of `needs`. They are differentiable if grad mode is on."""
+    pairs = [
+        (y, g) for y, g in zip(outputs, grads, strict=True) if g is not None and y.requires_grad
+    ]
+    wanted = [value for value, need in zip(inputs, needs, strict=False) if need]
+    if not pairs or not wanted:
+        return (None,) * len(needs)
+    used, upstream = zip(*pairs, strict=True)
+    again = torch.is_grad_enabled()
+    found = iter(torch.autograd.grad(used, wanted, upstream, create_graph=again, allow_unused=True))
+    return tuple(next(found) if need else None for need in needs)
+
+
 class Call:
     """An operator with its options and input layouts fixed."""
 
@@ -96,7 +115,6 @@ class Call:
         recording, options = self.recording, self.recording.request.options
         grads, (*saved, seed) = given[: self.operator.outputs], given[self.operator.outputs :]
         kept = dict(zip(recording.saved_slots, saved, strict=False))
-        create_graph = torch.is_grad_enabled()
         with torch.enable_grad(), torch.autocast(self.device.type, enabled=False):
             inputs: list[Any] = []
             for slot, spec in enumerate(recording.inputs):
@@ -109,19 +127,7 @@ class Call:
             p = self.operator.dropout_p(options)
             noise = dropout_noise(recording.outputs[0], p, seed) if p else None
             outputs = self.operator.retrace(options, Retrace(inputs, saved, noise))
-        pairs = [
-            (y, g) for y, g in zip(outputs, grads, strict=True) if g is not None and y.requires_grad
-        ]
-        wanted = [value for value, need in zip(inputs, needs, strict=False) if need]
-        if not pairs or not wanted:
-            return (None,) * len(needs)
-        used, upstream = zip(*pairs, strict=True)
-        found = iter(
-            torch.autograd.grad(
-                used, wanted, upstream, create_graph=create_graph, allow_unused=True
-            )
-        )
-        return tuple(next(found) if need else None for need in needs)
+        return vector_jacobian_product(outputs, grads, inputs, needs)
 
 
 class _PythonNode(torch.autograd.Function):

@@ -84,7 +84,7 @@ def dropout(
 
 
 def gated_activation(gate: Tensor, up: Tensor, activation: str = "silu") -> Tensor:
-    """`activation(gate) * up`, as in SwiGLU. The two may be halves of one tensor's last dimension."""
+    """`activation(gate) * up`, as in SwiGLU. The two may be halves of one projection."""
     if not may_use_kernels(gate):
         return references.activate(gate, activation) * up
     return ACTIVATION(Options(activation, 0.0), gate, up, None)[0]

@@ -46,3 +46,10 @@ def cast(x: torch.Tensor, dtype: torch.dtype | None) -> torch.Tensor:
 def autocasting(x: torch.Tensor) -> bool:
     """Whether autocast is on for a GPU tensor. A CPU's autocast leaves the norms alone."""
     return x.is_cuda and torch.is_autocast_enabled("cuda")
+
+
+def autocast_dtype(x: torch.Tensor) -> torch.dtype | None:
+    """The type of a matrix product under autocast on this tensor's device; None if that is off."""
+    kind = x.device.type
+    enabled = kind != "meta" and torch.is_autocast_enabled(kind)
+    return torch.get_autocast_dtype(kind) if enabled else None

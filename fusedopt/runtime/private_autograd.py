@@ -11,7 +11,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def constant_when_compiled(function: _Function) -> _Function:
-    """`torch.compiler.assume_constant_result`, without the second that it takes to import Dynamo."""
+    """`torch.compiler.assume_constant_result`, without the time that importing Dynamo takes."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
 
@@ -40,3 +40,13 @@ def holds_its_values(tensor: torch.Tensor) -> bool:
 def batched(tensor: torch.Tensor) -> bool:
     """Whether this is a gradient of `is_grads_batched=True`."""
     return torch._C._functorch.is_legacy_batchedtensor(tensor)
+
+
+def autocast_covers(name: str) -> bool:
+    """Whether this torch's autocast changes an ATen operator's types on a GPU."""
+    return torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", "AutocastCUDA")
+
+
+def legacy_reduction(size_average: bool | None, reduce: bool | None) -> str:
+    """The reduction that the deprecated arguments of a loss mean, with torch's warning."""
+    return torch.nn._reduction.legacy_get_string(size_average, reduce)

@@ -63,11 +63,13 @@ def compile_kernel(signature: "Signature", target: Any = None) -> Any:
         else:
             constants[names[position]] = kind
     source = triton.compiler.ASTSource(signature.kernel, types, constants, hints)
-    return triton.compile(source, target, {"num_warps": signature.warps})
+    # `debug` is what turns a kernel's assertions on. It would also check every integer operation.
+    checks = {"debug": bool(signature.kernel.debug), "sanitize_overflow": False}
+    return triton.compile(source, target, {"num_warps": signature.warps, **checks})
 
 
 def takes_plain_launch(compiled: Any, signature: "Signature") -> bool:
-    """Whether cuLaunchKernel with the signature's arguments, then null pointers, is all it needs."""
+    """Whether it needs only cuLaunchKernel, with the signature's arguments and null pointers."""
     facts = compiled.metadata
     if facts.target.backend != "cuda" or facts.num_ctas != 1:
         return False

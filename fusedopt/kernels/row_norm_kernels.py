@@ -1,0 +1,338 @@
+"""Kernels for LayerNorm and RMSNorm of `residual + dropout(x)`, followed by an activation.
+
+A tile is ROWS rows by BLOCK columns of contiguous tensors. Each kernel moves its pointers to the
+tile by one 64-bit offset, so the offsets of its elements stay 32-bit. An optional part is absent
+when its pointer is None. `statistics` holds each row's mean and reciprocal deviation.
+"""
+
+import triton
+import triton.language as tl
+
+from fusedopt.kernels.masks import drop, keep_runs
+from fusedopt.kernels.numerics import activate, activation_grad, load, narrow, store, widen
+
+
+@triton.jit
+def _dropped(
+    value: tl.tensor,
+    seed: tl.tensor,
+    starts: tl.tensor,
+    threshold: tl.tensor,
+    scale: tl.tensor,
+    FINE: tl.constexpr,
+    ALIGNED: tl.constexpr,
+) -> tl.tensor:
+    return drop(value, keep_runs(seed, starts, threshold, FINE, value.shape[1], ALIGNED), scale)
+
+
+@triton.jit
+def _add_and_store(
+    value: tl.tensor,
+    residual: tl.tensor,
+    total: tl.tensor,
+    first: tl.tensor,
+    at: tl.tensor,
+    inside: tl.tensor,
+) -> tl.tensor:
+    """The sum as it is stored: backward will see it rounded, so forward must too."""
+    if residual is not None:
+        value += load(residual + first + at, inside)
+    if total is not None:
+        rounded = narrow(value, total.dtype.element_ty)
+        tl.store(total + first + at, rounded, inside)
+        value = widen(rounded)
+    return value
+
+
+@triton.jit
+def _affine(
+    normed: tl.tensor, weight: tl.tensor, bias: tl.tensor, column: tl.tensor, width: tl.tensor
+) -> tl.tensor:
+    if weight is not None:
+        normed *= load(weight + column, column < width)
+    if bias is not None:
+        normed += load(bias + column, column < width)
+    return normed
+
+
+@triton.jit(do_not_specialize=["rows", "threshold"])
+def normalize(
+    x: tl.tensor,
+    residual: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    y: tl.tensor,
+    total: tl.tensor,
+    statistics: tl.tensor,
+    seed: tl.tensor,
+    rows: tl.tensor,
+    width: tl.tensor,
+    eps: tl.tensor,
+    threshold: tl.tensor,
+    scale: tl.tensor,
+    CENTERED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    FINE: tl.constexpr,
+    ALIGNED: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Forward for rows that fit one block."""
+    top, line = tl.program_id(0).to(tl.int64) * ROWS, tl.arange(0, ROWS)
+    column = tl.arange(0, BLOCK)[None, :]
+    present = line[:, None] < tl.minimum(rows - top, ROWS).to(tl.int32)
+    first, at, inside = top * width, line[:, None] * width + column, present & (column < width)
+    value = load(x + first + at, inside)
+    if seed is not None:
+        value = _dropped(
+            value, tl.load(seed), first + line * width, threshold, scale, FINE, ALIGNED
+        )
+    value = _add_and_store(value, residual, total, first, at, inside)
+    if CENTERED:
+        mean = tl.sum(value, 1, keep_dims=True) / width
+        value = tl.where(inside, value - mean, 0.0)
+        # The mean's rounding error. Left in, it would turn a constant row into noise times rstd.
+        error = tl.sum(value, 1, keep_dims=True) / width
+        variance = tl.sum(value * value, 1, keep_dims=True) / width - error * error
+        variance = tl.where(variance < 0, 0.0, variance)
+        value, mean = value - error, mean + error
+    else:
+        mean = 0.0
+        variance = tl.sum(value * value, 1, keep_dims=True) / width
+    rstd = tl.rsqrt(variance + eps)
+    result = activate(_affine(value * rstd, weight, bias, column, width), ACTIVATION)
+    store(y + first + at, result, inside)
+    if statistics is not None:
+        tl.store(statistics + 2 * top + 2 * line[:, None] + 1, rstd, present)
+        tl.store(statistics + 2 * top + 2 * line[:, None], mean, present)
+
+
+@triton.jit(do_not_specialize=["rows", "threshold"])
+def normalize_wide(
+    x: tl.tensor,
+    residual: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    y: tl.tensor,
+    total: tl.tensor,
+    statistics: tl.tensor,
+    seed: tl.tensor,
+    rows: tl.tensor,
+    width: tl.tensor,
+    eps: tl.tensor,
+    threshold: tl.tensor,
+    scale: tl.tensor,
+    CENTERED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    FINE: tl.constexpr,
+    ALIGNED: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Forward for one row of several blocks. Each lane keeps Welford's moments of its columns."""
+    row, lane = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)[None, :]
+    blocks = tl.cdiv(width, BLOCK)
+    means, squares = tl.zeros([1, BLOCK], tl.float32), tl.zeros([1, BLOCK], tl.float32)
+    for block in range(blocks):
+        first, inside = row * width + block * BLOCK, lane < width - block * BLOCK
+        value = load(x + first + lane, inside)
+        if seed is not None:
+            starts = first + tl.zeros([1], tl.int64)
+            value = _dropped(value, tl.load(seed), starts, threshold, scale, FINE, ALIGNED)
+        value = _add_and_store(value, residual, total, first, lane, inside)
+        if CENTERED:
+            step = tl.where(inside, value - means, 0.0)
+            means += step * (1.0 / (block + 1))
+            squares += step * (value - means)
+        else:
+            squares += value * value
+    mean = 0.0
+    if CENTERED:
+        counts = tl.where(lane < width - (blocks - 1) * BLOCK, blocks, blocks - 1)
+        mean = tl.sum(means * counts) / width
+        mean += tl.sum((means - mean) * counts) / width
+        squares += (means - mean) * (means - mean) * counts
+    rstd = tl.rsqrt(tl.sum(squares) / width + eps)
+    if statistics is not None:
+        tl.store(statistics + 2 * row, mean)
+        tl.store(statistics + 2 * row + 1, rstd)
+    tl.debug_barrier()  # a thread may read back a part of the sum that another one wrote
+    for block in range(blocks):
+        column = (blocks - 1 - block) * BLOCK + lane  # last first: that one is still in cache
+        if total is not None:
+            value = load(total + row * width + column, column < width)
+        else:
+            value = load(x + row * width + column, column < width)
+        result = activate(_affine((value - mean) * rstd, weight, bias, column, width), ACTIVATION)
+        store(y + row * width + column, result, column < width)
+
+
+@triton.jit
+def _normed_and_grad(
+    source: tl.tensor,
+    y_grad: tl.tensor,
+    statistics: tl.tensor,
+    present: tl.tensor,
+    inside: tl.tensor,
+    gain: tl.tensor,
+    shift: tl.tensor,
+    CENTERED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """A tile normalized, the gradient before its activation, and rstd. Zeros where masked."""
+    normed, rstd = load(source, inside), tl.load(statistics + 1, present, 0.0)
+    if CENTERED:
+        normed = tl.where(inside, normed - tl.load(statistics, present, 0.0), 0.0)
+    normed *= rstd
+    return normed, activation_grad(load(y_grad, inside), normed * gain + shift, ACTIVATION), rstd
+
+
+@triton.jit
+def _gain_and_shift(
+    weight: tl.tensor, bias: tl.tensor, column: tl.tensor, width: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    gain, shift = tl.full([1, 1], 1.0, tl.float32), tl.zeros([1, 1], tl.float32)
+    if weight is not None:
+        gain = load(weight + column, column < width)
+    if bias is not None:
+        shift = load(bias + column, column < width)
+    return gain, shift
+
+
+@triton.jit
+def wide_row_sums(
+    source: tl.tensor,
+    y_grad: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    statistics: tl.tensor,
+    row_sums: tl.tensor,
+    width: tl.tensor,
+    CENTERED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """The two sums over a wide row that each of its input gradients needs."""
+    row, lane = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)[None, :]
+    plain, weighted = tl.zeros([1, BLOCK], tl.float32), tl.zeros([1, BLOCK], tl.float32)
+    for start in range(0, width, BLOCK):
+        column = start + lane
+        gain, shift = _gain_and_shift(weight, bias, column, width)
+        # fmt: off
+        normed, grad, _ = _normed_and_grad(
+            source + row * width + column, y_grad + row * width + column, statistics + 2 * row,
+            row >= 0, column < width, gain, shift, CENTERED, ACTIVATION,
+        )
+        # fmt: on
+        plain += grad * gain
+        weighted += grad * gain * normed
+    tl.store(row_sums + 2 * row, tl.sum(plain))
+    tl.store(row_sums + 2 * row + 1, tl.sum(weighted))
+
+
+@triton.jit(do_not_specialize=["rows", "threshold"])
+def input_grad(
+    source: tl.tensor,
+    y_grad: tl.tensor,
+    total_grad: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    statistics: tl.tensor,
+    row_sums: tl.tensor,
+    seed: tl.tensor,
+    x_grad: tl.tensor,
+    residual_grad: tl.tensor,
+    partials: tl.tensor,
+    rows: tl.tensor,
+    width: tl.tensor,
+    threshold: tl.tensor,
+    scale: tl.tensor,
+    CENTERED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    FINE: tl.constexpr,
+    ALIGNED: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    STAGES: tl.constexpr,
+    SUMS_WEIGHT: tl.constexpr,
+    SUMS_BIAS: tl.constexpr,
+) -> None:
+    """Backward. A program walks down one block of columns, and sums its parameters' gradients.
+
+    `source` is what was normalized. Wide rows come with their `row_sums`.
+    """
+    left, line = tl.program_id(0) * BLOCK, tl.arange(0, ROWS)
+    program, programs = tl.program_id(1), tl.num_programs(1)
+    column = left + tl.arange(0, BLOCK)[None, :]
+    at = line[:, None] * width + column
+    gain, shift = _gain_and_shift(weight, bias, column, width)
+    weight_sums, bias_sums = tl.zeros(at.shape, tl.float32), tl.zeros(at.shape, tl.float32)
+    if seed is not None:
+        key = tl.load(seed)
+    for tile in tl.range(program, (rows - 1) // ROWS + 1, programs, num_stages=STAGES):
+        top = tl.cast(tile, tl.int64) * ROWS
+        present = line[:, None] < tl.minimum(rows - top, ROWS).to(tl.int32)
+        first, inside = top * width, present & (column < width)
+        pair = 2 * top + 2 * line[:, None]
+        result = tl.zeros(at.shape, tl.float32)
+        if total_grad is not None:
+            result = load(total_grad + first + at, inside)
+        if y_grad is not None:
+            # fmt: off
+            normed, grad, rstd = _normed_and_grad(
+                source + first + at, y_grad + first + at, statistics + pair,
+                present, inside, gain, shift, CENTERED, ACTIVATION,
+            )
+            # fmt: on
+            if SUMS_WEIGHT:
+                weight_sums += grad * normed
+            if SUMS_BIAS:
+                bias_sums += grad
+            grad *= gain
+            if row_sums is not None:
+                plain = tl.load(row_sums + pair, present, 0.0)
+                weighted = tl.load(row_sums + pair + 1, present, 0.0)
+            else:
+                plain = tl.sum(grad, 1, keep_dims=True)
+                weighted = tl.sum(grad * normed, 1, keep_dims=True)
+            if CENTERED:
+                grad -= plain / width
+            result += (grad - normed * (weighted / width)) * rstd
+        if residual_grad is not None:
+            store(residual_grad + first + at, result, inside)
+        if x_grad is not None:
+            if seed is not None:
+                starts = first + left + line * width
+                result = _dropped(result, key, starts, threshold, scale, FINE, ALIGNED)
+            store(x_grad + first + at, result, inside)
+    if partials is not None:
+        mine = partials + program.to(tl.int64) * (SUMS_WEIGHT + SUMS_BIAS) * width + column
+        if SUMS_WEIGHT:
+            tl.store(mine, tl.sum(weight_sums, 0, keep_dims=True), column < width)
+        if SUMS_BIAS:
+            tl.store(
+                mine + SUMS_WEIGHT * width, tl.sum(bias_sums, 0, keep_dims=True), column < width
+            )
+
+
+@triton.jit(do_not_specialize=["count"])
+def column_sums(
+    partials: tl.tensor,
+    first_sums: tl.tensor,
+    second_sums: tl.tensor,
+    count: tl.tensor,
+    width: tl.tensor,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Sum `[count, 1 or 2, width]` partial gradients over `count`, in a fixed order."""
+    column = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[None, :]
+    which, sums = tl.program_id(1), tl.zeros([ROWS, BLOCK], tl.float32)
+    for start in range(0, count, ROWS):
+        row = start + tl.arange(0, ROWS)[:, None]
+        at = (row * tl.num_programs(1) + which).to(tl.int64) * width + column
+        sums += tl.load(partials + at, (row < count) & (column < width), 0.0)
+    result = tl.sum(sums, 0, keep_dims=True)
+    store(first_sums + column, result, (column < width) & (which == 0))
+    if second_sums is not None:
+        store(second_sums + column, result, (column < width) & (which == 1))

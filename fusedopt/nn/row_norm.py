@@ -1,0 +1,217 @@
+"""LayerNorm and RMSNorm, alone or after dropout and a residual add."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fusedopt.nn import references
+from fusedopt.nn.call import Retrace
+from fusedopt.nn.operator import FLOATS, Operator, torch_is_quicker
+from fusedopt.runtime import private_autograd
+
+# Reasoned, not measured: below this torch's kernels finish before the host has issued the next.
+SMALL_NORM = 2**21
+_AUTOCAST_WIDENS_RMS_NORM = private_autograd.autocast_covers("rms_norm")
+
+
+class Options(NamedTuple):
+    shape: tuple[int, ...]  # the trailing dimensions that form a row
+    centered: bool  # LayerNorm, not RMSNorm
+    eps: float
+    activation: str | None
+    out_dtype: torch.dtype | None
+    p: float = 0.0
+    returns_sum: bool = False
+
+
+def _mixed(x: Any, weight: Any, bias: Any, centered: bool) -> bool:
+    """Whether the tensors have a mix of float types for which torch has no kernel."""
+    if not isinstance(x, Tensor):  # a torch.fx proxy
+        return False
+    dtype = x.dtype
+    if (weight is None or weight.dtype == dtype) and (bias is None or bias.dtype == dtype):
+        return False
+    dtypes = [t.dtype for t in (weight, bias) if t is not None]
+    if centered and x.is_cpu and all(other == torch.float32 for other in dtypes):
+        return False
+    return dtype in FLOATS and all(other in FLOATS for other in dtypes)
+
+
+def _normalize(options: Options, x: Tensor, weight: Any, bias: Any) -> Tensor:
+    dtype = options.out_dtype
+    if _mixed(x, weight, bias, options.centered) or (
+        dtype and x.dtype in FLOATS and dtype != x.dtype
+    ):
+        dtype = dtype or x.dtype
+        x, weight, bias = (
+            t.float() if t is not None and t.dtype in FLOATS else t for t in (x, weight, bias)
+        )
+    if options.centered:
+        y = F.layer_norm(x, options.shape, weight, bias, options.eps)
+    else:
+        y = F.rms_norm(x, list(options.shape), weight, options.eps)
+    return references.cast(references.activate(y, options.activation), dtype)
+
+
+class _Norm(Operator):
+    """`activation(norm(x))`."""
+
+    name = "row_norm"
+    host = "fusedopt.kernels.row_norm"
+    options = Options
+    inputs = "Tensor x, Tensor? residual, Tensor? weight, Tensor? bias"
+
+    def reference(self, options: Options, *inputs: Any, noise: Any = None) -> tuple[Tensor, ...]:
+        x, _, weight, bias = inputs
+        return (_normalize(options, x, weight, bias),)
+
+    def accepts(self, options: Options, *inputs: Any) -> bool:
+        x, residual, weight, bias = inputs
+        return (
+            len(options.shape) > 0
+            and x.shape[-len(options.shape) :] == options.shape
+            and (residual is None or residual.shape == x.shape)
+            and all(t is None or t.shape == options.shape for t in (weight, bias))
+            and all(t is None or t.dtype in FLOATS for t in inputs)
+            and (options.out_dtype is None or options.out_dtype in FLOATS)
+            and references.known_activation(options.activation)
+        )
+
+
+class _AddNorm(_Norm):
+    """`activation(norm(s)), s` for `s = residual + dropout(x)`."""
+
+    name = "dropout_add_row_norm"
+    outputs = 2
+
+    def reference(self, options: Options, *inputs: Any, noise: Any = None) -> tuple[Tensor, ...]:
+        x, residual, weight, bias = inputs
+        total = references.dropout(x, options.p, noise)
+        total = total if residual is None else residual + total
+        return _normalize(options, total, weight, bias), total
+
+    def dropout_p(self, options: Options) -> float:
+        return options.p
+
+    def retrace(self, options: Options, call: Retrace) -> Sequence[Tensor]:
+        # Neither term was saved, so both are zeros here, and the saved sum supplies the value.
+        x, residual, weight, bias = call.inputs
+        residual = call.saved[0] if residual is None else residual + call.saved[0]
+        return self.reference(options, x, residual, weight, bias, noise=call.noise)
+
+
+NORM, ADD_NORM = _Norm(), _AddNorm()
+
+
+def _out_dtype(x: Tensor, out_dtype: torch.dtype | None, centered: bool) -> torch.dtype | None:
+    widened = out_dtype is None and references.autocasting(x) and x.dtype != torch.float64
+    return torch.float32 if widened and (centered or _AUTOCAST_WIDENS_RMS_NORM) else out_dtype
+
+
+def _rms_eps(x: Tensor, eps: float | None) -> float:
+    if eps is not None:
+        return eps
+    return 2.0**-52 if x.dtype == torch.float64 else 2.0**-23  # torch computes 16-bit rows in fp32
+
+
+def layer_norm(
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    activation: str | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """`activation(layer_norm(input))`, computed in fp32 and rounded once to `out_dtype`."""
+    lone = activation is None and out_dtype is None
+    if lone and torch_is_quicker(input, SMALL_NORM) and not _mixed(input, weight, bias, True):
+        return F.layer_norm(input, normalized_shape, weight, bias, eps)
+    out_dtype = _out_dtype(input, out_dtype, True)
+    options = Options(tuple(normalized_shape), True, eps, activation, out_dtype)
+    return NORM(options, input, None, weight, bias)[0]
+
+
+def rms_norm(
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    eps: float | None = None,
+    *,
+    activation: str | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """`activation(rms_norm(input))`, computed in fp32 and rounded once to `out_dtype`."""
+    lone = activation is None and out_dtype is None
+    if lone and torch_is_quicker(input, SMALL_NORM) and not _mixed(input, weight, None, False):
+        return torch.rms_norm(input, normalized_shape, weight, eps)
+    out_dtype = _out_dtype(input, out_dtype, False)
+    options = Options(tuple(normalized_shape), False, _rms_eps(input, eps), activation, out_dtype)
+    return NORM(options, input, None, weight, None)[0]
+
+
+def _row_shape(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> tuple[int, ...]:
+    affine = weight if weight is not None else bias
+    return tuple(x.shape[-1:] if affine is None else affine.shape)
+
+
+def dropout_add_layer_norm(
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    p: float = 0.0,
+    training: bool = True,
+    eps: float = 1e-5,
+    *,
+    activation: str | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> tuple[Tensor, Tensor]:
+    """`activation(layer_norm(s)), s` for `s = residual + dropout(x)`.
+
+    A row has the weight's shape, or is the last dimension if there is no weight or bias.
+    """
+    out_dtype, p = _out_dtype(x, out_dtype, True), references.active_p(p, training)
+    options = Options(_row_shape(x, weight, bias), True, eps, activation, out_dtype, p, True)
+    y, total = ADD_NORM(options, x, residual, weight, bias)
+    return y, total
+
+
+def dropout_add_rms_norm(
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None = None,
+    p: float = 0.0,
+    training: bool = True,
+    eps: float | None = None,
+    *,
+    activation: str | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> tuple[Tensor, Tensor]:
+    """`activation(rms_norm(s)), s` for `s = residual + dropout(x)`.
+
+    A row has the weight's shape, or is the last dimension if there is no weight.
+    """
+    out_dtype, p = _out_dtype(x, out_dtype, False), references.active_p(p, training)
+    shape = _row_shape(x, weight, None)
+    options = Options(shape, False, _rms_eps(x, eps), activation, out_dtype, p, True)
+    y, total = ADD_NORM(options, x, residual, weight, None)
+    return y, total
+
+
+class LayerNorm(torch.nn.LayerNorm):
+    """`torch.nn.LayerNorm` in one pass each way."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
+
+
+class RMSNorm(torch.nn.RMSNorm):
+    """`torch.nn.RMSNorm` in one pass each way."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return rms_norm(x, self.normalized_shape, self.weight, self.eps)
