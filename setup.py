@@ -5,5 +5,6 @@ from setuptools import find_packages, setup
 setup(
     packages=[*find_packages(include=["fusedopt*"]), "fusedopt.csrc"],
     package_dir={"fusedopt.csrc": "csrc"},
-    package_data={"fusedopt": ["py.typed"], "fusedopt.csrc": ["*.cu", "*.cpp", "*.h"]},
+    package_data={"fusedopt": ["py.typed"], "fusedopt.csrc": ["*.cu", "*.cuh", "*.cpp", "*.h"]},
+    exclude_package_data={"fusedopt.csrc": ["cpu_shim.cuh"]},
 )

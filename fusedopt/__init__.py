@@ -1,5 +1,25 @@
 """Fused CUDA and Triton kernels for PyTorch training."""
 
+from fusedopt import nn, ops
+from fusedopt.optim.classes import NAG, SGD, Adadelta, Adagrad, Adam, AdamW, Momentum, RMSprop
+from fusedopt.optim.custom import Optimizer
+from fusedopt.optim.rule import Moment
+from fusedopt.optim.weights import weight_noise
 from fusedopt.runtime.backend import use_backend
 
-__all__ = ["use_backend"]
+__all__ = [
+    "NAG",
+    "SGD",
+    "Adadelta",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "Moment",
+    "Momentum",
+    "Optimizer",
+    "RMSprop",
+    "nn",
+    "ops",
+    "use_backend",
+    "weight_noise",
+]

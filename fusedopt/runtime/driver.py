@@ -4,15 +4,18 @@ import contextlib
 import ctypes
 import functools
 import importlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
 from fusedopt.runtime import cache
 
 DEVICE_TYPE = "cuda"
+# The source says where to fuse a multiply and an add, so that every code path rounds alike.
+OPTIONS = b"-std=c++17", b"--fmad=false"
 
 
 @dataclass(frozen=True)
@@ -65,7 +68,7 @@ def compile_cuda(source: str, arch: int, output: str = "CUBIN") -> bytes:
         return bytes(buffer)
 
     try:
-        options = [b"-std=c++17", f"-arch=sm_{arch}".encode()]
+        options = [*OPTIONS, f"-arch=sm_{arch}".encode()]
         if int(nvrtc.nvrtcCompileProgram(program, len(options), options)[0]):
             raise RuntimeError(f"NVRTC rejected a fusedopt kernel:\n{fetch('ProgramLog').decode()}")
         return fetch(output)
@@ -84,18 +87,21 @@ def primary_context(index: int) -> int:
 @contextlib.contextmanager
 def on_device(device: torch.device) -> Iterator[None]:
     """Make a device's context current. A new thread, such as autograd's, starts with none."""
-    cuda = _bindings("driver")
-    _checked(cuda.cuCtxPushCurrent(primary_context(device.index)))
+    previous = (ctypes.c_void_p * 1)()
+    context = ctypes.c_void_p(primary_context(device.index))
+    _checked((library().cuCtxGetCurrent(previous),))
+    _checked((library().cuCtxSetCurrent(context),))
     try:
         yield
     finally:
-        _checked(cuda.cuCtxPopCurrent())
+        if previous[0]:
+            library().cuCtxSetCurrent(ctypes.c_void_p(previous[0]))
 
 
 @functools.cache
 def _module(source: str, device: torch.device) -> Any:
     arch = architecture(device)
-    key = source, arch, _bindings("nvrtc").nvrtcVersion()[1:]
+    key = source, arch, OPTIONS, _bindings("nvrtc").nvrtcVersion()[1:]
     cubin = cache.cached_file("kernel.cubin", key, lambda: compile_cuda(source, arch)).read_bytes()
     with on_device(device):
         return _checked(_bindings("driver").cuModuleLoadData(cubin))
@@ -109,8 +115,51 @@ def load_function(source: str, name: str, device: torch.device) -> int:
 
 
 @functools.cache
+def library() -> ctypes.CDLL:
+    """The driver's own library."""
+    return ctypes.CDLL("libcuda.so.1")
+
+
+@functools.cache
 def entry_points() -> EntryPoints:
     """The driver functions that the C++ modules call."""
-    library = ctypes.CDLL("libcuda.so.1")
-    functions = library.cuLaunchKernel, library.cuCtxGetCurrent, library.cuCtxSetCurrent
+    functions = library().cuLaunchKernel, library().cuCtxGetCurrent, library().cuCtxSetCurrent
     return EntryPoints(*(ctypes.cast(f, ctypes.c_void_p).value or 0 for f in functions))
+
+
+class Launch:
+    """A kernel with its arguments packed once: 8-byte integers, or arrays read at each launch."""
+
+    def __init__(
+        self,
+        function: int,
+        device: torch.device,
+        blocks: int,
+        threads: int,
+        arguments: Sequence[int | np.ndarray],
+    ) -> None:
+        self.library, self.device, self.context = library(), device, primary_context(device.index)
+        self.arguments = [np.asarray(argument, np.int64) for argument in arguments]
+        self.pointers = (ctypes.c_void_p * len(arguments))(*(a.ctypes.data for a in self.arguments))
+        self.shape = ctypes.c_void_p(function), blocks, 1, 1, threads, 1, 1, 0
+        self.current = (ctypes.c_void_p * 1)()
+
+    def __call__(self, stream: int) -> None:
+        self.library.cuCtxGetCurrent(self.current)
+        if self.current[0] == self.context:
+            self._launch(stream)
+        else:
+            with on_device(self.device):
+                self._launch(stream)
+
+    def _launch(self, stream: int) -> None:
+        code = self.library.cuLaunchKernel(
+            *self.shape, ctypes.c_void_p(stream), self.pointers, None
+        )
+        if code:
+            raise RuntimeError(f"a kernel launch failed: {_bindings('driver').CUresult(code)!r}")
+
+
+def capturing() -> bool:
+    """Whether the current stream is being recorded into a CUDA graph."""
+    return torch.cuda.is_current_stream_capturing()

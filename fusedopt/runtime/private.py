@@ -1,8 +1,122 @@
-"""Every use of torch's private API, in one place for the day that it changes."""
+"""The optimizers' uses of torch's private API, in one place for the day that it changes."""
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
+from torch import Tensor
+from torch.optim import optimizer as torch_optimizer
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 def current_stream(device: torch.device) -> int:
     """The raw handle of torch's current stream on a device; 0 off the GPU."""
     return torch._C._cuda_getCurrentRawStream(device.index) if device.type == "cuda" else 0
+
+
+def foreach(name: str) -> Callable[..., Any]:
+    """The form of a torch operator that takes lists of tensors."""
+    return getattr(torch, f"_foreach_{name}")
+
+
+def never_compiled(function: F) -> F:
+    """`torch.compiler.disable`, without its slow import of dynamo until the first call."""
+    return torch._disable_dynamo(function)  # type: ignore[return-value]
+
+
+def hooked_step(step: F) -> F:
+    """Give an optimizer's `step` torch's hooks and profiler range, only when one is in use.
+
+    The range alone takes as long as a small step. A subclass's own `step` gets torch's wrapper,
+    so the hooks then stay out of this one and fire once.
+    """
+    observed = torch.optim.Optimizer.profile_hook_step(step)
+
+    @functools.wraps(step)
+    def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if (
+            self._optimizer_step_pre_hooks
+            or self._optimizer_step_post_hooks
+            or torch_optimizer._global_optimizer_pre_hooks
+            or torch_optimizer._global_optimizer_post_hooks
+            or torch.autograd.profiler._is_profiler_enabled
+        ) and (type(self).step is wrapper or not hasattr(type(self).step, "hooked")):
+            return observed(self, *args, **kwargs)
+        return step(self, *args, **kwargs)
+
+    wrapper.hooked = True  # type: ignore[attr-defined]
+    return wrapper  # type: ignore[return-value]
+
+
+def mark_stepped(optimizer: Any) -> None:
+    """Tell learning-rate schedulers that the optimizer has taken a step."""
+    optimizer._opt_called = True
+
+
+def scaler_in_use(scaler: torch.amp.GradScaler) -> bool:
+    """Whether a gradient scaler has scaled a loss."""
+    return getattr(scaler, "_scale", None) is not None
+
+
+def after_backward(callback: Callable[[], None]) -> Callable[[], object]:
+    """From inside a backward pass, run `callback` once the outermost pass has ended.
+
+    Returns a weak reference that dies if the pass is dropped first, as after an error.
+    """
+
+    def token() -> None:
+        """Lives for as long as autograd holds one of the functions below."""
+
+    def queue(held: object) -> None:
+        torch.autograd.Variable._execution_engine.queue_callback(lambda: at_end(held))
+
+    def at_end(held: object) -> None:
+        outer = torch._C._current_autograd_node()
+        if outer is None:
+            callback()
+        else:  # a reentrant checkpoint runs a pass of its own inside one node
+            outer.register_hook(lambda *_: queue(held))
+
+    queue(token)
+    return weakref.ref(token)
+
+
+def local_shard(tensor: Any) -> Tensor:
+    """A DTensor's own local tensor. `to_local` makes a new view on every call."""
+    return tensor._local_tensor
+
+
+def sharding_hash(tensor: Any) -> int:
+    """Stands for a DTensor's mesh, placements and global shape."""
+    return hash(tensor._spec)
+
+
+def shard_start(tensor: Any) -> tuple[int, ...]:
+    """Where this rank's shard starts in a DTensor."""
+    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+
+    layout = tensor.shape, tensor.device_mesh, tensor.placements
+    return compute_local_shape_and_global_offset(*layout)[1]
+
+
+def mesh_names(mesh: Any) -> tuple[str, ...]:
+    """The dimension names of the mesh that this one was cut from."""
+    return mesh._get_root_mesh().mesh_dim_names or ()
+
+
+def process_group(name: str) -> Any:
+    """The process group with this `group_name`."""
+    return torch.distributed.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]
+
+
+def is_hidden_shard(param: Tensor) -> bool:
+    """Whether FSDP1 or DeepSpeed made this plain-looking tensor one rank's part of a larger one."""
+    return any(hasattr(param, mark) for mark in ("_is_flat_param", "_fsdp_flattened", "ds_id"))
+
+
+def has_own_dispatch(tensor: Tensor) -> bool:
+    """Whether a tensor's class defines `__torch_dispatch__`."""
+    return torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)

@@ -1,0 +1,44 @@
+// Each chunk's sum of squared gradients. No atomics, so the bits are the same on every run.
+
+DEVICE REAL warp_sum(REAL x) {
+  for (int distance = 16; distance; distance /= 2) x += __shfl_xor_sync(~0u, x, distance);
+  return x;
+}
+
+// Unscaling comes first: under a large loss scale the squares would overflow.
+template <bool WHOLE> DEVICE REAL thread_sum(const GRADIENT* grad, Word base, Word size, REAL unscale) {
+  REAL sum = 0;
+#pragma unroll 8
+  for (int offset = 0; offset < CHUNK; offset += THREADS * LANES) {
+    const Slice<WHOLE> slice{nullptr, base + offset + threadIdx.x * LANES, size};
+    if (!slice.has(0)) break;
+    const Pack<GRADIENT> pack = slice.load_element(grad);
+    EACH_LANE {
+      const REAL x = widen(pack.at[lane]) * unscale;
+      sum += x * x;
+    }
+  }
+  return sum;
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+square_sums(const Word* rows, const int* owners, const Word* grads, const double* grad_scale, double* sums, Word replicas) {
+  __shared__ REAL warps[THREADS / 32];
+  const Word owner = owners[blockIdx.x];
+  const Word* row = rows + owner * ROW_WORDS;
+  const Word size = row[SIZE], base = (blockIdx.x - row[FIRST_CHUNK]) * CHUNK, address = grads[owner];
+  const REAL unscale = 1 / (REAL)*grad_scale;
+  REAL sum = 0;
+  if (address && (address & 15) == 0 && base + CHUNK <= size)
+    sum = thread_sum<true>((const GRADIENT*)address, base, size, unscale);
+  else if (address)
+    sum = thread_sum<false>((const GRADIENT*)address, base, size, unscale);
+  sum = warp_sum(sum);
+  if (threadIdx.x % 32 == 0) warps[threadIdx.x / 32] = sum;
+  __syncthreads();
+  if (threadIdx.x == 0) {
+    double total = 0;
+    for (int warp = 0; warp < THREADS / 32; ++warp) total += warps[warp];
+    sums[blockIdx.x] = total / replicas;
+  }
+}

@@ -1,0 +1,157 @@
+// The per-step walk over an optimizer's parameters. fusedopt/engine/walk.py says what it is for,
+// and does the same on machines with no compiler.
+#include <torch/csrc/autograd/python_variable.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include <algorithm>
+#include <vector>
+
+namespace {
+
+constexpr int64_t UNPLANNED = -2;
+using Description = std::vector<int64_t>;
+
+class Walk {
+ public:
+  Walk(py::object watched, py::handle groups, py::handle state)
+      : watched_(watched),
+        unwrap_(watched.attr("unwrap")),
+        switches_(watched.attr("switches").cast<std::vector<py::object>>()),
+        state_keys_(watched.attr("state_keys").cast<std::vector<py::object>>()),
+        places_(watched.attr("places").cast<std::vector<int64_t>>()),
+        words_(reinterpret_cast<int64_t*>(watched.attr("words").attr("ctypes").attr("data").cast<uintptr_t>())) {
+    for (py::handle hyper : watched.attr("hypers"))
+      hypers_.push_back({hyper.attr("key"), hyper.attr("item").cast<std::optional<int>>()});
+    visit(groups, state);
+    expected_ = found_;
+    expected_switches_ = std::move(found_switches_);
+    // A gradient that is missing now must, when it comes, be laid out like its parameter.
+    for (const py::object& param : params_) {
+      Description& layout = grads_.emplace_back();
+      const at::Tensor& grad = THPVariable_Unpack(param.ptr()).grad();
+      describe(grad.defined() ? grad : THPVariable_Unpack(param.ptr()), layout);
+    }
+    params_.clear();
+  }
+
+  bool read(py::handle groups, py::handle state, py::handle /* live */) {
+    struct Release {
+      std::vector<py::object>& held;
+      ~Release() { held.clear(); }
+    } release{params_};
+    visit(groups, state);
+    if (found_ != expected_) return false;
+    for (size_t i = 0; i < found_switches_.size(); ++i)
+      if (!found_switches_[i].is(expected_switches_[i]) && !found_switches_[i].equal(expected_switches_[i])) return false;
+    for (size_t i = 0; i < params_.size(); ++i) {
+      const at::Tensor& grad = THPVariable_Unpack(params_[i].ptr()).grad();
+      int64_t address = 0;
+      if (grad.defined()) {
+        layout_.clear();
+        address = std::max<int64_t>(describe(grad, layout_), 16);  // an empty tensor's address is 0
+        if (places_[i] == UNPLANNED || layout_ != grads_[i]) return false;
+      }
+      if (places_[i] >= 0) words_[places_[i]] = address;
+    }
+    for (const py::object& param : params_) {
+      const at::Tensor& tensor = THPVariable_Unpack(param.ptr());
+      if (tensor.grad().defined() && !tensor.is_inference()) tensor.unsafeGetTensorImpl()->bump_version();
+    }
+    return true;
+  }
+
+ private:
+  struct Hyper {
+    py::object key;
+    std::optional<int> item;
+  };
+
+  static py::object get(py::handle mapping, py::handle key) {
+    if (!PyDict_Check(mapping.ptr())) return mapping.attr("get")(key);
+    PyObject* value = PyDict_GetItemWithError(mapping.ptr(), key.ptr());
+    if (!value && PyErr_Occurred()) throw py::error_already_set();
+    return py::reinterpret_borrow<py::object>(value ? value : Py_None);
+  }
+
+  // Appends everything but the address, which it returns.
+  int64_t describe(const at::Tensor& outer, Description& out) const {
+    if (!outer.key_set().has(c10::DispatchKey::Python)) return describe_plain(outer, out);
+    const auto [inner, tag] = unwrap_(outer).cast<std::pair<at::Tensor, int64_t>>();
+    out.push_back(tag);
+    return inner.key_set().has(c10::DispatchKey::Python) ? 0 : describe_plain(inner, out);
+  }
+
+  static int64_t describe_plain(const at::Tensor& tensor, Description& out) {
+    const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
+    const bool strided = impl.layout() == at::kStrided && impl.has_storage();
+    const int64_t start = strided ? impl.storage_offset() * impl.itemsize() : 0;
+    const bool fits = strided && start + impl.numel() * impl.itemsize() <= impl.storage().nbytes();
+    const c10::Device device = impl.device();
+    out.push_back(int64_t(tensor.scalar_type()) | int64_t(device.type()) << 8 | int64_t(uint8_t(device.index())) << 16 |
+                  int64_t(impl.layout()) << 24 | impl.dim() << 32 | int64_t(fits) << 48 | int64_t(impl.is_neg()) << 49);
+    for (int64_t size : impl.sizes()) out.push_back(size);
+    if (!strided) return 0;
+    for (int64_t stride : impl.strides()) out.push_back(stride);
+    return impl.numel() ? reinterpret_cast<int64_t>(impl.storage().data()) + start : 0;
+  }
+
+  void visit_value(py::handle value) {
+    // Anything but a tensor is known by its type.
+    const int64_t address = THPVariable_Check(value.ptr()) ? describe(THPVariable_Unpack(value.ptr()), found_)
+                                                           : reinterpret_cast<int64_t>(Py_TYPE(value.ptr()));
+    found_.push_back(address);
+  }
+
+  double visit_hyper(py::handle group, const Hyper& hyper) {
+    py::object value = get(group, hyper.key);
+    if (hyper.item && !value.is_none()) value = value[py::int_(*hyper.item)];
+    if (value.is_none() || (!PyFloat_Check(value.ptr()) && THPVariable_Check(value.ptr()) && !THPVariable_Unpack(value.ptr()).is_cpu())) {
+      found_.push_back(value.is_none() ? 2 : 3);
+      return 0;
+    }
+    const double number = PyFloat_AsDouble(value.ptr());
+    if (number == -1 && PyErr_Occurred()) throw py::error_already_set();
+    found_.push_back(number != 0);
+    return number;
+  }
+
+  void visit(py::handle groups, py::handle state) {
+    found_.clear(), found_switches_.clear(), params_.clear();
+    const size_t count = py::len(groups);
+    found_.push_back(count);
+    if (!expected_.empty() && expected_[0] != found_[0]) return;  // the words have room for no more
+    double* numbers = reinterpret_cast<double*>(words_);
+    for (py::handle group : groups) {
+      for (const py::object& key : switches_) found_switches_.push_back(get(group, key));
+      for (const Hyper& hyper : hypers_) *numbers++ = visit_hyper(group, hyper);
+      const py::object params = get(group, params_key_);
+      found_.push_back(py::len(params));
+      for (py::handle param : params) {
+        if (!THPVariable_Check(param.ptr())) throw py::type_error("an optimizer can only optimize Tensors");
+        params_.push_back(py::reinterpret_borrow<py::object>(param));
+        visit_value(param);
+        const py::object entries = get(state, param);
+        const int64_t size = entries.is_none() ? 0 : py::len(entries);
+        found_.push_back(2 * size + THPVariable_Unpack(param.ptr()).requires_grad());
+        if (size)
+          for (const py::object& key : state_keys_) visit_value(get(entries, key));
+      }
+    }
+  }
+
+  py::object watched_, unwrap_;
+  py::str params_key_{"params"};
+  std::vector<py::object> switches_, state_keys_;
+  std::vector<int64_t> places_;
+  int64_t* words_;
+  std::vector<Hyper> hypers_;
+  Description expected_, found_, layout_;
+  std::vector<Description> grads_;
+  std::vector<py::object> expected_switches_, found_switches_, params_;
+};
+
+}  // namespace
+
+PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
+  py::class_<Walk>(module, "Walk").def(py::init<py::object, py::handle, py::handle>()).def("read", &Walk::read);
+}

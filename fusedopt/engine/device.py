@@ -1,0 +1,82 @@
+"""One device's share of a step: turns programs and rows into work on the right back end."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fusedopt.engine import cuda_backend, torch_backend, triton_backend
+from fusedopt.engine.program import GRAD, Program
+from fusedopt.engine.rows import Row, scalar_dtype
+from fusedopt.engine.tables import NORM_CHUNK, THREADS, Memory, Table, Words
+
+KERNELS: dict[str, Any] = {"cuda": cuda_backend, "triton": triton_backend}
+
+
+class Work(NamedTuple):
+    """Something to call in each step, with the step's `Live` or else with the current stream."""
+
+    call: Callable[[Any], object]
+    takes_live: bool
+
+
+class Device:
+    """Makes work for one device. Nothing runs until that work is called."""
+
+    def __init__(self, device: torch.device, kernel_backend: str | None, words: Words) -> None:
+        self.device, self.words = device, words
+        self.kernels: Any = KERNELS.get(kernel_backend or "")
+
+    @functools.cached_property
+    def memory(self) -> Memory:
+        return Memory(self.device, self.words)
+
+    def uploads(self) -> list[Work]:
+        """Sends the step's words."""
+        launches = self.kernels.uploads(self.memory) if self.kernels else []
+        return [Work(launch, False) for launch in launches]
+
+    def update(
+        self, program: Program, rows: Sequence[Row], backend: str, cells_on_host: bool
+    ) -> list[Work]:
+        """Runs a program: one tiny launch for the per-tensor scalars, one for all elements."""
+        if backend == "torch":
+            kind = torch_backend.HostUpdate if cells_on_host else torch_backend.DeviceUpdate
+            return [Work(kind(program, rows, self.device), True)]
+        table = Table(program, rows, self.memory, self.kernels.chunk(program))
+        kernel, words = self.kernels.program_kernel, self.memory.device_words
+        arguments = table.rows, words, table.grads, table.scalars, len(rows)
+        launches = [kernel(program, "prepare", -(-len(rows) // THREADS), *arguments)]
+        if table.chunks:
+            tensors = table.rows, table.owners, table.scalars
+            launches.append(kernel(program, "update", table.chunks, *tensors))
+        return [Work(launch, False) for launch in launches]
+
+    def square_sum(
+        self, batches: Sequence[tuple[Sequence[Row], str, int]], grad_scale: Tensor, out: Tensor
+    ) -> list[Work]:
+        """Sums all squared, unscaled gradients. A batch is rows, their back end and a divisor."""
+        tables = [
+            None if backend == "torch" else Table(_NO_PROGRAM, rows, self.memory, NORM_CHUNK)
+            for rows, backend, _ in batches
+        ]
+        counts = [table.chunks if table else 1 for table in tables]
+        sums = torch.zeros(sum(counts), dtype=scalar_dtype(self.device), device=self.device)
+        work = []
+        for (rows, _, divisor), table, part in zip(
+            batches, tables, sums.split(counts), strict=True
+        ):
+            if table is None:
+                call = torch_backend.SquareSum(rows, grad_scale, part, divisor)
+                work.append(Work(call, True))
+            elif table.chunks:
+                dtype = rows[0].columns[GRAD].dtype
+                arguments = table.rows, table.owners, table.grads, grad_scale, part, divisor
+                launch = self.kernels.square_sums_kernel(dtype, table.chunks, *arguments)
+                work.append(Work(launch, False))
+        return [*work, Work(lambda _: torch.sum(sums, 0, out=out), False)]
+
+
+_NO_PROGRAM = Program(torch.float32, {})

@@ -1,0 +1,77 @@
+"""What the engine is told about the tensors that it runs a program on."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusedopt.engine.program import GRAD, WEIGHT
+
+ALWAYS = -1  # the ordinal of a row that has only cells, and needs no gradient to run
+
+
+@dataclass
+class Row:
+    """One parameter's tensors. A pass keeps no column alive: users free them between steps."""
+
+    ordinal: int  # among the parameters that the walk visits
+    group: int
+    columns: dict[str, Tensor]
+    cells: dict[str, Tensor]
+    position: int = 0
+    offset: int = 0
+    scratch: dict[str, Tensor] = field(default_factory=dict)  # the per-unit columns, which are kept
+
+    @property
+    def size(self) -> int:
+        return self.columns[WEIGHT].numel() if self.columns else 0
+
+
+class Live:
+    """The groups and tensors of one step, by ordinal."""
+
+    def __init__(
+        self,
+        groups: Sequence[Mapping[str, Any]],
+        state: Mapping[Tensor, Mapping[str, Any]],
+        unwrap: Callable[[Tensor], Tensor] | None = None,
+    ) -> None:
+        self.groups, self.state, self.unwrap = groups, state, unwrap
+        self.params: list[Tensor] = [param for group in groups for param in group["params"]]
+        self.grads: list[Any] = [param.grad for param in self.params]
+        self.grads.append(True)  # at ALWAYS
+
+    @functools.cached_property
+    def states(self) -> list[Any]:
+        return list(map(self.state.get, self.params)) if self.state else [None] * len(self.params)
+
+    def column(self, key: str, ordinals: Sequence[int]) -> list[Tensor]:
+        """One column of some parameters, as plain real tensors."""
+        if key in (WEIGHT, GRAD):
+            source = self.params if key == WEIGHT else self.grads
+            tensors = [source[ordinal] for ordinal in ordinals]
+        else:
+            states = self.states
+            tensors = [states[ordinal][key] for ordinal in ordinals]
+        return list(map(self.unwrap, tensors)) if self.unwrap else tensors
+
+
+def memory_order(tensor: Tensor) -> tuple[int, ...]:
+    """The dimensions from outermost to innermost."""
+    dims = range(tensor.dim())
+    if tensor.is_contiguous():
+        return tuple(dims)
+    return tuple(sorted(dims, key=lambda dim: -tensor.stride(dim)))
+
+
+def is_flat(tensor: Tensor, order: Sequence[int]) -> bool:
+    """Whether the tensor is one gapless array when its dimensions are taken in this order."""
+    return tensor.permute(tuple(order)).is_contiguous() and not tensor.is_neg()
+
+
+def scalar_dtype(device: torch.device) -> torch.dtype:
+    """The widest float that a device has."""
+    return torch.float32 if device.type == "mps" else torch.float64

@@ -1,0 +1,108 @@
+"""The device tables through which one launch reaches many tensors. A word has 8 bytes."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fusedopt.engine.program import GRAD, WEIGHT, Cell, Column, Program
+from fusedopt.engine.rows import ALWAYS, Row
+
+# The words that start every row. The addresses of its columns and cells follow.
+FIELDS = ("SIZE", "FIRST_CHUNK", "HYPERS", "POSITION", "OFFSET", "UNIT_STRIDE", "UNIT_COUNT")
+THREADS = 256  # with one 16-byte access each, the shape that reaches an H100's copy rate
+NORM_CHUNK = 16384  # a pass that only reads needs more bytes in flight for each block
+UPLOAD_WORDS = 496  # what fits, beside two more arguments, in a launch's 4 KB
+
+Launch = Callable[[int], object]  # takes the raw handle of the current stream
+
+
+def row_words(program: Program) -> dict[Column | Cell, int]:
+    """Where a row holds each address. The gradient's is not there: it changes every step."""
+    held = [*(column for column in program.columns if column.key != GRAD), *program.cells]
+    return {item: len(FIELDS) + place for place, item in enumerate(held)}  # type: ignore[misc]
+
+
+def scalar_words(program: Program) -> int:
+    """Words that the prologue leaves for each row: the gradient's address or 0, then scalars."""
+    return 1 + len(program.scalars)
+
+
+class Words:
+    """What changes from step to step: each group's numbers, then each gradient's address."""
+
+    def __init__(self, groups: int, hypers: int, ordinals: Sequence[int]) -> None:
+        self.hypers, self.count = hypers, groups * hypers + len(ordinals)
+        self.places = {ordinal: word for word, ordinal in enumerate(ordinals, groups * hypers)}
+        # Padded, because an upload always reads a whole payload.
+        self.host = np.zeros(self.count + UPLOAD_WORDS, np.int64)
+        if ALWAYS in self.places:
+            self.host[self.places[ALWAYS]] = 1
+
+    def of(self, rows: Sequence[Row]) -> int:
+        """The word of the first row's gradient. Those of the others follow it."""
+        words = [self.places[row.ordinal] for row in rows]
+        assert words == list(range(words[0], words[0] + len(rows)))
+        return words[0]
+
+
+class Memory:
+    """A plan's memory on one device. It belongs to the stream that was current at its making."""
+
+    def __init__(self, device: torch.device, words: Words) -> None:
+        self.device, self.words = device, words
+        self.device_words = torch.empty(words.count, dtype=torch.int64, device=device)
+        self.numbers = self.device_words.view(torch.float64)
+        self.kept: list[object] = []  # what launches know only by its address
+
+    def send(self, array: np.ndarray, target: Tensor | None = None) -> Tensor:
+        """Copy to the device without waiting for it."""
+        on_gpu = self.device.type == "cuda"
+        source = torch.from_numpy(array)
+        # A fresh buffer each time: the host runs ahead, so an earlier copy may still be pending.
+        staging = torch.empty(array.shape, dtype=source.dtype, device="cpu", pin_memory=on_gpu)
+        staging.numpy()[:] = array
+        if on_gpu and torch.cuda.is_current_stream_capturing():
+            self.kept.append(staging)  # every replay reads it again
+        if target is None:
+            target = torch.empty_like(staging, device=self.device)
+        return target.copy_(staging, non_blocking=True)
+
+
+class Table:
+    """The rows of one program, and for each chunk of elements the row that owns it."""
+
+    def __init__(self, program: Program, rows: Sequence[Row], memory: Memory, chunk: int) -> None:
+        counts = -(-np.array([row.size for row in rows], np.int64) // chunk)
+        places = row_words(program)
+        table = [
+            [*_fields(row, start, memory.words), *(_address(row, item) for item in places)]
+            for row, start in zip(rows, (counts.cumsum() - counts).tolist(), strict=True)
+        ]
+        self.chunks = int(counts.sum())
+        self.rows = memory.send(np.array(table, np.int64))
+        self.owners = memory.send(np.repeat(np.arange(len(rows), dtype=np.int32), counts))
+        self.grads = memory.device_words[memory.words.of(rows) :]
+        self.scalars = self.rows.new_empty(len(rows) * scalar_words(program))
+        memory.kept += [self, *((row.cells, row.scratch) for row in rows)]
+
+
+def _fields(row: Row, first_chunk: int, words: Words) -> list[int]:
+    units = max((tensor.numel() for tensor in row.scratch.values()), default=1)
+    stride = max(1, row.columns[WEIGHT].stride(0)) if units > 1 else 1
+    return [
+        row.size,
+        first_chunk,
+        row.group * words.hypers,
+        row.position,
+        row.offset,
+        stride,
+        units,
+    ]
+
+
+def _address(row: Row, item: Column | Cell) -> int:
+    tensor = (row.cells if isinstance(item, Cell) else row.columns | row.scratch)[item.key]
+    assert tensor.dtype == item.dtype, f"{item} was given {tensor.dtype}"
+    return tensor.data_ptr()

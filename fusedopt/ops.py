@@ -1,0 +1,29 @@
+"""The functions that a rule may call, beside Python's operators and `abs`."""
+
+from fusedopt.engine.language import (
+    TraceError,
+    Value,
+    clamp,
+    exp,
+    lerp,
+    log,
+    maximum,
+    minimum,
+    sign,
+    sqrt,
+    where,
+)
+
+__all__ = [
+    "TraceError",
+    "Value",
+    "clamp",
+    "exp",
+    "lerp",
+    "log",
+    "maximum",
+    "minimum",
+    "sign",
+    "sqrt",
+    "where",
+]

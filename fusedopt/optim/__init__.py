@@ -1,0 +1,1 @@
+"""Update rules, the stages and storage formats around them, and the optimizer classes."""

@@ -1,0 +1,150 @@
+"""`step_in_backward`: update parameters in buckets as their gradients arrive, and free those."""
+
+import contextlib
+import functools
+import gc
+import threading
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from fusedopt.optim import weights
+from fusedopt.optim.stepper import Stepper
+from fusedopt.runtime import private
+
+if TYPE_CHECKING:
+    from fusedopt.optim.base import FusedOptimizer
+
+_KEPT_BUCKETS = 256  # plans to keep, for models whose gradients arrive in changing orders
+
+
+def _refusal(reason: str) -> RuntimeError:
+    return RuntimeError(f"step_in_backward cannot be used with {reason}")
+
+
+def _rival(params: set[Tensor]) -> str | None:
+    """Neither of these tells an optimizer that it exists, so look through all objects."""
+    for thing in gc.get_objects():
+        kind = type(thing)
+        if issubclass(kind, DistributedDataParallel) and not params.isdisjoint(thing.parameters()):
+            return "DistributedDataParallel: a weight would move before its gradient is averaged"
+        if issubclass(kind, torch.amp.GradScaler) and private.scaler_in_use(thing):
+            return "a GradScaler: weights would move by scaled gradients before any overflow shows"
+    return None
+
+
+class StepInBackward:
+    """The hooks of `optimizer.step_in_backward()`. Leaving a `with` block on it removes them."""
+
+    def __init__(self, optimizer: "FusedOptimizer", bucket_bytes: int) -> None:
+        if bucket_bytes < 0:
+            raise ValueError(f"Invalid bucket_bytes value: {bucket_bytes}")
+        self._optimizer, self._bucket_bytes = optimizer, bucket_bytes
+        self._find_places()
+        self._check(rivals=True)
+        self._steppers = functools.lru_cache(_KEPT_BUCKETS)(Stepper)
+        self._lock = threading.Lock()  # autograd has a thread for each device
+        self._paused, self._rivals_checked = False, False
+        self._reset()
+        trained = [param for param in self._places if param.requires_grad]
+        self._hooks = [p.register_post_accumulate_grad_hook(self._arrived) for p in trained]
+
+    def remove(self) -> None:
+        """Go back to updating in `optimizer.step()`."""
+        for hook in self._hooks:
+            hook.remove()
+        self._hooks.clear()
+
+    def __enter__(self) -> "StepInBackward":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.remove()
+
+    @property
+    def active(self) -> bool:
+        return bool(self._hooks)
+
+    @contextlib.contextmanager
+    def accumulating(self) -> Iterator[None]:
+        """Let gradients add up in `.grad`. The next backward pass outside steps on their sum."""
+        previous, self._paused = self._paused, True
+        try:
+            yield
+        finally:
+            self._paused = previous
+
+    def _find_places(self) -> None:
+        groups = self._optimizer.param_groups
+        members = [(index, p) for index, group in enumerate(groups) for p in group["params"]]
+        self._places = {param: (place, index) for place, (index, param) in enumerate(members)}
+
+    def _check(self, rivals: bool) -> None:
+        if self._optimizer.max_grad_norm is not None:
+            raise _refusal("max_grad_norm: the norm needs every gradient before the first update")
+        if self._optimizer.defaults.get("differentiable"):
+            raise _refusal("differentiable=True: the update would be part of the backward pass")
+        if rivals and _rival(set(self._places)):
+            gc.collect()  # it may be garbage
+            if reason := _rival(set(self._places)):
+                raise _refusal(reason)
+
+    def _reset(self) -> None:
+        self._pending: dict[Tensor, None] = {}
+        self._pending_bytes = 0
+        self._updated: set[Tensor] = set()
+        self._pass: Any = None
+
+    def _begin(self) -> None:
+        self._reset()
+        self._find_places()
+        weights.refuse_step(self._optimizer)
+        self._check(rivals=not self._rivals_checked)
+        self._rivals_checked = True
+        self._pass = private.after_backward(self._end)
+
+    def _arrived(self, param: Tensor) -> None:
+        if self._paused:
+            return
+        with self._lock:
+            if self._pass is None or not self._pass():  # the last pass ended, maybe in an error
+                self._begin()
+            if param in self._updated:
+                raise _refusal(
+                    "a weight that is shared across reentrant checkpoints: its gradient arrives "
+                    "in parts. Pass use_reentrant=False to the checkpoint."
+                )
+            if param in self._places and param.grad is not None:
+                self._pending[param] = None
+                self._pending_bytes += param.grad.numel() * param.grad.itemsize
+            if self._pending_bytes >= self._bucket_bytes:
+                self._flush()
+
+    def _end(self) -> None:
+        """Update the last bucket, and whatever has a gradient from earlier passes alone."""
+        with self._lock:
+            self._pending |= {param: None for param in self._places if param.grad is not None}
+            self._flush()
+            self._reset()
+        private.mark_stepped(self._optimizer)
+
+    @torch.no_grad()
+    def _flush(self) -> None:
+        params = sorted(self._pending, key=self._places.__getitem__)
+        self._pending, self._pending_bytes = {}, 0
+        if not params:
+            return
+        groups: dict[int, dict[str, Any]] = {}
+        for param in params:
+            index = self._places[param][1]
+            if index not in groups:
+                groups[index] = {**self._optimizer.param_groups[index], "params": []}
+            groups[index]["params"].append(param)
+        stepper = self._steppers(tuple(self._places[param][0] for param in params))
+        stepper.step(self._optimizer, list(groups.values()))
+        self._updated.update(params)
+        for param in params:
+            param.grad = None

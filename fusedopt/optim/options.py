@@ -1,0 +1,88 @@
+"""The options that fusedopt adds to every optimizer."""
+
+import math
+import numbers
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, TypedDict
+
+import torch
+
+from fusedopt.optim import formats
+
+
+class Options(TypedDict, total=False):
+    """Keyword arguments of every optimizer. All but the first two can differ by group."""
+
+    max_grad_norm: float | None
+    process_group: Any
+    l1_decay: float
+    l1_proximal: bool
+    max_weight_norm: float | None
+    ema_decay: float | None
+    eps_inside_sqrt: bool
+    rounding: Literal["stochastic", "nearest"]
+    master_weights: bool
+    state_dtype: torch.dtype | None
+
+
+# An option at its default adds no key to the groups, so they match torch's.
+DEFAULTS: dict[str, Any] = {
+    "decoupled_weight_decay": False,
+    "l1_decay": 0,
+    "l1_proximal": False,
+    "max_weight_norm": None,
+    "ema_decay": None,
+    "eps_inside_sqrt": False,
+    "rounding": "stochastic",
+    "master_weights": False,
+    "state_dtype": None,
+    "fused": None,
+    "capturable": False,
+}
+STORAGE = ("rounding", "master_weights", "state_dtype")
+VERSION = "storage_version"
+
+
+def _number(test: Callable[[Any], bool], optional: bool = True) -> Callable[[Any], bool]:
+    def check(value: Any) -> bool:
+        one = isinstance(value, torch.Tensor) and value.numel() == 1
+        number = one or (isinstance(value, numbers.Real) and not isinstance(value, bool))
+        return optional if value is None else number and bool(test(value))
+
+    return check
+
+
+_FLAG = (lambda value: value in (True, False, None)), "True or False"
+_POSITIVE = _number(lambda value: value > 0), "a positive number or None"
+_CHECKS: dict[str, tuple[Callable[[Any], bool], str]] = {
+    **dict.fromkeys(("l1_proximal", "eps_inside_sqrt", "master_weights"), _FLAG),
+    **dict.fromkeys(("max_grad_norm", "max_weight_norm"), _POSITIVE),
+    "l1_decay": (_number(lambda value: 0 <= value < math.inf, False), "a number from 0 up"),
+    "ema_decay": (_number(lambda value: 0 <= value <= 1), "a number from 0 to 1, or None"),
+    "rounding": (lambda value: value in ("stochastic", "nearest"), "'stochastic' or 'nearest'"),
+    "state_dtype": (
+        lambda value: value in (None, torch.float32, torch.bfloat16, torch.int8),
+        "None, torch.float32, torch.bfloat16 or torch.int8",
+    ),
+}
+
+
+def check(options: Mapping[str, Any]) -> None:
+    """Raise for the first of our options that has a bad value."""
+    for name, (is_valid, wanted) in _CHECKS.items():
+        if name in options and not is_valid(options[name]):
+            raise ValueError(f"Invalid {name} value: {options[name]!r}. It must be {wanted}.")
+
+
+def changed(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of our per-group options that are not at their defaults."""
+    given = {name: options[name] for name in DEFAULTS if name in options}
+    return {n: v for n, v in given.items() if torch.is_tensor(v) or v != DEFAULTS[n]}
+
+
+def stamp(group: dict[str, Any]) -> None:
+    """Record the version of our own storage formats in a group that uses one."""
+    if group.get("master_weights") or group.get("state_dtype") is torch.int8:
+        group[VERSION] = formats.VERSION
+    else:
+        group.pop(VERSION, None)

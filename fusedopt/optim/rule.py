@@ -1,0 +1,129 @@
+"""Reads what a rule needs from its signature, and traces it."""
+
+import inspect
+import typing
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from fusedopt.engine.language import Extent, Kind, Value, lift, where
+from fusedopt.engine.program import Column, Hyper, ordered
+
+# Keyword arguments that a rule gets from the optimizer, not from the parameter group.
+SUPPLIED = ("weight", "step", "first", "resolution")
+# Numbers that the stages around every rule may read.
+_STAGE_NUMBERS = ("lr", "weight_decay", "l1_decay", "ema_decay", "max_weight_norm", "max_grad_norm")
+
+
+@dataclass(frozen=True)
+class Moment:
+    """Facts about one state tensor of a rule."""
+
+    squares: bool = False  # never negative; 8-bit storage then never rounds it to zero
+    relative_to: str | None = None  # 8-bit storage holds it divided by this moment's root
+    when: str | None = None  # it exists only while this option is on, and is None otherwise
+    initial: str | None = None  # the option that holds its starting value, if not zero
+
+
+class Rule:
+    """`function(grad, *moments, **options)` returns the step to subtract, then the new moments.
+
+    An option that is a bool, a string or None is a switch, fixed when the rule is traced.
+    Numbers and tuples of numbers are read at run time.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        moments: Mapping[str, Moment] | None = None,
+        counts_steps: bool = True,
+    ) -> None:
+        self.function, self.counts_steps, self.declared = function, counts_steps, moments or {}
+        parameters = list(inspect.signature(function).parameters.values())[1:]
+        keywords = [p for p in parameters if p.kind is p.KEYWORD_ONLY]
+        names = [p.name for p in parameters if p.kind is not p.KEYWORD_ONLY]
+        self.moments = {name: self.declared.get(name, Moment()) for name in names}
+        if unknown := set(self.declared) - set(names):
+            raise TypeError(f"{function.__name__} has no moment named {min(unknown)!r}")
+        for p in parameters:
+            reserved = p.name in (*SUPPLIED, "grad", "ema", *_STAGE_NUMBERS)
+            if p.name in names and (reserved or p.default is not p.empty):
+                raise TypeError(f"{p.name!r} is no moment, so the rule must take it after a `*`")
+        self.supplied = [p.name for p in keywords if p.name in SUPPLIED]
+        self.options = {p.name: p for p in keywords if p.name not in SUPPLIED}
+        self.switches = tuple(name for name, p in self.options.items() if _is_switch(p))
+        numbers = [
+            (name, item)
+            for name, p in self.options.items()
+            if name not in self.switches
+            for item in _items(p)
+        ]
+        numbers += [(name, None) for name in _STAGE_NUMBERS if name not in self.options]
+        self.hypers = tuple(Hyper(name, item, slot) for slot, (name, item) in enumerate(numbers))
+
+    def number(self, name: str) -> Any:
+        """An option as a traced value, or as a tuple of them."""
+        hypers = [hyper for hyper in self.hypers if hyper.key == name]
+        return hypers[0].read() if hypers[0].item is None else tuple(h.read() for h in hypers)
+
+    def switch_values(self, group: Mapping[str, Any]) -> tuple[Any, ...]:
+        """How a group sets each of `switches`."""
+        return tuple(group.get(name) for name in self.switches)
+
+    def active(self, group: Mapping[str, Any]) -> list[str]:
+        """The moments that a group's options call for."""
+        return [n for n, m in self.moments.items() if m.when is None or is_on(group.get(m.when))]
+
+    def trace(
+        self,
+        grad: Value,
+        moments: Mapping[str, Value],
+        switches: tuple[Any, ...],
+        supplied: Mapping[str, Any],
+    ) -> tuple[Value, dict[str, Value]]:
+        """The step to subtract, and the new value of each of these moments."""
+        keywords = {name: self.number(name) for name in self.options if name not in self.switches}
+        keywords |= dict(zip(self.switches, switches, strict=True))
+        keywords |= {name: supplied[name] for name in self.supplied}
+        results = self.function(grad, *map(moments.get, self.moments), **keywords)
+        results = results if isinstance(results, tuple) else (results,)
+        if len(results) != 1 + len(self.moments):
+            wanted = ", ".join(["the step", *self.moments])
+            raise TypeError(f"{self.function.__name__} must return {wanted}")
+        new = dict(zip(self.moments, results[1:], strict=True))
+        return _per_element(results[0], grad), {n: _per_element(new[n], grad) for n in moments}
+
+    def divisors(self, group: Mapping[str, Any]) -> set[str]:
+        """The moments that the rule divides by, however indirectly."""
+        moments = {name: Column(name, torch.float32).read() for name in self.active(group)}
+        other = Column("", torch.float32).read()
+        supplied = {"weight": other, "step": lift(1.0), "first": lift(False), "resolution": 0}
+        step, new = self.trace(other, moments, self.switch_values(group), supplied)
+        graph = ordered([step, *new.values()])
+        below = set(ordered(value.args[-1] for value in graph if value.op in ("div", "log")))
+        return {name for name, value in moments.items() if value in below}
+
+
+def is_on(option: Any) -> bool:
+    """Whether an option is set and not zero. A device tensor counts: reading it would wait."""
+    return not getattr(option, "is_cpu", True) or bool(option)
+
+
+def _is_switch(parameter: inspect.Parameter) -> bool:
+    return parameter.annotation is bool or isinstance(parameter.default, bool | str | None)
+
+
+def _items(parameter: inspect.Parameter) -> typing.Iterable[int | None]:
+    if isinstance(parameter.default, tuple | list):
+        return range(len(parameter.default))
+    if typing.get_origin(parameter.annotation) is tuple:
+        return range(len(typing.get_args(parameter.annotation)))
+    return [None]
+
+
+def _per_element(result: Any, grad: Value) -> Value:
+    value = lift(result)
+    value = value if value.kind is Kind.REAL else value * 1.0
+    return where(grad == grad, value, value) if value.extent is Extent.TENSOR else value

@@ -1,0 +1,128 @@
+"""The update rules. Each returns the step to subtract from the weight, then its new moments."""
+
+from fusedopt.ops import Value, lerp, maximum, sqrt, where
+from fusedopt.optim.rule import Moment, Rule
+
+Results = tuple[Value | None, ...]
+
+
+def _average_square(average: Value, x: Value, decay: Value) -> Value:
+    return decay * average + (1 - decay) * x * x
+
+
+def _root(square: Value, eps: Value, eps_inside_sqrt: bool) -> Value:
+    return sqrt(square + eps) if eps_inside_sqrt else sqrt(square) + eps
+
+
+def sgd(
+    grad: Value,
+    momentum_buffer: Value | None,
+    *,
+    lr: Value,
+    momentum: Value,
+    dampening: Value,
+    nesterov: bool,
+    first: Value,
+) -> Results:
+    """Follow the gradient, or a decaying sum of gradients that starts at the first one."""
+    if momentum_buffer is None:
+        return lr * grad, None
+    momentum_buffer = where(first, grad, momentum * momentum_buffer + (1 - dampening) * grad)
+    direction = grad + momentum * momentum_buffer if nesterov else momentum_buffer
+    return lr * direction, momentum_buffer
+
+
+def adagrad(
+    grad: Value,
+    sum: Value,
+    *,
+    lr: Value,
+    lr_decay: Value,
+    eps: Value,
+    eps_inside_sqrt: bool,
+    step: Value,
+) -> Results:
+    """Divide the gradient by the root of the sum of all its squares so far."""
+    sum = sum + grad * grad
+    return lr / (1 + (step - 1) * lr_decay) * grad / _root(sum, eps, eps_inside_sqrt), sum
+
+
+def adadelta(
+    grad: Value, square_avg: Value, acc_delta: Value, *, lr: Value, rho: Value, eps: Value
+) -> Results:
+    """Scale the gradient by the root mean square of recent steps over that of recent gradients."""
+    square_avg = _average_square(square_avg, grad, rho)
+    delta = sqrt((acc_delta + eps) / (square_avg + eps)) * grad
+    return lr * delta, square_avg, _average_square(acc_delta, delta, rho)
+
+
+def rmsprop(
+    grad: Value,
+    square_avg: Value,
+    momentum_buffer: Value | None,
+    grad_avg: Value | None,
+    *,
+    lr: Value,
+    alpha: Value,
+    eps: Value,
+    momentum: Value,
+    eps_inside_sqrt: bool,
+    resolution: float,
+) -> Results:
+    """Divide the gradient by its running root mean square or, if centered, standard deviation."""
+    spread = square_avg = _average_square(square_avg, grad, alpha)
+    if grad_avg is not None:
+        grad_avg = lerp(grad_avg, grad, 1 - alpha)
+        spread = square_avg + -1 * grad_avg * grad_avg
+        if resolution:  # narrow moments cannot show a smaller variance, and it could be negative
+            spread = maximum(spread, resolution * square_avg)
+    direction = grad / _root(spread, eps, eps_inside_sqrt)
+    if momentum_buffer is not None:
+        direction = momentum_buffer = momentum * momentum_buffer + 1 * direction
+    return lr * direction, square_avg, momentum_buffer, grad_avg
+
+
+def adam(
+    grad: Value,
+    exp_avg: Value,
+    exp_avg_sq: Value,
+    max_exp_avg_sq: Value | None,
+    *,
+    lr: Value,
+    betas: tuple[Value, Value],
+    eps: Value,
+    eps_inside_sqrt: bool,
+    step: Value,
+) -> Results:
+    """Divide a running mean of the gradient by its running root mean square, both unbiased."""
+    beta1, beta2 = betas
+    exp_avg = lerp(exp_avg, grad, 1 - beta1)
+    square = exp_avg_sq = _average_square(exp_avg_sq, grad, beta2)
+    if max_exp_avg_sq is not None:
+        square = max_exp_avg_sq = maximum(max_exp_avg_sq, exp_avg_sq)
+    # The root's bias correction moves to the per-tensor factors, which saves a pass on a CPU.
+    correction = sqrt(1 - beta2**step)
+    root = _root(square, eps if eps_inside_sqrt else eps * correction, eps_inside_sqrt)
+    return lr * correction / (1 - beta1**step) * exp_avg / root, exp_avg, exp_avg_sq, max_exp_avg_sq
+
+
+_SQUARES = Moment(squares=True)
+SGD = Rule(sgd, {"momentum_buffer": Moment(when="momentum")}, counts_steps=False)
+ADAGRAD = Rule(adagrad, {"sum": Moment(squares=True, initial="initial_accumulator_value")})
+ADADELTA = Rule(adadelta, {"square_avg": _SQUARES, "acc_delta": _SQUARES})
+RMSPROP = Rule(
+    rmsprop,
+    {
+        "square_avg": _SQUARES,
+        "momentum_buffer": Moment(when="momentum"),
+        "grad_avg": Moment(relative_to="square_avg", when="centered"),
+    },
+)
+ADAM = Rule(
+    adam,
+    {
+        "exp_avg": Moment(relative_to="exp_avg_sq"),
+        "exp_avg_sq": _SQUARES,
+        "max_exp_avg_sq": Moment(squares=True, when="amsgrad"),
+    },
+)

@@ -1,0 +1,180 @@
+"""Checks, converts and completes one parameter's state. Each function returns a new dict."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusedopt.engine.program import WEIGHT, Column
+from fusedopt.engine.rows import is_flat, memory_order
+from fusedopt.engine.walk import fits_storage
+from fusedopt.optim import sharding, storage
+from fusedopt.optim.formats import Coded, CopiedMaster, Format, SplitMaster
+from fusedopt.optim.rule import Rule
+from fusedopt.optim.storage import EMA, Storage
+
+STEP = "step"
+MASTER_KEYS = tuple(format.columns[1].key for format in (SplitMaster(), CopiedMaster()))
+# An attribute of a new moment: a cell that is 1 until a step has written the moment. Only the
+# device knows whether a step was skipped.
+UNWRITTEN = "_fusedopt_unwritten"
+_CONVERT = "`optimizer.load_state_dict(optimizer.state_dict())` converts the state."
+
+
+class MisfitError(ValueError, RuntimeError):
+    """State or a gradient that does not fit its parameter. torch raises either type for that."""
+
+
+def check_memory(name: str, tensor: Tensor) -> None:
+    part = sharding.shard(tensor)
+    dense = not part.is_meta and part.numel() > 0 and is_flat(part, memory_order(part))
+    if dense and not fits_storage(part):
+        raise MisfitError(f"the memory of {name} has been freed")
+
+
+def check_fit(name: str, tensor: Any, param: Tensor, shape: tuple[int, ...]) -> None:
+    """Raise unless this is a tensor of this shape, split over ranks as the parameter is."""
+    if not isinstance(tensor, Tensor):
+        raise MisfitError(f"{name} must be a tensor, not {type(tensor).__name__}")
+    if tensor.shape != shape:
+        raise MisfitError(
+            f"{name} has shape {tuple(tensor.shape)}, but a parameter of shape "
+            f"{tuple(param.shape)} needs {tuple(shape)}"
+        )
+    whole = tensor.shape == param.shape
+    if not sharding.same_sharding(tensor, param) or (
+        whole and sharding.shard(tensor).shape != sharding.shard(param).shape
+    ):
+        raise MisfitError(f"{name} is not sharded like its parameter")
+
+
+def _check_column(column: Column, state: Mapping[str, Any], param: Tensor, order: Any) -> None:
+    name, tensor = f"optimizer state {column.key!r}", state.get(column.key)
+    check_fit(name, tensor, param, storage.shape_of(column, param.shape, order))
+    wanted = storage.dtype_of(column, param), param.device
+    if (state[column.key].dtype, state[column.key].device) != wanted:
+        found = f"{state[column.key].dtype} on {state[column.key].device}"
+        raise MisfitError(f"{name} is {found}, not {wanted[0]} on {wanted[1]}. {_CONVERT}")
+
+
+def stored_moments(rule: Rule, state: Mapping[str, Any], param: Tensor) -> dict[str, Format]:
+    """The moments that a state holds, checked to be whole."""
+    candidates = {name: storage.stored_format(rule, name, state) for name in rule.moments}
+    found = {name: format for name, format in candidates.items() if format}
+    for format in found.values():
+        order = format.order if isinstance(format, Coded) else ()
+        if order and sorted(order) != list(range(param.dim())):
+            raise MisfitError(f"{format.columns[1].key!r} does not fit a {param.dim()}-d parameter")
+        for column in format.columns:
+            _check_column(column, state, param, order)
+    required = [name for name, moment in rule.moments.items() if moment.when is None]
+    missing = [name for name in required if name not in found]
+    missing += [STEP] * (rule.counts_steps and STEP not in state)
+    if missing and (found or STEP in state):
+        raise MisfitError(f"a parameter's optimizer state lacks {', '.join(map(repr, missing))}")
+    return found
+
+
+def converted(
+    found: Mapping[str, Format],
+    wanted: Mapping[str, Format],
+    state: Mapping[str, Any],
+    param: Tensor,
+) -> dict[str, Any]:
+    """The state with its moments in the wanted formats. If they all are, it is exactly the same."""
+    if all(format.columns == wanted[name].columns for name, format in found.items()):
+        return dict(state)
+    old = {column.key for format in found.values() for column in format.columns}
+    values = {wanted[name]: storage.decoded(f, state, param) for name, f in found.items()}
+    return {k: v for k, v in state.items() if k not in old} | storage.encoded(values, param)
+
+
+def laid_out(tensor: Tensor, param: Tensor) -> Tensor:
+    """The tensor, or a copy of it whose memory is in the parameter's order."""
+    if tensor.shape != param.shape:
+        return tensor.contiguous()
+    if tensor.is_sparse:
+        tensor = tensor.to_dense()
+    if sharding.is_dtensor(param) or is_flat(tensor, memory_order(param)):
+        return tensor
+    copy = torch.empty_permuted(
+        param.shape, memory_order(param), dtype=tensor.dtype, device=tensor.device
+    )
+    vars(copy).update(vars(tensor))
+    return copy.copy_(tensor)
+
+
+def step_dtype(count: Any) -> torch.dtype:
+    """The dtype in which a step count is kept: its own, or else the one that torch would use."""
+    if getattr(count, "dtype", None) in (torch.float32, torch.float64):
+        return count.dtype
+    return torch.promote_types(torch.get_default_dtype(), torch.float32)
+
+
+def step_count(count: Any, device: torch.device) -> Tensor:
+    """A step count as a floating-point tensor on this device: itself, if it is one."""
+    if not isinstance(count, Tensor):
+        return torch.full((), float(count), dtype=step_dtype(count), device=device)
+    count = sharding.shard(count)
+    if count.numel() != 1:
+        raise MisfitError(f"optimizer state 'step' must be one number, not {tuple(count.shape)}")
+    if count.dim() or count.requires_grad:
+        count = count.detach().reshape(())
+    return count.to(device, step_dtype(count))
+
+
+def _new_moments(
+    rule: Rule, formats: list[Format], options: Mapping[str, Any], param: Tensor
+) -> dict[str, Tensor]:
+    state = {}
+    for format in formats:
+        initial = options.get(rule.moments[format.name].initial or "")
+        if initial:
+            dtype = torch.promote_types(param.dtype, torch.float32)
+            value = torch.empty_like(param, dtype=dtype)
+            sharding.local(value).fill_(initial)
+            state |= storage.encoded({format: value}, param)
+        else:
+            state |= {column.key: storage.zeros(column, param) for column in format.columns}
+        if "first" in rule.supplied:
+            cell = torch.ones(
+                (), dtype=torch.float32, device="cpu" if param.is_meta else param.device
+            )
+            setattr(state[format.columns[0].key], UNWRITTEN, cell)
+    return state
+
+
+def completed(
+    rule: Rule,
+    layout: Storage,
+    options: Mapping[str, Any],
+    old: Mapping[str, Any],
+    param: Tensor,
+    cell_device: torch.device,
+) -> dict[str, Any]:
+    """The state that a step needs. It raises where the old one cannot be what the user meant."""
+    found = stored_moments(rule, old, param)
+    wanted = {format.name: format for format in layout.moments}
+    found = {name: format for name, format in found.items() if name in wanted}
+    for name, format in found.items():
+        if isinstance(format, Coded) != isinstance(wanted[name], Coded):
+            raise MisfitError(f"optimizer state {name!r} is not in its state_dtype. {_CONVERT}")
+        if not isinstance(format, Coded):
+            _check_column(wanted[name].columns[0], old, param, ())
+    state = {STEP: 0} if layout.counts_steps else {}
+    state |= converted(found, wanted, old, param)  # only if the parameter's layout has changed
+    state |= _new_moments(rule, [f for n, f in wanted.items() if n not in found], options, param)
+    for column in layout.weight.columns:
+        if column.key != WEIGHT and column.key not in state:
+            state[column.key] = storage.zeros(column, param)
+    if layout.ema and EMA not in state:
+        weight = storage.decoded(layout.weight, state, param)
+        state |= storage.encoded({layout.ema: weight}, param)
+    for column in layout.columns:
+        _check_column(column, state, param, storage.block_order(param))
+        state[column.key] = laid_out(state[column.key], param)
+        check_memory(f"optimizer state {column.key!r}", state[column.key])
+    if layout.counts_steps:
+        state[STEP] = step_count(state[STEP], cell_device)
+    return state
