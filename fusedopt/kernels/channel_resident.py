@@ -1,0 +1,216 @@
+"""The single-read kernels: a program holds all the elements behind its statistics in registers.
+
+It holds them as `TILE.blocks` interior pieces, followed by one of edges if the lanes are ragged.
+"""
+
+import triton
+import triton.language as tl
+
+from fusedopt.kernels.channel_elements import (
+    Affine,
+    Tail,
+    lane_affine,
+    load_centred,
+    norm_grad,
+    saved_affine,
+    write_input_grad,
+    write_output,
+)
+from fusedopt.kernels.channel_lanes import (
+    Lanes,
+    Piece,
+    Sizes,
+    edges,
+    interior,
+    lane_numbers,
+    lane_sum,
+    resident_lanes,
+    statistic_index,
+)
+from fusedopt.kernels.channel_merge import Running, moments_around, track
+from fusedopt.kernels.numerics import load, store, widen
+
+_VARYING = [*Sizes._fields, "threshold"]
+
+
+@triton.jit
+def _held(number: tl.constexpr, sizes: Sizes, tile: tl.constexpr) -> tuple[Lanes, Piece]:
+    """One of the program's pieces, and its lanes. A ragged tile has one block."""
+    lanes = resident_lanes(number % tile.blocks, sizes, tile)
+    piece = interior(lanes, 0, tile) if number < tile.blocks else edges(lanes, True, tile)
+    return lanes, piece
+
+
+@triton.jit
+def _unit_sum(by_lane: tl.tensor, tile: tl.constexpr) -> tl.tensor:
+    """For each lane, the sum over the lanes that share its statistic."""
+    if tile.width == 1 and (tile.per_sample or not tile.planar):
+        total = by_lane
+    elif tile.units == 1:
+        total = tl.sum(tl.sum(by_lane, 2, keep_dims=True), 0 if tile.planar else 1, keep_dims=True)
+    else:
+        member = (
+            tl.arange(0, tile.lanes)[None, :] // tile.width == tl.arange(0, tile.units)[:, None]
+        )
+        by_unit = tl.sum(tl.where(member, tl.reshape(by_lane, [1, tile.lanes]), 0.0), 1)
+        total = tl.reshape(tl.sum(tl.where(member, by_unit[:, None], 0.0), 0), by_lane.shape)
+    return total
+
+
+@triton.jit
+def _total(pieces: tl.tuple, tile: tl.constexpr) -> tl.tensor:
+    """For each lane, the sum over its statistic. Blocks are added first, to reduce only once."""
+    BLOCKS: tl.constexpr = tile.blocks
+    blocks = pieces[0]
+    for number in tl.static_range(1, BLOCKS):
+        blocks += pieces[number]
+    by_lane = lane_sum(blocks, tile)
+    if tile.ragged:
+        by_lane += lane_sum(pieces[1], tile)
+    return _unit_sum(by_lane, tile)
+
+
+@triton.jit
+def _leads(lanes: Lanes, tile: tl.constexpr) -> tl.tensor:
+    """Picks one lane of each statistic, to write what they share."""
+    if tile.planar and not tile.per_sample:
+        first = lane_numbers(tile) == 0
+    else:
+        first = lane_numbers(tile) % tile.width == 0
+    return lanes.live & first
+
+
+@triton.jit(do_not_specialize=_VARYING)
+def resident_forward(
+    x: tl.tensor,
+    y: tl.tensor,
+    weights: tl.tensor,
+    biases: tl.tensor,
+    means: tl.tensor,
+    variances: tl.tensor,
+    running_mean: tl.tensor,
+    running_var: tl.tensor,
+    batches: tl.tensor,
+    momentum: tl.tensor,
+    unbias: tl.tensor,
+    per_element: tl.tensor,
+    eps: tl.tensor,
+    residual: tl.tensor,
+    signs: tl.tensor,
+    seed: tl.tensor,
+    threshold: tl.tensor,
+    keep_scale: tl.tensor,
+    samples: tl.tensor,
+    channels: tl.tensor,
+    positions: tl.tensor,
+    pitch: tl.tensor,
+    repeat: tl.tensor,
+    CUMULATIVE: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    FINE: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    sizes = Sizes(samples, channels, positions, pitch, repeat)
+    tail = Tail(residual, signs, seed, threshold, keep_scale)
+    PIECES: tl.constexpr = TILE.blocks + TILE.ragged
+    values = ()
+    for number in tl.static_range(PIECES):
+        piece = _held(number, sizes, TILE)[1]
+        values += (load(x + piece.offset, piece.mask),)
+    rough = _total(values, TILE) * per_element
+    deviations, squares = (), ()
+    for number in tl.static_range(PIECES):
+        deviation = tl.where(_held(number, sizes, TILE)[1].mask, values[number] - rough, 0.0)
+        deviations += (deviation,)
+        squares += (deviation * deviation,)
+    sums = _total(deviations, TILE), _total(squares, TILE)
+    mean, variance = moments_around(rough, sums[0], sums[1], per_element)
+
+    for number in tl.static_range(PIECES):
+        lanes, piece = _held(number, sizes, TILE)
+        affine = lane_affine(mean, variance, weights, biases, eps, lanes)
+        write_output(y, values[number], piece, affine, tail, ACTIVATION, FINE)
+
+    lanes = resident_lanes(0, sizes, TILE)
+    index, leads = statistic_index(lanes, sizes, TILE), _leads(lanes, TILE)
+    tl.store(means + index, mean, leads)
+    tl.store(variances + index, variance, leads)
+    running = Running(running_mean, running_var, batches, momentum, unbias)
+    track(running, lanes.channel, mean, variance, leads, CUMULATIVE)
+
+
+@triton.jit(do_not_specialize=_VARYING)
+def resident_backward(
+    y_grad: tl.tensor,
+    x: tl.tensor,
+    weights: tl.tensor,
+    biases: tl.tensor,
+    means: tl.tensor,
+    variances: tl.tensor,
+    partials: tl.tensor,
+    weight_grad: tl.tensor,
+    bias_grad: tl.tensor,
+    x_grad: tl.tensor,
+    residual_grad: tl.tensor,
+    per_element: tl.tensor,
+    eps: tl.tensor,
+    residual: tl.tensor,
+    signs: tl.tensor,
+    seed: tl.tensor,
+    threshold: tl.tensor,
+    keep_scale: tl.tensor,
+    samples: tl.tensor,
+    channels: tl.tensor,
+    positions: tl.tensor,
+    pitch: tl.tensor,
+    repeat: tl.tensor,
+    ACTIVATION: tl.constexpr,
+    FINE: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    """A batch norm writes the parameters' gradients; the others leave `partials` by sample."""
+    sizes = Sizes(samples, channels, positions, pitch, repeat)
+    tail = Tail(residual, signs, seed, threshold, keep_scale)
+    PIECES: tl.constexpr = TILE.blocks + TILE.ragged
+    grads, products, affines = (), (), ()
+    for number in tl.static_range(PIECES):
+        lanes, piece = _held(number, sizes, TILE)
+        index = statistic_index(lanes, sizes, TILE)
+        affine = saved_affine(means, variances, index, weights, biases, eps, lanes)
+        centred = load_centred(x, piece, affine)
+        grad = norm_grad(y_grad, centred, piece, affine, tail, ACTIVATION, FINE)
+        grads += (grad,)
+        products += (grad * centred,)
+        affines += (affine,)  # Triton 3.6 forgets the names of its fields here
+
+    weighted_grad, weighted_product = 0.0, 0.0
+    for block in tl.static_range(PIECES - TILE.ragged):
+        lanes, affine = resident_lanes(block, sizes, TILE), Affine(*affines[block])
+        grad_sum, product_sum = lane_sum(grads[block], TILE), lane_sum(products[block], TILE)
+        if TILE.ragged:
+            grad_sum += lane_sum(grads[1], TILE)
+            product_sum += lane_sum(products[1], TILE)
+        product_sum = tl.where(lanes.live, product_sum * affine.rstd, 0.0)
+        weighted_grad += affine.weight * grad_sum
+        weighted_product += affine.weight * product_sum
+        if partials is not None:
+            at = partials + 2 * (lanes.sample * channels + lanes.channel)
+            tl.store(at, grad_sum, lanes.live)
+            tl.store(at + 1, product_sum, lanes.live)
+        if weight_grad is not None:
+            store(weight_grad + lanes.channel, _unit_sum(product_sum, TILE), _leads(lanes, TILE))
+        if bias_grad is not None:
+            store(bias_grad + lanes.channel, _unit_sum(grad_sum, TILE), _leads(lanes, TILE))
+    mean_grad = _unit_sum(weighted_grad, TILE) * per_element
+    mean_product = _unit_sum(weighted_product, TILE) * per_element
+
+    for number in tl.static_range(PIECES):
+        piece, affine, grad = _held(number, sizes, TILE)[1], Affine(*affines[number]), grads[number]
+        if residual_grad is not None:
+            store(residual_grad + piece.offset, grad, piece.mask)
+        if x_grad is not None:
+            # The registers are full of gradients, so x comes from the cache that it just went
+            # through. The policy also stops the compiler from merging this load with the first.
+            again = tl.load(x + piece.offset, piece.mask, 0.0, eviction_policy="evict_first")
+            centred = widen(again) - affine.mean
+            write_input_grad(x_grad, grad, centred, piece, affine, mean_grad, mean_product)

@@ -1,0 +1,260 @@
+"""How a channel norm's tensor is cut into programs. Plain arithmetic on sizes; no Triton.
+
+Every tile is made of aligned vectors of eight elements. A *lane* is a set of elements with one
+channel and one sample, so one scale and one shift serve all of it; a program takes *steps* along
+its lanes. In a *planar* tile a lane is one contiguous feature map. Otherwise the memory is read as
+rows of whole vectors, and a lane is a column.
+
+No rule reads the GPU's properties, so the order of every sum depends on the sizes alone.
+"""
+
+import math
+from dataclasses import dataclass, replace
+
+from fusedopt.runtime.plan import ceil_div, next_power_of_2
+
+VECTOR = 8  # elements: 16 bytes of a 16-bit type, one byte of signs and one Philox call
+
+# A sweep on an H100 favoured 2,048 elements on 4 warps, 64 lanes to a row, and about a thousand
+# programs for the sums. The other figures here are reasoned and not measured.
+TILE = 2048
+WARPS = 4
+ROW_LANES = 64
+SUM_PROGRAMS = 1024
+FEWEST_SUM_STEPS = 4  # below this the partial results rival the data in size
+MOST_SUM_STEPS = 256  # bounds the rounding error of one accumulator
+PASS_PROGRAMS = 4096
+MOST_PASS_STEPS = 8  # enough to hide the loading of each lane's coefficients
+MERGE_TILE = 1024
+
+# 80 fp32 values in each of 512 threads, which may have 128 registers.
+RESIDENT_CAPACITY = 40960
+RESIDENT_LEAST_FILL = 0.55  # with more padding, arithmetic costs more than a second read
+RESIDENT_UNITS = 16  # the sums of several groups cost units x lanes operations
+LAUNCH_BOUND = 2**20  # elements; up to here one launch beats three, whatever the padding
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """A dense tensor, and which of its elements share a mean."""
+
+    samples: int
+    channels: int
+    positions: int
+    channels_last: bool
+    groups: int | None  # in each sample; None pools every channel over the whole batch
+
+    @property
+    def width(self) -> int:
+        """The channels behind one statistic."""
+        return self.channels // self.groups if self.groups else 1
+
+    @property
+    def units(self) -> int:
+        """The number of means."""
+        return self.samples * self.groups if self.groups else self.channels
+
+    @property
+    def elements(self) -> int:
+        return self.samples * self.channels * self.positions
+
+    @property
+    def count(self) -> int:
+        """The elements behind one statistic."""
+        return self.elements // self.units
+
+
+@dataclass(frozen=True)
+class Tile:
+    """What a kernel is compiled for."""
+
+    planar: bool
+    lanes: int
+    depth: int  # one step's extent along a lane: vectors if planar, or else rows
+    ragged: bool  # lanes begin or end inside a vector or a row, and have edges to visit
+    per_sample: bool
+    width: int
+    folded: bool = False  # a row holds each channel more than once
+    units: int = 1  # resident only: the statistics of one program
+    blocks: int = 1  # resident only: the tiles that one program holds, side by side
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """A tile, and the sizes that go with it at run time."""
+
+    tile: Tile
+    samples: int
+    channels: int
+    positions: int
+    pitch: int = 1  # vectors in a row
+    repeat: int = 1  # neighbours in a row that belong to one channel
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        """The run-time arguments that every kernel over the tensor takes, in order."""
+        return self.samples, self.channels, self.positions, self.pitch, self.repeat
+
+    @property
+    def copies(self) -> int:
+        """The lanes that one channel of one sample has."""
+        return 1 if self.tile.planar else self.pitch * VECTOR // self.channels
+
+    @property
+    def length(self) -> int:
+        """The most whole vectors or rows that a lane has."""
+        if self.tile.planar:
+            return self.positions // VECTOR
+        return self.positions * self.channels // (self.pitch * VECTOR)
+
+    @property
+    def lane_blocks(self) -> int:
+        """The programs that it takes to cover every lane once."""
+        if self.tile.planar:
+            return ceil_div(self.samples * self.channels, self.tile.lanes)
+        return self.samples * ceil_div(self.pitch * VECTOR, self.tile.lanes)
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """Each lane is shared between `splits` programs of `steps` steps."""
+
+    programs: int
+    splits: int
+    steps: int
+
+
+@dataclass(frozen=True)
+class Resident:
+    """A tiling whose programs each hold all the elements behind their statistics."""
+
+    tiling: Tiling
+    programs: int
+    warps: int
+
+
+def streamed(geometry: Geometry) -> Tiling:
+    """The tiling of the kernels that loop, which serve any size."""
+    samples, channels, positions = geometry.samples, geometry.channels, geometry.positions
+    if geometry.channels_last:
+        return _in_rows(geometry, repeat=1)
+    # Small maps make short lanes. A batch norm can run down the batch instead, with a lane for
+    # each pixel, and that also aligns maps such as 7 x 7.
+    if not geometry.groups and positions <= samples * (8 if positions % VECTOR else 1):
+        return _in_rows(geometry, repeat=positions)
+    vectors = max(positions // VECTOR, 1)
+    depth = min(next_power_of_2(vectors), TILE // VECTOR)
+    while depth > 8 and ceil_div(vectors, depth) * depth > 1.15 * vectors:
+        depth //= 2
+    tile = _tile(geometry, TILE // VECTOR // depth, depth, ragged=positions % VECTOR > 0)
+    return Tiling(tile, samples, channels, positions)
+
+
+def for_sums(tiling: Tiling) -> Sweep:
+    """Few, long programs, since each leaves partial results to merge."""
+    steps = ceil_div(_steps(tiling), max(SUM_PROGRAMS // tiling.lane_blocks, 1))
+    return _sweep(tiling, min(max(steps, FEWEST_SUM_STEPS), MOST_SUM_STEPS))
+
+
+def for_passes(tiling: Tiling) -> Sweep:
+    """Many short programs, so that none is left running alone at the end."""
+    steps = _steps(tiling) * tiling.lane_blocks // PASS_PROGRAMS
+    return _sweep(tiling, min(max(steps, 2), MOST_PASS_STEPS))
+
+
+def resident(geometry: Geometry, *, light: bool) -> Resident | None:
+    """The single-read tiling, if whole statistics fit in registers and fill them well enough."""
+    if geometry.channels_last and geometry.channels % VECTOR:
+        return None
+    tiling, programs = (_resident_rows if geometry.channels_last else _resident_maps)(geometry)
+    tile = tiling.tile
+    interior = tile.blocks * tile.lanes * tile.depth * (VECTOR if tile.planar else 1)
+    slots = interior + tile.ragged * tile.lanes * 2 * VECTOR
+    if slots > (RESIDENT_CAPACITY if light else 16384):
+        return None
+    if geometry.elements > LAUNCH_BOUND:
+        scattered = tile.ragged and not tile.per_sample  # streaming reads these as aligned rows
+        if scattered or geometry.elements < RESIDENT_LEAST_FILL * slots * programs:
+            return None
+    # 32 to 64 values a thread while 8 warps can hold them: then programs can share a
+    # multiprocessor, and one loads while another stores.
+    warps = 16 if interior > 16384 else min(max(next_power_of_2(interior + 1) // 2048, 1), 8)
+    return Resident(tiling, programs, warps)
+
+
+def merge_tile(units: int, items: int) -> tuple[int, int]:
+    """The units and items that a merge program takes at once. Long sums get more programs."""
+    side_by_side = max(
+        MERGE_TILE // next_power_of_2(items), min(next_power_of_2(units) // 128, 8), 1
+    )
+    side_by_side = min(side_by_side, 128)
+    return side_by_side, MERGE_TILE // side_by_side
+
+
+def _tile(geometry: Geometry, lanes: int, depth: int, *, ragged: bool) -> Tile:
+    planar = not geometry.channels_last
+    return Tile(planar, lanes, depth, ragged, bool(geometry.groups), geometry.width)
+
+
+def _pooled(geometry: Geometry) -> tuple[int, int]:
+    """Samples and positions, with a batch norm's whole batch as one sample."""
+    if geometry.groups:
+        return geometry.samples, geometry.positions
+    return 1, geometry.samples * geometry.positions
+
+
+def _in_rows(geometry: Geometry, repeat: int) -> Tiling:
+    """Join as many periods of the channel pattern into a row as make whole vectors."""
+    samples, positions = _pooled(geometry)
+    period, periods = geometry.channels * repeat, positions // repeat
+    aligning, filling = (size // math.gcd(period, size) for size in (VECTOR, ROW_LANES))
+    if period >= 8 * ROW_LANES or periods < 16 * filling:  # folding would gain little
+        filling = aligning
+    fold = filling if periods % aligning else math.gcd(periods, filling)
+    lanes = min(next_power_of_2(fold * period), ROW_LANES)
+    tile = _tile(geometry, lanes, TILE // lanes, ragged=periods % fold > 0)
+    tile = replace(tile, planar=False, folded=fold * repeat > 1)
+    return Tiling(tile, samples, geometry.channels, positions, fold * period // VECTOR, repeat)
+
+
+def _steps(tiling: Tiling) -> int:
+    return max(ceil_div(tiling.length, tiling.tile.depth), 1)
+
+
+def _sweep(tiling: Tiling, most_steps: int) -> Sweep:
+    splits = ceil_div(_steps(tiling), most_steps)
+    return Sweep(tiling.lane_blocks * splits, splits, ceil_div(_steps(tiling), splits))
+
+
+def _resident_maps(geometry: Geometry) -> tuple[Tiling, int]:
+    """A program's lanes are the maps of some groups, or one channel's maps in every sample."""
+    depth = next_power_of_2(max(geometry.positions // VECTOR, 1))
+    ragged = geometry.positions % VECTOR > 0
+    members = geometry.width if geometry.groups else geometry.samples
+    lanes, units = next_power_of_2(members), 1
+    room = TILE // (max(depth, 2) * VECTOR)
+    if geometry.groups and lanes < room:
+        units = room // lanes if members == 1 else min(room // lanes, RESIDENT_UNITS)
+        lanes *= units
+    elif geometry.groups and not ragged:
+        # Ten channels are five blocks of two, where one block would pad them to sixteen.
+        choices = [max(lanes >> shift, room, 1) for shift in range(4)]
+        lanes = min(choices, key=lambda lanes: ceil_div(members, lanes) * lanes)
+    tile = _tile(geometry, lanes, depth, ragged=ragged)
+    tile = replace(tile, units=units, blocks=ceil_div(members, lanes))
+    tiling = Tiling(tile, geometry.samples, geometry.channels, geometry.positions)
+    return tiling, ceil_div(geometry.units, units)
+
+
+def _resident_rows(geometry: Geometry) -> tuple[Tiling, int]:
+    """A program's lanes are whole groups in whole vectors, and at least a 32-byte sector."""
+    samples, positions = _pooled(geometry)
+    width, depth, units = geometry.width, next_power_of_2(positions), 1
+    wanted = min(max(4 * TILE // depth, 2 * VECTOR), ROW_LANES, geometry.channels)
+    while units * width % VECTOR or next_power_of_2(units * width) < wanted:
+        units *= 2
+    tile = replace(
+        _tile(geometry, next_power_of_2(units * width), depth, ragged=False), units=units
+    )
+    tiling = Tiling(tile, samples, geometry.channels, positions, geometry.channels // VECTOR)
+    return tiling, samples * ceil_div(geometry.channels, units * width)

@@ -1,0 +1,122 @@
+"""`batch_norm`, `instance_norm` and `group_norm`: `dropout(activation(norm(x) + residual))`.
+
+`dropout_p` is the probability in force. It does not follow `training`, since a frozen norm may be
+followed by a live dropout: pass 0 to evaluate.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fusedopt.nn import channel_reference, references
+from fusedopt.nn.channel_operator import CHANNEL_NORM
+from fusedopt.nn.channel_reference import Inputs, Options, is_channels_last
+from fusedopt.nn.operator import may_use_kernels
+from fusedopt.runtime.backend import forced_backend
+
+Tail = tuple[str | None, float, torch.dtype | None]
+NO_TAIL: Tail = None, 0.0, None
+
+
+def checked_tail(activation: str | None, dropout_p: float, out_dtype: torch.dtype | None) -> Tail:
+    """The options for what follows the norm. They are checked before any buffer changes."""
+    if activation is None and dropout_p == 0 and out_dtype is None:
+        return NO_TAIL
+    if not references.known_activation(activation):
+        references.activate(torch.empty(0), activation)  # raises
+    if out_dtype is not None and not getattr(out_dtype, "is_floating_point", False):
+        raise TypeError(f"out_dtype must be a floating-point torch.dtype, but got {out_dtype!r}")
+    return activation, references.active_p(dropout_p, True), out_dtype
+
+
+def only_torch_is_needed(input: Tensor, residual: Tensor | None, tail: Tail) -> bool:
+    """Whether a call comes down to torch's own function, which can then be called at once."""
+    plain = residual is None and tail == NO_TAIL
+    return plain and not may_use_kernels(input) and not is_channels_last(input)
+
+
+def batch_norm(
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+    *,
+    residual: Tensor | None = None,
+    activation: str | None = None,
+    dropout_p: float = 0.0,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """`dropout(activation(batch_norm(input) + residual))`, in the layout of `input`."""
+    tail = checked_tail(activation, dropout_p, out_dtype)
+    if only_torch_is_needed(input, residual, tail):
+        return F.batch_norm(input, running_mean, running_var, weight, bias, training, momentum, eps)
+    options = Options(
+        "batch", 0, is_channels_last(input), bool(training), False, float(eps), *tail, False
+    )
+    tensors = input, weight, bias, residual, running_mean, running_var, None
+    return CHANNEL_NORM(options, *tensors, float(momentum))[0]
+
+
+def instance_norm(
+    input: Tensor,
+    running_mean: Tensor | None = None,
+    running_var: Tensor | None = None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    use_input_stats: bool = True,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+    *,
+    residual: Tensor | None = None,
+    activation: str | None = None,
+    dropout_p: float = 0.0,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """`dropout(activation(instance_norm(input) + residual))`, in the layout of `input`."""
+    tail = checked_tail(activation, dropout_p, out_dtype)
+    if only_torch_is_needed(input, residual, tail):
+        statistics = running_mean, running_var
+        return F.instance_norm(input, *statistics, weight, bias, use_input_stats, momentum, eps)
+    options = Options(
+        "instance",
+        0,
+        is_channels_last(input),
+        bool(use_input_stats),
+        False,
+        float(eps),
+        *tail,
+        False,
+    )
+    tensors = input, weight, bias, residual, running_mean, running_var, None
+    return CHANNEL_NORM(options, *tensors, float(momentum))[0]
+
+
+def group_norm(
+    input: Tensor,
+    num_groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    residual: Tensor | None = None,
+    activation: str | None = None,
+    dropout_p: float = 0.0,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """`dropout(activation(group_norm(input) + residual))`, in the layout of `input`."""
+    tail = checked_tail(activation, dropout_p, out_dtype)
+    if only_torch_is_needed(input, residual, tail):
+        return F.group_norm(input, num_groups, weight, bias, eps)
+    autocast = references.autocasting(input)
+    options = Options(
+        "group", num_groups, is_channels_last(input), True, False, float(eps), *tail, autocast
+    )
+    inputs = input, weight, bias, residual, None, None, None, 0.0
+    if input.dim() == 2 and forced_backend() is None:
+        # With one element to a lane, the kernels' partial results would outweigh the data.
+        return channel_reference.channel_norm(options, Inputs(*inputs))
+    return CHANNEL_NORM(options, *inputs)[0]

@@ -1,0 +1,134 @@
+"""The seven channel-norm modules, and their computation with fusions for torch's modules too."""
+
+import warnings
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fusedopt.nn import channel_functional
+from fusedopt.nn.channel_operator import CHANNEL_NORM
+from fusedopt.nn.channel_reference import Options, is_channels_last
+
+BATCH_NORMS = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d
+INSTANCE_NORMS = nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d
+
+
+def apply_channel_norm(
+    module: nn.Module,
+    input: Tensor,
+    *,
+    residual: Tensor | None = None,
+    activation: str | None = None,
+    dropout_p: float = 0.0,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """`dropout(activation(module(input) + residual))` for a BatchNorm, GroupNorm or InstanceNorm.
+
+    The module may be torch's. Its mode is followed and its buffers are updated, but its hooks and
+    any `forward` of a subclass are not run. `dropout_p` applies in eval mode too.
+    """
+    if isinstance(module, BATCH_NORMS):
+        tail = channel_functional.checked_tail(activation, dropout_p, out_dtype)
+        return _batch_norm(module, input, residual, tail)
+    if isinstance(module, nn.GroupNorm):
+        return channel_functional.group_norm(
+            *(input, module.num_groups, module.weight, module.bias, module.eps),
+            residual=residual,
+            activation=activation,
+            dropout_p=dropout_p,
+            out_dtype=out_dtype,
+        )
+    if isinstance(module, INSTANCE_NORMS):
+        unbatched = _check_instance_input(module, input)
+        output = channel_functional.instance_norm(
+            input.unsqueeze(0) if unbatched else input,
+            *(module.running_mean, module.running_var, module.weight, module.bias),
+            use_input_stats=module.training or not module.track_running_stats,
+            momentum=module.momentum or 0.0,
+            eps=module.eps,
+            residual=residual.unsqueeze(0) if unbatched and residual is not None else residual,
+            activation=activation,
+            dropout_p=dropout_p,
+            out_dtype=out_dtype,
+        )
+        return output.squeeze(0) if unbatched else output
+    raise TypeError(f"expected a BatchNorm, GroupNorm or InstanceNorm, but got {type(module)}")
+
+
+def _batch_norm(
+    module: Any, input: Tensor, residual: Tensor | None, tail: channel_functional.Tail
+) -> Tensor:
+    module._check_input_dim(input)
+    mean = variance = counter = None
+    if module.track_running_stats or not module.training:
+        mean, variance = module.running_mean, module.running_var
+    if module.track_running_stats and module.training:
+        counter = module.num_batches_tracked
+    use_input_stats = module.training or (mean is None and variance is None)
+    cumulative = module.momentum is None and counter is not None
+    weight, bias, momentum = module.weight, module.bias, float(module.momentum or 0.0)
+    if not cumulative and channel_functional.only_torch_is_needed(input, residual, tail):
+        y = F.batch_norm(input, mean, variance, weight, bias, use_input_stats, momentum, module.eps)
+        if counter is not None:
+            counter.add_(1)  # last, so that a batch that raises is not counted
+        return y
+    options = Options(
+        "batch",
+        0,
+        is_channels_last(input),
+        use_input_stats,
+        cumulative,
+        float(module.eps),
+        *tail,
+        False,
+    )
+    return CHANNEL_NORM(options, input, weight, bias, residual, mean, variance, counter, momentum)[
+        0
+    ]
+
+
+def _check_instance_input(module: Any, input: Tensor) -> bool:
+    """Raise or warn where torch's module does. Returns whether the input has no batch dimension."""
+    module._check_input_dim(input)
+    channel_dim = input.dim() - module._get_no_batch_dim()
+    if input.shape[channel_dim] != module.num_features:
+        if module.affine:
+            nn.InstanceNorm1d.forward(module, input)  # raises; all three share this method
+        message = f"input's size at dim={channel_dim} does not match num_features"
+        warnings.warn(f"{message}, which is unused with affine=False", stacklevel=3)
+    return channel_dim == 0
+
+
+class _Fused:
+    def forward(self, input: Tensor) -> Tensor:
+        return apply_channel_norm(self, input)
+
+
+class BatchNorm1d(_Fused, nn.BatchNorm1d):
+    """`torch.nn.BatchNorm1d` on fused kernels."""
+
+
+class BatchNorm2d(_Fused, nn.BatchNorm2d):
+    """`torch.nn.BatchNorm2d` on fused kernels."""
+
+
+class BatchNorm3d(_Fused, nn.BatchNorm3d):
+    """`torch.nn.BatchNorm3d` on fused kernels."""
+
+
+class InstanceNorm1d(_Fused, nn.InstanceNorm1d):
+    """`torch.nn.InstanceNorm1d` on fused kernels."""
+
+
+class InstanceNorm2d(_Fused, nn.InstanceNorm2d):
+    """`torch.nn.InstanceNorm2d` on fused kernels."""
+
+
+class InstanceNorm3d(_Fused, nn.InstanceNorm3d):
+    """`torch.nn.InstanceNorm3d` on fused kernels."""
+
+
+class GroupNorm(_Fused, nn.GroupNorm):
+    """`torch.nn.GroupNorm` on fused kernels."""

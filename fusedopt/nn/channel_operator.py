@@ -1,0 +1,85 @@
+"""The one operator behind BatchNorm, GroupNorm and InstanceNorm."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusedopt.nn import channel_reference, references
+from fusedopt.nn.call import Retrace
+from fusedopt.nn.channel_reference import Inputs, Options, at_least_fp32
+from fusedopt.nn.operator import FLOATS, Operator
+from fusedopt.runtime.recording import Request
+
+_BUFFERS = tuple(map(Inputs._fields.index, ("running_mean", "running_var", "num_batches_tracked")))
+
+
+class _ChannelNorm(Operator):
+    name = "channel_norm"
+    host = "fusedopt.kernels.channel_host"
+    options = Options
+    inputs = (
+        "Tensor x, Tensor? weight, Tensor? bias, Tensor? residual, Tensor? running_mean,"
+        " Tensor? running_var, Tensor? num_batches_tracked, float momentum"
+    )
+
+    def reference(self, options: Options, *inputs: Any, **noise: Any) -> tuple[Tensor]:
+        return (channel_reference.channel_norm(options, Inputs(*inputs)),)
+
+    def accepts(self, options: Options, *inputs: Any) -> bool:
+        given = Inputs(*inputs)
+        x, residual, counter = given.x, given.residual, given.num_batches_tracked
+        statistics = given.running_mean, given.running_var
+        floats = x, given.weight, given.bias, residual, *statistics
+        return (
+            channel_reference.is_well_formed(options, given)
+            and all(tensor is None or tensor.dtype in FLOATS for tensor in floats)
+            and all(tensor is None or tensor.is_contiguous() for tensor in statistics)
+            and (residual is None or residual.shape == x.shape)
+            and (counter is None or (counter.dtype == torch.int64 and counter.numel() == 1))
+            and (options.out_dtype is None or options.out_dtype in FLOATS)
+        )
+
+    def dropout_p(self, options: Options) -> float:
+        return options.p
+
+    def mutated(self, options: Options) -> Sequence[int]:
+        return _BUFFERS if options.use_input_stats else ()
+
+    def request(self, options: Any, device: torch.device, shapes_only: bool = False) -> Request:
+        """Leave the buffers' version counters alone, as torch's batch norm does.
+
+        It also saves them for backward, so a bump would break an earlier call that torch served.
+        """
+        request = super().request(options, device, shapes_only)
+        return request if shapes_only else request._replace(mutated=())
+
+    def retrace(self, options: Options, call: Retrace) -> tuple[Tensor]:
+        """The forward again, with no buffer written and with saved signs for a lost residual."""
+        x, weight, bias, residual = (t if t is None else at_least_fp32(t) for t in call.inputs[:4])
+        *_, mean, variance, signs = call.saved
+        if options.use_input_stats:
+            mean = variance = None
+        bare = options._replace(activation=None, p=0.0, out_dtype=None, autocast=False)
+        given = Inputs(x, weight, bias, residual, mean, variance, None, 0.0)
+        y = channel_reference.channel_norm(bare, given)
+        if signs is None:
+            y = references.activate(y, options.activation)
+        else:
+            # These activations are linear on each side of zero, so each has two slopes.
+            negative_slope = -references.activate(y.new_full((), -1.0), options.activation)
+            y = y * torch.where(_unpacked(signs, x, options), 1.0, negative_slope)
+        return (references.dropout(y, options.p, call.noise),)
+
+
+def _unpacked(signs: Tensor, x: Tensor, options: Options) -> Tensor:
+    """One bit for each element of the output, in memory order, as booleans shaped like `x`."""
+    bits = signs[:, None] >> torch.arange(8, dtype=torch.uint8, device=signs.device) & 1
+    flat = bits.flatten()[: x.numel()].bool()
+    if options.channels_last:
+        return flat.view(x.movedim(1, -1).shape).movedim(-1, 1)
+    return flat.view(x.shape)
+
+
+CHANNEL_NORM = _ChannelNorm()
