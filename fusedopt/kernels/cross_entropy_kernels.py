@@ -153,14 +153,12 @@ def row_losses(
         tile, positions, classes, position_stride, class_stride, ROWS
     )
     interior, head, length = _interior(first, classes, PEEL)
-    # Sums over the classes, lane by lane, of exp(x - top), dense * (x - top) and dense.
-    top = tl.full([ROWS, 1], LOWEST, tl.float32)
+    # Sums over the classes, lane by lane, of exp(x - top), dense * (x - top) and dense. Plain
+    # smoothing is the same for every class, so it needs no sum of its own and multiplies last.
+    UNIFORM: tl.constexpr = soft is None and weight is None
+    top, dot = tl.full([ROWS, 1], LOWEST, tl.float32), tl.zeros([ROWS, 1], tl.float32)
     exps = tl.zeros([ROWS, BLOCK], tl.float32)
     dots, masses = tl.zeros_like(exps), tl.zeros_like(exps)
-    if PEEL:
-        edge, on_edge = _edges(head, length, classes)
-        edge_x = load(logits + first + edge, on_edge)
-        top = tl.maximum(top, tl.max(tl.where(on_edge, edge_x, LOWEST), 1, keep_dims=True))
     for start in range(0, length, BLOCK):
         column = start + tl.arange(0, BLOCK)[None, :]
         at, inside = interior + _offsets(lines, column, class_stride), present & (column < length)
@@ -168,18 +166,28 @@ def row_losses(
         higher = tl.maximum(top, tl.max(x, 1, keep_dims=True))
         x, drop, top = x - higher, tl.maximum(top - higher, LOWEST), higher
         exps = exps * tl.exp2(drop * LOG2_E) + tl.exp2(x * LOG2_E)
-        if DENSE:
+        if DENSE and UNIFORM:
+            dots += tl.where(column < length, x, 0.0)
+            dot += drop * start
+        elif DENSE:
             dense = _dense_part(soft, weight, at, head + column, inside, classes, smoothing)
             dots += masses * drop + tl.where(inside, dense * x, 0.0)
             masses += tl.where(inside, dense, 0.0)
     exp_sum = tl.sum(exps, 1, keep_dims=True)
-    dot, mass = tl.sum(dots, 1, keep_dims=True), tl.sum(masses, 1, keep_dims=True)
+    dot += tl.sum(dots, 1, keep_dims=True)
+    if UNIFORM:
+        dot, mass = dot * (smoothing / classes), tl.zeros_like(dot) + length * (smoothing / classes)
+    else:
+        mass = tl.sum(masses, 1, keep_dims=True)
     if PEEL:
-        edge_x -= top
-        exp_sum += tl.sum(tl.where(on_edge, tl.exp2(edge_x * LOG2_E), 0.0), 1, keep_dims=True)
+        edge, on_edge = _edges(head, length, classes)
+        x = tl.where(on_edge, load(logits + first + edge, on_edge), float("-inf"))
+        higher = tl.maximum(top, tl.max(x, 1, keep_dims=True))
+        x, drop, top = x - higher, tl.maximum(top - higher, LOWEST), higher
+        exp_sum = exp_sum * tl.exp2(drop * LOG2_E) + tl.sum(tl.exp2(x * LOG2_E), 1, keep_dims=True)
         if DENSE:
             part = _dense_part(soft, weight, first + edge, edge, on_edge, classes, smoothing)
-            dot += tl.sum(tl.where(on_edge, part * edge_x, 0.0), 1, keep_dims=True)
+            dot += mass * drop + tl.sum(tl.where(on_edge, part * x, 0.0), 1, keep_dims=True)
             mass += tl.sum(tl.where(on_edge, part, 0.0), 1, keep_dims=True)
     log_sum = tl.log(exp_sum)
     if statistics is not None:

@@ -1,5 +1,6 @@
 """Host functions and tilings for LayerNorm and RMSNorm."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Sequence
@@ -18,6 +19,7 @@ from fusedopt.runtime.recording import Forward
 SMALLEST_TILE = 1024
 RESIDENT_WARPS = 16
 BYTES_IN_FLIGHT = 48 * 1024
+SPARE_SHARED_BYTES = 34 * 1024  # for reductions and changes of layout
 WIDEST_BLOCK = 16384  # a wider row does not fit the registers, and is read twice
 LOOP_BLOCK = 4096
 SUM_ROWS, SUM_COLUMNS = 128, 32
@@ -29,6 +31,7 @@ class Tiling(NamedTuple):
     warps: int
     wide: bool  # a row is several blocks
     stages: int = 1
+    rereads: bool = False
     programs: int = 0  # of backward, for each block of columns
 
 
@@ -45,28 +48,33 @@ def forward_tiling(width: int, vectors: bool) -> Tiling:
 
 
 @functools.lru_cache(256)
-def backward_tiling(width: int, vectors: bool, loaded_bytes: int, light: bool, gpu: Gpu) -> Tiling:
-    """`loaded_bytes` is per element. A `light` kernel keeps few values an element in registers."""
-    tiling = _tiling(
-        width, WIDEST_BLOCK if light and vectors else WIDEST_BLOCK // 2, 8, SMALLEST_TILE
-    )
+def backward_tiling(width: int, vectors: bool, loaded_bytes: int, gpu: Gpu) -> Tiling:
+    """`loaded_bytes` is for each element."""
+    widest = WIDEST_BLOCK if vectors else WIDEST_BLOCK // 2
+    tiling = _tiling(width, widest, 8, SMALLEST_TILE)
+    rereads = tiling.block == widest
     resident = RESIDENT_WARPS // tiling.warps
     stage_bytes = resident * tiling.rows * tiling.block * loaded_bytes
-    ahead = min(
-        max(2, ceil_div(BYTES_IN_FLIGHT, stage_bytes)),
-        3,
-        (gpu.shared_bytes - 20 * 1024) // stage_bytes,
-    )
-    if not vectors:  # 2-byte loads cannot be pipelined, so more programs hide their latency
-        ahead, resident = 0, 2 * resident
-    columns = ceil_div(width, tiling.block)
-    programs = max(1, gpu.multiprocessors * resident // columns)
-    return tiling._replace(stages=ahead + 1, programs=programs)
+    wanted = min(3, max(2, ceil_div(BYTES_IN_FLIGHT, stage_bytes)))
+    ahead = min(wanted, (gpu.shared_bytes - SPARE_SHARED_BYTES) // stage_bytes)
+    if rereads or not vectors:  # 2-byte loads cannot be pipelined
+        ahead = 0
+    programs = max(1, gpu.multiprocessors * resident // ceil_div(width, tiling.block))
+    return tiling._replace(stages=ahead + 1, rereads=rereads, programs=programs)
 
 
 def _vectors(width: int, *tensors: Spec | None) -> bool:
     """Whether every row can be read 16 bytes at a time."""
     return width % 8 == 0 and all(tensor is None or tensor.aligned for tensor in tensors)
+
+
+def _like_rows(vectors: bool, *tensors: Any) -> Sequence[Any]:
+    """Tensors indexed by column, with their alignment hidden if the rows have none.
+
+    Triton would otherwise give each thread eight neighbouring elements of a row too, and read them
+    one by one, uncoalesced.
+    """
+    return tensors if vectors else [t and dataclasses.replace(t, aligned=False) for t in tensors]
 
 
 def forward(run: Run, options: Any, x: Spec, residual: Any, weight: Any, bias: Any) -> Forward:
@@ -79,7 +87,9 @@ def forward(run: Run, options: Any, x: Spec, residual: Any, weight: Any, bias: A
     total = run.empty(x.shape, dtype, x.strides) if options.returns_sum else None
     statistics = run.empty((rows, 2), torch.float32) if run.needs_backward else None
     if not run.shapes_only:
-        tiling, dropout = forward_tiling(width, _vectors(width, x, residual)), dropout_of(options.p)
+        vectors = _vectors(width, x, residual)
+        tiling, dropout = forward_tiling(width, vectors), dropout_of(options.p)
+        weight, bias = _like_rows(vectors, weight, bias)
         run.launch(
             kernels.normalize_wide if tiling.wide else kernels.normalize,
             ceil_div(rows, tiling.rows),
@@ -125,8 +135,9 @@ def _launch_backward(
     x_grad, residual_grad, weight_grad, bias_grad = results
     rows, width = statistics.shape[0], math.prod(options.shape)
     loaded = sum(tensor.dtype.itemsize for tensor in (source, *grads) if tensor)
-    light = not (bias_grad or options.activation or options.p or total_grad)
-    tiling = backward_tiling(width, _vectors(width, source, *grads), loaded, light, run.gpu)
+    vectors = _vectors(width, source, *grads)
+    tiling = backward_tiling(width, vectors, loaded, run.gpu)
+    weight, bias = _like_rows(vectors, weight, bias)
     kind = {"CENTERED": options.centered, "ACTIVATION": options.activation}
 
     row_sums = None
@@ -143,13 +154,22 @@ def _launch_backward(
         kernels.input_grad,
         (ceil_div(width, tiling.block), programs),
         *(source, y_grad, total_grad, weight, bias, statistics, row_sums, run.seed),
-        *(x_grad, residual_grad, partials, rows, width, dropout.threshold, dropout.scale),
+        *(
+            x_grad,
+            residual_grad,
+            *_like_rows(vectors, partials),
+            rows,
+            width,
+            dropout.threshold,
+            dropout.scale,
+        ),
         warps=tiling.warps,
         FINE=dropout.fine,
         ALIGNED=width % 8 == 0,
         ROWS=tiling.rows,
         BLOCK=tiling.block,
         STAGES=tiling.stages,
+        REREAD=tiling.rereads,
         SUMS_WEIGHT=int(weight_grad is not None),
         SUMS_BIAS=int(bias_grad is not None),
         **kind,

@@ -100,7 +100,9 @@ def normalize(
         mean = 0.0
         variance = tl.sum(value * value, 1, keep_dims=True) / width
     rstd = tl.rsqrt(variance + eps)
-    result = activate(_affine(value * rstd, weight, bias, column, width), ACTIVATION)
+    # Broadcast, the parameters load in the tile's layout and need no trip through shared memory.
+    columns = tl.broadcast_to(column, ROWS, BLOCK)
+    result = activate(_affine(value * rstd, weight, bias, columns, width), ACTIVATION)
     store(y + first + at, result, inside)
     if statistics is not None:
         tl.store(statistics + 2 * top + 2 * line[:, None] + 1, rstd, present)
@@ -179,10 +181,10 @@ def _normed_and_grad(
     CENTERED: tl.constexpr,
     ACTIVATION: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """A tile normalized, the gradient before its activation, and rstd. Zeros where masked."""
+    """A tile normalized, the gradient before its activation, which is 0 where masked, and rstd."""
     normed, rstd = load(source, inside), tl.load(statistics + 1, present, 0.0)
     if CENTERED:
-        normed = tl.where(inside, normed - tl.load(statistics, present, 0.0), 0.0)
+        normed -= tl.load(statistics, present, 0.0)
     normed *= rstd
     return normed, activation_grad(load(y_grad, inside), normed * gain + shift, ACTIVATION), rstd
 
@@ -254,18 +256,20 @@ def input_grad(
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
     STAGES: tl.constexpr,
+    REREAD: tl.constexpr,
     SUMS_WEIGHT: tl.constexpr,
     SUMS_BIAS: tl.constexpr,
 ) -> None:
     """Backward. A program walks down one block of columns, and sums its parameters' gradients.
 
-    `source` is what was normalized. Wide rows come with their `row_sums`.
+    `source` is what was normalized. Wide rows come with their `row_sums`. With REREAD the
+    registers have no room to keep a row while it is summed, so it is read again from the cache.
     """
     left, line = tl.program_id(0) * BLOCK, tl.arange(0, ROWS)
     program, programs = tl.program_id(1), tl.num_programs(1)
     column = left + tl.arange(0, BLOCK)[None, :]
     at = line[:, None] * width + column
-    gain, shift = _gain_and_shift(weight, bias, column, width)
+    gain, shift = _gain_and_shift(weight, bias, tl.broadcast_to(column, ROWS, BLOCK), width)
     weight_sums, bias_sums = tl.zeros(at.shape, tl.float32), tl.zeros(at.shape, tl.float32)
     if seed is not None:
         key = tl.load(seed)
@@ -275,9 +279,9 @@ def input_grad(
         first, inside = top * width, present & (column < width)
         pair = 2 * top + 2 * line[:, None]
         result = tl.zeros(at.shape, tl.float32)
-        if total_grad is not None:
-            result = load(total_grad + first + at, inside)
         if y_grad is not None:
+            if REREAD:
+                gain, shift = _gain_and_shift(weight, bias, column, width)
             # fmt: off
             normed, grad, rstd = _normed_and_grad(
                 source + first + at, y_grad + first + at, statistics + pair,
@@ -295,9 +299,21 @@ def input_grad(
             else:
                 plain = tl.sum(grad, 1, keep_dims=True)
                 weighted = tl.sum(grad * normed, 1, keep_dims=True)
+            if REREAD:
+                tl.debug_barrier()  # keeps the compiler from merging the two reads
+                gain, shift = _gain_and_shift(weight, bias, column, width)
+                # fmt: off
+                normed, grad, rstd = _normed_and_grad(
+                    source + first + at, y_grad + first + at, statistics + pair,
+                    present, inside, gain, shift, CENTERED, ACTIVATION,
+                )
+                # fmt: on
+                grad *= gain
             if CENTERED:
-                grad -= plain / width
-            result += (grad - normed * (weighted / width)) * rstd
+                grad -= plain * (1.0 / width)
+            result = (grad - normed * (weighted * (1.0 / width))) * rstd
+        if total_grad is not None:
+            result += load(total_grad + first + at, inside)
         if residual_grad is not None:
             store(residual_grad + first + at, result, inside)
         if x_grad is not None:

@@ -328,10 +328,11 @@ def linear_cross_entropy(
         if _can_sweep(options, dtype, *tensors):
             return _chunked(options, dtype, chunk_rows, *tensors)
     logits = F.linear(hidden, weight, bias)
-    if logits.dim() > 2:  # torch wants the classes second
-        target = target.movedim(-1, 1) if target.shape == logits.shape else target
-        logits = logits.movedim(-1, 1)
-    return loss.cross_entropy(
+    leading = logits.shape[:-1]
+    if logits.dim() > 2:
+        logits, target = logits.flatten(0, -2), _flattened(target, leading)
+        mix_target = None if mix_target is None else _flattened(mix_target, leading)
+    total = loss.cross_entropy(
         logits,
         target,
         class_weight,
@@ -342,6 +343,13 @@ def linear_cross_entropy(
         mix_weight=mix_weight,
         out_dtype=out_dtype,
     )
+    return total.view(leading) if reduction == "none" else total
+
+
+def _flattened(target: Tensor, leading: torch.Size) -> Tensor:
+    if target.shape[: len(leading)] != leading:
+        raise ValueError(f"Expected target size {list(leading)}, got {list(target.shape)}")
+    return target.flatten(0, len(leading) - 1)
 
 
 def _chunked(options: Options, dtype: torch.dtype, chunk_rows: int | None, *tensors: Any) -> Tensor:

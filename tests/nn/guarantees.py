@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 from torch.autograd import forward_ad
-from torch.utils import checkpoint
+from torch.utils import checkpoint, flop_counter
 
 import fusedopt
 from fusedopt.nn import custom_ops
@@ -166,7 +166,7 @@ class Guarantees:
     def test_passes_opcheck(self, layer, inputs, kernels):
         with (
             mock.patch.object(custom_ops, "call", wraps=custom_ops.call) as spy,
-            torch.utils.flop_counter.FlopCounterMode(display=False),
+            flop_counter.FlopCounterMode(display=False),
         ):
             layer.function(*inputs)
         operator, options, values = spy.call_args.args

@@ -199,7 +199,7 @@ def test_backward_keeps_the_logits_and_no_copy_of_them(kernels, device):
 def test_a_target_out_of_range_is_an_error(device, label):
     pytest.importorskip("triton")
     if device.type == "cuda":
-        pytest.skip("a device assertion ends the process's use of the GPU; see test_large.py")
+        pytest.skip("a device assertion ends the process's use of the GPU; see test_bounds.py")
     logits, target, *_ = batch(4, device)
     target[2] = label
     with fusedopt.use_backend("triton"), pytest.raises(Exception, match="out of range"):

@@ -1,0 +1,198 @@
+"""Dispatch, the cache of plans, and the C++ replay."""
+
+import gc
+import subprocess
+import sys
+import threading
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import fusedopt
+from fusedopt.nn import functional as fused
+from fusedopt.nn import operator
+from fusedopt.nn.cross_entropy import CROSS_ENTROPY
+from fusedopt.nn.row_norm import NORM
+from fusedopt.runtime import launch
+from tests.nn.oracle import assert_matches, randn
+from tests.runtime import fake_launcher
+
+
+def norm(x):
+    return fused.layer_norm(x, x.shape[-1:], activation="silu")
+
+
+def torch_norm(x):
+    return F.silu(F.layer_norm(x, x.shape[-1:]))
+
+
+@pytest.fixture
+def recorded():
+    """Lists the plans as they are recorded, starting from empty caches."""
+    NORM.calls.clear(), CROSS_ENTROPY.calls.clear()
+    with mock.patch.object(launch, "executable", wraps=launch.executable) as spy:
+        yield spy.call_args_list
+
+
+@pytest.fixture
+def fake_driver():
+    pytest.importorskip("triton")
+    if torch.cuda.is_available():
+        pytest.skip("the fake driver runs kernels in the interpreter")
+    with fusedopt.use_backend("triton"), fake_launcher.replaying() as driver:
+        yield driver
+
+
+def test_each_direction_is_recorded_once_for_each_layout(launcher, recorded, device):
+    for rows, plans in [(3, 2), (3, 2), (4, 4), (3, 4)]:
+        assert_matches(norm, torch_norm, randn(rows, 16, device=device))
+        assert len(recorded) == plans
+
+
+def test_the_autograd_node_is_the_one_in_cpp(kernels, device):
+    assert "Replay" in norm(randn(3, 16, device=device)).grad_fn.name()
+
+
+def test_a_float_input_is_not_part_of_the_key(launcher, recorded, device):
+    logits, first, second = randn(4, 9, device=device), *torch.randint(9, (2, 4), device=device)
+    shares = 0.2, 0.9
+    losses = [fused.cross_entropy(logits, first, mix_target=second, mix_weight=s) for s in shares]
+    for share, loss in zip(shares, losses, strict=True):
+        wanted = torch.lerp(F.cross_entropy(logits, second), F.cross_entropy(logits, first), share)
+        torch.testing.assert_close(*(torch.autograd.grad(each, logits) for each in (loss, wanted)))
+    assert len(recorded) == 2
+
+
+def test_the_cache_is_bounded_and_a_graph_outlives_its_entry(launcher, recorded, device):
+    x = randn(1, 16, device=device)
+    with mock.patch.object(operator, "MOST_CALLS", 4):
+        y = norm(x)
+        for rows in range(2, 9):
+            norm(randn(rows, 16, device=device))
+    assert len(NORM.calls) <= 4
+    gc.collect()
+    torch.testing.assert_close(*(torch.autograd.grad(z.sum(), x) for z in (y, torch_norm(x))))
+
+
+def test_a_plan_keeps_no_tensor_alive(launcher, recorded, device):
+    x = randn(3, 16, device=device)
+    storage = torch.multiprocessing.reductions.StorageWeakRef(x.untyped_storage())
+    torch.autograd.grad(norm(x).sum(), x)
+    del x
+    gc.collect()  # the interpreter leaves cycles
+    assert storage.expired()
+
+
+def test_autograd_catches_a_saved_tensor_that_changed_or_was_freed(launcher, device):
+    x = randn(3, 16, device=device) * 1
+    y = norm(x)
+    x.add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
+    y = norm(x.detach().requires_grad_())
+    y.sum().backward()
+    with pytest.raises(RuntimeError, match="a second time"):
+        y.sum().backward()
+
+
+def test_an_output_can_be_changed_in_place(launcher, device):
+    assert_matches(
+        lambda x: norm(x).mul_(2), lambda x: torch_norm(x) * 2, randn(3, 16, device=device)
+    )
+
+
+def test_an_error_in_a_saved_tensor_hook_keeps_its_type(launcher, device):
+    def refuse(tensor):
+        raise KeyError("no room")
+
+    with torch.autograd.graph.saved_tensors_hooks(refuse, refuse), pytest.raises(KeyError):
+        norm(randn(3, 16, device=device))
+
+
+def test_a_new_thread_needs_no_context(kernels, device):
+    x, results = randn(3, 16, device=device), []
+    norm(x)
+    thread = threading.Thread(target=lambda: results.append(norm(x)))
+    thread.start(), thread.join()
+    torch.testing.assert_close(results, [torch_norm(x)])
+
+
+def test_a_context_that_was_current_comes_back(fake_driver):
+    fake_driver.thread.context = 1234
+    norm(torch.randn(3, 16))
+    assert fake_driver.launched and fake_driver.thread.context == 1234
+
+
+def test_a_failed_launch_raises(fake_driver):
+    fake_driver.status = 700
+    with pytest.raises(RuntimeError, match="cuLaunchKernel failed with CUDA error 700"):
+        norm(torch.randn(3, 16))
+
+
+@pytest.mark.parametrize("refused", ["normalize", "input_grad"])
+def test_a_kernel_that_cannot_be_replayed_goes_through_triton(fake_driver, recorded, refused):
+    def handle(signature, device):
+        return (
+            None if signature.kernel.__name__ == refused else fake_driver.handle(signature, device)
+        )
+
+    with mock.patch.object(launch, "_handle", handle):
+        assert_matches(norm, torch_norm, randn(3, 16, device="cpu"))
+    names = {signature.kernel.__name__ for signature in fake_driver.launched}
+    assert names == {"normalize", "input_grad"} - {refused}
+
+
+class Subclass(torch.Tensor):
+    pass
+
+
+@pytest.mark.parametrize(
+    "disguise",
+    [lambda x: x.as_subclass(Subclass), lambda x: torch._neg_view(-x)],
+    ids=["subclass", "negative view"],
+)
+def test_a_tensor_that_is_more_than_its_memory_takes_the_reference(
+    launcher, recorded, device, disguise
+):
+    x = disguise(torch.randn(3, 16, device=device))
+    y = norm(x)
+    assert type(y) is type(x) and not recorded
+    torch.testing.assert_close(y, torch_norm(x))
+
+
+def test_a_negative_view_as_a_gradient_keeps_its_sign(launcher, device):
+    x, upstream = randn(3, 16, device=device), torch._neg_view(torch.randn(3, 16, device=device))
+    torch.testing.assert_close(
+        *(torch.autograd.grad(f(x), x, upstream) for f in (norm, torch_norm))
+    )
+
+
+def test_an_exported_or_traced_model_holds_only_torchs_operators(launcher, device):
+    model, x = fusedopt.nn.LayerNorm(16, device=device), torch.randn(3, 16, device=device)
+    assert "fusedopt" not in torch.export.export(model, (x,)).graph_module.code
+    torch.testing.assert_close(torch.jit.trace(model, x)(x.exp()), model(x.exp()))
+
+
+def test_inductor_runs_the_kernels(kernels, recorded, device):
+    def block(x, residual, weight, target):
+        y, total = fused.dropout_add_rms_norm(x.sin(), residual, weight)
+        return fused.cross_entropy(y + total, target)
+
+    torch.compiler.reset()
+    inputs = [randn(*shape, device=device) for shape in [(5, 16), (5, 16), (16,)]]
+    compiled = torch.compile(block, fullgraph=True, dynamic=True)
+    assert_matches(compiled, block, *inputs, torch.randint(16, (5,), device=device))
+    assert {"forward", "backward"} <= {key[0] for key in CROSS_ENTROPY.calls}
+
+
+def test_cpu_layers_import_no_triton():
+    script = """
+import sys, torch, fusedopt.nn as nn
+x = torch.randn(4, 8, requires_grad=True)
+y, _ = nn.functional.dropout_add_layer_norm(nn.Dropout()(x), x, p=0.1)
+nn.CrossEntropyLoss()(nn.RMSNorm(8)(y), torch.arange(4)).backward()
+assert not {"triton", "torch._dynamo"} & set(sys.modules)
+"""
+    assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0
