@@ -3,7 +3,6 @@
 // entry points.
 #include <ATen/ops/empty_strided.h>
 #include <c10/core/DeviceGuard.h>
-#include <torch/csrc/Dtype.h>
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/csrc/autograd/python_variable.h>
@@ -11,6 +10,7 @@
 
 #include <bit>
 #include <mutex>
+#include <utility>
 
 namespace fusedopt {
 
@@ -70,45 +70,118 @@ struct Values {
   }
 };
 
-static Sizes sizes_of(py::handle tuple) {
+// An attribute by a name that is interned once: with a new row count, every call builds plans.
+#define FIELD(owner, name)                                                \
+  [](py::handle from) -> py::object {                                     \
+    static const py::handle interned = PyUnicode_InternFromString(#name); \
+    return from.attr(interned);                                           \
+  }(owner)
+
+static int64_t integer(py::handle number) {
+  const int64_t value = PyLong_AsLongLong(number.ptr());
+  if (value == -1 && PyErr_Occurred()) throw py::error_already_set();
+  return value;
+}
+
+static Sizes sizes_of(const py::tuple& numbers) {
   Sizes sizes;
-  for (py::handle size : tuple) sizes.push_back(size.cast<int64_t>());
+  for (py::handle number : numbers) sizes.push_back(integer(number));
   return sizes;
+}
+
+static at::ScalarType dtype_of(py::handle spec) {
+  return FIELD(spec, dtype).cast<at::ScalarType>();
 }
 
 static int64_t float_bits(double value) { return std::bit_cast<uint32_t>(static_cast<float>(value)); }
 
 struct Buffer {
   static constexpr int kZeros = -2, kRandom = -3;
+  static constexpr int64_t kSeeds = int64_t{1} << 62;
   Sizes shape, strides;
   at::ScalarType dtype;
   int source;  // the slot that it copies, if not negative
 
   explicit Buffer(py::handle spec)
-      : shape(sizes_of(spec.attr("shape"))),
-        strides(sizes_of(spec.attr("strides"))),
-        dtype(reinterpret_cast<THPDtype*>(py::object(spec.attr("dtype")).ptr())->scalar_type),
-        source(spec.attr("source").cast<int>()) {}
+      : shape(sizes_of(FIELD(spec, shape))),
+        strides(sizes_of(FIELD(spec, strides))),
+        dtype(dtype_of(spec)),
+        source(integer(FIELD(spec, source))) {}
 
   at::Tensor allocate(c10::Device device, const variable_list& slots) const {
     at::Tensor tensor = at::empty_strided(shape, strides, at::TensorOptions(device).dtype(dtype));
     if (source >= 0) tensor.copy_(slots.at(source));
     if (source == kZeros) tensor.zero_();
     // Drawn by a torch operator, so manual_seed, checkpointing and graph replay all hold.
-    if (source == kRandom) tensor.random_();
+    if (source == kRandom) tensor.random_(kSeeds);
     return tensor;
   }
 };
+
+// The classes of fusedopt/runtime/plan.py. They are never released.
+static py::handle spec_class, scalar_class;
+
+static bool is_spec(py::handle value) { return py::type::handle_of(value).is(spec_class); }
+
+static bool is_aligned(const at::Tensor& tensor) {
+  return reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % 16 == 0;
+}
+
+static py::tuple tuple_of(at::IntArrayRef numbers) {
+  py::tuple tuple(numbers.size());
+  for (size_t i = 0; i < numbers.size(); ++i) {
+    PyTuple_SET_ITEM(tuple.ptr(), i, py::int_(numbers[i]).release().ptr());
+  }
+  return tuple;
+}
+
+// As `specs_of` in fusedopt/runtime/recording.py, only quicker.
+static py::list specs_of(const variable_list& tensors) {
+  py::list specs;
+  for (const at::Tensor& tensor : tensors) {
+    specs.append(tensor.defined() ? spec_class(specs.size(), tuple_of(tensor.sizes()),
+                                               tuple_of(tensor.strides()), tensor.scalar_type(),
+                                               is_aligned(tensor))
+                                  : py::none());
+  }
+  return specs;
+}
+
+static py::list specs_of_inputs(const py::tuple& inputs) {
+  py::list specs = specs_of(Values(inputs).tensors);
+  for (size_t i = 0, scalars = 0; i < inputs.size(); ++i) {
+    if (PyFloat_CheckExact(inputs[i].ptr())) specs[i] = scalar_class(scalars++);
+  }
+  return specs;
+}
+
+// One letter for each kernel argument. Arguments with the same letters share a compiled kernel.
+static py::bytes argument_kinds(const py::tuple& arguments) {
+  std::string kinds;
+  for (py::handle value : arguments) {
+    if (PyLong_Check(value.ptr())) {
+      const int64_t number = integer(value);
+      const int twos = number == 1 ? 5 : std::countr_zero(static_cast<uint64_t>(number | 16));
+      kinds += static_cast<char>((std::in_range<int32_t>(number) ? 'a' : 'A') + twos);
+    } else if (is_spec(value)) {
+      const bool aligned = FIELD(value, aligned).ptr() == Py_True;
+      kinds += static_cast<char>((aligned ? 128 : 192) + static_cast<int>(dtype_of(value)));
+    } else {
+      kinds += value.is_none() ? '-' : '.';
+    }
+  }
+  return kinds;
+}
 
 struct Argument {
   enum Kind { kConstant, kTensor, kScalar } kind;
   int64_t value;  // the bits, the slot or the scalar's index
 
   static Argument from(py::handle value) {
-    if (PyLong_Check(value.ptr())) return {kConstant, value.cast<int64_t>()};
+    if (PyLong_Check(value.ptr())) return {kConstant, integer(value)};
     if (PyFloat_Check(value.ptr())) return {kConstant, float_bits(value.cast<double>())};
-    if (py::hasattr(value, "slot")) return {kTensor, value.attr("slot").cast<int64_t>()};
-    return {kScalar, value.attr("index").cast<int64_t>()};
+    if (is_spec(value)) return {kTensor, integer(FIELD(value, slot))};
+    return {kScalar, integer(FIELD(value, index))};
   }
 
   int64_t bits(const Values& values) const {
@@ -125,12 +198,13 @@ struct Launch {
   Sizes grid;
   std::vector<Argument> arguments;
 
-  Launch(const py::tuple& launch, const py::tuple& handle)
+  Launch(py::handle launch, const py::tuple& handle)
       : function(reinterpret_cast<void*>(handle[0].cast<uintptr_t>())),
         threads(handle[1].cast<unsigned>()),
         shared_bytes(handle[2].cast<unsigned>()),
-        grid(sizes_of(launch[1])) {
-    const py::tuple given = launch[2];
+        grid(sizes_of(FIELD(launch, grid))) {
+    const py::tuple given = FIELD(launch, arguments);
+    arguments.reserve(given.size());
     for (int64_t position : sizes_of(handle[3])) arguments.push_back(Argument::from(given[position]));
   }
 
@@ -155,8 +229,9 @@ class Plan {
         mutated_(sizes_of(plan[3])),
         device_(device),
         context_(reinterpret_cast<void*>(context)) {
-    for (py::handle spec : plan[0]) buffers_.emplace_back(spec);
-    const py::list launches = plan[1];
+    const py::list buffers = plan[0], launches = plan[1];
+    buffers_.reserve(buffers.size());
+    for (py::handle spec : buffers) buffers_.emplace_back(spec);
     for (size_t i = 0; i < launches.size(); ++i) launches_.emplace_back(launches[i], handles[i]);
   }
 
@@ -207,10 +282,9 @@ static bool describe(const at::Tensor& tensor, Key& key) {
       tensor._fw_grad(0).defined()) {
     return false;
   }
-  const bool aligned = reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % 16 == 0;
   const c10::Device device = tensor.device();
   key.append({tensor.dim(), static_cast<int64_t>(tensor.scalar_type()),
-              static_cast<int64_t>(device.type()), device.index(), aligned});
+              static_cast<int64_t>(device.type()), device.index(), is_aligned(tensor)});
   key.append(tensor.sizes().begin(), tensor.sizes().end());
   key.append(tensor.strides().begin(), tensor.strides().end());
   return true;
@@ -278,7 +352,7 @@ class Call : public torch::CustomClassHolder {
     std::shared_ptr<Plan> plan;
     {
       const py::gil_scoped_acquire gil;  // never while holding the mutex
-      const py::object recorded = owner_.attr("record_backward")(given, needs);
+      const py::object recorded = owner_.attr("record_backward")(specs_of(given), needs);
       if (py::isinstance<Plan>(recorded)) plan = recorded.cast<std::shared_ptr<Plan>>();
     }
     const std::lock_guard lock(mutex_);
@@ -368,7 +442,12 @@ static void bind(uintptr_t launch, uintptr_t get_context, uintptr_t set_context,
 
 PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   using namespace fusedopt;
+  const py::module_ plan = py::module_::import("fusedopt.runtime.plan");
+  spec_class = py::object(plan.attr("Spec")).release();
+  scalar_class = py::object(plan.attr("Scalar")).release();
+  module.def("specs_of", &specs_of_inputs);
   module.def("bind", &fusedopt::bind);
+  module.def("argument_kinds", &argument_kinds);
   module.def("layout_key", &layout_key);
   py::class_<Plan, std::shared_ptr<Plan>>(module, "Plan", py::module_local())
       .def(py::init<const py::tuple&, const py::list&, c10::Device, uintptr_t>())

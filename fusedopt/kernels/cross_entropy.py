@@ -40,14 +40,13 @@ class _Problem:
 
     options: Any
     logits: Spec
-    target: Spec
-    weight: Spec | None
-    mix_target: Spec | None
-    share_tensor: Spec | None
-    share: Any
+    labels: Sequence[Any]  # the target, the class weights, the second target and its share
+    share: Any  # of the first target, where no tensor gives it
 
     def __post_init__(self) -> None:
         logits = self.logits
+        target, weight, self.mix_target, self.share_tensor = self.labels
+        layout: tuple[Any, ...]
         self.classes = classes = logits.shape[min(1, logits.dim() - 1)]
         positions = logits.numel() // classes
         across = next_power_of_2(classes)
@@ -64,9 +63,9 @@ class _Problem:
             self.rows = TILE // self.block
             self.tiles = logits.shape[0] * ceil_div(each, self.rows)
             layout = positions, classes, 1, each
-        soft = self.target.dtype != torch.int64
-        targets = (self.target, None) if soft else (None, self.target)
-        self.tensors = logits, *targets, self.mix_target, self.weight, self.share_tensor
+        soft = target.dtype != torch.int64
+        targets = (target, None) if soft else (None, target)
+        self.tensors = logits, *targets, self.mix_target, weight, self.share_tensor
         self.numbers = self.share, *layout, self.options.ignore_index, float(self.options.smoothing)
         self.constants: dict[str, Any] = {
             "DENSE": soft or self.options.smoothing > 0,
@@ -111,7 +110,7 @@ def _labels(run: Run, logits: Spec, target: Spec, *others: Any) -> tuple[Any, ..
 
 
 def forward(run: Run, options: Any, logits: Spec, *others: Any) -> Forward:
-    *others, share = others  # type: ignore[assignment]
+    others, share = others[:-1], others[-1]
     dtype = logits.dtype
     for tensor in others[:2]:
         if tensor and tensor.dtype.is_floating_point:
@@ -128,7 +127,7 @@ def forward(run: Run, options: Any, logits: Spec, *others: Any) -> Forward:
         if options.reduction == "mean":
             divisors = run.empty((2 if labels[2] else 1,), torch.float32)
     if not run.shapes_only:
-        _Problem(options, logits, *labels, share).launch_losses(run, statistics, loss, divisors)
+        _Problem(options, logits, labels, share).launch_losses(run, statistics, loss, divisors)
     return Forward((loss,), (logits, *labels, statistics, divisors))
 
 
@@ -141,7 +140,7 @@ def backward(
     logits.strides = _strides_for(inputs[0])
     result = run.empty(logits.shape, logits.dtype, logits.strides)
     if not run.shapes_only:
-        problem = _Problem(options, logits, *labels, inputs[-1])
+        problem = _Problem(options, logits, labels, inputs[-1])
         problem.launch_grads(run, statistics, divisors, upstream, result)
     return (result,)
 
@@ -154,7 +153,7 @@ class InPlace:
         losses = run.empty(logits.shape[:1], torch.float32)
         if not run.shapes_only:
             *labels, upstream = _labels(run, logits, *others)
-            problem = _Problem(options, logits, *labels, 1.0)  # type: ignore[call-arg]
+            problem = _Problem(options, logits, labels, 1.0)
             statistics = upstream and run.empty((logits.shape[0], 3), torch.float32)
             problem.launch_losses(run, statistics, losses, None)
             if upstream:

@@ -110,10 +110,9 @@ def _label(
         tl.device_assert(in_range | ~counts, "a target is out of range")
     counts &= in_range
     label = tl.where(counts, label, -1).to(tl.int32)
+    class_weight = counts.to(tl.float32)
     if weight is not None:
         class_weight = load(weight + label, counts)
-    else:
-        class_weight = counts.to(tl.float32)
     return label, counts, class_weight
 
 

@@ -9,7 +9,7 @@ import torch
 
 from fusedopt.runtime import launch, private_autograd
 from fusedopt.runtime.plan import Plan, Run, Scalar, Spec, gpu_of
-from fusedopt.runtime.recording import Recording, specs_of
+from fusedopt.runtime.recording import Input, Recording, specs_of
 
 if TYPE_CHECKING:
     from fusedopt.nn.operator import Operator
@@ -90,8 +90,8 @@ class Call:
             return module.Call(forward, self.operator.outputs, self)
         return lambda values: _PythonNode.apply(self, forward, *values)
 
-    def record_backward(self, given: Sequence[Any], needs: Sequence[bool]) -> Any:
-        return launch.executable(self.recording.backward(specs_of(given), needs), self.device)
+    def record_backward(self, given: Sequence[Input], needs: Sequence[bool]) -> Any:
+        return launch.executable(self.recording.backward(given, needs), self.device)
 
     def backward(
         self, given: Sequence[Any], scalars: Sequence[float], needs: Sequence[bool]
@@ -105,7 +105,7 @@ class Call:
         if (plan := self.backward_plans.get(key)) is None:
             if len(self.backward_plans) >= MOST_BACKWARD_PLANS:
                 self.backward_plans.clear()
-            plan = self.backward_plans[key] = self.record_backward(values, needs)
+            plan = self.backward_plans[key] = self.record_backward(specs_of(values), needs)
         return tuple(plan.run(values))
 
     def retraced_backward(

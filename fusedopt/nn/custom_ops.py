@@ -12,7 +12,7 @@ import torch
 
 from fusedopt.nn.call import Call, must_retrace
 from fusedopt.runtime import launch
-from fusedopt.runtime.plan import Plan, Scalar, Spec
+from fusedopt.runtime.plan import SEEDS, Plan, Scalar, Spec
 from fusedopt.runtime.recording import Input, Recording, specs_of
 
 if TYPE_CHECKING:
@@ -167,7 +167,7 @@ def register(operator: "Operator") -> Any:
     """Define `fusedopt::<name>` and `fusedopt::<name>_backward`, and return the first."""
     fields = operator.options.__annotations__.items()
     options = "".join(f", {_SCHEMA_TYPES[kind]} {name}" for name, kind in fields)
-    define = functools.partial(torch.library.custom_op, mutates_args=())
+    define: Any = functools.partial(torch.library.custom_op, mutates_args=())
     parts = _Operators(operator)
     forward = define(
         f"fusedopt::{operator.name}",
@@ -190,7 +190,7 @@ def call(operator: "Operator", options: Any, inputs: Sequence[Any]) -> list[torc
     """Run an operator through its `torch.library` form."""
     seed = None
     if operator.dropout_p(options) > 0:
-        seed = torch.randint(2**63 - 1, (1,), device=inputs[0].device)
+        seed = torch.randint(SEEDS, (1,), device=inputs[0].device)
     results = operator.custom_op(*inputs, seed, *options)
     mutated = [inputs[slot] for slot in operator.mutated(options) if inputs[slot] is not None]
     for buffer, updated in zip(mutated, results[len(results) - len(mutated) :], strict=True):

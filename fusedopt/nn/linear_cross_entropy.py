@@ -235,8 +235,10 @@ def _retraced_grads(problem: Problem, needs: Sequence[bool]) -> Sequence[Any]:
     """Differentiable gradients, by torch and with all the logits at once."""
     with torch.enable_grad(), torch.autocast(problem.hidden.device.type, enabled=False):
         inputs: list[Any] = [t if t is None else t.view_as(t) for t in problem[:3]]
-        logits = F.linear(*(t if t is None else t.to(problem.dtype) for t in inputs))
-        total = loss.reference(problem.options(problem.reduction), logits, *problem[3:_TENSORS])
+        hidden, weight, bias = (t if t is None else t.to(problem.dtype) for t in inputs)
+        labels = problem.target, problem.class_weight, problem.mix_target, problem.share
+        logits = F.linear(hidden, weight, bias)  # type: ignore[arg-type]
+        total = loss.reference(problem.options(problem.reduction), logits, *labels)
     return vector_jacobian_product([total], [problem.upstream], inputs, needs)
 
 
@@ -256,7 +258,7 @@ def _backward(ctx: Any, output_grads: list[Any]) -> tuple[Any, ...]:
     for like, has, need in zip(problem[:3], problem.wanted, needs, strict=True):
         grad = next(found)[: like.shape[0]] if has and like is not None else None
         if grad is not None and need and ready:
-            grad = grad * upstream
+            grad = grad * upstream.view(1)  # with no dimension it would be rounded to 16 bits
         grads.append(grad if need else None)  # autograd casts each to its input's type
     return *grads, *rest
 

@@ -131,10 +131,12 @@ class Operator:
         if not self._serves(options, values[:-1]):
             return lambda values: self.reference(options, *values[:-1])
         device = values[0].device
-        needs_backward = torch.is_grad_enabled() and any(
-            getattr(value, "requires_grad", False) for value in values
+        needs_backward = torch.is_grad_enabled() and (
+            values[0].requires_grad or any(getattr(v, "requires_grad", False) for v in values)
         )
-        recording = Recording(self.request(options, device), specs_of(values), needs_backward)
+        module = launch.replayer()
+        specs = module.specs_of(values) if module else specs_of(values)
+        recording = Recording(self.request(options, device), specs, needs_backward)
         return Call(self, recording, device).entry(needs_backward)
 
     def _traced(self, options: Any, inputs: tuple[Any, ...]) -> Sequence[torch.Tensor]:

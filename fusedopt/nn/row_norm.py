@@ -69,13 +69,13 @@ class _Norm(Operator):
         return (_normalize(options, x, weight, bias),)
 
     def accepts(self, options: Options, *inputs: Any) -> bool:
-        x, residual, weight, bias = inputs
+        whole, row = inputs[0].shape, options.shape
+        for tensor, shape in zip(inputs, (whole, whole, row, row), strict=True):
+            if tensor is not None and (tensor.shape != shape or tensor.dtype not in FLOATS):
+                return False
         return (
-            len(options.shape) > 0
-            and x.shape[-len(options.shape) :] == options.shape
-            and (residual is None or residual.shape == x.shape)
-            and all(t is None or t.shape == options.shape for t in (weight, bias))
-            and all(t is None or t.dtype in FLOATS for t in inputs)
+            len(row) > 0
+            and whole[-len(row) :] == row
             and (options.out_dtype is None or options.out_dtype in FLOATS)
             and references.known_activation(options.activation)
         )

@@ -9,9 +9,10 @@ from typing import Any
 import torch
 
 from fusedopt.runtime import backend, driver, native, private_autograd, private_triton
-from fusedopt.runtime.plan import RANDOM, VECTOR_BYTES, ZEROS, Plan, Scalar, Signature, Spec
+from fusedopt.runtime.plan import RANDOM, SEEDS, VECTOR_BYTES, ZEROS, Plan, Scalar, Signature, Spec
 
 Value = torch.Tensor | float | None  # an operator's input
+_known_handles: dict[Any, Any] = {}
 
 
 def _stream_getter() -> int:
@@ -96,13 +97,14 @@ class PythonPlan:
 
     def __init__(self, plan: Plan, device: torch.device) -> None:
         self.plan, self.device = plan, device
+        self.launches = [(each.signature, each.grid, each.arguments) for each in plan.launches]
 
     def _allocate(self, buffer: Spec, slots: list[Any]) -> torch.Tensor:
         tensor = torch.empty_strided(
             buffer.shape, buffer.strides, dtype=buffer.dtype, device=self.device
         )
         if buffer.source == RANDOM:
-            return tensor.random_()
+            return tensor.random_(SEEDS)
         if buffer.source == ZEROS:
             return tensor.zero_()
         return tensor.copy_(slots[buffer.source].detach()) if buffer.source >= 0 else tensor
@@ -129,7 +131,7 @@ class PythonPlan:
                 return slots[argument.slot]  # type: ignore[index]
             return scalars[argument.index] if type(argument) is Scalar else argument
 
-        for signature, grid, arguments in self.plan.launches:
+        for signature, grid, arguments in self.launches:
             self._launch(signature, grid, list(map(resolve, arguments)))
         return [slots[slot] if slot >= 0 else None for slot in self.plan.results]
 
@@ -139,7 +141,14 @@ def executable(plan: Plan, device: torch.device) -> Any:
     module = replayer()
     if module is None:
         return PythonPlan(plan, device)
-    handles = [_handle(launch.signature, device) for launch in plan.launches]
+    handles = []
+    for each in plan.launches:
+        # A key that is quick to make: with a new row count, every call records its plans.
+        kinds = module.argument_kinds(each.arguments)
+        key = id(each.kernel), kinds, each.constants, each.warps, device
+        if (handle := _known_handles.get(key)) is None:
+            handle = _known_handles[key] = _handle(each.signature, device)
+        handles.append(handle)
     if None in handles:
         return PythonPlan(plan, device)
     return module.Plan(plan, handles, device, driver.primary_context(device.index))

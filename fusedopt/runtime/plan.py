@@ -19,6 +19,7 @@ Shape = tuple[int, ...]
 
 # A buffer's `source` is the slot that it copies, or one of these. csrc/replay.cpp has them too.
 EMPTY, ZEROS, RANDOM = -1, -2, -3
+SEEDS = 2**62  # a RANDOM buffer is drawn below this on every path, so all give the same masks
 
 
 def ceil_div(count: int, size: int) -> int:
@@ -30,6 +31,8 @@ def next_power_of_2(count: int) -> int:
 
 
 def contiguous_strides(shape: Sequence[int]) -> Shape:
+    if len(shape) < 3:  # most buffers, and recording a plan has microseconds to spend
+        return (*shape[1:], 1) if shape else ()
     strides, step = [], 1
     for size in reversed(shape):
         strides.append(step)
@@ -106,10 +109,34 @@ class Signature(NamedTuple):
     warps: int
 
 
-class Launch(NamedTuple):
-    signature: Signature
+def _kind(value: Argument, varies: bool) -> Any:
+    """`argument_kinds` in csrc/replay.cpp must tell apart whatever this does."""
+    if value is None:
+        return None
+    if isinstance(value, Spec):
+        assert value.slot is not None, "backward can only reach what forward saved"
+        return value.dtype, VECTOR_BYTES if value.aligned else 1
+    if not isinstance(value, int):
+        return "fp32", 1
+    if value == 1 and not varies:
+        return 1
+    # Finer than Triton's own "divisible by 16 or not": a width of 1000 gets vectors.
+    return "i32" if -(2**31) <= value < 2**31 else "i64", 1 if varies else math.gcd(value, 16)
+
+
+@dataclass(slots=True)
+class Launch:
+    kernel: Any
     grid: tuple[int, ...]  # always three sizes
     arguments: tuple[Argument, ...]
+    constants: tuple[tuple[str, Any], ...]
+    warps: int
+
+    @property
+    def signature(self) -> Signature:
+        varying = private_triton.unspecialized(self.kernel)
+        kinds = tuple(_kind(value, at in varying) for at, value in enumerate(self.arguments))
+        return Signature(self.kernel, kinds, self.constants, self.warps)
 
 
 @dataclass(frozen=True)
@@ -132,18 +159,10 @@ def gpu_of(device: torch.device) -> Gpu:
 class Run:
     """Collects what a host function allocates and launches."""
 
-    __slots__ = (
-        "buffers",
-        "first_buffer",
-        "gpu",
-        "launches",
-        "needs_backward",
-        "seed",
-        "shapes_only",
-    )
+    __slots__ = "buffers", "gpu", "launches", "needs_backward", "seed", "shapes_only", "slots"
 
     def __init__(self, inputs: int, gpu: Gpu, shapes_only: bool = False) -> None:
-        self.first_buffer = inputs
+        self.slots = inputs
         self.gpu = gpu
         # Under torch.compile sizes are symbols, and comparing one would tie the graph to it.
         # A host function then returns as soon as it has allocated its results.
@@ -157,8 +176,8 @@ class Run:
         self, shape: Shape, dtype: torch.dtype, strides: Shape | None = None, source: int = EMPTY
     ) -> Spec:
         """A new tensor, contiguous unless strides are given."""
-        slot = self.first_buffer + len(self.buffers)
-        buffer = Spec(slot, shape, strides or contiguous_strides(shape), dtype, True, source)
+        buffer = Spec(self.slots, shape, strides or contiguous_strides(shape), dtype, True, source)
+        self.slots += 1
         self.buffers.append(buffer)
         return buffer
 
@@ -168,14 +187,16 @@ class Run:
 
     def with_strides(self, tensor: Spec, strides: Shape) -> Spec:
         """An input in the given layout: itself if possible, else a copy made before any launch."""
-        if not self.shapes_only and tensor.has_strides(strides):
+        if not self.shapes_only and (tensor.strides == strides or tensor.has_strides(strides)):
             return tensor
         assert tensor.slot is not None
         return self.empty(tensor.shape, tensor.dtype, strides, self.origin(tensor))
 
     def contiguous(self, tensor: Any) -> Any:
         """An input as a contiguous tensor. None stays None."""
-        return tensor and self.with_strides(tensor, contiguous_strides(tensor.shape))
+        if tensor is None or (not self.shapes_only and tensor.strides == (1,)):
+            return tensor
+        return self.with_strides(tensor, contiguous_strides(tensor.shape))
 
     @staticmethod
     def origin(tensor: Spec | None) -> int:
@@ -194,26 +215,9 @@ class Run:
         **constants: Any,
     ) -> None:
         """Launch a Triton kernel. Its `tl.constexpr` parameters come last, and go by name."""
-        kinds: list[Any] = []
-        varying = private_triton.unspecialized(kernel)
-        for position, value in enumerate(arguments):
-            if value is None:
-                kinds.append(None)
-            elif type(value) is Spec:
-                assert value.slot is not None, "backward can only reach what forward saved"
-                kinds.append((value.dtype, VECTOR_BYTES if value.aligned else 1))
-            elif not isinstance(value, int):
-                kinds.append(("fp32", 1))
-            elif value == 1 and position not in varying:
-                kinds.append(1)
-            else:
-                # Finer than Triton's own "divisible by 16 or not": a width of 1000 gets vectors.
-                divisor = 1 if position in varying else math.gcd(value, 16)
-                kinds.append(("i32" if -(2**31) <= value < 2**31 else "i64", divisor))
-        signature = Signature(kernel, tuple(kinds), tuple(constants.items()), warps)
         sizes = (grid, 1, 1) if isinstance(grid, int) else (*grid, 1, 1)[:3]
         if 0 not in sizes:
-            self.launches.append(Launch(signature, sizes, arguments))
+            self.launches.append(Launch(kernel, sizes, arguments, tuple(constants.items()), warps))
 
 
 class Plan(NamedTuple):

@@ -10,7 +10,7 @@ import torch
 if TYPE_CHECKING:
     from fusedopt.runtime.plan import Signature
 
-_POINTERS = {
+_POINTERS: dict[Any, Any] = {
     torch.float64: "*fp64",
     torch.float32: "*fp32",
     torch.float16: "*fp16",

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fusedopt.runtime.plan import RANDOM, VECTOR_BYTES, Gpu, Plan, Run, Scalar, Spec
+from fusedopt.runtime.plan import EMPTY, RANDOM, VECTOR_BYTES, Gpu, Plan, Run, Scalar, Spec
 
 Input = Spec | Scalar | None
 
@@ -72,19 +72,17 @@ class Recording:
     def saved_slots(self) -> list[int]:
         return self.plan.results[len(self.outputs) :]
 
-    def backward(self, given: Sequence[Input], needs: Sequence[bool]) -> Plan:
+    def backward(self, given: Sequence[Any], needs: Sequence[bool]) -> Plan:
         """The plan for these gradients and saved tensors, and these needed input gradients."""
         request, count = self.request, len(self.outputs)
         run = Run(len(given), request.gpu, request.shapes_only)
         # Gradients come in any layout, and so does what went through a saved-tensor hook.
-        *tensors, run.seed = (
-            run.with_strides(actual, expected.strides)
-            if expected and type(actual) is Spec
-            else None
+        *tensors, run.seed = [
+            actual and expected and run.with_strides(actual, expected.strides)
             for actual, expected in zip(given, (*self.outputs, *self.saved), strict=False)
-        )
+        ]
         inputs = [
-            Spec(None, spec.shape, spec.strides, spec.dtype, needs_grad=need)
+            Spec(None, spec.shape, spec.strides, spec.dtype, True, EMPTY, need)
             if type(spec) is Spec
             else spec
             for spec, need in zip(self.inputs, needs, strict=False)

@@ -18,9 +18,9 @@ from tests.nn.oracle import randn
 
 
 def labels(*shape, classes, device):
-    return torch.randint(classes, shape, device=device).where(
-        torch.rand(shape, device=device) < 0.7, -100
-    )
+    drawn = torch.randint(classes, shape, device=device)
+    drawn.view(-1)[1::3] = -100  # reading at this class would be out of bounds
+    return drawn
 
 
 def add_norm(rows, width):

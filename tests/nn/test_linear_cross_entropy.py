@@ -138,6 +138,23 @@ def test_the_weight_gradient_adds_up_in_fp32(device):
     torch.testing.assert_close(many, 512 * one, rtol=2**-7, atol=0)  # bf16 sums stall near 256
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU has the real operator")
+def test_the_gpus_product_into_fp32_is_called_as_its_schema_says():
+    def addmm(total, left, right, out_dtype, *, beta=1, alpha=1, out):
+        assert (left.dtype, right.dtype, total.dtype, out_dtype) == (BF16, BF16, F32, F32)
+        betas.append(beta)
+        return torch.addmm(total, left.float(), right.float(), beta=beta, alpha=alpha, out=out)
+
+    betas = []
+    with (
+        torch.library._scoped_library("aten", "IMPL") as library,
+        mock.patch.object(chunked, "_multiplies_into_fp32", return_value=True),
+    ):
+        library.impl("addmm.dtype_out", addmm, "CPU")
+        assert_matches(in_chunks, unfused, *head(9, "cpu", dtype=BF16))
+    assert betas == [0, 1, 1]
+
+
 def test_no_tensor_holds_all_the_logits(device):
     hidden, weight, target, bias = head(4100, device, 8192, features=4)
     with torch.profiler.profile(profile_memory=True) as trace:

@@ -9,6 +9,8 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._subclasses import FakeTensorMode
+from torch.utils.checkpoint import checkpoint
 
 import fusedopt
 from fusedopt.nn import functional as fused
@@ -185,6 +187,35 @@ def test_inductor_runs_the_kernels(kernels, recorded, device):
     compiled = torch.compile(block, fullgraph=True, dynamic=True)
     assert_matches(compiled, block, *inputs, torch.randint(16, (5,), device=device))
     assert {"forward", "backward"} <= {key[0] for key in CROSS_ENTROPY.calls}
+
+
+def test_a_compiled_checkpoint_redraws_the_same_mask(kernels, device):
+    def block(x):
+        return checkpoint(lambda x: fused.dropout(x.exp(), 0.5).square(), x, use_reentrant=False)
+
+    torch.compiler.reset()
+    x = randn(64, device=device)
+    y = torch.compile(block, fullgraph=True, backend="aot_eager")(x)
+    assert 0 < y.count_nonzero() < 64
+    torch.testing.assert_close(torch.autograd.grad(y.sum(), x)[0], 2 * y)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("name", ["layer_norm", "rms_norm", "cross_entropy"])
+@pytest.mark.skipif(not torch.version.cuda, reason="needs a CUDA build of torch")
+def test_a_gpus_autocast_gives_the_types_that_it_gives_torch(name, dtype):
+    with FakeTensorMode():  # GPU tensors that need no GPU
+        x, weight = torch.empty(4, 8, dtype=dtype, device="cuda"), torch.empty(8, device="cuda")
+        target = torch.empty(4, dtype=torch.int64, device="cuda")
+        second, fusion = (8,), {"activation": "relu"}
+        if name == "cross_entropy":
+            second, fusion = target, {"mix_target": target, "mix_weight": 0.5}
+        torch.set_autocast_enabled("cuda", True)
+        try:
+            got = getattr(fused, name)(x, second, weight, **fusion)
+            assert got.dtype == getattr(F, name)(x, second, weight).dtype
+        finally:
+            torch.set_autocast_enabled("cuda", False)
 
 
 def test_cpu_layers_import_no_triton():

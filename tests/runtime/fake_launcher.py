@@ -102,6 +102,7 @@ def replaying():
     with (
         mock.patch.object(launch, "replayer", lambda: module),
         mock.patch.object(launch, "_handle", _launcher.handle),
+        mock.patch.object(launch, "_known_handles", {}),
         mock.patch.object(driver, "primary_context", lambda index: CONTEXT),
     ):
         yield _launcher

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from fusedopt.nn import row_norm
-from fusedopt.runtime import driver, launch, private_triton
+from fusedopt.runtime import driver, launch, native, plan, private_triton
 from fusedopt.runtime.recording import Recording, specs_of
 from tests.kernels.gpu_compiler import in_compiling_process
 
@@ -53,10 +53,10 @@ def norm_plan(rows=6):
 
 
 def launch_both_ways():
-    plan, values = norm_plan()
-    signature = plan.launches[0].signature
+    forward, values = norm_plan()
+    signature = forward.launches[0].signature
     with fake_gpu() as received:
-        launch.PythonPlan(plan, CPU).run(values)
+        launch.PythonPlan(forward, CPU).run(values)
         ((grid, function, arguments),) = received
         constants = dict(signature.constants)
         theirs = signature.kernel[grid](
@@ -97,6 +97,16 @@ def takes_plain_launch(changed_facts, dropped_arguments):
 )
 def test_only_a_plain_kernel_with_the_expected_parameters_is_replayed(facts, dropped, plain):
     assert in_compiling_process(takes_plain_launch, facts, dropped) == plain
+
+
+def test_the_cpp_key_tells_apart_all_arguments_that_compile_differently():
+    numbers = [0, 1, -1, 2, 3, 4, 8, 16, 24, 32, -100, 2**31 - 16, 2**31, -(2**31), 2**40 + 1]
+    dtypes = torch.float32, torch.bfloat16, torch.float16, torch.int64, torch.uint8
+    specs = [plan.Spec(0, (), (), dtype, aligned) for dtype in dtypes for aligned in (True, False)]
+    kinds_by_key = {}
+    for value in [*numbers, *specs, None, 1.0, plan.Scalar(0)]:
+        key, kind = native.build("replay").argument_kinds((value,)), plan._kind(value, False)
+        assert kinds_by_key.setdefault(key, kind) == kind
 
 
 def test_no_row_count_needs_a_kernel_of_its_own():
