@@ -349,6 +349,7 @@ def column_sums(
         at = (row * tl.num_programs(1) + which).to(tl.int64) * width + column
         sums += tl.load(partials + at, (row < count) & (column < width), 0.0)
     result = tl.sum(sums, 0, keep_dims=True)
-    store(first_sums + column, result, (column < width) & (which == 0))
-    if second_sums is not None:
-        store(second_sums + column, result, (column < width) & (which == 1))
+    if which == 0:
+        store(first_sums + column, result, column < width)
+    elif second_sums is not None:
+        store(second_sums + column, result, column < width)

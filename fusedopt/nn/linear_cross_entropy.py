@@ -17,61 +17,18 @@ from fusedopt.nn import cross_entropy as loss
 from fusedopt.nn import references
 from fusedopt.nn.call import must_retrace, vector_jacobian_product
 from fusedopt.nn.cross_entropy import Options
-from fusedopt.nn.operator import FLOATS, Operator
+from fusedopt.nn.loss_chunk import CHUNK
+from fusedopt.nn.operator import FLOATS
 from fusedopt.runtime import private_autograd
 from fusedopt.runtime.backend import forced_backend
 from fusedopt.runtime.plan import ceil_div
 
 # Reasoned, not measured. Each chunk reads and writes the whole fp32 weight gradient, which costs
-# under a tenth of its three products from about 3,000 rows up. A CPU works on fp32 copies.
-MOST_ROWS, MOST_LOGITS, MOST_CPU_LOGITS = 4096, 2**28, 2**25
+# under a tenth of its three products from about 3,000 rows up. A CPU's chunks are small, to stay
+# near its caches.
+MOST_ROWS, MOST_LOGITS, MOST_CPU_LOGITS = 4096, 2**28, 2**22
 FEW_LOGITS = 2**24  # up to here the unfused layers cost the host less, and little memory
 PADDING = 64  # cuBLAS's quick kernels need 16-byte rows, and prefer 128
-
-
-class _Chunk(Operator):
-    """Each row's loss. Given `upstream`, it also replaces the logits by their gradients."""
-
-    name = "cross_entropy_chunk"
-    host = "fusedopt.kernels.cross_entropy:InPlace"
-    options = Options
-    inputs = (
-        "Tensor logits, Tensor target, Tensor? weight, Tensor? mix_target, Tensor? share, "
-        "Tensor? upstream"
-    )
-
-    def reference(self, options: Options, *inputs: Any, **noise: Any) -> tuple[Tensor]:
-        logits, target, weight, mix_target, share, upstream = inputs
-        wide = logits.float()
-        losses = loss.reference(options, wide, target, weight, mix_target, share)
-        if upstream is not None:  # autograd is off inside a torch.library operator
-            wanted = _distribution(options, wide, target, share if mix_target is not None else 1)
-            if mix_target is not None:
-                wanted += _distribution(options, wide, mix_target, 1 - share)
-            wanted = wanted if weight is None else wanted.mul_(weight)
-            grad = wide.log_softmax(1).exp_().mul_(wanted.sum(1, keepdim=True)).sub_(wanted)
-            torch.mul(grad, upstream[:, None], out=logits)
-        return (losses,)
-
-    def accepts(self, options: Options, *inputs: Any) -> bool:
-        return True  # `linear_cross_entropy` has checked
-
-    def mutated(self, options: Options) -> Sequence[int]:
-        return (0,)
-
-
-def _distribution(options: Options, logits: Tensor, target: Tensor, share: Any) -> Tensor:
-    """The smoothed target as probabilities that sum to `share`, or to 0 in an ignored row."""
-    floor = options.smoothing / logits.shape[1]
-    if target.is_floating_point():
-        return target.float() * (1 - options.smoothing) + floor
-    counts = (target != options.ignore_index)[:, None]
-    mass = counts.float() * share
-    wanted = (mass * floor).expand_as(logits).contiguous()
-    return wanted.scatter_add_(1, target[:, None] * counts, mass * (1 - options.smoothing))
-
-
-CHUNK = _Chunk()
 
 
 def _total_weight(target: Tensor, class_weight: Tensor | None, ignore_index: int) -> Tensor:
@@ -273,7 +230,7 @@ def _can_sweep(options: Options, dtype: torch.dtype, *tensors: Any) -> bool:
     allowed = FLOATS if references.autocast_dtype(hidden) else (dtype,)
     return (
         all(type(t) in private_autograd.PLAIN_TYPES and t.device == hidden.device for t in given)
-        and not (hidden.is_meta or private_autograd.transforming() or torch.compiler.is_exporting())
+        and not (hidden.is_meta or private_autograd.transforming() or private_autograd.exporting())
         and not loss.differentiates(*tensors[3:])
         and all(t is None or t.dtype in allowed for t in (hidden, weight, bias))
         and weight.dim() == 2
@@ -293,7 +250,7 @@ def _can_sweep(options: Options, dtype: torch.dtype, *tensors: Any) -> bool:
 
 
 def _worth_chunks(hidden: Tensor, weight: Tensor) -> bool:
-    if torch.compiler.is_compiling() or forced_backend() not in (None, "torch"):
+    if torch.compiler.is_compiling() or forced_backend() in ("cuda", "triton"):
         return True
     return hidden.numel() * weight.shape[0] > FEW_LOGITS * hidden.shape[-1]
 
@@ -357,7 +314,7 @@ def _flattened(target: Tensor, leading: torch.Size) -> Tensor:
 def _chunked(options: Options, dtype: torch.dtype, chunk_rows: int | None, *tensors: Any) -> Tensor:
     hidden, weight, bias, target, class_weight, mix_target, share = tensors
     most_logits = MOST_LOGITS if hidden.is_cuda else MOST_CPU_LOGITS
-    chunk_rows = chunk_rows or max(128, min(MOST_ROWS, most_logits // weight.shape[0] // 128 * 128))
+    chunk_rows = chunk_rows or max(256, min(MOST_ROWS, most_logits // weight.shape[0] // 128 * 128))
     in_forward = options.reduction != "none" and dtype != torch.float16
     if mix_target is not None and isinstance(share, float):
         share = hidden.new_full((), share, dtype=torch.float32)

@@ -145,7 +145,7 @@ class Operator:
         tensors = [value for value in inputs if isinstance(value, torch.Tensor)]
         if (
             (self.inductor_matches and forced is None and torch.compiler.is_compiling())
-            or torch.compiler.is_exporting()  # an exported program must load without fusedopt
+            or private_autograd.exporting()  # an exported program must load without fusedopt
             or private_autograd.transforming()
             or not _has_kernels(inputs[0].device, forced)
             or not all(type(t) in PLAIN_TYPES and t.layout == torch.strided for t in tensors)

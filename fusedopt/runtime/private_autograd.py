@@ -21,6 +21,12 @@ def transforming() -> bool:
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
+@constant_when_compiled
+def exporting() -> bool:
+    """Called and not traced: torch 2.11's Dynamo takes `is_exporting()` to be always true."""
+    return torch.compiler.is_exporting()
+
+
 def watched() -> bool:
     """Whether a dispatch mode, such as selective checkpointing's, expects to see every operator."""
     return torch._C._len_torch_dispatch_stack() > 0

@@ -53,7 +53,8 @@ def compile_kernel(signature: "Signature", target: Any = None) -> Any:
     import triton
 
     names = signature.kernel.arg_names
-    types, hints = dict.fromkeys(names, "constexpr"), {}
+    types: dict[str, Any] = dict.fromkeys(names, "constexpr")
+    hints = {}
     constants = dict(signature.constants)
     for position, kind in enumerate(signature.kinds):
         if isinstance(kind, tuple):

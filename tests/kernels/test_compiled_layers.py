@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 
-from fusedopt.nn import cross_entropy, elementwise, linear_cross_entropy, row_norm
+from fusedopt.nn import cross_entropy, elementwise, loss_chunk, row_norm
 from tests.kernels.gpu_compiler import assert_streams, compile_all, launches, meta
 
 F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
@@ -48,7 +48,7 @@ def chunk(rows=4096):
     logits, upstream = meta(rows, 50304, grad=False)[:, :50257], meta(rows, dtype=F32, grad=False)
     options = cross_entropy.Options("none", -100, 0.0, F32)
     labels = meta(rows, dtype=torch.int64), None, None, None
-    return linear_cross_entropy.CHUNK, options, logits, *labels, upstream
+    return loss_chunk.CHUNK, options, logits, *labels, upstream
 
 
 HOT = {

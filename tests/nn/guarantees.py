@@ -6,6 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
+from torch._dynamo.testing import CompileCounterWithBackend
 from torch.autograd import forward_ad
 from torch.utils import checkpoint, flop_counter
 
@@ -154,7 +155,8 @@ class Guarantees:
 
     def test_compiles_once_for_all_row_counts(self, layer, device, kernels):
         torch.compiler.reset()
-        compiled = torch.compile(layer.function, fullgraph=True, dynamic=True, backend="aot_eager")
+        counter = CompileCounterWithBackend("aot_eager")
+        compiled = torch.compile(layer.function, fullgraph=True, dynamic=True, backend=counter)
         for call, rows in enumerate([11, 13]):
             inputs = layer.inputs(rows, device)
             copies = oracle.copies(inputs)
@@ -162,6 +164,7 @@ class Guarantees:
                 got = outputs_and_grads(compiled, copies)
             assert_near(got, outputs_and_grads(layer.function, inputs))
             assert_near(copies, list(inputs))
+        assert "torch.ops.fusedopt" in counter.graphs[-1].code
 
     def test_passes_opcheck(self, layer, inputs, kernels):
         with (

@@ -177,6 +177,13 @@ def test_bad_input_raises_what_torch_raises(backend, device, fault):
     assert_raises_like(in_chunks, unfused, *BAD_CALLS[fault](*head(6, device)))
 
 
+@pytest.mark.parametrize("label", [-1, 37])
+def test_a_target_out_of_range_is_an_error_on_a_cpu(label):
+    hidden, weight, target, _ = head(6, "cpu")
+    target[5] = label
+    assert_raises_like(in_chunks, unfused, hidden, weight, target, None, torch.rand(37))
+
+
 def test_a_chunk_needs_a_row(device):
     with pytest.raises(ValueError, match="chunk_rows"):
         fused.linear_cross_entropy(*head(6, device), chunk_rows=0)
