@@ -55,27 +55,29 @@ def lane_affine(
 def saved_affine(
     means: tl.tensor,
     variances: tl.tensor,
-    index: tl.tensor,
     weights: tl.tensor,
     biases: tl.tensor,
     eps: tl.tensor,
     lanes: Lanes,
 ) -> Affine:
-    mean, variance = load(means + index, lanes.live), load(variances + index, lanes.live)
+    mean = load(means + lanes.statistic, lanes.live)
+    variance = load(variances + lanes.statistic, lanes.live)
     return lane_affine(mean, variance, weights, biases, eps, lanes)
 
 
 @triton.jit
 def _unpack(bits: tl.tensor) -> tl.tensor:
-    return (bits & 1 << tl.arange(0, 8)[None, None, :]) != 0
+    """Eight booleans from each integer."""
+    flags = (bits[:, :, None] & 1 << tl.arange(0, 8)[None, None, :]) != 0
+    return tl.reshape(flags, [bits.shape[0], 8 * bits.shape[1]])
 
 
 @triton.jit
 def pack_signs(value: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     """A byte for each vector. In torch a NaN passes ReLU's gradient whole, and not leaky ReLU's."""
     upper = ~(value <= 0) if ACTIVATION == "relu" else value > 0
-    bits = tl.where(upper, 1 << tl.arange(0, 8)[None, None, :], 0)
-    return tl.sum(bits, 2, keep_dims=True).to(tl.uint8)
+    bits = tl.where(upper, 1 << tl.arange(0, value.shape[1])[None, :] % 8, 0)
+    return tl.sum(tl.reshape(bits, [value.shape[0], value.shape[1] // 8, 8]), 2).to(tl.uint8)
 
 
 @triton.jit
@@ -123,7 +125,7 @@ def norm_grad(
     FINE: tl.constexpr,
 ) -> tl.tensor:
     """The gradient at the norm's output, which is also the residual's. Zero outside the mask."""
-    grad = _dropped(load(y_grad + piece.offset, piece.mask), piece, tail, FINE)
+    grad = _dropped(y_grad, piece, tail, FINE)
     if tail.signs is not None:
         upper = _unpack(tl.load(tail.signs + piece.vector, piece.touched, 0).to(tl.int32))
         grad = activation_grad(grad, tl.where(upper, 1.0, -1.0), ACTIVATION)
@@ -133,22 +135,25 @@ def norm_grad(
 
 
 @triton.jit
-def load_centred(x: tl.tensor, piece: Piece, affine: Affine) -> tl.tensor:
+def centre(x: tl.tensor, piece: Piece, affine: Affine) -> tl.tensor:
     """`x` less its mean. Zero outside the mask, where a slope could otherwise overflow."""
-    return tl.where(piece.mask, load(x + piece.offset, piece.mask) - affine.mean, 0.0)
+    return tl.where(piece.mask, x - affine.mean, 0.0)
 
 
 @triton.jit
 def write_input_grad(
     x_grad: tl.tensor,
-    grad: tl.tensor,
+    direct: tl.tensor,
     centred: tl.tensor,
     piece: Piece,
     affine: Affine,
     mean_grad: tl.tensor,
     mean_product: tl.tensor,
 ) -> None:
-    """The two means are over a statistic's elements: of weight * grad, and of that * normed x."""
+    """Add to `direct`, which is grad * scale, what flows through the statistics.
+
+    The two means are over a statistic's elements: of weight * grad, and of that * normed x.
+    """
     through_variance = affine.rstd * affine.rstd * mean_product
-    value = grad * affine.scale - (affine.rstd * mean_grad + centred * through_variance)
+    value = direct - (affine.rstd * mean_grad + centred * through_variance)
     store(x_grad + piece.offset, value, piece.mask)

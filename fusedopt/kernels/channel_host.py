@@ -103,13 +103,13 @@ class Launcher:
         pooled = 1 if self.geometry.groups else tiling.samples
         return self.run.empty(shape, torch.float32), rows * pooled
 
-    def resident(self, *streams: Spec | None) -> Resident | None:
-        """The single-read tiling for a kernel that reads and writes these tensors, if one fits."""
+    def resident(self, x: Spec, y: Spec, *residuals: Spec | None) -> Resident | None:
+        """The single-read tiling, if one fits. `y` is the output or its gradient."""
         if not self.options.use_input_stats:
             return None
-        present = [stream for stream in streams if stream is not None]
-        light = len(present) <= 3 and all(t.aligned and t.element_size() == 2 for t in present)
-        return tilings.resident(self.geometry, light=light and not self.options.p)
+        narrow = all(tensor.aligned and tensor.element_size() == 2 for tensor in (x, y))
+        light = narrow and not any(residuals) and not self.options.p
+        return tilings.resident(self.geometry, light=light)
 
 
 def _strides(options: Any, x: Spec) -> Shape:
@@ -191,7 +191,7 @@ def _launch_forward(launcher: Launcher, given: Saved, y: Spec, buffers: Buffers)
             used_and_kept = *statistics, None, None
         else:
             used_and_kept = buffers.mean, buffers.variance, *statistics
-        division = tiling, tilings.for_passes(tiling)
+        division = tiling, tilings.for_passes(tiling, launcher.run.gpu)
         launcher.over_tensor(channel_streamed.normalize, division, *tensors, *used_and_kept, **tail)
 
     if given.signs and tiling.tile.ragged:
@@ -210,7 +210,7 @@ def _launch_forward(launcher: Launcher, given: Saved, y: Spec, buffers: Buffers)
 
 
 def _launch_moments(launcher: Launcher, tiling: Tiling, x: Spec, moments: Sequence[Any]) -> None:
-    geometry, sweep = launcher.geometry, tilings.for_sums(tiling)
+    geometry, sweep = launcher.geometry, tilings.for_sums(tiling, launcher.run.gpu)
     partials, rows = launcher.partials(tiling, sweep, fields=3)
     launcher.run.launch(
         *(channel_streamed.partial_moments, sweep.programs, x, partials),
@@ -256,7 +256,7 @@ def _launch_backward(launcher: Launcher, kept: Saved, y_grad: Spec, found: Gradi
     per_element, unsummed = 1 / geometry.count, any(parameters)
     partials = None
 
-    if resident := launcher.resident(y_grad, kept.x, kept.residual, *full_size):
+    if resident := launcher.resident(kept.x, y_grad, kept.residual, kept.signs, found.residual):
         sums = None, *parameters
         if geometry.groups and unsummed:
             partials = launcher.run.empty((geometry.samples, geometry.channels, 2), torch.float32)
@@ -269,7 +269,7 @@ def _launch_backward(launcher: Launcher, kept: Saved, y_grad: Spec, found: Gradi
         waits = launcher.options.use_input_stats and found.x is not None
         grad_means = None
         if waits or unsummed:
-            sweep = tilings.for_sums(tiling)
+            sweep = tilings.for_sums(tiling, launcher.run.gpu)
             partials, rows = launcher.partials(tiling, sweep, fields=2)
             written = (None, None) if waits else full_size
             launcher.over_tensor(
@@ -284,7 +284,7 @@ def _launch_backward(launcher: Launcher, kept: Saved, y_grad: Spec, found: Gradi
             )
             unsummed = unsummed and not any(at_once)
         if waits or partials is None:
-            division = tiling, tilings.for_passes(tiling)
+            division = tiling, tilings.for_passes(tiling, launcher.run.gpu)
             launcher.over_tensor(kernel, division, *tensors, None, grad_means, *full_size, **tail)
 
     if unsummed and partials:

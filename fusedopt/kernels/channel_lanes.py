@@ -1,9 +1,11 @@
 """Device functions that find a program's elements. Only they know the memory layout.
 
-A tile has three axes, the last of which is a vector of eight neighbours in memory:
+The second axis of a tile runs along the memory:
 
-    planar:   [lanes, depth, 8]        what belongs to a lane is [lanes, 1, 1]
-    in rows:  [depth, lanes / 8, 8]    what belongs to a lane is [1, lanes / 8, 8]
+    planar:   [lanes, depth * 8]    what belongs to a lane is [lanes, 1]
+    in rows:  [depth, lanes]        what belongs to a lane is [1, lanes]
+
+A third axis for the vectors would be simpler, but Triton 3.6 then spreads warps across the memory.
 
 Addresses are counted in vectors and masks cover whole vectors, so Triton can prove that every
 access is aligned. What is left at the two ends of a ragged lane is one more, element-masked piece.
@@ -29,36 +31,62 @@ class Lanes(NamedTuple):
     """The lanes of one program. Addresses are 64-bit: a tensor may pass 2^31 elements."""
 
     origin: tl.tensor  # the first whole vector
-    pitch: tl.tensor  # vectors from one step to the next
-    length: tl.tensor  # whole vectors
+    length: tl.tensor  # whole vectors if planar, or else whole rows
+    pitch: tl.tensor  # vectors from one row to the next
+    vectors: tl.tensor  # of each row, that are this program's
     start: tl.tensor  # the elements from `start` to `stop` contain the lane
     stop: tl.tensor
     live: tl.tensor
     sample: tl.tensor
     channel: tl.tensor
     copy: tl.tensor  # which of its channel's lanes this is
+    statistic: tl.tensor  # where its mean is
 
 
 class Piece(NamedTuple):
     """One tile of elements."""
 
-    vector: tl.tensor
+    vector: tl.tensor  # an eighth as wide as `offset`
     touched: tl.tensor  # by vector: whether any of its elements is in `mask`
     offset: tl.tensor
     mask: tl.tensor
 
 
 @triton.jit
-def map_lanes(row: tl.tensor, live: tl.tensor, sizes: Sizes) -> Lanes:
-    """Planar lanes. `row` counts feature maps from the start of the tensor."""
+def _statistic(
+    sample: tl.tensor, channel: tl.tensor, sizes: Sizes, tile: tl.constexpr
+) -> tl.tensor:
+    if tile.per_sample:
+        index = sample * (sizes.channels // tile.width) + channel // tile.width
+    else:
+        index = channel
+    return index
+
+
+@triton.jit
+def map_lanes(
+    sample: tl.tensor,
+    channel: tl.tensor,
+    statistic: tl.tensor,
+    live: tl.tensor,
+    sizes: Sizes,
+    tile: tl.constexpr,
+) -> Lanes:
+    """Planar lanes."""
+    row = sample * sizes.channels + channel
     start = row * sizes.positions
-    stop = tl.where(live, start + sizes.positions, start)
-    origin = (start + 7) >> 3
-    length = tl.maximum((stop >> 3) - origin, 0).to(tl.int32)
-    sample = row // sizes.channels
-    channel = (row - sample * sizes.channels).to(tl.int32)
+    stop = start + sizes.positions
+    if tile.ragged:
+        origin = (start + 7) >> 3
+        length = tl.maximum((stop >> 3) - origin, 0).to(tl.int32)
+    else:
+        length = (
+            tl.full([], tile.depth, tl.int32) if tile.exact else (sizes.positions >> 3).to(tl.int32)
+        )
+        origin = row * length
+    length = tl.where(live, length, 0)
     one, zero = tl.full([], 1, tl.int32), tl.full([], 0, tl.int32)
-    return Lanes(origin, one, length, start, stop, live, sample, channel, zero)
+    return Lanes(origin, length, one, one, start, stop, live, sample, channel, zero, statistic)
 
 
 @triton.jit
@@ -66,22 +94,27 @@ def column_lanes(
     sample: tl.tensor, first: tl.tensor, vectors: tl.tensor, sizes: Sizes, tile: tl.constexpr
 ) -> Lanes:
     """The columns of `vectors` vectors in every row of a sample, from vector `first` on."""
-    index = tl.arange(0, tile.lanes // 8)[None, :, None]
-    live = (index < vectors) & (first + index < sizes.pitch)
-    column = (first + index) * 8 + tl.arange(0, 8)[None, None, :]
+    vectors = tl.minimum(vectors, sizes.pitch - first)
+    live, column = lane_numbers(tile) // 8 < vectors, first * 8 + lane_numbers(tile)
     # Rows are counted from the start of the tensor, so a sample may begin in the middle of one.
     size, row_size = sizes.positions.to(tl.int64) * sizes.channels, sizes.pitch * 8
     start = sample * size
-    first_row = (start + row_size - 1) // row_size
-    rows = tl.maximum((start + size) // row_size - first_row, 0).to(tl.int32)
+    if tile.ragged:
+        first_row = (start + row_size - 1) // row_size
+        rows = tl.maximum((start + size) // row_size - first_row, 0).to(tl.int32)
+    else:
+        rows = (size // row_size if tile.folded else sizes.positions).to(tl.int32)
+        first_row = sample * rows
     if tile.folded:
         channel = column // sizes.repeat % sizes.channels
         copy = column // (sizes.repeat * sizes.channels) * sizes.repeat + column % sizes.repeat
     else:
         channel, copy = column, tl.full([], 0, tl.int32)
-    origin = first_row * sizes.pitch + first + index
-    length, stop = tl.where(live, rows, 0), tl.where(live, start + size, start)
-    return Lanes(origin, sizes.pitch, length, start, stop, live, sample, channel, copy)
+    origin, stop = first_row * sizes.pitch + first, start + size
+    statistic = _statistic(sample, channel, sizes, tile)
+    return Lanes(
+        origin, rows, sizes.pitch, vectors, start, stop, live, sample, channel, copy, statistic
+    )
 
 
 @triton.jit
@@ -91,10 +124,10 @@ def streamed_lanes(
     """A looping program's lanes, and which share of them it takes. Programs follow the memory."""
     if tile.planar:
         split = program % splits
-        row = (program // splits).to(tl.int64) * tile.lanes + tl.arange(0, tile.lanes)[
-            :, None, None
-        ]
-        lanes = map_lanes(row, row < sizes.samples.to(tl.int64) * sizes.channels, sizes)
+        row = (program // splits).to(tl.int64) * tile.lanes + lane_numbers(tile)
+        sample, channel = row // sizes.channels, (row % sizes.channels).to(tl.int32)
+        statistic = _statistic(sample, channel, sizes, tile)
+        lanes = map_lanes(sample, channel, statistic, sample < sizes.samples, sizes, tile)
     else:
         blocks = tl.cdiv(sizes.pitch, tile.lanes // 8)
         split, sample = program // blocks % splits, (program // blocks // splits).to(tl.int64)
@@ -105,11 +138,8 @@ def streamed_lanes(
 
 @triton.jit
 def lane_numbers(tile: tl.constexpr) -> tl.tensor:
-    if tile.planar:
-        numbers = tl.arange(0, tile.lanes)[:, None, None]
-    else:
-        numbers = tl.arange(0, tile.lanes // 8)[None, :, None] * 8 + tl.arange(0, 8)[None, None, :]
-    return numbers
+    numbers = tl.arange(0, tile.lanes)
+    return numbers[:, None] if tile.planar else numbers[None, :]
 
 
 @triton.jit
@@ -123,53 +153,79 @@ def resident_lanes(block: tl.constexpr, sizes: Sizes, tile: tl.constexpr) -> Lan
         lanes = column_lanes(sample, first, owned // 8, sizes, tile)
     elif tile.per_sample:
         number = block * tile.lanes + lane_numbers(tile)
-        row = program.to(tl.int64) * owned + number
-        live = (number < owned) & (row < sizes.samples.to(tl.int64) * sizes.channels)
-        lanes = map_lanes(row, live, sizes)
+        unit, groups = program.to(tl.int64) * tile.units, sizes.channels // tile.width
+        live = number < owned
+        if tile.units > 1:
+            unit += number // tile.width
+            live &= unit < sizes.samples.to(tl.int64) * groups
+        sample, group = unit // groups, (unit % groups).to(tl.int32)
+        channel = group * tile.width + number % tile.width
+        lanes = map_lanes(sample, channel, unit + tl.zeros_like(number), live, sizes, tile)
     else:
-        sample = lane_numbers(tile).to(tl.int64)
-        lanes = map_lanes(sample * sizes.channels + program, sample < sizes.samples, sizes)
+        sample = lane_numbers(tile)
+        channel = program + tl.zeros_like(sample)
+        lanes = map_lanes(
+            sample.to(tl.int64), channel, channel, sample < sizes.samples, sizes, tile
+        )
     return lanes
 
 
 @triton.jit
-def along_lanes(count: tl.constexpr, tile: tl.constexpr) -> tl.tensor:
-    """0 to `count` on the axis that runs along the lanes."""
-    index = tl.arange(0, count)
-    return index[None, :, None] if tile.planar else index[:, None, None]
+def _runs(first: tl.tensor, count: tl.tensor, VECTORS: tl.constexpr) -> Piece:
+    """For each of a column of addresses, the `count` vectors from there on, up to VECTORS."""
+    vector, element = tl.arange(0, VECTORS)[None, :], tl.arange(0, 8 * VECTORS)[None, :]
+    return Piece(first + vector, vector < count, first * 8 + element, element // 8 < count)
 
 
 @triton.jit
 def interior(lanes: Lanes, step: tl.tensor, tile: tl.constexpr) -> Piece:
     """The whole vectors of one step."""
-    index = step * tile.depth + along_lanes(tile.depth, tile)
-    vector, mask = lanes.origin + index.to(tl.int64) * lanes.pitch, index < lanes.length
-    return Piece(vector, mask, vector * 8 + tl.arange(0, 8)[None, None, :], mask)
+    done = step * tile.depth
+    if tile.planar:
+        piece = _runs(lanes.origin + done, lanes.length - done, tile.depth)
+    else:
+        row = done + tl.arange(0, tile.depth)[:, None]
+        count = tl.where(row < lanes.length, lanes.vectors, 0)
+        piece = _runs(lanes.origin + row.to(tl.int64) * lanes.pitch, count, tile.lanes // 8)
+    return piece
 
 
 @triton.jit
 def edges(lanes: Lanes, wanted: tl.tensor, tile: tl.constexpr) -> Piece:
-    """The vectors just before and just after the interior, less what belongs to a neighbour."""
-    index = tl.where(along_lanes(2, tile) == 0, -1, lanes.length)
-    vector = lanes.origin + index.to(tl.int64) * lanes.pitch
-    offset = vector * 8 + tl.arange(0, 8)[None, None, :]
-    touched = wanted & lanes.live & (vector * 8 + 8 > lanes.start) & (vector * 8 < lanes.stop)
-    return Piece(vector, touched, offset, touched & (offset >= lanes.start) & (offset < lanes.stop))
+    """The vector or row on each side of the interior, less what belongs to a neighbour."""
+    # Only two sides can hold elements. The rest give every thread something of this piece, or
+    # else Triton 3.6 may carry its layout over to the interior and copy that to whole warps.
+    SIDES: tl.constexpr = 2 if tile.depth <= 32 else tile.depth // 16
+    side = tl.arange(0, SIDES)
+    if tile.planar:
+        element = tl.arange(0, 8 * SIDES)[None, :]
+        vector = lanes.origin - 1 + tl.where(side[None, :] == 0, 0, lanes.length) + side[None, :]
+        first = lanes.origin - 1 + tl.where(element < 8, 0, lanes.length)
+        piece = Piece(vector, lanes.live, first * 8 + element, lanes.live)
+    else:
+        row = tl.where(side == 0, -1, lanes.length + side - 1)[:, None].to(tl.int64)
+        piece = _runs(lanes.origin + row * lanes.pitch, lanes.vectors, tile.lanes // 8)
+    touched = (piece.vector * 8 + 8 > lanes.start) & (piece.vector * 8 < lanes.stop)
+    mask = (piece.offset >= lanes.start) & (piece.offset < lanes.stop)
+    return Piece(
+        piece.vector, wanted & piece.touched & touched, piece.offset, wanted & piece.mask & mask
+    )
 
 
 @triton.jit
 def lane_sum(values: tl.tensor, tile: tl.constexpr) -> tl.tensor:
-    if tile.planar:
-        total = tl.sum(tl.sum(values, 2, keep_dims=True), 1, keep_dims=True)
-    else:
-        total = tl.sum(values, 0, keep_dims=True)
-    return total
+    return tl.sum(values, 1 if tile.planar else 0, keep_dims=True)
 
 
 @triton.jit
-def lane_count(piece: Piece, tile: tl.constexpr) -> tl.tensor:
-    """How many elements of each lane a piece has."""
-    return lane_sum(tl.broadcast_to(piece.mask, piece.offset.shape).to(tl.float32), tile)
+def _elements(length: tl.tensor, tile: tl.constexpr) -> tl.tensor:
+    return length.to(tl.float32) * (8 if tile.planar else 1)
+
+
+@triton.jit
+def step_count(lanes: Lanes, step: tl.tensor, tile: tl.constexpr) -> tl.tensor:
+    """How many elements of each lane's interior lie in one step."""
+    return _elements(tl.minimum(tl.maximum(lanes.length - step * tile.depth, 0), tile.depth), tile)
 
 
 @triton.jit
@@ -178,19 +234,7 @@ def strided_count(
 ) -> tl.tensor:
     """How many elements of each lane's interior lie in steps `split + i * splits`."""
     rounds = lanes.length // (splits * tile.depth)
-    rest = lanes.length - (rounds * splits + split) * tile.depth
-    count = rounds * tile.depth + tl.minimum(tl.maximum(rest, 0), tile.depth)
-    return count.to(tl.float32) * (8 if tile.planar else 1)
-
-
-@triton.jit
-def statistic_index(lanes: Lanes, sizes: Sizes, tile: tl.constexpr) -> tl.tensor:
-    """Where each lane's mean is."""
-    if tile.per_sample:
-        index = lanes.sample * (sizes.channels // tile.width) + lanes.channel // tile.width
-    else:
-        index = lanes.channel
-    return index
+    return _elements(rounds * tile.depth, tile) + step_count(lanes, rounds * splits + split, tile)
 
 
 @triton.jit

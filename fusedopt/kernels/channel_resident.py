@@ -7,10 +7,9 @@ import triton
 import triton.language as tl
 
 from fusedopt.kernels.channel_elements import (
-    Affine,
     Tail,
+    centre,
     lane_affine,
-    load_centred,
     norm_grad,
     saved_affine,
     write_input_grad,
@@ -25,7 +24,6 @@ from fusedopt.kernels.channel_lanes import (
     lane_numbers,
     lane_sum,
     resident_lanes,
-    statistic_index,
 )
 from fusedopt.kernels.channel_merge import Running, moments_around, track
 from fusedopt.kernels.numerics import load, store, widen
@@ -47,13 +45,13 @@ def _unit_sum(by_lane: tl.tensor, tile: tl.constexpr) -> tl.tensor:
     if tile.width == 1 and (tile.per_sample or not tile.planar):
         total = by_lane
     elif tile.units == 1:
-        total = tl.sum(tl.sum(by_lane, 2, keep_dims=True), 0 if tile.planar else 1, keep_dims=True)
+        total = tl.sum(by_lane, 0 if tile.planar else 1, keep_dims=True)
     else:
-        member = (
-            tl.arange(0, tile.lanes)[None, :] // tile.width == tl.arange(0, tile.units)[:, None]
-        )
-        by_unit = tl.sum(tl.where(member, tl.reshape(by_lane, [1, tile.lanes]), 0.0), 1)
-        total = tl.reshape(tl.sum(tl.where(member, by_unit[:, None], 0.0), 0), by_lane.shape)
+        # Units lie along the axis that lane values leave free.
+        LANES: tl.constexpr = 0 if tile.planar else 1
+        member = lane_numbers(tile) // tile.width == tl.expand_dims(tl.arange(0, tile.units), LANES)
+        by_unit = tl.sum(tl.where(member, by_lane, 0.0), LANES, keep_dims=True)
+        total = tl.sum(tl.where(member, by_unit, 0.0), 1 - LANES, keep_dims=True)
     return total
 
 
@@ -68,6 +66,17 @@ def _total(pieces: tl.tuple, tile: tl.constexpr) -> tl.tensor:
     if tile.ragged:
         by_lane += lane_sum(pieces[1], tile)
     return _unit_sum(by_lane, tile)
+
+
+@triton.jit
+def _by_vector(terms: tl.tensor, tile: tl.constexpr) -> tl.tensor:
+    """Shorten a long sum within each thread, which frees the registers of its terms.
+
+    Not for forward: there Triton 3.6 would give every thread a copy of the whole tile.
+    """
+    if tile.exact and tile.depth >= 256:
+        terms = tl.sum(tl.reshape(terms, [tile.lanes, tile.depth, 8]), 2)
+    return terms
 
 
 @triton.jit
@@ -132,9 +141,9 @@ def resident_forward(
         write_output(y, values[number], piece, affine, tail, ACTIVATION, FINE)
 
     lanes = resident_lanes(0, sizes, TILE)
-    index, leads = statistic_index(lanes, sizes, TILE), _leads(lanes, TILE)
-    tl.store(means + index, mean, leads)
-    tl.store(variances + index, variance, leads)
+    leads = _leads(lanes, TILE)
+    tl.store(means + lanes.statistic, mean, leads)
+    tl.store(variances + lanes.statistic, variance, leads)
     running = Running(running_mean, running_var, batches, momentum, unbias)
     track(running, lanes.channel, mean, variance, leads, CUMULATIVE)
 
@@ -172,24 +181,29 @@ def resident_backward(
     sizes = Sizes(samples, channels, positions, pitch, repeat)
     tail = Tail(residual, signs, seed, threshold, keep_scale)
     PIECES: tl.constexpr = TILE.blocks + TILE.ragged
-    grads, products, affines = (), (), ()
+    directs, grad_terms, product_terms = (), (), ()
     for number in tl.static_range(PIECES):
         lanes, piece = _held(number, sizes, TILE)
-        index = statistic_index(lanes, sizes, TILE)
-        affine = saved_affine(means, variances, index, weights, biases, eps, lanes)
-        centred = load_centred(x, piece, affine)
-        grad = norm_grad(y_grad, centred, piece, affine, tail, ACTIVATION, FINE)
-        grads += (grad,)
-        products += (grad * centred,)
-        affines += (affine,)  # Triton 3.6 forgets the names of its fields here
+        affine = saved_affine(means, variances, weights, biases, eps, lanes)
+        centred = centre(load(x + piece.offset, piece.mask), piece, affine)
+        upstream = load(y_grad + piece.offset, piece.mask)
+        grad = norm_grad(upstream, centred, piece, affine, tail, ACTIVATION, FINE)
+        if residual_grad is not None:
+            store(residual_grad + piece.offset, grad, piece.mask)
+        directs += (grad * affine.scale,)
+        grad_terms += (_by_vector(grad, TILE),)
+        product_terms += (_by_vector(grad * centred, TILE),)
 
+    # The sums' barriers come after all the loads, which could not be moved ahead of them.
     weighted_grad, weighted_product = 0.0, 0.0
     for block in tl.static_range(PIECES - TILE.ragged):
-        lanes, affine = resident_lanes(block, sizes, TILE), Affine(*affines[block])
-        grad_sum, product_sum = lane_sum(grads[block], TILE), lane_sum(products[block], TILE)
+        lanes = resident_lanes(block, sizes, TILE)
+        affine = saved_affine(means, variances, weights, None, eps, lanes)
+        grad_sum = lane_sum(grad_terms[block], TILE)
+        product_sum = lane_sum(product_terms[block], TILE)
         if TILE.ragged:
-            grad_sum += lane_sum(grads[1], TILE)
-            product_sum += lane_sum(products[1], TILE)
+            grad_sum += lane_sum(grad_terms[1], TILE)
+            product_sum += lane_sum(product_terms[1], TILE)
         product_sum = tl.where(lanes.live, product_sum * affine.rstd, 0.0)
         weighted_grad += affine.weight * grad_sum
         weighted_product += affine.weight * product_sum
@@ -204,13 +218,12 @@ def resident_backward(
     mean_grad = _unit_sum(weighted_grad, TILE) * per_element
     mean_product = _unit_sum(weighted_product, TILE) * per_element
 
-    for number in tl.static_range(PIECES):
-        piece, affine, grad = _held(number, sizes, TILE)[1], Affine(*affines[number]), grads[number]
-        if residual_grad is not None:
-            store(residual_grad + piece.offset, grad, piece.mask)
-        if x_grad is not None:
+    if x_grad is not None:
+        for number in tl.static_range(PIECES):
+            lanes, piece = _held(number, sizes, TILE)
+            affine = saved_affine(means, variances, None, None, eps, lanes)
             # The registers are full of gradients, so x comes from the cache that it just went
             # through. The policy also stops the compiler from merging this load with the first.
             again = tl.load(x + piece.offset, piece.mask, 0.0, eviction_policy="evict_first")
-            centred = widen(again) - affine.mean
-            write_input_grad(x_grad, grad, centred, piece, affine, mean_grad, mean_product)
+            centred, direct = widen(again) - affine.mean, directs[number]
+            write_input_grad(x_grad, direct, centred, piece, affine, mean_grad, mean_product)

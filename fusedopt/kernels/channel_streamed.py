@@ -10,7 +10,7 @@ import triton.language as tl
 from fusedopt.kernels.channel_elements import (
     Affine,
     Tail,
-    load_centred,
+    centre,
     norm_grad,
     pack_signs,
     saved_affine,
@@ -22,10 +22,9 @@ from fusedopt.kernels.channel_lanes import (
     Sizes,
     edges,
     interior,
-    lane_count,
     lane_sum,
     partial_index,
-    statistic_index,
+    step_count,
     streamed_lanes,
     strided_count,
 )
@@ -52,10 +51,16 @@ def partial_moments(
     sizes = Sizes(samples, channels, positions, pitch, repeat)
     lanes, split = streamed_lanes(tl.program_id(0), splits, sizes, TILE)
     piece = interior(lanes, split, TILE)
-    total, count = lane_sum(load(x + piece.offset, piece.mask), TILE), lane_count(piece, TILE)
+    total, count = (
+        lane_sum(load(x + piece.offset, piece.mask), TILE),
+        step_count(lanes, split, TILE),
+    )
     if TILE.ragged:
         ends = edges(lanes, split == 0, TILE)
-        end_values, end_count = load(x + ends.offset, ends.mask), lane_count(ends, TILE)
+        end_values, end_count = (
+            load(x + ends.offset, ends.mask),
+            lane_sum(ends.mask.to(tl.float32), TILE),
+        )
         total += lane_sum(end_values, TILE)
         count += end_count
     shift = total / tl.maximum(count, 1.0)
@@ -113,8 +118,7 @@ def normalize(
     sizes = Sizes(samples, channels, positions, pitch, repeat)
     tail = Tail(residual, signs, seed, threshold, keep_scale)
     lanes, split = streamed_lanes(tl.num_programs(0) - 1 - tl.program_id(0), splits, sizes, TILE)
-    index = statistic_index(lanes, sizes, TILE)
-    affine = saved_affine(means, variances, index, weights, biases, eps, lanes)
+    affine = saved_affine(means, variances, weights, biases, eps, lanes)
     for step in range(steps):
         piece = interior(lanes, split * steps + step, TILE)
         write_output(y, load(x + piece.offset, piece.mask), piece, affine, tail, ACTIVATION, FINE)
@@ -123,8 +127,8 @@ def normalize(
         write_output(y, load(x + ends.offset, ends.mask), ends, affine, tail, ACTIVATION, FINE)
     if kept_means is not None:
         first = lanes.live & (split == 0) & (lanes.sample == 0) & (lanes.copy == 0)
-        tl.store(kept_means + index, affine.mean, first)
-        tl.store(kept_variances + index, load(variances + index, first), first)
+        tl.store(kept_means + lanes.statistic, affine.mean, first)
+        tl.store(kept_variances + lanes.statistic, load(variances + lanes.statistic, first), first)
 
 
 @triton.jit(do_not_specialize=["vectors", "remainder"])
@@ -138,14 +142,14 @@ def signs_of_output(
 ) -> None:
     """The signs, for ragged lanes: two programs of `normalize` would share a byte at their ends."""
     first = (tl.num_programs(0) - 1 - tl.program_id(0)).to(tl.int64) * VECTORS
-    vector, element = first + tl.arange(0, VECTORS)[None, :, None], tl.arange(0, 8)[None, None, :]
-    whole = load(y + vector * 8 + element, vector < vectors)
-    tl.store(signs + vector, pack_signs(whole, ACTIVATION), vector < vectors)
+    vector, element = tl.arange(0, VECTORS)[None, :], tl.arange(0, 8 * VECTORS)[None, :]
+    left = tl.minimum(vectors - first, VECTORS).to(tl.int32)
+    whole = load(y + first * 8 + element, element // 8 < left)
+    tl.store(signs + first + vector, pack_signs(whole, ACTIVATION), vector < left)
     if (tl.program_id(0) == 0) & (remainder > 0):
-        last = tl.full([1, 1, 1], 0, tl.int64) + vectors
-        tl.store(
-            signs + last, pack_signs(load(y + last * 8 + element, element < remainder), ACTIVATION)
-        )
+        last, eight = tl.zeros([1, 1], tl.int64) + vectors, tl.arange(0, 8)[None, :]
+        rest = load(y + last * 8 + eight, eight < remainder)
+        tl.store(signs + last, pack_signs(rest, ACTIVATION))
 
 
 @triton.jit
@@ -162,15 +166,18 @@ def _piece_backward(
     FINE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Write the gradients that are asked for, and give the terms of the two sums."""
-    centred = load_centred(x, piece, affine)
-    grad = norm_grad(y_grad, centred, piece, affine, tail, ACTIVATION, FINE)
+    centred = centre(load(x + piece.offset, piece.mask), piece, affine)
+    grad = norm_grad(
+        load(y_grad + piece.offset, piece.mask), centred, piece, affine, tail, ACTIVATION, FINE
+    )
     if residual_grad is not None:
         store(residual_grad + piece.offset, grad, piece.mask)
     if x_grad is not None:
+        direct = grad * affine.scale
         if grad_means is None:  # the statistics are constants
-            store(x_grad + piece.offset, grad * affine.scale, piece.mask)
+            store(x_grad + piece.offset, direct, piece.mask)
         else:
-            write_input_grad(x_grad, grad, centred, piece, affine, grad_means[0], grad_means[1])
+            write_input_grad(x_grad, direct, centred, piece, affine, grad_means[0], grad_means[1])
     return grad, grad * centred
 
 
@@ -209,14 +216,11 @@ def backward_sweep(
     SUMS: tl.constexpr = partials is not None
     program = tl.program_id(0) if SUMS else tl.num_programs(0) - 1 - tl.program_id(0)
     lanes, split = streamed_lanes(program, splits, sizes, TILE)
-    index = statistic_index(lanes, sizes, TILE)
-    affine = saved_affine(means, variances, index, weights, biases, eps, lanes)
+    affine = saved_affine(means, variances, weights, biases, eps, lanes)
     pair = None
     if grad_means is not None:
-        pair = (
-            load(grad_means + 2 * index, lanes.live),
-            load(grad_means + 2 * index + 1, lanes.live),
-        )
+        at = grad_means + 2 * lanes.statistic
+        pair = load(at, lanes.live), load(at + 1, lanes.live)
 
     grads = tl.zeros(interior(lanes, split, TILE).offset.shape, tl.float32)
     products = tl.zeros_like(grads)
@@ -236,6 +240,6 @@ def backward_sweep(
         grad_sum += lane_sum(end_grad, TILE)
         product_sum += lane_sum(end_product, TILE)
     if SUMS:
-        at = partials + 2 * partial_index(lanes, split, splits, sizes, TILE)
-        tl.store(at, grad_sum, lanes.live)
-        tl.store(at + 1, product_sum * affine.rstd, lanes.live)
+        part = partials + 2 * partial_index(lanes, split, splits, sizes, TILE)
+        tl.store(part, grad_sum, lanes.live)
+        tl.store(part + 1, product_sum * affine.rstd, lanes.live)

@@ -4,31 +4,28 @@ Every tile is made of aligned vectors of eight elements. A *lane* is a set of el
 channel and one sample, so one scale and one shift serve all of it; a program takes *steps* along
 its lanes. In a *planar* tile a lane is one contiguous feature map. Otherwise the memory is read as
 rows of whole vectors, and a lane is a column.
-
-No rule reads the GPU's properties, so the order of every sum depends on the sizes alone.
 """
 
 import math
 from dataclasses import dataclass, replace
 
-from fusedopt.runtime.plan import ceil_div, next_power_of_2
+from fusedopt.runtime.plan import Gpu, ceil_div, next_power_of_2
 
 VECTOR = 8  # elements: 16 bytes of a 16-bit type, one byte of signs and one Philox call
 
-# A sweep on an H100 favoured 2,048 elements on 4 warps, 64 lanes to a row, and about a thousand
-# programs for the sums. The other figures here are reasoned and not measured.
+# A sweep on an H100 favoured 2,048 elements on 4 warps, 64 lanes to a row, and four to eight
+# summing programs for each multiprocessor. The other figures here are reasoned and not measured.
 TILE = 2048
 WARPS = 4
 ROW_LANES = 64
-SUM_PROGRAMS = 1024
+SUM_PROGRAMS = 4  # for each multiprocessor: as many as fit at 128 registers a thread
 FEWEST_SUM_STEPS = 4  # below this the partial results rival the data in size
-MOST_SUM_STEPS = 256  # bounds the rounding error of one accumulator
-PASS_PROGRAMS = 4096
+MOST_SUM_STEPS = 1024  # bounds the rounding error of one accumulator
+PASS_PROGRAMS = 32  # for each multiprocessor
 MOST_PASS_STEPS = 8  # enough to hide the loading of each lane's coefficients
 MERGE_TILE = 1024
 
-# 80 fp32 values in each of 512 threads, which may have 128 registers.
-RESIDENT_CAPACITY = 40960
+RESIDENT_CAPACITY = 8192  # elements, for any types and fusions; lighter kernels hold more
 RESIDENT_LEAST_FILL = 0.55  # with more padding, arithmetic costs more than a second read
 RESIDENT_UNITS = 16  # the sums of several groups cost units x lanes operations
 LAUNCH_BOUND = 2**20  # elements; up to here one launch beats three, whatever the padding
@@ -75,6 +72,7 @@ class Tile:
     per_sample: bool
     width: int
     folded: bool = False  # a row holds each channel more than once
+    exact: bool = False  # resident only: a map is one whole step, so masks and addresses fold
     units: int = 1  # resident only: the statistics of one program
     blocks: int = 1  # resident only: the tiles that one program holds, side by side
 
@@ -146,39 +144,56 @@ def streamed(geometry: Geometry) -> Tiling:
     depth = min(next_power_of_2(vectors), TILE // VECTOR)
     while depth > 8 and ceil_div(vectors, depth) * depth > 1.15 * vectors:
         depth //= 2
+    # Where there are maps to spare, more of them to a program make its loop worth starting.
+    while (
+        depth > 16 and vectors < 16 * depth and samples * channels * depth > 2048 * TILE // VECTOR
+    ):
+        depth //= 2
     tile = _tile(geometry, TILE // VECTOR // depth, depth, ragged=positions % VECTOR > 0)
     return Tiling(tile, samples, channels, positions)
 
 
-def for_sums(tiling: Tiling) -> Sweep:
-    """Few, long programs, since each leaves partial results to merge."""
-    steps = ceil_div(_steps(tiling), max(SUM_PROGRAMS // tiling.lane_blocks, 1))
+def for_sums(tiling: Tiling, gpu: Gpu) -> Sweep:
+    """Few, long programs, since each leaves partial results to merge.
+
+    They should all run at once, or else in so many waves that a part-empty last one costs little.
+    """
+    wave, blocks = SUM_PROGRAMS * gpu.multiprocessors, tiling.lane_blocks
+    splits = wave // blocks
+    if splits * blocks < 0.75 * wave or _steps(tiling) > splits * MOST_SUM_STEPS:
+        splits = ceil_div(4 * wave, blocks)
+    steps = ceil_div(_steps(tiling), splits)
     return _sweep(tiling, min(max(steps, FEWEST_SUM_STEPS), MOST_SUM_STEPS))
 
 
-def for_passes(tiling: Tiling) -> Sweep:
+def for_passes(tiling: Tiling, gpu: Gpu) -> Sweep:
     """Many short programs, so that none is left running alone at the end."""
-    steps = _steps(tiling) * tiling.lane_blocks // PASS_PROGRAMS
+    steps = _steps(tiling) * tiling.lane_blocks // (PASS_PROGRAMS * gpu.multiprocessors)
     return _sweep(tiling, min(max(steps, 2), MOST_PASS_STEPS))
 
 
 def resident(geometry: Geometry, *, light: bool) -> Resident | None:
-    """The single-read tiling, if whole statistics fit in registers and fill them well enough."""
+    """The single-read tiling, if whole statistics fit in registers and fill them well enough.
+
+    A `light` kernel moves only aligned 16-bit tensors, and has no residual and no dropout.
+    """
     if geometry.channels_last and geometry.channels % VECTOR:
         return None
     tiling, programs = (_resident_rows if geometry.channels_last else _resident_maps)(geometry)
     tile = tiling.tile
     interior = tile.blocks * tile.lanes * tile.depth * (VECTOR if tile.planar else 1)
     slots = interior + tile.ragged * tile.lanes * 2 * VECTOR
-    if slots > (RESIDENT_CAPACITY if light else 16384):
+    # An edge is addressed by the element, which takes as many registers as a long interior.
+    held = max(interior, tile.ragged * tile.lanes * 8 * VECTOR)
+    if held > _capacity(tile, light):
         return None
     if geometry.elements > LAUNCH_BOUND:
         scattered = tile.ragged and not tile.per_sample  # streaming reads these as aligned rows
         if scattered or geometry.elements < RESIDENT_LEAST_FILL * slots * programs:
             return None
-    # 32 to 64 values a thread while 8 warps can hold them: then programs can share a
-    # multiprocessor, and one loads while another stores.
-    warps = 16 if interior > 16384 else min(max(next_power_of_2(interior + 1) // 2048, 1), 8)
+    # 32 values a thread, so that programs can share a multiprocessor and one loads while another
+    # stores. But no more than 8 warps, which may have 255 registers a thread.
+    warps = min(max(next_power_of_2(held + 1) // 2048, 1), 8)
     return Resident(tiling, programs, warps)
 
 
@@ -189,6 +204,15 @@ def merge_tile(units: int, items: int) -> tuple[int, int]:
     )
     side_by_side = min(side_by_side, 128)
     return side_by_side, MERGE_TILE // side_by_side
+
+
+def _capacity(tile: Tile, light: bool) -> int:
+    """The elements that a program can hold without spilling, as compiling for sm_90 shows."""
+    if not light or tile.lanes > 64:
+        return RESIDENT_CAPACITY
+    if tile.ragged or not tile.planar:
+        return 2 * RESIDENT_CAPACITY
+    return (5 if tile.exact and tile.lanes <= 2 else 4) * RESIDENT_CAPACITY
 
 
 def _tile(geometry: Geometry, lanes: int, depth: int, *, ragged: bool) -> Tile:
@@ -232,7 +256,7 @@ def _resident_maps(geometry: Geometry) -> tuple[Tiling, int]:
     ragged = geometry.positions % VECTOR > 0
     members = geometry.width if geometry.groups else geometry.samples
     lanes, units = next_power_of_2(members), 1
-    room = TILE // (max(depth, 2) * VECTOR)
+    room = TILE // (max(depth, 8 if ragged else 2) * VECTOR)
     if geometry.groups and lanes < room:
         units = room // lanes if members == 1 else min(room // lanes, RESIDENT_UNITS)
         lanes *= units
@@ -241,7 +265,8 @@ def _resident_maps(geometry: Geometry) -> tuple[Tiling, int]:
         choices = [max(lanes >> shift, room, 1) for shift in range(4)]
         lanes = min(choices, key=lambda lanes: ceil_div(members, lanes) * lanes)
     tile = _tile(geometry, lanes, depth, ragged=ragged)
-    tile = replace(tile, units=units, blocks=ceil_div(members, lanes))
+    exact = geometry.positions == depth * VECTOR
+    tile = replace(tile, exact=exact, units=units, blocks=ceil_div(members, lanes))
     tiling = Tiling(tile, geometry.samples, geometry.channels, geometry.positions)
     return tiling, ceil_div(geometry.units, units)
 
