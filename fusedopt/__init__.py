@@ -1,12 +1,14 @@
 """Fused CUDA and Triton kernels for PyTorch training."""
 
 from fusedopt import nn, ops
+from fusedopt.fusion.api import fuse, unfuse
 from fusedopt.optim.classes import NAG, SGD, Adadelta, Adagrad, Adam, AdamW, Momentum, RMSprop
 from fusedopt.optim.custom import Optimizer
 from fusedopt.optim.rule import Moment
 from fusedopt.optim.weights import weight_noise
 from fusedopt.runtime.backend import use_backend
 
+__version__ = "0.1.0"
 __all__ = [
     "NAG",
     "SGD",
@@ -18,8 +20,10 @@ __all__ = [
     "Momentum",
     "Optimizer",
     "RMSprop",
+    "fuse",
     "nn",
     "ops",
+    "unfuse",
     "use_backend",
     "weight_noise",
 ]

@@ -1,0 +1,1 @@
+"""`fuse(model)`: finds chains of layers in a model's source, and runs each as one operator."""

@@ -1,0 +1,218 @@
+"""The chains that are fused, and the code that stands in for each.
+
+While a chain's flag is set, its steps hand their operand on untouched, and one of them makes the
+fused call. Otherwise the original statements run, in their original order.
+"""
+
+import ast
+from collections.abc import Sequence
+from dataclasses import replace
+
+from fusedopt.fusion import calls, flow, guards, links, narrowing
+from fusedopt.fusion.edits import Edit, Edits, all_of
+from fusedopt.fusion.links import Link
+from fusedopt.fusion.scope import Scope
+from fusedopt.fusion.source import constant
+from fusedopt.nn import functional, references
+
+Chain = list[Link]
+
+
+def _first(chain: Chain, kind: str) -> Link | None:
+    return next((link for link in chain if link.kind == kind), None)
+
+
+def _activation(chain: Chain) -> str:
+    link = _first(chain, "activation")
+    return repr(link and link.layer.label)
+
+
+class Chains:
+    """Finds the chains of one region, and adds their edits."""
+
+    def __init__(self, scope: Scope, region: flow.Region, edits: Edits) -> None:
+        self.scope, self.region, self.edits = scope, region, edits
+
+    def start(self, head: Link) -> None:
+        """Fuse the longest chain that begins with this link, if there is one worth fusing."""
+        if head.kind == "channel_norm":
+            self._channel_norm(head)
+        elif head.kind == "row_norm":
+            self._row_norm(head)
+        elif head.kind in ("dropout", "add") and self._add_row_norm(head):
+            pass
+        elif head.kind in ("activation", "dropout"):
+            self._elementwise(head)
+
+    def _grown(self, head: Link, *kinds: str) -> Chain:
+        """The head and as many of these kinds as follow it, in order."""
+        chain, trial, wanted = [head], [head], list(kinds)
+        while link := links.only_reader(self.scope, self.region, trial[-1]):
+            trial = [*trial, link]
+            if self.region.steps[link.at] in self.edits.steps:
+                break
+            if link.kind != "identity":
+                if link.kind not in wanted or self._safety(trial) is None:
+                    break
+                if link.layer.widens:  # its result under autocast is fp32, and a norm's may not be
+                    break
+                chain, wanted = trial, wanted[wanted.index(link.kind) + 1 :]
+        return chain
+
+    def _between(self, chain: Sequence[Link]) -> list[ast.stmt]:
+        """Other work that runs while the chain's operand waits."""
+        own = {link.at for link in chain}
+        steps = [self.region.steps[at] for at in range(min(own), max(own)) if at not in own]
+        return [step for step in steps if not flow.is_inert(step)]
+
+    def _safety(self, chain: Chain) -> list[str] | None:
+        """When nobody can tell that the chain runs late and out of place. None if they can."""
+        head, between = chain[0], self._between(chain)
+        if any(map(flow.may_exit, between)) or (between and self._shared(head, between)):
+            return None
+        conditions, private = [], bool(between)
+        for link in chain:  # up to the first link that is sure to make a new tensor
+            private |= link.in_place
+            if link.module and "inplace" in vars(link.module.value):
+                conditions.append(f"not {link.module.text}.inplace")
+            if link.kind not in ("identity", "dropout"):
+                break
+        # A residual waits too, from its add to the end, and others may hold it.
+        add = _first(chain, "add")
+        if add and self._between(chain[chain.index(add) :]):
+            return None
+        return links.privacy(self.scope, self.region, head) if private else conditions
+
+    def _shared(self, head: Link, between: list[ast.stmt]) -> bool:
+        """Whether that other work might call the head too, and so update its statistics first."""
+        if head.kind != "channel_norm":
+            return False
+        if head.module is None:
+            return True
+        norm, everything = (
+            head.module.value,
+            self.scope.module.named_modules(remove_duplicate=False),
+        )
+        mentioned = (self.scope.find(node) for step in between for node in flow.nodes_in(step))
+        return sum(module is norm for _, module in everything) > 1 or any(
+            found and found.value is norm for found in mentioned
+        )
+
+    def _narrow(self, last: Link) -> str:
+        """An expression for whether only matmuls will read the result."""
+        readers = narrowing.matmul_readers(self.scope, self.region, last.at, last.target)
+        return all_of(readers.conditions) if readers and readers.matmuls else "False"
+
+    def _emit(self, chain: Chain, code: dict[int, str], safety: list[str], cast: bool) -> None:
+        """`code` replaces the steps at these positions, with `{flag}` for a unique name."""
+        head, names = chain[0], [link.layer.label for link in chain if link.kind != "identity"]
+        flag = self.edits.new_flag(" + ".join(names + ["cast"] * cast))
+        ready = guards.ready if head.kind == "channel_norm" else guards.ready_in_eager
+        conditions = [f"{constant(ready)}({head.operand})"]
+        conditions += self.region.assumed(head.at, chain[-1].at)
+        conditions += [condition for link in chain for condition in link.conditions] + safety
+        for link in chain:
+            if link.layer is links.UNPACKING:
+                continue
+            text = code.get(link.at, f"{link.target} = {link.call or link.operand}")
+            if link.kind == "dropout":
+                text = f"{flag}p = {constant(references.active_p)}({link.other}); {text}"
+            before = f"{flag} = {all_of(conditions)}" if link is head else ""
+            edit = Edit(flag, text.replace("{flag}", flag), before)
+            self.edits.steps[self.region.steps[link.at]] = edit
+
+    def _channel_norm(self, head: Link) -> None:
+        chain = self._grown(head, "add", "activation", "dropout")
+        last, add = chain[-1], _first(chain, "add")
+        # Only a group norm's result is wider than its input under autocast.
+        narrow = self._narrow(last) if head.layer.label == "group_norm" else "False"
+        if len(chain) == 1 and narrow == "False" and head.module:
+            return
+        steps: dict[int, list[str]] = {link.at: [] for link in chain}
+        if head.module:
+            norm = f"{constant(functional.apply_channel_norm)}, {head.module.text}"
+        else:
+            call = self.region.steps[head.at].value
+            given = ", ".join(map(ast.unparse, [*call.args, *call.keywords]))
+            function = constant(getattr(functional, head.layer.label))
+            steps[head.at].append(f"{{flag}}n = {constant(calls.arguments)}({function}, {given})")
+            norm = f"{constant(calls.apply_function)}, {{flag}}n"
+        if add:
+            steps[add.at].append(f"{{flag}}r = {add.other}")
+        p = "{flag}p" if _first(chain, "dropout") else "0.0"
+        given = f"{norm}, {last.operand}, {_activation(chain)}, {p}, {narrow}"
+        fused = f"{constant(calls.channel_norm)}({given}{', *{flag}r' if add else ''})"
+        for link in chain:
+            steps[link.at].append(f"{link.target} = {fused if link is last else link.operand}")
+        steps[last.at] += ["{flag}r = None"] if add else []
+        code = {at: "; ".join(lines) for at, lines in steps.items()}
+        self._emit(chain, code, self._safety(chain) or [], narrow != "False")
+
+    def _row_norm(self, head: Link) -> None:
+        assert head.module is not None
+        chain = self._grown(head, "activation")
+        last, narrow = chain[-1], self._narrow(chain[-1])
+        if len(chain) > 1 or narrow != "False":
+            given = f"{head.module.text}, {last.operand}, {_activation(chain)}, {narrow}"
+            fused = f"{constant(calls.row_norm)}({constant(head.layer.style)}, {given})"
+            code = {last.at: f"{last.target} = {fused}"}
+            self._emit(chain, code, self._safety(chain) or [], narrow != "False")
+
+    def _norm_after(self, add: Link) -> Link | None:
+        """The row norm that reads the sum before anything else is done."""
+        names, skipped = {add.target}, []
+        for at in range(add.at + 1, len(self.region.steps)):
+            step = self.region.steps[at]
+            if (argument := flow.optional(self.scope.source, step)) and not step.orelse:
+                skipped.append(f"{argument} is None")  # such as cross-attention
+            elif not flow.is_inert(step):
+                link = links.link_at(self.scope, self.region, at)
+                if link is None or link.kind != "row_norm" or link.operand not in names:
+                    return None
+                return replace(link, conditions=skipped + link.conditions)
+            elif target := flow.target_of(step):
+                aliases = flow.name_of(step.value) in names
+                names = names | {target} if aliases else names - {target}
+        return None
+
+    def _add_row_norm(self, head: Link) -> bool:
+        """The sum may have other readers, so the add makes both results and the norm collects."""
+        front = self._grown(head, "add") if head.kind == "dropout" else [head]
+        add, safety = front[-1], self._safety(front)
+        norm = self._norm_after(add) if add.kind == "add" else None
+        if norm is None or norm.module is None or safety is None:
+            return False
+        back = self._grown(norm, "activation")
+        back = [norm] if self._between(back) else back
+        narrow, p = self._narrow(back[-1]), "0.0" if head is add else "{flag}p"
+        given = (
+            f"{norm.module.text}, {add.operand}, {_activation(back)}, {p}, {narrow}, {add.other}"
+        )
+        fused = f"{constant(calls.add_row_norm)}({constant(norm.layer.style)}, {given})"
+        code = {
+            add.at: f"{{flag}}y, {add.target} = {fused}",
+            norm.at: f"{norm.target} = {{flag}}y; {{flag}}y = None",
+        }
+        self._emit(front + back, code, safety, narrow != "False")
+        return True
+
+    def _elementwise(self, head: Link) -> None:
+        activates = head.kind == "activation"
+        chain = self._grown(head, "multiply") if activates else [head]
+        if len(chain) == 1:
+            chain = self._grown(head, *["dropout"] * activates, "add")
+        last, safety = chain[-1], self._safety(chain)
+        narrow = self._narrow(last) if head.layer.widens else "True"
+        if safety is None or (len(chain) == 1 and (not head.layer.widens or narrow == "False")):
+            return
+        x = last.operand
+        if head.layer.widens:
+            x = f"({x} if {narrow} else {constant(calls.widened)}({x}))"
+        if last.kind == "multiply":
+            fused = f"{constant(calls.gated)}({x}, {_activation(chain)}, {last.other})"
+        else:
+            p = "{flag}p" if _first(chain, "dropout") else "0.0"
+            other = last.other if last.kind == "add" else ""
+            fused = f"{constant(calls.elementwise)}({x}, {_activation(chain)}, {p}, {other})"
+        cast = head.layer.widens and narrow != "False"
+        self._emit(chain, {last.at: f"{last.target} = {fused}"}, safety, cast)

@@ -1,0 +1,66 @@
+"""The checks that rewritten code makes on every call. Dynamo traces them too."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_compiling
+from torch.nn.modules import module as torch_module
+
+from fusedopt.runtime.backend import forced_backend
+
+MATMULS = nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d
+
+
+def unobserved() -> bool:
+    """Whether no hook is registered for all modules."""
+    return not (
+        torch_module._global_forward_hooks
+        or torch_module._global_forward_pre_hooks
+        or torch_module._global_backward_hooks
+        or torch_module._global_backward_pre_hooks
+    )
+
+
+def ready(x: Any) -> bool:
+    """Whether a chain that starts from `x` should run fused. On a CPU, torch's layers are best."""
+    return (
+        type(x) is Tensor
+        and (x.is_cuda or forced_backend() is not None)
+        and not x.is_nested
+        and unobserved()
+    )
+
+
+def ready_in_eager(x: Any) -> bool:
+    """For chains that Inductor fuses itself, also across blocks and with cheaper launches."""
+    return ready(x) and (not is_compiling() or forced_backend() is not None)
+
+
+def plain(module: Any, cls: type[Any]) -> bool:
+    """Whether calling the module would run the `forward` of this class and nothing else."""
+    return type(module) is cls and not (
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or "forward" in module.__dict__
+    )
+
+
+def casts_input(module: Any, cls: type) -> bool:
+    """Whether autocast is what first touches this matmul's input."""
+    return plain(module, cls) and type(module._parameters.get("weight")) is torch.nn.Parameter
+
+
+def is_matmul(cls: type) -> bool:
+    return cls in MATMULS or (cls.__module__, cls.__name__) == (
+        "transformers.pytorch_utils",
+        "Conv1D",
+    )
+
+
+def makes_new_tensor(module: Any) -> bool:
+    """Whether nobody else holds what the module returns. It stays so under a LoRA adapter."""
+    cls = type(module)
+    return (is_matmul(cls) or cls.__module__ == "peft.tuners.lora.layer") and plain(module, cls)

@@ -1,0 +1,120 @@
+"""Decides which methods of a module to rewrite, and how."""
+
+import ast
+from dataclasses import dataclass, field
+from types import FunctionType
+from typing import Any
+
+from torch import nn
+
+from fusedopt.fusion import attention, calls, flow, guards, heads, layers, links, losses, tails
+from fusedopt.fusion.chains import Chains
+from fusedopt.fusion.edits import Edits, all_of
+from fusedopt.fusion.layers import Layer
+from fusedopt.fusion.scope import Scope, original_class
+from fusedopt.fusion.source import Unreadable, constant
+from fusedopt.nn import functional, references
+
+
+@dataclass
+class Plan:
+    methods: dict[str, FunctionType] = field(default_factory=dict)
+    labels: list[str] = field(default_factory=list)
+
+
+def plan_module(module: nn.Module, linear_loss: bool) -> Plan:
+    """Raises `Unreadable` if `forward` cannot be read. Children must have been fused first."""
+    plan, layer = Plan(), layers.recognize(module)
+    if layer is None and not module._modules:
+        return plan
+    scopes, seen = [Scope(module)], {"forward"}
+    for scope in scopes:  # which grows by the helper methods that are met
+        edits = Edits(scope.source)
+        if layer:
+            _plan_layer(scope, layer, edits)
+        else:
+            plan_method(scope, edits, linear_loss)
+            scopes += _helpers(scope, seen)
+        if edits.labels:
+            plan.methods[scope.name] = edits.function()
+            plan.labels += edits.labels
+    return plan
+
+
+def _helpers(scope: Scope, seen: set[str]) -> list[Scope]:
+    found = []
+    for node in flow.nodes_in(scope.source.tree):
+        if isinstance(node, ast.Attribute) and node.attr not in seen and scope.is_helper(node):
+            seen.add(node.attr)
+            try:
+                found.append(Scope(scope.module, node.attr))
+            except Unreadable:
+                continue  # it runs as it is
+    return found
+
+
+def plan_method(scope: Scope, edits: Edits, linear_loss: bool = False) -> None:
+    if scope.conditions:
+        original = constant(getattr(original_class(scope.module), scope.name))
+        given = ", ".join(scope.source.parameters)
+        edits.prologue.append(f"if not ({all_of(scope.conditions)}): return {original}({given})")
+    attention.share_casts(scope, edits)
+    for region in scope.body.with_inner_regions():
+        chains = Chains(scope, region, edits)
+        for at, step in enumerate(region.steps):
+            if step in edits.steps:
+                continue
+            if head := links.link_at(scope, region, at) or _dropout_inside(scope, region, at):
+                chains.start(head)
+            elif loss := heads.find_loss(scope, region, at):
+                skipped = heads.fuse_projection(scope, loss, edits, plan_method, linear_loss)
+                heads.fuse_loss(loss, edits, skipped)
+            else:
+                attention.fuse_rotary(scope, region, at, edits)
+
+
+def _drops(module: Any) -> bool:
+    layer = layers.recognize(module)
+    return layer is not None and layer.kind == "dropout" and module.p != 0 and not module.inplace
+
+
+def _dropout_inside(scope: Scope, region: flow.Region, at: int) -> links.Link | None:
+    """A call as a link for the dropout that it ends in."""
+    step = region.steps[at]
+    target = flow.target_of(step)
+    if not (target and isinstance(step, ast.Assign) and isinstance(step.value, ast.Call)):
+        return None
+    given = [*step.value.args, *(keyword.value for keyword in step.value.keywords)]
+    first = flow.name_of(given[0]) if given else None
+    tail = tails.tail_of(scope, step.value, _drops, plan_method) if first else None
+    if tail is None or first is None or tail.call == first:
+        return None
+    link = links.Link(at, links.UNPACKING, target, first, call=tail.call, element=tail.element)
+    return links.of_module(tail.layer, link)
+
+
+def _plan_layer(scope: Scope, layer: Layer, edits: Edits) -> None:
+    """A layer that is called alone. Its own code stays behind the fused call."""
+    if original_class(scope.module).__module__.startswith("fusedopt."):
+        return
+    x, *others = scope.source.parameters[1:]
+    ready = f"{constant(guards.ready_in_eager)}({x})"
+    if layer.kind == "channel_norm":
+        ready = f"{constant(guards.ready)}({x})"
+        fused = f"{constant(functional.apply_channel_norm)}(self, {x})"
+    elif layer.style:
+        if layer.style.spelled:  # or `row_norm` would come back here
+            ready += f" and {constant(calls.serves_spelled)}({constant(layer.style)}, self, {x})"
+        fused = f"{constant(calls.row_norm)}({constant(layer.style)}, self, {x}, None, False)"
+    elif layer.kind == "dropout":
+        fused = f"{constant(functional.dropout)}({x}, self.p, self.training, self.inplace)"
+    elif layer.kind == "loss":
+        fused = f"{constant(losses.of_module)}(self, {x}, {others[0]})"
+    elif layer.spelled:
+        operand = f"{constant(calls.widened)}({x})" if layer.widens else x
+        ready = f"{constant(calls.is_float_tensor)}({x})"  # one op is quicker on a CPU too
+        fused = f"{constant(references.activate)}({operand}, {layer.label!r})"
+    else:
+        return
+    edits.prologue.append(f"if {all_of([ready, *layer.conditions])}: return {fused}")
+    edits.labels.append(layer.label)

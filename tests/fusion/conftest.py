@@ -1,0 +1,30 @@
+"""The layers' fixtures, and a record of which fused operators ran."""
+
+from collections import Counter
+from unittest import mock
+
+import pytest
+
+import fusedopt
+from fusedopt.nn.operator import Operator
+from tests.nn.conftest import backend, kernels, launcher  # noqa: F401
+
+
+@pytest.fixture
+def launched():
+    """Counts, by name, the calls of fused operators."""
+    counts, call = Counter(), Operator.__call__
+
+    def counting(self, *arguments):
+        counts[self.name] += 1
+        return call(self, *arguments)
+
+    with mock.patch.object(Operator, "__call__", counting):
+        yield counts
+
+
+@pytest.fixture
+def references():
+    """Rewritten code with PyTorch's operators behind it: the quick way to test the rewriting."""
+    with fusedopt.use_backend("torch"):
+        yield

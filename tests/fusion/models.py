@@ -1,0 +1,208 @@
+"""A tiny model of each family that `fuse` covers, with a batch and the chains it must find."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import pytest
+import torch
+from torch import nn
+
+VOCABULARY = 37
+
+
+@dataclass
+class Family:
+    build: Callable  # (dropout) -> model
+    inputs: Callable  # () -> keyword or positional arguments
+    chains: set  # labels that the report must have
+    operators: set  # fused operators that a training step must launch
+
+
+def library(name):
+    return pytest.importorskip(name)
+
+
+def tokens():
+    ids = torch.randint(VOCABULARY, (2, 6))
+    return {"input_ids": ids, "labels": ids.masked_fill(ids % 5 == 0, -100)}
+
+
+def images(size=16, channels=3):
+    return (torch.randn(4, channels, size, size).to(memory_format=torch.channels_last),)
+
+
+def sequential(p):
+    return nn.Sequential(
+        *(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(inplace=True), nn.Dropout(p)),
+        *(nn.Conv2d(8, 8, 3), nn.GroupNorm(2, 8), nn.SiLU(), nn.Conv2d(8, 4, 1)),
+        *(nn.InstanceNorm2d(4, affine=True), nn.LeakyReLU(), nn.Flatten()),
+        *(nn.Linear(64, 16), nn.LayerNorm(16), nn.GELU(), nn.Linear(16, 16)),
+        *(nn.ReLU(inplace=True), nn.Dropout(p), nn.Linear(16, 16), nn.RMSNorm(16)),
+    )
+
+
+def torch_layer(cls, **options):
+    return lambda p: cls(16, 2, 32, dropout=p, batch_first=True, **options)
+
+
+def torchvision_resnet(p):
+    resnet = library("torchvision").models.resnet
+    model = resnet.ResNet(resnet.Bottleneck, [1, 1, 1, 1], num_classes=5, width_per_group=8)
+    model.layer1.append(resnet.BasicBlock(256, 256))
+    model.layer2, model.layer3, model.layer4 = nn.Identity(), nn.Identity(), nn.Identity()
+    model.fc = nn.Linear(256, 5)
+    return model
+
+
+def torchvision_vit(p):
+    vit = library("torchvision").models.VisionTransformer
+    return vit(16, 8, 2, 2, 16, 32, dropout=p, num_classes=5)
+
+
+def timm_resnet(p):
+    resnet = library("timm").models.resnet
+    model = resnet.ResNet(resnet.BasicBlock, (1, 1, 1, 1), num_classes=5, channels=(8, 8, 8, 8))
+    model.layer3 = model.layer4 = nn.Identity()
+    return model
+
+
+def timm_vit(p):
+    vit = library("timm").models.VisionTransformer
+    return vit(16, 8, num_classes=5, embed_dim=16, depth=2, num_heads=2, proj_drop_rate=p)
+
+
+def timm_norm_act(p):
+    return nn.Sequential(nn.Conv2d(3, 8, 3), library("timm").layers.BatchNormAct2d(8))
+
+
+def gpt2(p):
+    transformers = library("transformers")
+    config = transformers.GPT2Config(
+        vocab_size=VOCABULARY, n_positions=32, n_embd=16, n_layer=2, n_head=2, use_cache=False,
+        resid_pdrop=p, embd_pdrop=p, attn_pdrop=0.0, bos_token_id=0, eos_token_id=None,
+    )  # fmt: skip
+    model = transformers.GPT2LMHeadModel(config)
+    model.loss_type = "ForCausalLM"  # or transformers logs a warning, which Dynamo cannot trace
+    return model
+
+
+SIZES = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 16,
+    "intermediate_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "max_position_embeddings": 32,
+}
+
+
+def bert(p):
+    transformers = library("transformers")
+    config = transformers.BertConfig(**SIZES, hidden_dropout_prob=p, attention_probs_dropout_prob=0)
+    return transformers.BertForMaskedLM(config)
+
+
+def decoder(name, **options):
+    def build(p):
+        transformers = library("transformers")
+        config = getattr(transformers, f"{name}Config")(
+            **SIZES, num_key_value_heads=1, use_cache=False, pad_token_id=0, eos_token_id=None,
+            **options,
+        )  # fmt: skip
+        return getattr(transformers, f"{name}ForCausalLM")(config)
+
+    return build
+
+
+def diffusers_block(p):
+    block = library("diffusers.models.resnet").ResnetBlock2D
+    return block(in_channels=8, out_channels=16, temb_channels=8, groups=4, dropout=p)
+
+
+def sequences(count):
+    return lambda: tuple(torch.randn(2, 5, 16) for _ in range(count))
+
+
+ADD_NORM, CHANNEL, LOSS = "dropout_add_row_norm", "channel_norm", "cross_entropy"
+LLAMA_CHAINS = {"add + rms_norm + cast", "rms_norm + cast", "rotary embedding", "cross_entropy"}
+FAMILIES = {
+    "sequential": Family(
+        sequential,
+        lambda: images(8),
+        {
+            "batch_norm + relu + dropout",
+            "group_norm + silu + cast",
+            "instance_norm + leaky_relu",
+            "layer_norm + gelu + cast",
+            "relu + dropout",
+        },
+        {CHANNEL, "row_norm"},
+    ),
+    "encoder_layer": Family(
+        torch_layer(nn.TransformerEncoderLayer),
+        sequences(1),
+        {"dropout + add + layer_norm", "relu + dropout"},
+        {ADD_NORM},
+    ),
+    "encoder_layer_norm_first": Family(
+        torch_layer(nn.TransformerEncoderLayer, norm_first=True, activation="gelu"),
+        sequences(1),
+        {"dropout + add + layer_norm + cast", "gelu + dropout", "dropout + add"},
+        {ADD_NORM},
+    ),
+    "decoder_layer": Family(
+        torch_layer(nn.TransformerDecoderLayer),
+        sequences(2),
+        {"dropout + add + layer_norm"},
+        {ADD_NORM},
+    ),
+    "torchvision_resnet": Family(
+        torchvision_resnet, images, {"batch_norm + relu", "batch_norm + add + relu"}, {CHANNEL}
+    ),
+    "torchvision_vit": Family(
+        torchvision_vit, images, {"dropout + add + layer_norm + cast", "dropout + add"}, {ADD_NORM}
+    ),
+    "timm_resnet": Family(
+        timm_resnet, images, {"batch_norm + relu", "batch_norm + add + relu"}, {CHANNEL}
+    ),
+    "timm_vit": Family(
+        timm_vit, images, {"layer_norm + cast", "dropout + add + layer_norm + cast"}, {ADD_NORM}
+    ),
+    "timm_norm_act": Family(timm_norm_act, lambda: images(8), {"batch_norm + relu"}, {CHANNEL}),
+    "gpt2": Family(
+        gpt2,
+        tokens,
+        {
+            "layer_norm + cast",
+            "dropout + add + layer_norm + cast",
+            "gelu_tanh + cast",
+            "dropout + add",
+            "cross_entropy",
+        },
+        {ADD_NORM, "row_norm", LOSS},
+    ),
+    "bert": Family(
+        bert,
+        tokens,
+        {"dropout + add + layer_norm", "shared cast", "cross_entropy"},
+        {ADD_NORM, LOSS},
+    ),
+    "llama": Family(
+        decoder("Llama"),
+        tokens,
+        LLAMA_CHAINS | {"silu + multiply"},
+        {ADD_NORM, "row_norm", "activation", "rotary", LOSS},
+    ),
+    "gemma": Family(
+        decoder("Gemma", head_dim=8),
+        tokens,
+        LLAMA_CHAINS | {"gelu_tanh + multiply"},
+        {ADD_NORM, "row_norm", "activation", "rotary", LOSS},
+    ),
+    "diffusers": Family(
+        diffusers_block,
+        lambda: (*images(4, 8), torch.randn(4, 8)),
+        {"group_norm + silu + cast", "group_norm + silu + dropout + cast"},
+        {CHANNEL},
+    ),
+}

@@ -1,0 +1,167 @@
+"""Every family of models is really fused, and computes what it did before."""
+
+import copy
+import pickle
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+import fusedopt
+from tests.fusion import compare
+from tests.fusion.models import FAMILIES
+
+DROPPING = [name for name in FAMILIES if "resnet" not in name and name not in ("llama", "gemma")]
+DROPPING.remove("timm_norm_act")
+# torch's own kernels for what the chains replace
+REPLACED = {"native_layer_norm", "native_batch_norm", "cudnn_batch_norm", "native_group_norm"}
+REPLACED |= {"_log_softmax", "tanh", "rsqrt"}
+
+
+@pytest.fixture(params=FAMILIES)
+def family(request):
+    return FAMILIES[request.param]
+
+
+def built(family, device="cpu", p=0.0):
+    return compare.shaken(family.build(p)).to(device), compare.moved(family.inputs(), device)
+
+
+def test_the_report_names_the_chains(family):
+    model = family.build(0.1)
+    report = fusedopt.fuse(model)
+    assert family.chains <= {chain for found in report.fused.values() for chain in found}
+    assert set(report.left.values()) <= {"nothing to fuse"}
+    assert report.fused.keys() | report.left.keys() == dict(model.named_modules()).keys()
+    assert all(chain in str(report) for chain in family.chains)
+
+
+@pytest.mark.parametrize("autocast", [None, torch.bfloat16], ids=["fp32", "autocast"])
+def test_kernels_give_the_outputs_gradients_and_buffers(
+    family, autocast, device, kernels, launched
+):
+    compare.assert_as_accurate(*built(family, device), autocast)
+    assert family.operators <= launched.keys()
+
+
+def test_torchs_own_norms_and_loss_no_longer_run(family, device, kernels):
+    model, inputs = built(family, device, p=0.1)
+    fusedopt.fuse(model)
+    with profile(activities=[ProfilerActivity.CPU]) as trace:
+        compare.call(model, inputs)
+    ran = {event.key.removeprefix("aten::") for event in trace.key_averages()}
+    assert ran and not ran & REPLACED
+
+
+@pytest.mark.parametrize("name", DROPPING)
+def test_dropout_falls_where_it_did(name, references, launched):
+    model, inputs = built(FAMILIES[name], p=0.25)
+    compare.assert_same_step(model, compare.fused_copy(model), inputs)
+    assert launched
+
+
+def test_eval_mode_is_followed_after_fusing_in_training_mode(family, references):
+    model, inputs = built(family, p=0.25)
+    twin = compare.fused_copy(model)
+    compare.assert_same_step(model.eval(), twin.eval(), inputs)
+    with torch.inference_mode():
+        got, wanted = compare.call(twin, inputs), compare.call(model, inputs)
+    torch.testing.assert_close(got, wanted, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma", "gpt2", "timm_resnet"])
+def test_a_bfloat16_model_keeps_its_types(name, device, kernels):
+    model, inputs = built(FAMILIES[name], device)
+    compare.assert_as_accurate(model.bfloat16(), compare.moved(inputs, dtype=torch.bfloat16))
+
+
+def test_on_a_cpu_torchs_layers_run(family, launched):
+    model, inputs = built(family, p=0.25)
+    compare.assert_same_step(model, compare.fused_copy(model), inputs)
+    assert not launched
+
+
+def test_only_classes_change_and_unfuse_puts_them_back(family):
+    model = family.build(0.1)
+
+    def facts():
+        return [(type(m).__name__, id(m), dict(vars(m))) for m in model.modules()], repr(model)
+
+    classes, before, keys = [type(m) for m in model.modules()], facts(), list(model.state_dict())
+    first = fusedopt.fuse(model)
+    fused = [type(m) for m in model.modules()]
+    assert fused != classes and all(map(issubclass, fused, classes))
+    assert facts() == before and list(model.state_dict()) == keys
+    assert fusedopt.fuse(model) == first and [type(m) for m in model.modules()] == fused
+    fusedopt.unfuse(model)
+    assert [type(m) for m in model.modules()] == classes and facts() == before
+
+
+def test_a_deep_copy_is_fused_and_independent(family, references):
+    model, inputs = built(family)
+    original = compare.fused_copy(model)
+    twin = copy.deepcopy(original)
+    assert [type(m) for m in twin.modules()] == [type(m) for m in original.modules()]
+    compare.shaken(original)
+    compare.assert_same_step(model, twin, inputs)
+
+
+LOAD = """
+import pickle, sys, torch
+for model, inputs, wanted, fused in pickle.load(open(sys.argv[1], "rb")):
+    import fusedopt
+    from tests.fusion import compare
+    assert [hasattr(m, "_fusedopt_base") for m in model.modules()] == fused and any(fused)
+    with fusedopt.use_backend("torch"):
+        torch.testing.assert_close(compare.step(model, inputs), wanted, rtol=1e-4, atol=1e-4)
+"""
+
+
+def test_pickles_load_fused_in_a_fresh_process(tmp_path, pytestconfig):
+    cases = []
+    for name in ("sequential", "encoder_layer", "torchvision_resnet", "gpt2", "llama"):
+        model, inputs = built(FAMILIES[name])
+        twin = compare.fused_copy(model)
+        fused = [
+            type(a) is not type(b) for a, b in zip(model.modules(), twin.modules(), strict=True)
+        ]
+        cases.append((twin, inputs, compare.step(model, inputs), fused))
+    (tmp_path / "models").write_bytes(pickle.dumps(cases))
+    command = [sys.executable, "-c", LOAD, tmp_path / "models"]
+    subprocess.run(command, check=True, cwd=pytestconfig.rootpath)
+
+
+def graph_targets(model, inputs):
+    """Compiles with no graph break, runs a step, and gives the operators in the graph."""
+    targets = set()
+
+    def backend(graph, examples):
+        targets.update(str(node.target) for node in graph.graph.nodes)
+        return graph
+
+    torch.compiler.reset()
+    model.compile(backend=backend, fullgraph=True)
+    return compare.step(model, inputs), {
+        t.split(".")[1] for t in targets if t.startswith("fusedopt.")
+    }
+
+
+COMPILED = ["sequential", "encoder_layer", "timm_resnet", "gpt2", "bert", "llama", "diffusers"]
+
+
+@pytest.mark.parametrize("name", COMPILED)
+def test_compiles_whole_with_the_kernels_in_the_graph(name, device, kernels):
+    model, inputs = built(FAMILIES[name], device)
+    got, operators = graph_targets(compare.fused_copy(model), inputs)
+    torch.testing.assert_close(got, compare.step(model, inputs), rtol=2e-3, atol=2e-3)
+    assert FAMILIES[name].operators <= operators
+
+
+@pytest.mark.parametrize("name", ["encoder_layer", "llama"])
+def test_by_default_row_chains_are_left_to_the_compiler(name, device):
+    model, inputs = built(FAMILIES[name], device)
+    got, operators = graph_targets(compare.fused_copy(model), inputs)
+    torch.testing.assert_close(got, compare.step(model, inputs), rtol=1e-4, atol=1e-4)
+    assert not operators
