@@ -174,7 +174,8 @@ def test_a_negative_view_as_a_gradient_keeps_its_sign(launcher, device):
 def test_an_exported_or_traced_model_holds_only_torchs_operators(launcher, device):
     model, x = fusedopt.nn.LayerNorm(16, device=device), torch.randn(3, 16, device=device)
     assert "fusedopt" not in torch.export.export(model, (x,)).graph_module.code
-    torch.testing.assert_close(torch.jit.trace(model, x)(x.exp()), model(x.exp()))
+    if hasattr(torch.jit, "trace"):  # gone from torch 2.16
+        torch.testing.assert_close(torch.jit.trace(model, x)(x.exp()), model(x.exp()))
 
 
 def test_inductor_runs_the_kernels(kernels, recorded, device):
