@@ -5,6 +5,9 @@ from setuptools import find_packages, setup
 setup(
     packages=[*find_packages(include=["fusedopt*"]), "fusedopt.csrc"],
     package_dir={"fusedopt.csrc": "csrc"},
-    package_data={"fusedopt": ["py.typed"], "fusedopt.csrc": ["*.cu", "*.cuh", "*.cpp", "*.h"]},
+    package_data={
+        "fusedopt": ["py.typed"],
+        "fusedopt.csrc": ["*.cu", "*.cuh", "*.cpp", "*.h", "*.hpp"],
+    },
     exclude_package_data={"fusedopt.csrc": ["cpu_shim.cuh"]},
 )

@@ -1,23 +1,13 @@
 // Lets a C++ compiler run the CUDA kernels on a CPU, for the tests. Each thread of a block is a
-// fiber, and a barrier or a shuffle yields to the others.
-#include <math.h>
-#include <string.h>
+// fiber, and a barrier or a shuffle yields to the others. It comes after cpu_builtins.hpp.
 #include <ucontext.h>
 
-#define __device__
 #define __global__
-#define __forceinline__ inline
 #define __launch_bounds__(threads)
 #define __shared__ static
 
 static struct { unsigned x; } threadIdx, blockIdx;
 
-template <class To, class From> static To cast_bits(From x) { To y; memcpy(&y, &x, sizeof y); return y; }
-static int __float_as_int(float x) { return cast_bits<int>(x); }
-static float __int_as_float(int x) { return cast_bits<float>(x); }
-static double __longlong_as_double(long long x) { return cast_bits<double>(x); }
-static float half_to_float(unsigned short x) { return cast_bits<_Float16>(x); }
-static unsigned short float_to_half(float x) { return cast_bits<unsigned short>((_Float16)x); }
 static float flushed(float x) { return fabsf(x) < 0x1p-126f ? x * 0 : x; }
 static float approximate_sqrt(float x) { return sqrtf(flushed(x)); }
 static float approximate_div(float a, float b) { return flushed(flushed(a) * flushed(1 / flushed(b))); }

@@ -5,14 +5,15 @@ DEVICE REAL warp_sum(REAL x) {
   return x;
 }
 
-// Unscaling comes first: under a large loss scale the squares would overflow.
-template <bool WHOLE> DEVICE REAL thread_sum(const GRADIENT* grad, Word base, Word size, REAL unscale) {
+// Both forms add in the same order, so alignment changes no bit. Unscaling comes first: under a
+// large loss scale the squares would overflow.
+template <int LANES, bool WHOLE> DEVICE REAL thread_sum(const GRADIENT* grad, Word base, Word size, REAL unscale) {
   REAL sum = 0;
 #pragma unroll 8
   for (int offset = 0; offset < CHUNK; offset += THREADS * LANES) {
-    const Slice<WHOLE> slice{nullptr, base + offset + threadIdx.x * LANES, size};
+    const Slice<LANES, WHOLE> slice{nullptr, base + offset + threadIdx.x * LANES, size};
     if (!slice.has(0)) break;
-    const Pack<GRADIENT> pack = slice.load_element(grad);
+    const auto pack = slice.load_element(grad);
     EACH_LANE {
       const REAL x = widen(pack.at[lane]) * unscale;
       sum += x * x;
@@ -30,9 +31,9 @@ square_sums(const Word* rows, const int* owners, const Word* grads, const double
   const REAL unscale = 1 / (REAL)*grad_scale;
   REAL sum = 0;
   if (address && (address & 15) == 0 && base + CHUNK <= size)
-    sum = thread_sum<true>((const GRADIENT*)address, base, size, unscale);
+    sum = thread_sum<WIDTH, true>((const GRADIENT*)address, base, size, unscale);
   else if (address)
-    sum = thread_sum<false>((const GRADIENT*)address, base, size, unscale);
+    sum = thread_sum<WIDTH, false>((const GRADIENT*)address, base, size, unscale);
   sum = warp_sum(sum);
   if (threadIdx.x % 32 == 0) warps[threadIdx.x / 32] = sum;
   __syncthreads();

@@ -4,19 +4,20 @@ import contextlib
 import ctypes
 import functools
 import re
-import subprocess
-import tempfile
 import threading
-from pathlib import Path
 
 import numpy as np
 import pytest
 
-from fusedopt.runtime import backend, cache, driver
+from fusedopt.runtime import backend, driver, native
 from fusedopt.runtime.native import CSRC
 
 CONTEXT = 0xC0FFEE
-FLAGS = ["-O0", "-ffp-contract=off", "-fsanitize=alignment,shift", "-fsanitize-undefined-trap-on-error"]
+FLAGS = [
+    "-O0",
+    "-fsanitize=alignment,shift",
+    "-fsanitize-undefined-trap-on-error",
+]
 _Pointer = ctypes.c_void_p
 _Kernel = ctypes.CFUNCTYPE(None, ctypes.c_uint, ctypes.c_uint, _Pointer)
 
@@ -27,14 +28,7 @@ def _library(source):
     text = (CSRC / "cpu_shim.cuh").read_text() + source
     text += "".join(f"\nSHIM_KERNEL({name})" for name in kernels)
 
-    def build():
-        with tempfile.TemporaryDirectory() as folder:
-            path = Path(folder, "kernels.so")
-            command = ["c++", "-xc++", "-", "-std=c++17", "-shared", "-fPIC", *FLAGS, "-o", path]
-            subprocess.run(command, input=text, text=True, check=True)
-            return path.read_bytes()
-
-    return ctypes.CDLL(cache.cached_file("shim.so", (text, FLAGS), build))
+    return native.cpu_library(text, FLAGS)
 
 
 def _load_function(source, name, device):

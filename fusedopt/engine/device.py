@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fusedopt.engine import cuda_backend, torch_backend, triton_backend
+from fusedopt.engine import cpp_backend, cuda_backend, torch_backend, triton_backend
 from fusedopt.engine.program import GRAD, Program
 from fusedopt.engine.rows import Row, scalar_dtype
-from fusedopt.engine.tables import NORM_CHUNK, THREADS, Memory, Table, Words
+from fusedopt.engine.tables import NORM_CHUNK, THREADS, Memory, ProgramTable, Table, Words
 
-KERNELS: dict[str, Any] = {"cuda": cuda_backend, "triton": triton_backend}
+KERNELS: dict[str, Any] = {"cuda": cuda_backend, "triton": triton_backend, "cpp": cpp_backend}
 
 
 class Work(NamedTuple):
@@ -45,7 +45,7 @@ class Device:
         if backend == "torch":
             kind = torch_backend.HostUpdate if cells_on_host else torch_backend.DeviceUpdate
             return [Work(kind(program, rows, self.device), True)]
-        table = Table(program, rows, self.memory, self.kernels.chunk(program))
+        table = ProgramTable(program, rows, self.memory, self.kernels.chunk(program))
         kernel, words = self.kernels.program_kernel, self.memory.device_words
         arguments = table.rows, words, table.grads, table.scalars, len(rows)
         launches = [kernel(program, "prepare", -(-len(rows) // THREADS), *arguments)]
@@ -59,7 +59,7 @@ class Device:
     ) -> list[Work]:
         """Sums all squared, unscaled gradients. A batch is rows, their back end and a divisor."""
         tables = [
-            None if backend == "torch" else Table(_NO_PROGRAM, rows, self.memory, NORM_CHUNK)
+            None if backend == "torch" else Table(rows, self.memory, NORM_CHUNK)
             for rows, backend, _ in batches
         ]
         counts = [table.chunks if table else 1 for table in tables]
@@ -77,6 +77,3 @@ class Device:
                 launch = self.kernels.square_sums_kernel(dtype, table.chunks, *arguments)
                 work.append(Work(launch, False))
         return [*work, Work(lambda _: torch.sum(sums, 0, out=out), False)]
-
-
-_NO_PROGRAM = Program(torch.float32, {})

@@ -291,7 +291,7 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
 
 def _named(name: str) -> Callable[..., Value]:
     """The function behind `torch.sqrt(x)` or `x.sqrt()`."""
-    known: dict[str, Callable[..., Value]] = {**FUNCTIONS, "abs": abs, "pow": power}
+    known: dict[str, Callable[..., Value]] = {**FUNCTIONS, "abs": Value.__abs__, "pow": power}
     if name not in known:
         raise TraceError(f"`{name}`")
     return known[name]

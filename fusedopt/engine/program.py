@@ -137,9 +137,14 @@ class Program:
         """Whether any of these operations occurs."""
         return any(value.op in ops for value in self.names)
 
-    @property
+    @functools.cached_property
     def has_blocks(self) -> bool:
         return any(value.extent is Extent.BLOCK for value in self.body)
+
+    @functools.cached_property
+    def needs_order(self) -> bool:
+        """Whether an element's result depends on its place in the tensor."""
+        return self.has_blocks or self.uses("index")
 
     @property
     def bytes_per_element(self) -> float:

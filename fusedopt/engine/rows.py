@@ -1,6 +1,5 @@
 """What the engine is told about the tensors that it runs a program on."""
 
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -39,14 +38,17 @@ class Live:
         state: Mapping[Tensor, Mapping[str, Any]],
         unwrap: Callable[[Tensor], Tensor] | None = None,
     ) -> None:
-        self.groups, self.state, self.unwrap = groups, state, unwrap
+        self.groups, self.unwrap = groups, unwrap
         self.params: list[Tensor] = [param for group in groups for param in group["params"]]
         self.grads: list[Any] = [param.grad for param in self.params]
-        self.grads.append(True)  # at ALWAYS
+        self.has_all_grads = type(None) not in map(type, self.grads)
+        self.states: list[Any] = (
+            list(map(state.get, self.params)) if state else [None] * len(self.grads)
+        )
 
-    @functools.cached_property
-    def states(self) -> list[Any]:
-        return list(map(self.state.get, self.params)) if self.state else [None] * len(self.params)
+    def running(self, ordinal: int) -> bool:
+        """Whether this step updates a row."""
+        return ordinal == ALWAYS or self.grads[ordinal] is not None
 
     def column(self, key: str, ordinals: Sequence[int]) -> list[Tensor]:
         """One column of some parameters, as plain real tensors."""
@@ -64,12 +66,24 @@ def memory_order(tensor: Tensor) -> tuple[int, ...]:
     dims = range(tensor.dim())
     if tensor.is_contiguous():
         return tuple(dims)
-    return tuple(sorted(dims, key=lambda dim: -tensor.stride(dim)))
+    strides = tensor.stride()
+    return tuple(sorted(dims, key=lambda dim: -strides[dim]))
 
 
 def is_flat(tensor: Tensor, order: Sequence[int]) -> bool:
     """Whether the tensor is one gapless array when its dimensions are taken in this order."""
-    return tensor.permute(tuple(order)).is_contiguous() and not tensor.is_neg()
+    shape, strides, expected = tensor.shape, tensor.stride(), 1
+    for dim in reversed(order):
+        if shape[dim] != 1 and strides[dim] != expected:
+            return tensor.numel() == 0
+        expected *= shape[dim]
+    return not tensor.is_neg()
+
+
+def span_bytes(tensor: Tensor) -> int:
+    """From the start of the first element to the end of the last."""
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return (last + 1) * tensor.itemsize if tensor.numel() else 0
 
 
 def scalar_dtype(device: torch.device) -> torch.dtype:

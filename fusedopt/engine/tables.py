@@ -11,6 +11,7 @@ from fusedopt.engine.rows import ALWAYS, Row
 
 # The words that start every row. The addresses of its columns and cells follow.
 FIELDS = ("SIZE", "FIRST_CHUNK", "HYPERS", "POSITION", "OFFSET", "UNIT_STRIDE", "UNIT_COUNT")
+NORM_ROW_WORDS = 2  # the norm needs only the first two
 THREADS = 256  # with one 16-byte access each, the shape that reaches an H100's copy rate
 NORM_CHUNK = 16384  # a pass that only reads needs more bytes in flight for each block
 UPLOAD_WORDS = 496  # what fits, beside two more arguments, in a launch's 4 KB
@@ -71,35 +72,41 @@ class Memory:
 
 
 class Table:
-    """The rows of one program, and for each chunk of elements the row that owns it."""
+    """For each chunk of elements the row that owns it, and each row's first two `FIELDS`."""
 
-    def __init__(self, program: Program, rows: Sequence[Row], memory: Memory, chunk: int) -> None:
+    def __init__(
+        self,
+        rows: Sequence[Row],
+        memory: Memory,
+        chunk: int,
+        more_words: Callable[[Row], list[int]] = lambda row: [],
+    ) -> None:
         counts = -(-np.array([row.size for row in rows], np.int64) // chunk)
-        places = row_words(program)
+        starts = (counts.cumsum() - counts).tolist()
         table = [
-            [*_fields(row, start, memory.words), *(_address(row, item) for item in places)]
-            for row, start in zip(rows, (counts.cumsum() - counts).tolist(), strict=True)
+            [row.size, start, *more_words(row)] for row, start in zip(rows, starts, strict=True)
         ]
         self.chunks = int(counts.sum())
         self.rows = memory.send(np.array(table, np.int64))
         self.owners = memory.send(np.repeat(np.arange(len(rows), dtype=np.int32), counts))
         self.grads = memory.device_words[memory.words.of(rows) :]
-        self.scalars = self.rows.new_empty(len(rows) * scalar_words(program))
         memory.kept += [self, *((row.cells, row.scratch) for row in rows)]
 
 
-def _fields(row: Row, first_chunk: int, words: Words) -> list[int]:
-    units = max((tensor.numel() for tensor in row.scratch.values()), default=1)
-    stride = max(1, row.columns[WEIGHT].stride(0)) if units > 1 else 1
-    return [
-        row.size,
-        first_chunk,
-        row.group * words.hypers,
-        row.position,
-        row.offset,
-        stride,
-        units,
-    ]
+class ProgramTable(Table):
+    """A table with all that a program reads, and room for the scalars that its prologue leaves."""
+
+    def __init__(self, program: Program, rows: Sequence[Row], memory: Memory, chunk: int) -> None:
+        places, hypers = row_words(program), memory.words.hypers
+
+        def more_words(row: Row) -> list[int]:
+            units = max((tensor.numel() for tensor in row.scratch.values()), default=1)
+            stride = max(1, row.columns[WEIGHT].stride(0)) if units > 1 else 1
+            fields = row.group * hypers, row.position, row.offset, stride, units
+            return [*fields, *(_address(row, item) for item in places)]
+
+        super().__init__(rows, memory, chunk, more_words)
+        self.scalars = self.rows.new_empty(len(rows) * scalar_words(program))
 
 
 def _address(row: Row, item: Column | Cell) -> int:

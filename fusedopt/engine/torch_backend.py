@@ -4,7 +4,8 @@ import collections
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,13 +23,13 @@ from fusedopt.runtime import private
 
 def piece_size(device: torch.device) -> int:
     """Elements to take through all the calls at once. On a CPU they should stay in its cache."""
-    return 2**16 * min(max(2, torch.get_num_threads()), 32) if device.type == "cpu" else 2**24
+    return 2**18 * min(torch.get_num_threads(), 8) if device.type == "cpu" else 2**24
 
 
-def _pieces(size: int, limit: int, blocks: bool) -> Iterator[tuple[int, int]]:
-    """Ranges of elements. A last, short block gets its own, so that each can be a matrix."""
+def _piece_sizes(size: int, limit: int, blocks: bool) -> list[int]:
+    """A last, short block gets a piece of its own, so that each piece can be a matrix."""
     edges = sorted({*range(0, size, limit), size - size % BLOCK * blocks, size})
-    return itertools.pairwise(edges)
+    return [end - start for start, end in itertools.pairwise(edges)]
 
 
 def _spread(units: Tensor, weight: Tensor) -> Tensor:
@@ -43,25 +44,26 @@ def run_in_pieces(
     order: Sequence[int],
 ) -> None:
     """Run on one parameter's columns, a piece at a time, counting elements in this order."""
-    pairs = list(zip(program.columns, tensors, strict=True))
-    views = {c: t.permute(tuple(order)) if c.per != "block" else t for c, t in pairs}
+    permuted = any(dim != place for place, dim in enumerate(order))
+    views = {
+        column: tensor.permute(tuple(order)) if permuted and column.per != "block" else tensor
+        for column, tensor in zip(program.columns, tensors, strict=True)
+    }
     flat = {column: view.reshape(-1) for column, view in views.items()}  # copies an odd layout
     first = next(tensor for column, tensor in flat.items() if column.per != "block")
-    blocks, indexed = program.has_blocks, program.uses("index")
-    for start, end in _pieces(len(first), piece_size(first.device), blocks):
-        shape = (-1, min(BLOCK, end - start)) if blocks else (-1,)
-        columns = [
-            [tensor[start // BLOCK : -(-end // BLOCK), None]]
-            if column.per == "block"
-            else [tensor[start:end].view(shape)]
-            for column, tensor in flat.items()
-        ]
-        index = []
-        if indexed:
-            low = (start + 2**31) % 2**32 - 2**31
-            counts = torch.arange(end - start, dtype=torch.int32, device=first.device)
-            index = [(counts.add_(low) if low else counts).view(shape)]
-        body.run(index, *columns, *scalars)
+    sizes = _piece_sizes(first.numel(), piece_size(first.device), program.has_blocks)
+    headers = [-(-size // BLOCK) for size in sizes]
+    cut = [t.split_with_sizes(headers if c.per == "block" else sizes) for c, t in flat.items()]
+    start = 0
+    for size, blocks, *pieces in zip(sizes, headers, *cut, strict=True):
+        index = None
+        if program.needs_order:
+            index = torch.arange(size, dtype=torch.int32, device=first.device)
+            index = index.add_((start + 2**31) % 2**32 - 2**31) if start else index
+            if program.has_blocks:
+                index, *pieces = (piece.view(blocks, -1) for piece in (index, *pieces))
+        body.run([index], *[[piece] for piece in pieces], *scalars)
+        start += size
     for column in program.stores:
         if flat[column].data_ptr() != views[column].data_ptr():
             views[column].copy_(flat[column].view(views[column].shape))
@@ -78,7 +80,7 @@ def _host_code(program: Program, device: torch.device, scalars: Sequence[Any]) -
     return code(program, device, tuple([scalar for scalar in scalars if type(scalar) is bool]))
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class _Row:
     """What a pass keeps of a row."""
 
@@ -91,87 +93,102 @@ class _Row:
     place: tuple[int, int]
 
 
-class _Pass:
-    def __init__(self, program: Program, rows: Sequence[Row], device: torch.device) -> None:
-        self.program, self.device = program, device
-        self.needs_order = program.uses("index") or program.has_blocks
-        self.groups: dict[int, list[_Row]] = collections.defaultdict(list)
-        for row in rows:
-            order = memory_order(row.columns[WEIGHT]) if row.columns else ()
-            shaped = [row.columns.get(c.key) for c in program.columns if c.per != "block"]
-            flat = all(t is not None and is_flat(t, order) for t in shaped)
-            place = row.position, (row.offset + 2**31) % 2**32 - 2**31
-            kept = _Row(row.ordinal, row.size, order, flat, row.cells, row.scratch, place)
-            self.groups[row.group].append(kept)
+class _Bundles:
+    """Rows that have the same scalars. Small ones share each call, and a large one is cut up."""
 
-    def column(self, live: Live, column: Column, rows: Sequence[_Row], ordinals: list[int]) -> Any:
+    def __init__(self, program: Program, rows: Sequence[_Row], device: torch.device) -> None:
+        self.program, self.rows = program, rows
+        self.ordinals = [row.ordinal for row in rows]
+        self.alone: list[int] = []
+        self.shared: list[slice] = []
+        limit, held = piece_size(device), math.inf
+        for number, row in enumerate(rows):
+            if program.needs_order or (row.size > limit and row.flat):
+                self.alone.append(number)
+                held = math.inf
+            else:
+                joins = held + row.size <= limit
+                start = self.shared.pop().start if joins else number
+                self.shared.append(slice(start, number + 1))
+                held = held + row.size if joins else row.size
+
+    def _column(self, live: Live, column: Column) -> list[Tensor]:
         if column.per != "unit":
-            return live.column(column.key, ordinals)
-        weights = zip(rows, live.column(WEIGHT, ordinals), strict=True)
+            return live.column(column.key, self.ordinals)
+        weights = zip(self.rows, live.column(WEIGHT, self.ordinals), strict=True)
         return [_spread(row.scratch[column.key], weight) for row, weight in weights]
 
-    def run(
-        self, program: Program, body: Code, live: Live, rows: list[_Row], scalars: Sequence[Any]
-    ) -> None:
-        """Small tensors share each call; a large one is cut up."""
-        ordinals = [row.ordinal for row in rows]
-        columns = [self.column(live, column, rows, ordinals) for column in program.columns]
-        if body.passes <= 1:
+    def run(self, body: Code, live: Live, scalars: Sequence[Any]) -> None:
+        columns = [self._column(live, column) for column in self.program.columns]
+        if body.passes <= 1 or (len(self.shared) == 1 and not self.alone):
             body.run(None, *columns, *scalars)
             return
-        limit, start, held = piece_size(self.device), 0, 0
-        for end, row in enumerate(rows):
-            alone = self.needs_order or (row.size > limit and row.flat)
-            if end > start and (alone or held + row.size > limit):
-                body.run(None, *[column[start:end] for column in columns], *scalars)
-                start, held = end, 0
-            if alone:
-                tensors = [column[end] for column in columns]
-                run_in_pieces(program, body, tensors, scalars, row.order)
-                start = end + 1
-            else:
-                held += row.size
-        if start < len(rows):
-            body.run(None, *[column[start:] for column in columns], *scalars)
+        for part in self.shared:
+            body.run(None, *[column[part] for column in columns], *scalars)
+        for number in self.alone:
+            tensors = [column[number] for column in columns]
+            run_in_pieces(self.program, body, tensors, scalars, self.rows[number].order)
 
 
-class HostUpdate(_Pass):
+def _by_group(program: Program, rows: Sequence[Row]) -> dict[int, list[_Row]]:
+    groups = collections.defaultdict(list)
+    for row in rows:
+        order = memory_order(row.columns[WEIGHT]) if row.columns else ()
+        shaped = [row.columns.get(c.key) for c in program.columns if c.per != "block"]
+        flat = all(tensor is not None and is_flat(tensor, order) for tensor in shaped)
+        place = row.position, (row.offset + 2**31) % 2**32 - 2**31
+        kept = _Row(row.ordinal, row.size, order, flat, row.cells, row.scratch, place)
+        groups[row.group].append(kept)
+    return groups
+
+
+class HostUpdate:
     """For rows whose cells are on the CPU: the scalars are Python numbers."""
 
     def __init__(self, program: Program, rows: Sequence[Row], device: torch.device) -> None:
-        super().__init__(program, rows, device)
+        self.program, self.device = program, device
         self.prologue = torch_scalars.on_host(program)
         self.placed = program.uses("position", "offset")
-        # NumPy reads and writes one number many times faster than torch.
-        self.cells = {
-            row.ordinal: [row.cells[cell.key].numpy() for cell in program.cells] for row in rows
-        }
+        self.groups = [
+            (group, _Bundles(program, members, device), self._cells(members))
+            for group, members in _by_group(program, rows).items()
+        ]
         self.written = [program.cells.index(cell) for cell in program.cell_stores]
 
-    def alike(self, rows: list[_Row]) -> Mapping[tuple[Any, ...], list[_Row]]:
-        """The rows that have the same scalars, by the prologue's inputs."""
-        if not self.program.cells and not self.placed:
-            return {(): rows} if rows else {}
-        sets = collections.defaultdict(list)
-        for row in rows:
-            inputs = tuple(map(np.ndarray.item, self.cells[row.ordinal]))
-            sets[inputs + row.place if self.placed else inputs].append(row)
-        return sets
+    def _cells(self, rows: Sequence[_Row]) -> list[list[np.ndarray]]:
+        """NumPy reads and writes one number many times faster than torch."""
+        return [[row.cells[cell.key].numpy() for row in rows] for cell in self.program.cells]
 
     def __call__(self, live: Live) -> None:
-        grads = live.grads
-        for group, all_rows in self.groups.items():
-            running = [row for row in all_rows if grads[row.ordinal] is not None]
-            for inputs, rows in self.alike(running).items():
-                results = self.prologue(live.groups[group], *inputs)
-                if results is None:
-                    continue
-                new_cells, scalars = results
-                body = _host_code(self.program, self.device, scalars)
-                self.run(self.program, body, live, rows, scalars)
-                for place, value in zip(self.written, new_cells, strict=True):
-                    for row in rows:
-                        self.cells[row.ordinal][place].fill(value)
+        for group, whole, cells in self.groups:
+            values = [list(map(np.ndarray.item, column)) for column in cells]
+            alike = all([column.count(column[0]) == len(column) for column in values])  # noqa: C419
+            if alike and live.has_all_grads and not self.placed:
+                self._run(live, group, whole, cells, [column[0] for column in values])
+                continue
+            sets = collections.defaultdict(list)
+            for number, row in enumerate(whole.rows):
+                if live.running(row.ordinal):
+                    inputs = [column[number] for column in values]
+                    sets[*inputs, *(row.place if self.placed else ())].append(number)
+            for key, numbers in sets.items():
+                part = _Bundles(self.program, [whole.rows[n] for n in numbers], self.device)
+                self._run(
+                    live, group, part, [[column[n] for n in numbers] for column in cells], key
+                )
+
+    def _run(
+        self, live: Live, group: int, rows: _Bundles, cells: list[list[np.ndarray]], inputs: Any
+    ) -> None:
+        results = self.prologue(live.groups[group], *inputs)
+        if results is None:
+            return
+        new_cells, scalars = results
+        rows.run(_host_code(self.program, self.device, scalars), live, scalars)
+        for place, value in zip(self.written, new_cells, strict=True):
+            if value != inputs[place]:
+                for cell in cells[place]:
+                    cell[()] = value
 
 
 @functools.cache
@@ -186,11 +203,12 @@ def _without_branch(program: Program) -> Program:
     return Program(program.real, stores, cell_stores)  # type: ignore[arg-type]
 
 
-class DeviceUpdate(_Pass):
+class DeviceUpdate:
     """For rows whose cells are on their device: slower, but it never waits for that device."""
 
     def __init__(self, program: Program, rows: Sequence[Row], device: torch.device) -> None:
-        super().__init__(_without_branch(program), rows, device)
+        self.program, self.device = _without_branch(program), device
+        self.groups = _by_group(self.program, rows)
         integer = functools.partial(torch.full, (), dtype=torch.int32, device=device)
         self.places = {
             row.ordinal: list(map(integer, row.place))
@@ -201,7 +219,7 @@ class DeviceUpdate(_Pass):
     def __call__(self, live: Live) -> None:
         program = self.program
         for group, all_rows in self.groups.items():
-            rows = [row for row in all_rows if live.grads[row.ordinal] is not None]
+            rows = [row for row in all_rows if live.running(row.ordinal)]
             if not rows:
                 continue
             cells = {cell.key: [row.cells[cell.key] for row in rows] for cell in program.cells}
@@ -216,7 +234,7 @@ class DeviceUpdate(_Pass):
             ]
             body = code(program, self.device, None)
             for number, row in enumerate(rows):
-                self.run(program, body, live, [row], [scalar[number] for scalar in scalars])
+                _Bundles(program, [row], self.device).run(body, live, [s[number] for s in scalars])
             for cell, value in program.cell_stores.items():
                 private.foreach("copy_")(cells[cell.key], values[value].expand(len(rows)).unbind())
 

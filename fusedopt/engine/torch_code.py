@@ -121,6 +121,14 @@ class _Writer:
             return False
         return buffer not in self.homes or value in self.spines.get(self.homes[buffer], ())
 
+    def overwrites_second(self, value: Value, time: int) -> bool:
+        """Whether this is `column = a + factor * column`, which takes one pass with `out=`."""
+        call = self.calls[value]
+        if call.method != "add" or call.factor is None or call.operands[1] not in self.homes:
+            return False
+        old = call.operands[1]
+        return self.stores.get(self.homes[old]) is value and self.last_use[old] == time
+
     def bound(self, thing: object) -> str:
         name = f"bound{len(self.namespace)}"
         self.namespace[name] = thing
@@ -133,13 +141,16 @@ class _Writer:
         """An iterable with one tensor for each in the lists."""
         if not _is_scalar(value):
             return self.program.names[value]
+        return f"repeat({self.scalar_tensor(value)})"
+
+    def scalar_tensor(self, value: Value) -> str:
         if self.known is None and value.op != "constant":
-            return f"repeat({self.number(value)})"
+            return self.number(value)
         dtype = dtype_of(value, self.program.real)
-        tensor = self.bound(functools.partial(torch.full, (), dtype=dtype, device=self.device))
+        tensor = self.bound(functools.partial(torch.scalar_tensor, dtype=dtype, device=self.device))
         if value.op == "constant" and self.device.type == "cpu":
-            return f"repeat({self.bound(self.namespace[tensor](value.detail))})"
-        return f"repeat({tensor}({self.number(value)}))"
+            return self.bound(self.namespace[tensor](value.detail))
+        return f"{tensor}({self.number(value)})"
 
     def takes_lists(self, value: Value) -> bool:
         """Whether torch's list form of the call accepts these operands."""
@@ -151,6 +162,12 @@ class _Writer:
 
     def compute(self, value: Value, time: int) -> str:
         call, name = self.calls[value], self.program.names[value]
+        if self.overwrites_second(value, time):
+            self.passes += 1
+            self.homes[value] = self.homes[call.operands[1]]
+            first, second, factor = (self.number(v) for v in (*call.operands, value.args[0]))
+            loop = f"for a, b in zip({first}, {second})"
+            return f"{name} = [torch.add(a, b, alpha={factor}, out=b) {loop}]"
         in_place = call.method is not None and self.may_overwrite(value, time)
         if in_place and call.operands[0] in self.homes:
             self.homes[value] = self.homes[call.operands[0]]
@@ -158,6 +175,9 @@ class _Writer:
         self.passes += value.op not in _VIEWS
         if self.takes_lists(value):
             args = [self.number(v) for v in call.operands]
+            if self.device.type == "cpu" and len(args) == 2 and _is_scalar(call.operands[1]):
+                # Each call would turn a Python number into a tensor again: 1 us for each tensor.
+                args[1] = f"[{self.scalar_tensor(call.operands[1])}] * len({args[0]})"
             if call.factor is not None:
                 args.append("alpha=" * (call.method == "add") + self.number(call.factor))
             text = f"{self.bound(private.foreach(method))}({', '.join(args)})"

@@ -40,7 +40,14 @@ def prepare(rows, words, grads, all_scalars, count):
 
 
 @triton.jit
-def update_chunk(row, scalars, index, inside, block, block_inside, aligned: tl.constexpr):
+def update_part(row, scalars, base, size, count: tl.constexpr, aligned: tl.constexpr):
+    block = base // {block} + tl.arange(0, count // {block})[:, None]
+    index = base + {within}
+    if aligned:
+        inside: tl.constexpr = None
+        block_inside: tl.constexpr = None
+    else:
+        inside, block_inside = index < size, block * {block} < size
     {body}
 
 
@@ -48,14 +55,14 @@ def update_chunk(row, scalars, index, inside, block, block_inside, aligned: tl.c
 def update(rows, owners, all_scalars):
     owner, row, size, base = op.locate(rows, owners, {row_words}, {chunk})
     scalars = all_scalars + owner * {scalar_words}
-    block = base // {block} + tl.arange(0, {chunk} // {block})[:, None]
-    index = base + {within}
     runs = tl.load(scalars) != 0
     # Only a body with no mask gets 16-byte accesses.
     if runs & (({address_bits}) % 16 == 0) & (base + {chunk} <= size):
-        update_chunk(row, scalars, index, None, block, None, True)
+        update_part(row, scalars, base, size, {chunk}, True)
     elif runs:
-        update_chunk(row, scalars, index, index < size, block, block * {block} < size, False)
+        # One element for each thread, which keeps this path from setting the register count.
+        for start in range(0, tl.minimum(size - base, {chunk}).to(tl.int32), {threads}):
+            update_part(row, scalars, base + start, size, {threads}, False)
 """
 
 
@@ -156,16 +163,15 @@ def chunk(program: Program) -> int:
 
 def source(program: Program) -> str:
     """The text of the program's module."""
-    size = chunk(program)
-    tiled = f"tl.arange(0, {size // BLOCK})[:, None] * {BLOCK} + tl.arange(0, {BLOCK})[None, :]"
+    tiled = f"tl.arange(0, count // {BLOCK})[:, None] * {BLOCK} + tl.arange(0, {BLOCK})[None, :]"
     addresses = [_address(program, c) for c in program.columns if c.per == "element"]
     return _MODULE.format(
         threads=THREADS,
-        chunk=size,
+        chunk=chunk(program),
         block=BLOCK,
         row_words=len(FIELDS) + len(tables.row_words(program)),
         scalar_words=tables.scalar_words(program),
-        within=tiled if program.has_blocks else f"tl.arange(0, {size})",
+        within=tiled if program.has_blocks else "tl.arange(0, count)",
         address_bits=" | ".join(addresses) or "0",
         prologue="\n    ".join(_prologue(program)),
         body="\n    ".join(_body(program)) or "pass",

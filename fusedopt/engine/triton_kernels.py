@@ -12,7 +12,7 @@ SIZE, FIRST_CHUNK, UNIT_STRIDE, UNIT_COUNT = (
     tl.constexpr(tables.FIELDS.index(name))
     for name in ("SIZE", "FIRST_CHUNK", "UNIT_STRIDE", "UNIT_COUNT")
 )
-ROW_WORDS = tl.constexpr(len(tables.FIELDS))
+ROW_WORDS = tl.constexpr(tables.NORM_ROW_WORDS)
 NORM_CHUNK = tl.constexpr(tables.NORM_CHUNK)
 
 
@@ -69,11 +69,13 @@ def sign(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def maximum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    a, b = tl.broadcast(a, b)
     return tl.where((a > b) | (a != a), a, b)  # tl.maximum drops a NaN
 
 
 @triton.jit
 def minimum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    a, b = tl.broadcast(a, b)
     return tl.where((a < b) | (a != a), a, b)
 
 

@@ -4,6 +4,7 @@ It compares descriptions and holds no tensor: a freed address may come back as s
 and users free state between steps. csrc/walk.cpp is the same walk, about ten times faster.
 """
 
+import itertools
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -29,13 +30,34 @@ class Watched:
     state_keys: tuple[str, ...]
     places: Sequence[int]  # for each parameter, the word for its gradient's address
     words: np.ndarray | None  # None when no kernel runs
+    exact: bool  # whether the plan relies on strides, or writes around the parameters' backs
     unwrap: Callable[[Tensor], tuple[Tensor, int]]  # a subclass's memory, and a tag for the rest
 
 
-def fits_storage(tensor: Tensor) -> bool:
-    """False after `untyped_storage().resize_(0)`, which offloading code uses to free memory."""
+_REQUIRES_GRAD = operator.attrgetter("requires_grad")
+_SHAPE, _DTYPE, _DEVICE = map(operator.attrgetter, ("shape", "dtype", "device"))
+
+
+def _fits_storage(tensor: Tensor) -> bool:
     end = (tensor.storage_offset() + tensor.numel()) * tensor.itemsize
-    return end <= tensor.untyped_storage().nbytes()
+    return bool(end <= tensor.untyped_storage().nbytes())
+
+
+def _has_memory(tensor: Tensor) -> bool:
+    return tensor.data_ptr() != 0
+
+
+Questions = Sequence[Callable[[Tensor], object]]
+# What to ask of each parameter and state tensor, and of each gradient. An address implies a
+# device. torch's operators cope with any strides, and torch checks a gradient as it is assigned.
+_FOR_KERNELS: tuple[Questions, Questions] = (
+    (Tensor.data_ptr, _DTYPE, _SHAPE, Tensor.stride),
+    (_fits_storage, _DTYPE, _SHAPE, Tensor.stride, _DEVICE, Tensor.is_neg),
+)
+_FOR_OPERATORS: tuple[Questions, Questions] = (
+    (Tensor.data_ptr, _DTYPE, _SHAPE),
+    (_has_memory, _DTYPE),
+)
 
 
 class Walk:
@@ -44,69 +66,85 @@ class Walk:
     def __init__(self, watched: Watched, groups: Any, state: Any) -> None:
         self.watched = watched
         self.numbers = None if watched.words is None else watched.words.view(np.float64)
+        self.keys = [(hyper.key, hyper.item) for hyper in watched.hypers]
+        self.of_tensors, self.of_grads = _FOR_KERNELS if watched.exact else _FOR_OPERATORS
         live = Live(groups, state)
         self.groups, self.tensors = self._groups(groups), self._tensors(live)
         # A gradient that is missing now must, when it comes, be laid out like its parameter.
-        pairs = zip(live.params, live.grads, strict=False)
-        self.grads = self._layouts([param if grad is None else grad for param, grad in pairs])
+        grads = [p if g is None else g for p, g in zip(live.params, live.grads, strict=True)]
+        self.grads = self._ask(self.of_grads, grads)
+        self.unplanned = [i for i, place in enumerate(watched.places) if place == UNPLANNED]
+        self.worded = [i for i, place in enumerate(watched.places) if place >= 0]
+        self.words = np.array([watched.places[i] for i in self.worded], np.int64)
 
     def _groups(self, groups: Sequence[Mapping[str, Any]]) -> list[Any]:
         found: list[Any] = []
         numbers = []
         for group in groups:
             found += len(group["params"]), *map(group.get, self.watched.switches)
-            for hyper in self.watched.hypers:
-                value = hyper.of(group)
-                if value is None or (type(value) is not float and not getattr(value, "is_cpu", 1)):
-                    found.append(None if value is None else "on a device")
-                    numbers.append(0.0)
-                else:
-                    numbers.append(float(value))
-                    found.append(numbers[-1] != 0)
+            for key, item in self.keys:
+                value = group.get(key)
+                if item is not None and value is not None:
+                    value = value[item]
+                if type(value) is not float:
+                    if value is None or not getattr(value, "is_cpu", True):
+                        found.append(None if value is None else "on a device")
+                        numbers.append(0.0)
+                        continue
+                    value = float(value)
+                found.append(value != 0)
+                numbers.append(value)
         if self.numbers is not None:
             self.numbers[: len(numbers)] = numbers
         return found
 
-    def _layout(self, tensor: Any) -> Any:
-        if not isinstance(tensor, Tensor):
-            return type(tensor)
-        tensor, tag = (tensor, 0) if type(tensor) in PLAIN else self.watched.unwrap(tensor)
+    def _answers(self, questions: Questions, value: Any) -> list[object]:
+        if not isinstance(value, Tensor):
+            return [type(value)] * len(questions)
+        tensor, tag = (value, 0) if type(value) in PLAIN else self.watched.unwrap(value)
         if tensor.layout is not torch.strided:
-            return tensor.layout, tensor.dtype, tensor.shape
-        described = tensor.dtype, tensor.shape, tensor.stride(), tensor.device, tag
-        return described, tensor.is_neg(), self.numbers is None or fits_storage(tensor)
+            return [(tensor.layout, tensor.dtype, tensor.shape)] * len(questions)
+        return [(ask(tensor), tag) if tag else ask(tensor) for ask in questions]
 
-    def _layouts(self, tensors: list[Any]) -> list[Any]:
-        return list(map(self._layout, tensors))
-
-    def _address(self, tensor: Any) -> int:
-        if type(tensor) not in PLAIN and isinstance(tensor, Tensor):
-            tensor = self.watched.unwrap(tensor)[0]
-        return tensor.data_ptr() if getattr(tensor, "layout", None) is torch.strided else 0
+    def _ask(self, questions: Questions, values: list[Any]) -> list[list[object]]:
+        """For each question, every value's answer."""
+        if PLAIN.issuperset(map(type, values)):
+            try:
+                return [list(map(ask, values)) for ask in questions]
+            except RuntimeError:  # a sparse tensor has no memory to ask about
+                pass
+        answers = [self._answers(questions, value) for value in values]
+        return [list(column) for column in zip(*answers, strict=True)]
 
     def _tensors(self, live: Live) -> Any:
-        keys = self.watched.state_keys
-        held = [state.get(key) for state in live.states if state for key in keys]
-        tensors = live.params + held
-        return (
-            [len(state) if state else 0 for state in live.states],
-            list(map(operator.attrgetter("requires_grad"), live.params)),
-            self._layouts(tensors),
-            list(map(self._address, tensors)),
-        )
+        tensors, held = live.params, None
+        if keys := self.watched.state_keys:
+            held = [tuple(state or ()) for state in live.states]
+            tensors = tensors + [s[key] for s in live.states if s for key in keys if key in s]
+        return held, list(map(_REQUIRES_GRAD, live.params)), self._ask(self.of_tensors, tensors)
+
+    def _address(self, grad: Tensor | None) -> int:
+        if grad is None:
+            return 0
+        plain = grad if type(grad) in PLAIN else self.watched.unwrap(grad)[0]
+        return plain.data_ptr() or 16  # an empty tensor's address is 0
 
     def read(self, groups: Any, state: Any, live: Live) -> bool:
         """If nothing changed, fill in the words and bump the versions of what will be written."""
         if self._groups(groups) != self.groups or self._tensors(live) != self.tensors:
             return False
-        places, words = self.watched.places, self.watched.words
-        written = []
-        for param, grad, place, expected in zip(live.params, live.grads, places, self.grads):
-            if grad is not None:
-                if place == UNPLANNED or self._layout(grad) != expected:
-                    return False
-                written.append(param)
-            if words is not None and place >= 0:  # an empty tensor's address is 0
-                words[place] = 0 if grad is None else self._address(grad) or 16
-        torch.autograd.graph.increment_version(written)
+        written, grads, expected = live.params, live.grads, self.grads
+        if self.unplanned and any(grads[i] is not None for i in self.unplanned):
+            return False
+        if not live.has_all_grads:
+            present = [grad is not None for grad in grads]
+            written, grads, *expected = (
+                list(itertools.compress(column, present)) for column in (written, grads, *expected)
+            )
+        if self._ask(self.of_grads, grads) != expected:
+            return False
+        if self.watched.words is not None:
+            self.watched.words[self.words] = [self._address(live.grads[i]) for i in self.worded]
+        if self.watched.exact:  # torch's operators do this themselves
+            torch.autograd.graph.increment_version(written)
         return True

@@ -155,7 +155,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         return self.clipping.skipped_steps.clone() if self.clipping.on else None
 
     def explain(self) -> Explanation:
-        """The back end, the reason for it and the bytes a step moves, for each set of parameters."""
+        """For each set of parameters: the back end, the reason and the bytes that a step moves."""
         return explain(self)
 
     @contextlib.contextmanager

@@ -35,21 +35,45 @@ def _step_device(group: Group, param: Tensor) -> torch.device:
     return param.device if on_device else CPU
 
 
+def _has_16_bit_integers(key: object) -> bool:
+    return key == MASTER_KEYS[0] or f"_{formats.CodedSquares.tag}_header" in str(key)
+
+
+def _as_byte_pairs(tensor: Tensor) -> Tensor:
+    """A view of int16 as two bytes each. Neither NCCL nor gloo can gather int16."""
+    part = sharding.shard(tensor).unsqueeze(-1).view(torch.uint8)
+    return sharding.sharded_like(tensor, part, (*tensor.shape, 2))
+
+
+def _unpaired(entries: Mapping[str, Any]) -> dict[str, Any]:
+    """Saved state, with what `_as_byte_pairs` made as int16 again."""
+    result = dict(entries)
+    for key in filter(_has_16_bit_integers, entries):
+        pairs = entries[key]
+        if not isinstance(pairs, Tensor) or (pairs.dtype, pairs.shape[-1:]) != (torch.uint8, (2,)):
+            raise state.MisfitError(f"optimizer state {key!r} must hold pairs of bytes")
+        low, high = sharding.shard(pairs).unbind(-1)
+        part = high.view(torch.int8).short().mul_(256).add_(low)
+        result[key] = sharding.sharded_like(pairs, part, pairs.shape[:-1])
+    return result
+
+
 def handed_over(optimizer: "FusedOptimizer", saved: StateDict) -> None:
     """Make torch's packed state look as torch's own would, without touching the live state."""
+    rule = optimizer.fused_rule
     for key, param, index in _members(optimizer, saved):
-        entries = saved["state"][key] = dict(saved["state"][key])
+        live = saved["state"][key]
+        entries = {k: _as_byte_pairs(v) if _has_16_bit_integers(k) else v for k, v in live.items()}
         if isinstance(entries.get(STEP), Tensor):
             entries[STEP] = entries[STEP].to(_step_device(optimizer.param_groups[index], param))
-        for name in optimizer.fused_rule.moments:
-            format = storage.stored_format(optimizer.fused_rule, name, entries)
-            first = format and entries.get(format.columns[0].key)
-            if format and first is not None and hasattr(first, UNWRITTEN):
+        for format in filter(None, (storage.stored_format(rule, n, live) for n in rule.moments)):
+            first = live.get(format.columns[0].key)
+            if hasattr(first, UNWRITTEN):
                 entries[format.columns[0].key] = first.detach()  # without the attribute
-                if getattr(first, UNWRITTEN):
-                    for column in format.columns:
-                        del entries[column.key]
-        if not entries and optimizer.state[param]:
+                for column in format.columns if getattr(first, UNWRITTEN) else ():
+                    del entries[column.key]
+        saved["state"][key] = entries
+        if live and not entries:
             del saved["state"][key]
 
 
@@ -80,7 +104,7 @@ def _fitted_state(
     ours = {column.key: column for column in layout.columns}
     entries = {
         key: value.to(param.device) if isinstance(value, Tensor) and key != STEP else value
-        for key, value in saved.items()
+        for key, value in _unpaired(saved).items()
         if key in ours or key not in MASTER_KEYS
     }
     found = state.stored_moments(rule, entries, param)
@@ -123,7 +147,7 @@ def exported(optimizer: "FusedOptimizer") -> StateDict:
     """A checkpoint that the optimizer's namesake in torch.optim can load."""
     saved, rule = optimizer.state_dict(), optimizer.fused_rule
     for key, param, _ in _members(optimizer, saved):
-        entries = saved["state"][key]
+        entries = _unpaired(saved["state"][key])
         found = state.stored_moments(rule, entries, param)
         # torch's loader casts them to the parameter's dtype.
         wide = {n: f if isinstance(f, Plain) else Plain(n, torch.float32) for n, f in found.items()}

@@ -10,8 +10,8 @@ from torch import Tensor
 from fusedopt.runtime import private
 
 
-def _zero(dtype: torch.dtype) -> Any:
-    return field(default_factory=lambda: torch.zeros((), dtype=dtype, device="cpu"))
+def _zero(dtype: torch.dtype) -> Tensor:
+    return torch.zeros((), dtype=dtype, device="cpu")
 
 
 @dataclass
@@ -21,8 +21,8 @@ class Clipping:
     # Shaped like a parameter group, so that the limit reaches the device as any number does.
     group: dict[str, Any] = field(default_factory=lambda: {"params": [], "max_grad_norm": None})
     process_group_name: str | None = None  # a process group itself cannot be copied or pickled
-    grad_norm: Tensor = _zero(torch.float32)
-    skipped_steps: Tensor = _zero(torch.int64)
+    grad_norm: Tensor = field(default_factory=lambda: _zero(torch.float32))
+    skipped_steps: Tensor = field(default_factory=lambda: _zero(torch.int64))
 
     @property
     def on(self) -> bool:

@@ -207,7 +207,7 @@ class CodedSquares(Coded):
 
 @dataclass(frozen=True)
 class CodedRatio(Coded):
-    """A mean over the root of its mean square, linearly. That ratio is near 1 even at an outlier."""
+    """A mean over the root of its mean square, linearly: near 1 even at an outlier."""
 
     squares: CodedSquares = field(kw_only=True)
     tag = "ratio8"

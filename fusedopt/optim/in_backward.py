@@ -113,6 +113,7 @@ class StepInBackward:
             if self._pass is None or not self._pass():  # the last pass ended, maybe in an error
                 self._begin()
             if param in self._updated:
+                self._reset()
                 raise _refusal(
                     "a weight that is shared across reentrant checkpoints: its gradient arrives "
                     "in parts. Pass use_reentrant=False to the checkpoint."

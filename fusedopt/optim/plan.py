@@ -24,7 +24,9 @@ if TYPE_CHECKING:
 class _DevicePlan:
     """What one device does in a step, in three phases."""
 
-    def __init__(self, device: torch.device, survey: Survey, words: Words, groups: Sequence[Group]):
+    def __init__(
+        self, device: torch.device, survey: Survey, words: Words, groups: Sequence[Group]
+    ) -> None:
         batches = {batch: rows for batch, rows in survey.batches.items() if batch.device == device}
         backend = next((batch.backend for batch in batches if batch.backend in KERNELS), None)
         self.device, self.engine = device, Device(device, backend, words)
@@ -34,7 +36,8 @@ class _DevicePlan:
             cells = torch.zeros(len(stages.CONTROLS), dtype=scalar_dtype(device), device=device)
             self.controls = dict(zip(stages.CONTROLS, cells.unbind(), strict=True))
             self.controls["grad_scale"].fill_(1)
-        self.uploads, self.updates = self.engine.uploads(), []
+        self.uploads = self.engine.uploads()
+        self.updates: list[Work] = []
         self.measures: list[Work] = []
         # Numbers in device tensors go over the uploaded ones without visiting the host.
         self.device_numbers = [
@@ -112,7 +115,7 @@ class Plan:
         self.uses_host = bool(self.delegated) or any(
             batch.cell_device == CPU and (batch.device == CPU or rows[0].cells)
             for batch, rows in batches.items()
-            if batch.backend not in KERNELS
+            if batch.backend in ("torch", "cpp")
         )
         special = any(sharding.is_dtensor(p) or p.is_complex() for p in survey.params)
         self.unwrap = sharding.local if special else None
@@ -129,9 +132,12 @@ class Plan:
             state_keys=tuple(survey.state_keys),
             places=[unplanned.get(ordinal, UNPLANNED) for ordinal in range(len(survey.params))],
             words=words.host if on_kernels else None,
+            exact=special
+            or any(b.backend in KERNELS or b.recipe.storage.has_noise for b in batches),
             unwrap=sharding.described,
         )
-        module = native.load("walk") if on_kernels else None
+        on_gpu = any(batch.backend in ("cuda", "triton") for batch in batches)
+        module = native.load("walk") if on_gpu else None  # no CPU step is worth its long build
         self.walk: Any = (module.Walk if module else Walk)(watched, groups, optimizer.state)
         work = [item for plan in self.devices for item in (*plan.measures, *plan.updates)]
         self.needs_live = not module or bool(self.delegated) or any(w.takes_live for w in work)

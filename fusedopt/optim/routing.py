@@ -93,12 +93,14 @@ def route(optimizer: "FusedOptimizer", group: Group, param: Tensor, gate: Gate) 
         sparse = grad.layout is not torch.strided
         return Route(TORCH_OPTIM, "sparse gradient" if sparse else "tensor subclass")
     weight, device = sharding.local(param), param.device
-    name = backend.backend_for(device)
+    # PyTorch's operators take dozens of passes to round or decode narrow storage.
+    narrow = weight.itemsize < 4 or group.get("state_dtype") in (torch.bfloat16, torch.int8)
+    name = backend.optimizer_backend_for(device, narrow or bool(group.get("fused")))
+    forced = backend.forced_backend() == name
     if name == "torch":
         on_device = gate or group.get("fused") or group.get("capturable")
         on_device = not param.is_meta and (on_device or _reads_device_numbers(optimizer, group))
-        forced = backend.forced_backend() == name
-        reason = "forced" if forced else f"no kernels for {device.type} tensors here"
+        reason = "forced" if forced else f"the default for {device.type} tensors on this machine"
         return Route(name, reason, device if on_device else CPU)
     tensors = [grad, param]
     if sharding.is_dtensor(param):  # other state is copied into the weight's layout
@@ -106,7 +108,8 @@ def route(optimizer: "FusedOptimizer", group: Group, param: Tensor, gate: Gate) 
     shaped = [sharding.local(t) for t in tensors if getattr(t, "shape", None) == param.shape]
     if not all(t.dim() == weight.dim() and is_flat(t, memory_order(weight)) for t in shaped):
         return Route("torch", "the weight has gaps, or its gradient another layout", device)
-    return Route(name, "forced" if backend.forced_backend() else "the fastest for this GPU", device)
+    reason = "fused=True or narrow storage" if name == "cpp" else "the fastest for this GPU"
+    return Route(name, "forced" if forced else reason, device)
 
 
 def recipe(optimizer: "FusedOptimizer", group: Group, param: Tensor, gate: Gate) -> Recipe:

@@ -27,7 +27,8 @@ def sgd(
     """Follow the gradient, or a decaying sum of gradients that starts at the first one."""
     if momentum_buffer is None:
         return lr * grad, None
-    momentum_buffer = where(first, grad, momentum * momentum_buffer + (1 - dampening) * grad)
+    added = where(dampening != 0, (1 - dampening) * grad, grad)  # a pass less on a CPU
+    momentum_buffer = where(first, grad, added + momentum * momentum_buffer)
     direction = grad + momentum * momentum_buffer if nesterov else momentum_buffer
     return lr * direction, momentum_buffer
 
@@ -78,7 +79,7 @@ def rmsprop(
             spread = maximum(spread, resolution * square_avg)
     direction = grad / _root(spread, eps, eps_inside_sqrt)
     if momentum_buffer is not None:
-        direction = momentum_buffer = momentum * momentum_buffer + 1 * direction
+        direction = momentum_buffer = direction + momentum * momentum_buffer
     return lr * direction, square_avg, momentum_buffer, grad_avg
 
 

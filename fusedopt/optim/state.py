@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from fusedopt.engine.program import WEIGHT, Column
-from fusedopt.engine.rows import is_flat, memory_order
-from fusedopt.engine.walk import fits_storage
+from fusedopt.engine.rows import is_flat, memory_order, span_bytes
 from fusedopt.optim import sharding, storage
 from fusedopt.optim.formats import Coded, CopiedMaster, Format, SplitMaster
 from fusedopt.optim.rule import Rule
@@ -27,9 +26,11 @@ class MisfitError(ValueError, RuntimeError):
 
 
 def check_memory(name: str, tensor: Tensor) -> None:
+    """Offloading code frees memory under a tensor with `untyped_storage().resize_(0)`."""
     part = sharding.shard(tensor)
-    dense = not part.is_meta and part.numel() > 0 and is_flat(part, memory_order(part))
-    if dense and not fits_storage(part):
+    if part.is_sparse or part.is_meta or not part.numel():
+        return
+    if part.storage_offset() * part.itemsize + span_bytes(part) > part.untyped_storage().nbytes():
         raise MisfitError(f"the memory of {name} has been freed")
 
 
@@ -127,7 +128,7 @@ def step_count(count: Any, device: torch.device) -> Tensor:
 def _new_moments(
     rule: Rule, formats: list[Format], options: Mapping[str, Any], param: Tensor
 ) -> dict[str, Tensor]:
-    state = {}
+    state: dict[str, Tensor] = {}
     for format in formats:
         initial = options.get(rule.moments[format.name].initial or "")
         if initial:
@@ -162,7 +163,7 @@ def completed(
             raise MisfitError(f"optimizer state {name!r} is not in its state_dtype. {_CONVERT}")
         if not isinstance(format, Coded):
             _check_column(wanted[name].columns[0], old, param, ())
-    state = {STEP: 0} if layout.counts_steps else {}
+    state: dict[str, Any] = {STEP: 0} if layout.counts_steps else {}
     state |= converted(found, wanted, old, param)  # only if the parameter's layout has changed
     state |= _new_moments(rule, [f for n, f in wanted.items() if n not in found], options, param)
     for column in layout.weight.columns:
@@ -173,8 +174,8 @@ def completed(
         state |= storage.encoded({layout.ema: weight}, param)
     for column in layout.columns:
         _check_column(column, state, param, storage.block_order(param))
-        state[column.key] = laid_out(state[column.key], param)
         check_memory(f"optimizer state {column.key!r}", state[column.key])
+        state[column.key] = laid_out(state[column.key], param)
     if layout.counts_steps:
         state[STEP] = step_count(state[STEP], cell_device)
     return state

@@ -29,7 +29,16 @@ class Storage:
     weight: Plain
     moments: tuple[Format, ...]
     ema: Plain | None
-    counts_steps: bool
+    rule_counts_steps: bool
+
+    @property
+    def has_noise(self) -> bool:
+        return any(format.needs_noise for format in (self.weight, *self.moments))
+
+    @property
+    def counts_steps(self) -> bool:
+        """Noise is drawn from the step count, and an average starts at the first step."""
+        return self.rule_counts_steps or self.has_noise or self.ema is not None
 
     @property
     def real(self) -> torch.dtype:
@@ -101,8 +110,7 @@ def storage_for(rule: Rule, group: Mapping[str, Any], param: Tensor) -> Storage:
     if master:
         weight = formats.SplitMaster() if dtype is torch.bfloat16 else formats.CopiedMaster()
     ema = None if group.get("ema_decay") is None else Plain(EMA, real)
-    needs_noise = any(format.needs_noise for format in (weight, *moments))
-    return Storage(weight, tuple(moments), ema, rule.counts_steps or needs_noise or bool(ema))
+    return Storage(weight, tuple(moments), ema, rule.counts_steps)
 
 
 def stored_format(rule: Rule, name: str, state: Mapping[str, Any]) -> Format | None:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from fusedopt.engine.program import GRAD, WEIGHT
-from fusedopt.engine.rows import Row
+from fusedopt.engine.rows import Row, span_bytes
 from fusedopt.optim import routing, sharding, stages, state
 from fusedopt.optim.routing import CPU, TORCH_OPTIM, Group
 from fusedopt.optim.sharding import NormScope
@@ -41,11 +41,8 @@ def _waves(params: Sequence[Tensor]) -> list[int]:
     for ordinal, param in enumerate(params):
         part = sharding.shard(param)
         if not sharding.is_foreign(part) and part.numel() and not part.is_meta:
-            last = sum(
-                (size - 1) * step for size, step in zip(part.shape, part.stride(), strict=True)
-            )
             start = part.data_ptr()
-            spans.append((str(part.device), start, ordinal, start + (last + 1) * part.itemsize))
+            spans.append((str(part.device), start, ordinal, start + span_bytes(part)))
     waves, reach, wave = [0] * len(params), ("", 0), 0
     for device, start, ordinal, end in sorted(spans):
         wave = waves[ordinal] = wave + 1 if (device, start) < reach else 0

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 
 import torch
 
-from fusedopt.runtime import driver
+from fusedopt.runtime import driver, native
 
-BACKENDS = ("cuda", "triton", "torch")  # in order of preference
+BACKENDS = ("cuda", "triton", "cpp", "torch")  # in order of preference
 
 # Process-wide, not per thread: checkpoint recomputation runs on autograd's threads.
 _forced: str | None = os.environ.get("FUSEDOPT_BACKEND") or None
@@ -34,6 +34,8 @@ def why_unusable(name: str) -> str | None:
         raise ValueError(f"unknown fusedopt back end {name!r}: choose from {', '.join(BACKENDS)}")
     if name == "cuda":
         return driver.why_unusable()
+    if name == "cpp":
+        return native.why_no_cpu_library()
     if name == "triton":
         try:
             on_cpu = interpreting()
@@ -48,7 +50,7 @@ def serves(name: str, device: torch.device) -> bool:
     """Whether a back end can run tensors on this device."""
     if name == "torch":
         return True
-    if why_unusable(name):
+    if name == "cpp" or why_unusable(name):  # for "cpp", see `optimizer_backend_for`
         return False
     if name == "cuda":
         return device.type == driver.DEVICE_TYPE
@@ -71,9 +73,19 @@ def backend_for(device: torch.device) -> str:
     return next(name for name in BACKENDS if serves(name, device))
 
 
+def optimizer_backend_for(device: torch.device, wants_one_pass: bool) -> str:
+    """As `backend_for`, but optimizers also have compiled loops for the CPU."""
+    name = backend_for(device)
+    if device.type == "cpu" and (_forced == "cpp" or (wants_one_pass and not _forced)):
+        if not why_unusable("cpp"):
+            return "cpp"
+        native.warn_once()
+    return name
+
+
 @contextlib.contextmanager
 def use_backend(name: str) -> Iterator[None]:
-    """Force "cuda", "triton" or "torch" for every tensor that it can serve, in all threads."""
+    """Force one of `BACKENDS` for every tensor that it can serve, in all threads."""
     global _forced
     require(name)
     previous, _forced = _forced, name

@@ -1,14 +1,17 @@
-"""The C++ host modules in csrc/, built by ninja against the installed torch on first use."""
+"""The C++ in csrc/, built by ninja on first use: the host modules, and loops for the CPU."""
 
+import ctypes
 import functools
 import importlib.util
 import os
 import shlex
+import shutil
 import subprocess
 import sys
 import sysconfig
 import tempfile
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
 
@@ -31,18 +34,27 @@ def module_names() -> list[str]:
     return sorted(path.stem for path in CSRC.glob("*.cpp"))
 
 
+def _compiler() -> list[str]:
+    return shlex.split(os.environ.get("CXX", "c++"))
+
+
 def _compile(name: str) -> bytes:
     torch_dir = Path(torch.__file__).parent
     includes = "include", "include/torch/csrc/api/include", sysconfig.get_path("include")
-    command = [
-        *shlex.split(os.environ.get("CXX", "c++")),
-        *("-O2", "-std=c++20", "-shared", "-fPIC", "-fvisibility=hidden"),
+    arguments = [
+        *("-O2", "-fvisibility=hidden", str(CSRC / f"{name}.cpp")),
         f"-DTORCH_EXTENSION_NAME=fusedopt_{name}",
         *(f"-isystem{torch_dir / folder}" for folder in includes),
-        *(str(CSRC / f"{name}.cpp"), "-o", "module.so", f"-L{torch_dir / 'lib'}"),
-        *("-lc10", "-ltorch_cpu", "-ltorch_python"),
+        *(f"-L{torch_dir / 'lib'}", "-lc10", "-ltorch_cpu", "-ltorch_python"),
     ]
+    return _run_compiler(arguments)
+
+
+def _run_compiler(arguments: Sequence[str], source: str = "") -> bytes:
+    """Build a shared library in a private folder, which holds `source` as source.cpp."""
+    command = [*_compiler(), "-std=c++20", "-shared", "-fPIC", *arguments, "-o", "module.so"]
     with tempfile.TemporaryDirectory(prefix="fusedopt-build-") as folder:
+        Path(folder, "source.cpp").write_text(source)
         rule = shlex.join(command).replace("$", "$$")
         Path(folder, "build.ninja").write_text(f"rule c\n command = {rule}\nbuild module.so: c\n")
         result = subprocess.run(
@@ -72,11 +84,40 @@ def build(name: str) -> ModuleType:
     return module
 
 
+# These flags change no result: the source says where to fuse a multiply and an add.
+_LOOP_FLAGS = "-O3", "-fopenmp", "-fno-math-errno", "-fno-trapping-math"
+_VECTOR_FLAGS = {
+    "AVX2": ["-march=x86-64-v3"],
+    "AVX512": ["-march=x86-64-v4", "-mprefer-vector-width=512"],
+}
+
+
+def cpu_library(source: str, flags: Sequence[str] | None = None) -> ctypes.CDLL:
+    """Kernel source, compiled for this CPU or with these flags. It includes no torch header."""
+    if flags is None:
+        flags = [*_LOOP_FLAGS, *_VECTOR_FLAGS.get(torch.backends.cpu.get_cpu_capability(), [])]
+    source = (CSRC / "cpu_builtins.hpp").read_text() + source
+    arguments = [*flags, "-ffp-contract=off", "-fno-strict-aliasing", "source.cpp"]
+    key = source, arguments, sysconfig.get_platform()
+    path = cache.cached_file("loops.so", key, lambda: _run_compiler(arguments, source))
+    return ctypes.CDLL(str(path))
+
+
+def why_no_cpu_library() -> str | None:
+    """The reason that `cpu_library` cannot work on this machine, or None if it can."""
+    try:
+        # The key holds the compiler's path, so that a shared cache cannot vouch for a missing one.
+        cpu_library(f"// {shutil.which(_compiler()[0])}")
+    except (BuildError, OSError):
+        return "no C++ compiler with OpenMP works here"
+    return None
+
+
 @functools.cache
-def _warn_once() -> None:
+def warn_once() -> None:
     warnings.warn(
-        "fusedopt could not build its C++ host code and uses its Python path, which gives the "
-        "same results with more time per call. `python -m fusedopt build` shows the reason.",
+        "fusedopt could not build its C++ code and uses its Python path, which computes the "
+        "same and takes longer. `python -m fusedopt build` shows the reason.",
         stacklevel=2,
     )
 
@@ -87,5 +128,5 @@ def load(name: str) -> ModuleType | None:
     try:
         return build(name)
     except (BuildError, ImportError, OSError):
-        _warn_once()
+        warn_once()
         return None

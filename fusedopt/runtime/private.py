@@ -77,8 +77,14 @@ def after_backward(callback: Callable[[], None]) -> Callable[[], object]:
         outer = torch._C._current_autograd_node()
         if outer is None:
             callback()
-        else:  # a reentrant checkpoint runs a pass of its own inside one node
-            outer.register_hook(lambda *_: queue(held))
+            return
+
+        def when_the_node_ends(*_: object) -> None:
+            hook.remove()
+            queue(held)
+
+        # A reentrant checkpoint runs a pass of its own inside one node.
+        hook = outer.register_hook(when_the_node_ends)
 
     queue(token)
     return weakref.ref(token)
