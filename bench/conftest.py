@@ -16,6 +16,14 @@ RECORDS = pytest.StashKey[dict[str, dict]]()
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--full", action="store_true", help="run the cases marked `full` too")
+    for name in ("--parameters", "--shape"):
+        parser.addoption(name, action="append", default=[], help="see `python -m bench -h`")
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    for name in ("parameters", "shape"):
+        if f"your_{name}" in metafunc.fixturenames:
+            metafunc.parametrize(f"your_{name}", metafunc.config.getoption(name))
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -27,7 +35,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
     """Leave out what this run cannot or should not time."""
-    left_out = {"gpu": not timing.ON_GPU, "full": not config.getoption("--full")}
+    left_out = {"skip": True, "gpu": not timing.ON_GPU, "full": not config.getoption("--full")}
     items[:] = [i for i in items if not any(left_out.get(m.name) for m in i.iter_markers())]
     for item in items:
         item.add_marker(pytest.mark.benchmark(timer=timing.clock))

@@ -1,0 +1,221 @@
+"""Checkpoints resume exactly, move between modes and torch.optim, and never half load."""
+
+import copy
+import io
+import itertools
+
+import pytest
+import torch
+from torch.distributed.checkpoint import state_dict as dcp
+
+import fusedopt
+from tests.optim import harness as h
+
+MODES = {
+    "default": {},
+    "nearest": {"rounding": "nearest"},
+    "master": {"master_weights": True},
+    "fp32 state": {"state_dtype": torch.float32},
+    "int8": {"state_dtype": torch.int8},
+    "master, int8, ema": {"master_weights": True, "state_dtype": torch.int8, "ema_decay": 0.9},
+}
+
+
+def through_a_file(saved):
+    file = io.BytesIO()
+    torch.save(saved, file)
+    file.seek(0)
+    return torch.load(file, map_location="cpu", weights_only=True)
+
+
+def trained(name="AdamW", dtype=torch.bfloat16, shapes=h.CODED_SHAPES, **options):
+    optimizer = h.ours(name, h.parameters(shapes, dtype), **options)
+    h.train(optimizer, steps=range(2))
+    return optimizer
+
+
+@pytest.mark.parametrize("mode", MODES.values(), ids=MODES)
+@pytest.mark.parametrize(
+    ("name", "dtype"), [("AdamW", torch.bfloat16), ("Momentum", torch.float16)]
+)
+def test_a_resumed_run_equals_an_unbroken_one(backend, name, dtype, mode):
+    unbroken = trained(name, dtype, **mode)
+    resumed = h.ours(name, h.copies(h.held(unbroken)), lr=9.0, **mode)
+    resumed.load_state_dict(through_a_file(unbroken.state_dict()))
+    h.train(unbroken, resumed, steps=[2])
+    h.assert_identical(h.snapshot(resumed), h.snapshot(unbroken))
+
+
+@pytest.mark.parametrize("name", ["Momentum", "Adagrad", "AdamW"])
+def test_any_mode_loads_into_any_other_and_the_constructor_wins(name):
+    for source_mode, mode in itertools.product(MODES.values(), repeat=2):
+        source, native = trained(name, **source_mode), trained(name, **mode)
+        target = h.ours(name, h.copies(h.held(source)), **mode)
+        target.load_state_dict(through_a_file(source.state_dict()))
+        wanted = source.export_state_dict()["state"][0]
+        for key, value in target.export_state_dict()["state"][0].items():
+            assert (value.float() - wanted[key].float()).norm() <= value.float().norm() / 16
+        h.train(target, steps=[2])
+        layouts = [
+            {k: v.dtype for k, v in h.snapshot(o).items() if not k.endswith(("ema", "step"))}
+            for o in (target, native)
+        ]
+        assert layouts[0] == layouts[1]
+
+
+@pytest.mark.parametrize("name", h.EIGHT)
+@pytest.mark.parametrize("builders", [(h.ours, h.theirs), (h.theirs, h.ours)], ids=["out", "in"])
+def test_default_checkpoints_move_to_and_from_torch_mid_run(walker, name, builders):
+    source = builders[0](name, h.parameters())
+    h.train(source)
+    target = builders[1](name, h.copies(h.held(source)), lr=9.0)
+    target.load_state_dict(through_a_file(source.state_dict()))
+    h.train(source, target)
+    h.assert_follows(target, source)
+
+
+@pytest.mark.parametrize("mode", MODES.values(), ids=MODES)
+def test_every_mode_exports_for_torch(mode):
+    source = trained(**mode)
+    before = h.snapshot(source)
+    target = h.theirs("AdamW", [source.master_weight(p).requires_grad_() for p in h.held(source)])
+    exported = through_a_file(source.export_state_dict())
+    assert exported["param_groups"] == target.state_dict()["param_groups"]
+    assert exported["state"][0].keys() == {"step", "exp_avg", "exp_avg_sq"}
+    h.assert_identical(h.snapshot(source), before)
+    target.load_state_dict(exported)
+    h.train(source, target, steps=[2])
+    weights = [dict(enumerate(p.detach() for p in h.held(o))) for o in (source, target)]
+    h.assert_near(*weights, roundings=1)
+
+
+def test_8_bit_state_follows_a_change_of_memory_format(walker):
+    moved = trained(dtype=torch.float32, shapes=[(16, 32, 3, 3)], state_dtype=torch.int8)
+    (weight,), saved = h.held(moved), through_a_file(moved.state_dict())
+    weight.data = weight.data.contiguous(memory_format=torch.channels_last)
+    loaded = h.ours("AdamW", h.copies([weight]), state_dtype=torch.int8)
+    loaded.load_state_dict(saved)
+    still = trained(dtype=torch.float32, shapes=[(16, 32, 3, 3)], state_dtype=torch.int8)
+    h.train(moved, loaded, still, steps=[2])
+    assert torch.equal(weight, h.held(loaded)[0]) and (weight - h.held(still)[0]).abs().max() < 0.01
+    saved = moved.state_dict()  # as a format that drops strides would return it
+    saved["state"][0] = {
+        key: value.contiguous().clone() for key, value in saved["state"][0].items()
+    }
+    loaded.load_state_dict(saved)
+    h.train(moved, loaded, steps=[3])
+    h.assert_identical(h.snapshot(loaded), h.snapshot(moved))
+
+
+def test_our_other_options_stay_where_the_checkpoint_has_none():
+    target = h.ours("Adam", h.parameters(), l1_decay=0.1, ema_decay=0.5)
+    target.load_state_dict(h.theirs("Adam", h.parameters()).state_dict())
+    assert (target.param_groups[0]["l1_decay"], target.param_groups[0]["ema_decay"]) == (0.1, 0.5)
+    target.load_state_dict(h.ours("Adam", h.parameters(), l1_decay=0.3).state_dict())
+    assert (target.param_groups[0]["l1_decay"], target.param_groups[0]["ema_decay"]) == (0.3, 0.5)
+
+
+def test_step_counts_load_as_numbers_and_are_saved_where_torch_keeps_them(walker):
+    optimizer = trained(dtype=torch.float32)
+    saved = through_a_file(optimizer.state_dict())
+    assert optimizer.state_dict()["state"][0]["step"].device.type == "cpu"
+    saved["state"][0]["step"], saved["state"][1]["step"] = 7, torch.tensor([8])
+    optimizer.load_state_dict(saved)
+    h.train(optimizer, steps=[0])
+    assert [state["step"].item() for state in optimizer.state.values()] == [8, 9]
+    assert trained(fused=True).state_dict()["state"][0]["step"].device == h.DEVICE
+
+
+def rename(state, old, new):
+    state[new] = state.pop(old)
+
+
+MISFITS = {
+    "storage version 2": lambda saved: saved["param_groups"][0].update(storage_version=2),
+    "has shape": lambda saved: saved["state"][1].update(exp_avg=torch.zeros(8)),
+    "needs \\(131,\\)": lambda saved: saved["state"][0].update(
+        exp_avg_sq_log8_header=torch.zeros(9, 2).byte()
+    ),
+    "lacks 'exp_avg_sq'": lambda saved: saved["state"][1].pop("exp_avg_sq"),
+    "pairs of bytes": lambda saved: saved["state"][0].update(weight_remainder=torch.zeros(3, 1391)),
+    "lacks 'step'": lambda saved: saved["state"][1].pop("step"),
+    "does not use": lambda saved: rename(
+        saved["state"][0], "exp_avg_ratio8_header", "exp_avg_new8_header"
+    ),
+    "groups lack 'betas'": lambda saved: saved["param_groups"][0].pop("betas"),
+    "doesn't match the size": lambda saved: saved["param_groups"][0]["params"].pop(),
+    "different number": lambda saved: saved["param_groups"].append(saved["param_groups"][0]),
+}
+
+
+@pytest.mark.parametrize("message", MISFITS)
+def test_a_checkpoint_that_does_not_fit_changes_nothing(message):
+    optimizer = trained(state_dtype=torch.int8)
+    saved = through_a_file(optimizer.state_dict())
+    saved["param_groups"][0]["lr"] = 9.0
+    MISFITS[message](saved)
+    h.train(optimizer, steps=[2])
+    before = h.snapshot(optimizer)
+    with pytest.raises(ValueError, match=message):
+        optimizer.load_state_dict(saved)
+    h.assert_identical(h.snapshot(optimizer), before)
+    assert optimizer.param_groups[0]["lr"] == h.EIGHT["AdamW"]["lr"]
+
+
+def test_the_users_hooks_see_the_whole_state():
+    optimizer, seen = trained(), []
+    optimizer.register_state_dict_post_hook(lambda _, saved: seen.append(len(saved["state"])))
+    optimizer.register_load_state_dict_pre_hook(lambda _, saved: seen.append(len(saved["state"])))
+    optimizer.register_load_state_dict_post_hook(lambda loaded: seen.append(len(loaded.state)))
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert seen == [2, 2, 2]
+
+
+@pytest.mark.parametrize("name", ["Momentum", "Adagrad", "AdamW"])
+@pytest.mark.parametrize("flatten", [False, True])
+def test_distributed_checkpoints_carry_every_kind_of_state(name, flatten):
+    mode = MODES["master, int8, ema"] | {"max_weight_norm": 30.0, "max_grad_norm": 9.0}
+    options = dcp.StateDictOptions(flatten_optimizer_state_dict=flatten)
+    source = trained(name, **mode)
+    model = torch.nn.ParameterList(h.held(source))
+    saved = copy.deepcopy(dcp.get_optimizer_state_dict(model, source, options=options))
+    twin = torch.nn.ParameterList(h.copies(model))
+    target = h.ours(name, twin.parameters(), **mode)
+    dcp.set_optimizer_state_dict(twin, target, saved, options=options)
+    h.train(source, target, steps=[2])
+    h.assert_identical(h.snapshot(target), h.snapshot(source))
+
+
+def test_version_1_bytes_keep_their_meaning():
+    def block(*codes):
+        return torch.tensor([*codes, *[0] * (4096 - len(codes))], dtype=torch.uint8)
+
+    def header(value):
+        return torch.full((128,), value, dtype=torch.bfloat16)
+
+    def pairs(low, high, count):
+        return torch.tensor([[low, high]] * count, dtype=torch.uint8)
+
+    adam = {
+        "step": torch.tensor(1.0),
+        "exp_avg_sq_log8_code": block(255, 223, 0),
+        "exp_avg_sq_log8_header": pairs(0x80, 0x40, 128),  # code 255 is 4; 32 codes an octave
+        "exp_avg_ratio8_code": block(130, 128, 128),
+        "exp_avg_ratio8_header": header(0.25),
+    }
+    sgd = {
+        "momentum_buffer_float8_code": block(8, 128 + 17, 0),
+        "momentum_buffer_float8_header": header(0.5),
+        "weight_remainder": pairs(0, 0xC0, 4096),
+    }
+    decoded = {}
+    for cls, state in ((fusedopt.Adam, adam), (fusedopt.Momentum, sgd)):
+        weight = torch.ones(4096, dtype=torch.bfloat16)
+        optimizer = cls([weight], state_dtype=torch.int8, master_weights=True)
+        assert optimizer.state_dict()["param_groups"][0]["storage_version"] == 1
+        optimizer.load_state_dict(optimizer.state_dict() | {"state": {0: state}})
+        decoded |= optimizer.export_state_dict()["state"][0]
+    assert decoded["exp_avg_sq"][:3].tolist() == [4, 2, 0]
+    assert decoded["exp_avg"][:3].tolist() == [1, 0, 0]
+    assert decoded["momentum_buffer"][:3].tolist() == [0.5, -1.75, 0]
+    assert optimizer.master_weight(weight)[0] == 1 - 2**-10

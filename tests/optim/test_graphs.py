@@ -1,0 +1,85 @@
+"""A captured step replays as the eager step would run. Without a GPU the shim records it."""
+
+import contextlib
+
+import pytest
+import torch
+
+import fusedopt
+from fusedopt.runtime import driver
+from tests.optim import harness as h
+from tests.optim.conftest import running_on
+
+ON_GPU = torch.cuda.is_available()
+
+
+@pytest.fixture(autouse=True, params=["cuda", "triton", "torch"] if ON_GPU else ["cuda"])
+def capturable_backend(request):
+    with running_on(request.param):
+        yield
+
+
+@contextlib.contextmanager
+def capture():
+    if ON_GPU:
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            yield graph.replay
+    else:
+        with driver.library().capture() as replay:
+            yield replay
+
+
+@pytest.mark.parametrize("name", h.EIGHT)
+@pytest.mark.parametrize("moved", [False, True], ids=["warm plan", "plan made in the capture"])
+def test_replays_and_eager_steps_can_alternate(name, moved):
+    graphed, eager = (
+        h.ours(name, h.parameters(dtype=torch.bfloat16), capturable=True) for _ in "ab"
+    )
+    h.train(graphed, eager, steps=[0])
+    static = [param.grad for param in h.held(graphed)]
+    if moved:
+        for param in h.held(graphed):
+            param.data = param.data.clone()
+    with capture() as replay:
+        graphed.step()
+    for seed in range(1, 6):
+        h.give_gradients(seed, graphed, eager)
+        eager.step()
+        if seed % 2:
+            graphed.step()
+        else:
+            for target, param in zip(static, h.held(graphed), strict=True):
+                target.copy_(param.grad)
+            replay()
+    h.assert_identical(h.snapshot(graphed), h.snapshot(eager))
+
+
+@pytest.mark.gpu
+def test_a_graph_follows_a_schedule_and_clips():
+    both = [
+        h.ours("AdamW", h.parameters(), lr=torch.tensor(0.1, device=h.DEVICE), max_grad_norm=1.0)
+        for _ in range(2)
+    ]
+    schedules = [torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5) for optimizer in both]
+    h.train(*both, steps=[0])
+    with capture() as replay:
+        both[0].step()
+    for _ in range(3):
+        replay(), both[1].step()
+        for schedule in schedules:
+            schedule.step()
+    h.assert_identical(*map(h.snapshot, both))
+
+
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+def test_what_a_graph_would_get_wrong_is_refused():
+    optimizer = fusedopt.AdamW(h.parameters(), capturable=True)
+    h.give_gradients(0, optimizer)
+    with pytest.raises(RuntimeError, match="state anew"), capture():
+        optimizer.step()
+    assert not optimizer.state
+    optimizer.step()
+    torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    with pytest.raises(RuntimeError, match="freeze this scheduled learning rate"), capture():
+        optimizer.step()

@@ -1,0 +1,114 @@
+"""Stepping during backward gives the weights that stepping after it gives."""
+
+import contextlib
+import copy
+import warnings
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import fusedopt
+from tests.optim import harness as h
+
+
+def models(dtype=torch.float32):
+    model = nn.Sequential(*(nn.Linear(6, 6) for _ in range(3))).to(h.DEVICE, dtype)
+    return model, copy.deepcopy(model)
+
+
+def loss(model, seed=0):
+    (x,) = h.parameters([(4, 6)], model[0].weight.dtype)
+    return model(x + seed).float().square().mean()
+
+
+@pytest.mark.parametrize("bucket_bytes", [0, 100, 2**25])
+def test_it_equals_an_ordinary_step_with_a_scheduler(backend, bucket_bytes):
+    both = models(torch.bfloat16)  # the rounding noise must be the same too
+    groups = [
+        [{"params": m[0].parameters(), "lr": 0.01}, {"params": m[1:].parameters()}] for m in both
+    ]
+    early, late = (h.ours("AdamW", g, ema_decay=0.5) for g in groups)
+    schedules = [torch.optim.lr_scheduler.StepLR(o, 1, 0.5) for o in (early, late)]
+    with early.step_in_backward(bucket_bytes), warnings.catch_warnings():
+        warnings.filterwarnings("error", message=".*lr_scheduler.*")
+        for seed in range(2):
+            loss(both[0], seed).backward(), loss(both[1], seed).backward()
+            assert all(param.grad is None for param in both[0].parameters())
+            late.step(), late.zero_grad()
+            for schedule in schedules:
+                schedule.step()
+    h.assert_identical(h.snapshot(early), h.snapshot(late))
+    loss(both[0]).backward()
+    assert both[0][0].weight.grad is not None
+
+
+def test_gradients_are_freed_before_the_pass_ends():
+    model, _ = models()
+    h.ours("Adam", model.parameters()).step_in_backward(bucket_bytes=0)
+    seen = []
+    model[0].weight.register_hook(lambda _: seen.append(model[2].weight.grad))
+    loss(model).backward()
+    assert seen == [None]
+
+
+def test_accumulation_includes_weights_that_the_last_pass_misses():
+    both = models()
+    early, late = (h.ours("Adam", model.parameters()) for model in both)
+    hooks = early.step_in_backward(bucket_bytes=0)
+    for model, pause in zip(both, (hooks.accumulating, contextlib.nullcontext), strict=True):
+        with pause():
+            loss(model).backward()
+        loss(model[:2], 1).backward()
+    late.step()
+    h.assert_identical(h.snapshot(early), h.snapshot(late))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointed_blocks(reentrant):
+    both = models()
+    early, late = (h.ours("Adam", model.parameters()) for model in both)
+    early.step_in_backward()
+    for model in (*both, *both):
+        (x,) = h.parameters([(4, 6)])
+        for layer in (*model, model[0]):  # the first layer's gradient comes in two parts
+            x = checkpoint(layer, x, use_reentrant=reentrant)
+        x.sum().backward()
+        late.step(), late.zero_grad()
+    h.assert_identical(h.snapshot(early), h.snapshot(late))
+
+
+def test_a_gradient_that_comes_after_its_update_is_refused_and_the_next_pass_works():
+    model, _ = models()
+    optimizer = h.ours("Adam", model.parameters())
+    optimizer.step_in_backward(bucket_bytes=0)
+    (x,) = h.parameters([(4, 6)])
+    twice = checkpoint(model[0], checkpoint(model[0], x, use_reentrant=True), use_reentrant=True)
+    with pytest.raises(RuntimeError, match="use_reentrant=False"):
+        twice.sum().backward()
+    optimizer.zero_grad()
+    loss(model).backward()
+    assert optimizer.state[model[0].weight]["step"] == 2
+
+
+def test_clipping_and_a_second_call_are_refused():
+    with pytest.raises(RuntimeError, match="needs every gradient"):
+        fusedopt.Adam(h.parameters(), max_grad_norm=1.0).step_in_backward()
+    optimizer = fusedopt.Adam(h.parameters())
+    with optimizer.step_in_backward(), pytest.raises(RuntimeError, match="already"):
+        optimizer.step_in_backward()
+
+
+def test_a_scaler_and_weight_noise_are_refused_before_any_update():
+    model, before = models()
+    with fusedopt.Adam(model.parameters()).step_in_backward(bucket_bytes=0):
+        with (
+            pytest.raises(RuntimeError, match="lost"),
+            fusedopt.weight_noise(model.parameters(), 1),
+        ):
+            loss(model).backward()
+        scaler = torch.amp.GradScaler(h.DEVICE.type)
+        with pytest.raises(RuntimeError, match="GradScaler"):
+            scaler.scale(loss(model)).backward()
+    h.assert_identical(model.state_dict(), before.state_dict())

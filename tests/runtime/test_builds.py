@@ -1,0 +1,93 @@
+"""Whatever is wrong with the compiler or the cache, the optimizer works and warns at most once."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from fusedopt.runtime import cache, native
+
+ROOT = Path(__file__).parents[2]
+# bf16 on a CPU compiles its loops, through the builder and the cache that the GPU's code uses.
+STEP = """
+import torch, fusedopt
+weight = torch.ones(100, dtype=torch.bfloat16)
+weight.grad = torch.ones_like(weight)
+optimizer = fusedopt.SGD([weight], lr=0.5)
+optimizer.step()
+assert (weight == 0.5).all()
+print(optimizer.explain()[0].backend)
+"""
+
+
+def start(folder, script=STEP, **environment):
+    return subprocess.Popen(
+        [sys.executable, "-c", script],
+        env=os.environ | {"FUSEDOPT_CACHE_DIR": str(folder)} | environment,
+        cwd=ROOT,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+    )
+
+
+def outcome(process):
+    """The back end that stepped, and how many warnings there were."""
+    output, errors = process.communicate()
+    assert process.returncode == 0, errors
+    return output.strip(), errors.count("Warning: fusedopt")
+
+
+def test_import_compiles_nothing_and_needs_neither_triton_nor_cuda(tmp_path):
+    script = "import sys; sys.modules['triton'] = sys.modules['cuda'] = None\n"
+    script += STEP.replace("bfloat16", "float32")
+    assert outcome(start(tmp_path, script)) == ("torch", 0)
+    assert not list(tmp_path.iterdir())
+
+
+def test_no_compiler(tmp_path):
+    script = STEP + "assert fusedopt.runtime.native.load('walk') is None"
+    assert outcome(start(tmp_path, script, CXX="no-such-compiler")) == ("torch", 1)
+
+
+def test_a_cache_that_cannot_be_written(tmp_path):
+    (tmp_path / "file").touch()  # permissions would not stop root
+    assert outcome(start(tmp_path / "file" / "cache")) == ("cpp", 1)
+
+
+def test_a_build_killed_halfway_and_then_a_damaged_cache(tmp_path):
+    stalling = tmp_path / "c++"
+    stalling.write_text(f"#!/bin/sh\necho half > module.so; touch {tmp_path}/started; sleep 5\n")
+    stalling.chmod(0o755)
+    victim = start(tmp_path / "cache", CXX=str(stalling), TMPDIR=str(tmp_path))
+    while not (tmp_path / "started").exists() and victim.poll() is None:
+        time.sleep(0.05)
+    os.killpg(victim.pid, signal.SIGKILL)
+    victim.communicate()
+    assert outcome(start(tmp_path / "cache")) == ("cpp", 0)
+    libraries = list(tmp_path.glob("cache/*/*.so"))
+    for library in libraries:
+        library.write_bytes(library.read_bytes()[:2000])
+    assert libraries and outcome(start(tmp_path / "cache")) == ("cpp", 0)
+
+
+def test_eight_processes_at_once(tmp_path):
+    processes = [start(tmp_path) for _ in range(8)]
+    assert list(map(outcome, processes)) == [("cpp", 0)] * 8
+
+
+def test_the_cache_builds_once_for_each_key(tmp_path, monkeypatch):
+    monkeypatch.setenv("FUSEDOPT_CACHE_DIR", str(tmp_path))
+    first = cache.cached_file("x", 1, lambda: b"one")
+    assert cache.cached_file("x", 1, pytest.fail) == first
+    assert cache.cached_file("x", 2, lambda: b"two").read_bytes() == b"two"
+
+
+def test_a_failed_build_shows_the_compilers_words():
+    with pytest.raises(native.BuildError, match="undeclared_name"):
+        native.cpu_library("int x = undeclared_name;")
