@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fusedopt.nn import channel_reference, references
 from fusedopt.nn.channel_operator import CHANNEL_NORM
-from fusedopt.nn.channel_reference import Inputs, Options, is_channels_last
+from fusedopt.nn.channel_reference import Inputs, Options, is_channels_last, is_one_image
 from fusedopt.nn.operator import may_use_kernels
 from fusedopt.runtime.backend import forced_backend
 
@@ -29,10 +29,13 @@ def checked_tail(activation: str | None, dropout_p: float, out_dtype: torch.dtyp
     return activation, references.active_p(dropout_p, True), out_dtype
 
 
-def only_torch_is_needed(input: Tensor, residual: Tensor | None, tail: Tail) -> bool:
+def only_torch_is_needed(norm: str, input: Tensor, residual: Tensor | None, tail: Tail) -> bool:
     """Whether a call comes down to torch's own function, which can then be called at once."""
-    plain = residual is None and tail == NO_TAIL
-    return plain and not may_use_kernels(input) and not is_channels_last(input)
+    if residual is not None or tail != NO_TAIL or may_use_kernels(input):
+        return False
+    if is_channels_last(input):
+        return norm == "batch" and input.dim() > 3
+    return norm == "group" or not is_one_image(input)
 
 
 def batch_norm(
@@ -52,7 +55,7 @@ def batch_norm(
 ) -> Tensor:
     """`dropout(activation(batch_norm(input) + residual))`, in the layout of `input`."""
     tail = checked_tail(activation, dropout_p, out_dtype)
-    if only_torch_is_needed(input, residual, tail):
+    if only_torch_is_needed("batch", input, residual, tail):
         return F.batch_norm(input, running_mean, running_var, weight, bias, training, momentum, eps)
     options = Options(
         "batch", 0, is_channels_last(input), bool(training), False, float(eps), *tail, False
@@ -78,7 +81,7 @@ def instance_norm(
 ) -> Tensor:
     """`dropout(activation(instance_norm(input) + residual))`, in the layout of `input`."""
     tail = checked_tail(activation, dropout_p, out_dtype)
-    if only_torch_is_needed(input, residual, tail):
+    if only_torch_is_needed("instance", input, residual, tail):
         statistics = running_mean, running_var
         return F.instance_norm(input, *statistics, weight, bias, use_input_stats, momentum, eps)
     options = Options(
@@ -109,7 +112,7 @@ def group_norm(
 ) -> Tensor:
     """`dropout(activation(group_norm(input) + residual))`, in the layout of `input`."""
     tail = checked_tail(activation, dropout_p, out_dtype)
-    if only_torch_is_needed(input, residual, tail):
+    if only_torch_is_needed("group", input, residual, tail):
         return F.group_norm(input, num_groups, weight, bias, eps)
     autocast = references.autocasting(input)
     options = Options(

@@ -69,7 +69,7 @@ def _batch_norm(
     use_input_stats = module.training or (mean is None and variance is None)
     cumulative = module.momentum is None and counter is not None
     weight, bias, momentum = module.weight, module.bias, float(module.momentum or 0.0)
-    if not cumulative and channel_functional.only_torch_is_needed(input, residual, tail):
+    if not cumulative and channel_functional.only_torch_is_needed("batch", input, residual, tail):
         y = F.batch_norm(input, mean, variance, weight, bias, use_input_stats, momentum, module.eps)
         if counter is not None:
             counter.add_(1)  # last, so that a batch that raises is not counted

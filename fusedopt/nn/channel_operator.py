@@ -55,6 +55,17 @@ class _ChannelNorm(Operator):
         request = super().request(options, device, shapes_only)
         return request if shapes_only else request._replace(mutated=())
 
+    def _traced(self, options: Any, inputs: tuple[Any, ...]) -> Sequence[Tensor]:
+        """The same under a dispatch mode, where an alias with its own counter takes the update."""
+        if not torch.compiler.is_compiling():
+            inputs = tuple(
+                value.data
+                if slot in _BUFFERS and value is not None and not value.requires_grad
+                else value
+                for slot, value in enumerate(inputs)
+            )
+        return super()._traced(options, inputs)
+
     def retrace(self, options: Options, call: Retrace) -> tuple[Tensor]:
         """The forward again, with no buffer written and with saved signs for a lost residual."""
         x, weight, bias, residual = (t if t is None else at_least_fp32(t) for t in call.inputs[:4])

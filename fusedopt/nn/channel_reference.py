@@ -43,6 +43,11 @@ def is_channels_last(x: Tensor) -> bool:
     return isinstance(x, Tensor) and x.dim() > 2 and not x.is_contiguous() and x.stride(1) == 1
 
 
+def is_one_image(x: Tensor) -> bool:
+    """With one, torch's batch and instance norms can misread a channels-last gradient."""
+    return isinstance(x, Tensor) and x.dim() > 3 and x.shape[0] == 1
+
+
 def is_well_formed(options: Options, given: Inputs) -> bool:
     """Whether this is an ordinary, valid norm. torch gets to judge everything else."""
     x, statistics = given.x, (given.running_mean, given.running_var)
@@ -95,25 +100,27 @@ def _by_torch(options: Options, given: Inputs) -> Tensor:
     x, weight, bias, _, mean, variance, _, momentum = given
     if options.norm != "group":
         norm = F.batch_norm if options.norm == "batch" else F.instance_norm
-        return norm(x, mean, variance, weight, bias, options.use_input_stats, momentum, options.eps)
+        y = norm(x, mean, variance, weight, bias, options.use_input_stats, momentum, options.eps)
+        # Going through a flat view makes the gradient contiguous.
+        return y.view(-1).view(y.shape) if is_one_image(x) and y.is_contiguous() else y
     mixed = isinstance(x, Tensor) and x.is_cuda and weight is not None and weight.dtype != x.dtype
     if mixed and not options.autocast and is_well_formed(options, given):
-        return _group_norm_in_fp32(x, options.groups, options, given)  # CUDA's takes one dtype
+        return _group_norm_in_fp32(x, options, given)  # CUDA's takes one dtype
     return F.group_norm(x, options.groups, weight, bias, options.eps)
 
 
 def _in_channels_last(options: Options, given: Inputs) -> Tensor:
     """The norm in the input's layout, which torch keeps only for some norms, ranks and devices."""
     x = given.x
-    if x.numel() == 0 or not is_well_formed(options, given):
+    kept_by_torch = options.norm == "batch" and x.dim() > 3
+    if kept_by_torch or x.numel() == 0 or not is_well_formed(options, given):
         return _by_torch(options, given)
     if x.dim() == 3:  # torch's channels-last kernels start at rank 4
         return _in_channels_last(options, given._replace(x=x.unsqueeze(2))).squeeze(2)
     if not options.use_input_stats:
         y = _by_torch(options._replace(norm="batch"), given)
-    elif x.is_cpu and options.norm != "batch" and given.running_mean is None:
-        groups = options.groups or x.shape[1]
-        y = _group_norm_in_fp32(_centred(x, groups), groups, options, given)
+    elif x.is_cpu and options.norm == "group":
+        y = _group_norm_in_fp32(_centred(x, options.groups), options, given)
     else:
         y = _by_torch(options, given)
     return y if y.stride(1) == 1 else y.movedim(1, -1).contiguous().movedim(-1, 1)
@@ -131,12 +138,12 @@ def _centred(x: Tensor, groups: int) -> Tensor:
     """
     x = at_least_fp32(x)
     means = x.detach().mean(tuple(range(2, x.dim())), keepdim=True)
-    if groups != x.shape[1]:
-        grouped = means.unflatten(1, (groups, -1))
-        means = grouped.mean(2, keepdim=True).expand_as(grouped).flatten(1, 2)
-    return x - means
+    grouped = means.unflatten(1, (groups, -1))
+    return x - grouped.mean(2, keepdim=True).expand_as(grouped).flatten(1, 2)
 
 
-def _group_norm_in_fp32(x: Tensor, groups: int, options: Options, given: Inputs) -> Tensor:
+def _group_norm_in_fp32(x: Tensor, options: Options, given: Inputs) -> Tensor:
     weight, bias = (None if v is None else at_least_fp32(v) for v in (given.weight, given.bias))
-    return F.group_norm(at_least_fp32(x), groups, weight, bias, options.eps).to(given.x.dtype)
+    return F.group_norm(at_least_fp32(x), options.groups, weight, bias, options.eps).to(
+        given.x.dtype
+    )

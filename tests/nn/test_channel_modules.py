@@ -1,0 +1,147 @@
+"""The seven modules, and `apply_channel_norm` on torch's own."""
+
+import copy
+import pickle
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import fusedopt.nn
+from fusedopt.nn import references
+from fusedopt.nn.functional import apply_channel_norm
+from tests.nn import oracle
+from tests.nn.channel_cases import streaming
+from tests.nn.guarantees import assert_near
+from tests.nn.oracle import randn
+
+TRACKED = {"affine": True, "track_running_stats": True}
+MODULES = [
+    ("BatchNorm1d", (4,), {}, (6, 4)),
+    ("BatchNorm1d", (4,), {"momentum": None}, (3, 4, 5)),
+    ("BatchNorm2d", (4,), {"affine": False, "momentum": 1, "eps": 0.1}, (2, 4, 3, 3)),
+    ("BatchNorm3d", (4,), {"track_running_stats": False}, (2, 4, 2, 2, 2)),
+    ("InstanceNorm1d", (4,), TRACKED, (4, 7)),
+    ("InstanceNorm2d", (4,), {**TRACKED, "momentum": None}, (2, 4, 3, 3)),
+    ("InstanceNorm3d", (4,), {}, (2, 4, 2, 2, 2)),
+    ("GroupNorm", (2, 4), {}, (2, 4, 3, 3)),
+]
+each_module = pytest.mark.parametrize(("name", "arguments", "options", "shape"), MODULES)
+
+
+def twins(name, *arguments, **options):
+    ours, theirs = (getattr(n, name)(*arguments, **options) for n in (fusedopt.nn, nn))
+    for parameter in theirs.parameters():
+        nn.init.normal_(parameter)
+    ours.load_state_dict(theirs.state_dict())
+    return ours, theirs
+
+
+def assert_step_agrees(ours, theirs, x):
+    results = [
+        oracle.outputs_and_grads(lambda x, *_, norm=norm: norm(x), [x, *norm.parameters()])
+        for norm in (ours, theirs)
+    ]
+    assert_near(*results)
+    assert_near(ours.state_dict(), theirs.state_dict())
+
+
+@each_module
+def test_modules_follow_torchs_through_training_and_eval(
+    backend, device, name, arguments, options, shape
+):
+    ours, theirs = twins(name, *arguments, **options, device=device)
+    for training in (True, True, False, True):
+        x = randn(*shape, device=device, mean=1.0)
+        assert_step_agrees(ours.train(training), theirs.train(training), x)
+
+
+@each_module
+def test_modules_pass_for_torchs(name, arguments, options, shape):
+    ours, theirs = twins(name, *arguments, **options)
+    assert isinstance(ours, type(theirs)) and repr(ours) == repr(theirs)
+    assert_step_agrees(pickle.loads(pickle.dumps(ours)), theirs, randn(*shape, device="cpu"))
+
+
+@each_module
+def test_torchs_modules_can_be_applied_with_fusions(
+    backend, device, name, arguments, options, shape
+):
+    module = twins(name, *arguments, **options, device=device)[1]
+    twin, x, residual = copy.deepcopy(module), *torch.randn(2, *shape, device=device)
+    got = apply_channel_norm(module, x, residual=residual, activation="relu")
+    assert_near(got, F.relu(twin(x) + residual))
+    assert_near(module.state_dict(), twin.state_dict())
+
+
+@pytest.mark.parametrize("momentum", [0.2, None])
+def test_many_merging_programs_count_a_batch_once(kernels, device, momentum):
+    ours, theirs = twins("BatchNorm1d", 300, momentum=momentum, device=device)
+    with streaming():
+        for _ in range(3):
+            assert_step_agrees(ours, theirs, randn(9, 300, device=device))
+
+
+def test_settings_changed_between_calls_are_followed(backend, device):
+    ours, theirs = twins("BatchNorm1d", 4, device=device)
+    changes = [{"momentum": 0.5}, {"track_running_stats": False}, {"training": False}]
+    for change in [{}, *changes, {"running_mean": None, "running_var": None}]:
+        for name, value in change.items():
+            setattr(ours, name, value)
+            setattr(theirs, name, value)
+        assert_step_agrees(ours, theirs, randn(5, 4, device=device))
+
+
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [
+        ("BatchNorm2d", (2, 4, 3)),
+        ("BatchNorm1d", (1, 4)),
+        ("BatchNorm1d", (3, 5)),
+        ("InstanceNorm2d", (4, 3)),
+        ("InstanceNorm1d", (2, 5, 3)),
+    ],
+)
+def test_bad_input_raises_what_torch_raises_and_is_not_counted(backend, device, name, shape):
+    ours, theirs = twins(name, 4, **TRACKED, device=device)
+    before = copy.deepcopy(ours.state_dict())
+    oracle.assert_raises_like(ours, theirs, randn(*shape, device=device))
+    oracle.assert_same_bits(ours.state_dict(), before)
+
+
+def test_an_unused_feature_count_only_warns():
+    with pytest.warns(UserWarning, match="does not match num_features"):
+        assert fusedopt.nn.InstanceNorm1d(3)(torch.randn(2, 4, 5)).shape == (2, 4, 5)
+
+
+@pytest.mark.parametrize("module", [nn.SyncBatchNorm(4), nn.LayerNorm(4)])
+def test_other_norms_are_refused(module):
+    with pytest.raises(TypeError, match="expected a BatchNorm"):
+        apply_channel_norm(module, torch.randn(3, 4))
+
+
+@pytest.mark.parametrize("name", ["BatchNorm2d", "InstanceNorm2d", "GroupNorm"])
+def test_autocast_gives_torchs_dtype(kernels, device, name):
+    ours, theirs = twins(name, *((2, 4) if name == "GroupNorm" else (4,)), device=device)
+    x = randn(2, 4, 3, 3, device=device, dtype=torch.bfloat16)
+    with torch.autocast(device.type, torch.bfloat16):
+        got, dtype = ours(x), theirs(x).dtype
+    torch.testing.assert_close(got, theirs(x.float()).to(dtype), rtol=2**-7, atol=1e-4)
+
+
+def test_a_gpus_autocast_makes_a_group_norm_fp32(kernels, device):
+    x = randn(2, 4, 9, device=device, dtype=torch.bfloat16)
+    ours, theirs = twins("GroupNorm", 2, 4, device=device)
+    with mock.patch.object(references, "autocasting", return_value=True):
+        assert_near(ours(x), theirs(x.float()))
+
+
+@pytest.mark.parametrize("momentum", [0.1, None])
+def test_a_compiled_module_updates_its_buffers_once(kernels, device, momentum):
+    torch.compiler.reset()
+    ours, theirs = twins("BatchNorm2d", 4, momentum=momentum, device=device)
+    ours.compile(fullgraph=True, backend="aot_eager")
+    for _ in range(2):
+        assert_step_agrees(ours, theirs, randn(2, 4, 3, 3, device=device))
