@@ -91,9 +91,10 @@ def activation_grad(grad: tl.tensor, x: tl.tensor, ACTIVATION: tl.constexpr) -> 
         density = 0.3989422804014327 * tl.exp2(-0.7213475204444817 * x * x)
         grad = grad * (_normal_cdf(x) + x * density)
     elif ACTIVATION == "gelu_tanh":
-        cdf = _tanh_cdf(x)
+        tail = _tanh_cdf(-tl.abs(x))  # 1 - cdf would cancel where x is large
+        cdf = tl.where(x > 0, 1 - tail, tail)
         inner_slope = 1.5957691216057308 + 0.21406444881780073 * x * x
-        grad = grad * (cdf + x * cdf * (1 - cdf) * inner_slope)
+        grad = grad * (cdf + x * tail * (1 - tail) * inner_slope)
     elif ACTIVATION == "silu":
         gate = sigmoid(x)
         grad = grad * gate * (1 + x * (1 - gate))
