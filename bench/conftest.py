@@ -1,8 +1,9 @@
-"""The `race` fixture and the closing table."""
+"""The `race` fixture and the closing report."""
 
 import gc
 import os
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ RECORDS = pytest.StashKey[dict[str, dict]]()
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--full", action="store_true", help="run the cases marked `full` too")
+    parser.addoption("--out", type=Path, help="a folder for the table, JSON and plots")
     for name in ("--parameters", "--shape"):
         parser.addoption(name, action="append", default=[], help="see `python -m bench -h`")
 
@@ -62,4 +64,8 @@ def race(
 def pytest_terminal_summary(
     terminalreporter: pytest.TerminalReporter, config: pytest.Config
 ) -> None:
-    terminalreporter.write_line(report.table(config.stash[RECORDS]))
+    records, folder = config.stash[RECORDS], config.getoption("--out")
+    terminalreporter.write_line(report.table(records))
+    if records and folder:
+        report.write(records, folder)
+        terminalreporter.write_line(f"The table, JSON and plots are in {folder}")

@@ -8,6 +8,7 @@ from pytest_benchmark.fixture import BenchmarkFixture
 
 from bench import timing
 from bench.timing import Work
+from fusedopt.runtime.backend import forced_backend
 
 OURS = "fusedopt"
 
@@ -48,6 +49,7 @@ def race(benchmark: BenchmarkFixture, case: Case, rounds: int) -> None:
     floor = case.traffic / case.repeats / timing.copy_bytes_per_us() if case.traffic else None
     benchmark.extra_info.update(
         feature=case.feature,
+        label=f"{OURS}, {forced_backend()}" if forced_backend() else OURS,
         size=case.size,
         wall_us=wall,
         kernel_us=kernel,

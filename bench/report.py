@@ -1,13 +1,24 @@
-"""Benchmark records as a table."""
+"""Benchmark records as tables, JSON and plots."""
 
+import collections
+import importlib.metadata
+import json
+import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
+import cpuinfo  # comes with pytest-benchmark
+import torch
+from matplotlib.figure import Figure
 from tabulate import tabulate
 
+import fusedopt
+from bench import timing
 from bench.race import OURS
 
 Records = Mapping[str, Mapping[str, Any]]  # what `race` left, by the name of the case
+PACKAGES = "triton", "transformers", "liger_kernel", "torch-optimi", "bitsandbytes", "flashoptim"
 
 
 def _beside_target(value: float, target: float | None, form: str) -> str:
@@ -36,3 +47,69 @@ def table(records: Records) -> str:
             }
         )
     return tabulate(rows, headers="keys", tablefmt="github", disable_numparse=True)
+
+
+def machine() -> dict[str, Any]:
+    """The hardware and the versions behind a run."""
+    installed = {d.name: d.version for d in importlib.metadata.distributions()}
+    return {
+        "GPU": torch.cuda.get_device_name() if timing.ON_GPU else "none",
+        "CPU": cpuinfo.get_cpu_info().get("brand_raw"),
+        "cores": os.cpu_count(),
+        "torch threads": torch.get_num_threads(),
+        "copy rate, GB/s": round(timing.copy_bytes_per_us() / 1000),
+        "fusedopt": fusedopt.__version__,
+        "torch": torch.__version__,
+        **{name: installed[name] for name in PACKAGES if name in installed},
+    }
+
+
+def _described(facts: Mapping[str, Any]) -> str:
+    return "; ".join(f"{name}: {value}" for name, value in facts.items())
+
+
+def comparison(old: Mapping[str, Any], new: Mapping[str, Any]) -> str:
+    """The cases that two runs share, the greatest slowdown first."""
+    rows = [
+        (name, before, after, before / after)
+        for name in old["cases"].keys() & new["cases"].keys()
+        for before, after in [(run["cases"][name]["time_us"][OURS] for run in (old, new))]
+    ]
+    headers = "case", "old, us", "new, us", "speed-up"
+    text = tabulate(sorted(rows, key=lambda row: row[-1]), headers, "github", ",.2f")
+    return f"Old: {_described(old['machine'])}\nNew: {_described(new['machine'])}\n\n{text}"
+
+
+def plot(records: Records, field: str, label: str, path: Path) -> None:
+    """One panel for each feature: a field of every contender against the input's size."""
+    panels: dict[str, Any] = collections.defaultdict(lambda: collections.defaultdict(list))
+    for record in records.values():
+        for name, value in record[field].items():
+            series = record["label"] if name == OURS else name
+            panels[record["feature"]][series].append((record["size"], value))
+    if not panels:
+        return
+    columns = min(4, len(panels))
+    rows = -(-len(panels) // columns)
+    figure = Figure(figsize=(4 * columns, 3 * rows), layout="constrained")
+    colours: dict[str, str] = {}
+    for number, (feature, contenders) in enumerate(panels.items(), 1):
+        axes = figure.add_subplot(rows, columns, number, title=feature, xscale="log")
+        for name, points in contenders.items():
+            style = "o" if name.startswith(OURS) else "x"
+            colour = colours.setdefault(name, f"C{len(colours)}")
+            axes.plot(*zip(*points, strict=True), style, color=colour, label=name)
+        axes.set(yscale="log") if field == "time_us" else axes.set_ylim(bottom=0)
+        axes.set(xlabel="elements", ylabel=label)
+        axes.legend(fontsize="small")
+    figure.savefig(path)
+
+
+def write(records: Records, folder: Path) -> None:
+    """Save results.md, results.json, time.png and share.png."""
+    folder.mkdir(parents=True, exist_ok=True)
+    facts = machine()
+    (folder / "results.json").write_text(json.dumps({"machine": facts, "cases": records}, indent=1))
+    (folder / "results.md").write_text(f"{_described(facts)}\n\n{table(records)}\n")
+    plot(records, "time_us", "time, us", folder / "time.png")
+    plot(records, "share", "share of the copy rate", folder / "share.png")
