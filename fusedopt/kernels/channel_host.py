@@ -5,6 +5,7 @@ merge and an elementwise pass. With running statistics it is the pass alone.
 """
 
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -15,9 +16,10 @@ from fusedopt.kernels import channel_merge, channel_resident, channel_streamed
 from fusedopt.kernels import channel_tiling as tilings
 from fusedopt.kernels.channel_tiling import VECTOR, Geometry, Resident, Sweep, Tiling
 from fusedopt.kernels.masks import dropout_of
-from fusedopt.runtime.plan import Run, Scalar, Shape, Spec, ceil_div, strides_in_order
+from fusedopt.runtime.plan import Argument, Run, Scalar, Shape, Spec, ceil_div, strides_in_order
 from fusedopt.runtime.recording import Forward
 
+Arguments = tuple[Argument, ...]
 PIECEWISE_LINEAR = "relu", "leaky_relu"  # their slopes take one bit an element
 
 
@@ -78,7 +80,9 @@ class Launcher:
         dropout = dropout_of(self.options.p)
         tail = residual, signs, self.run.seed, dropout.threshold, dropout.scale
         self.run.launch(
-            *(kernel, programs, *arguments, self.options.eps, *tail, *sizes),
+            kernel,
+            programs,
+            *(*arguments, self.options.eps, *tail, *sizes),
             warps=warps,
             ACTIVATION=self.options.activation,
             FINE=dropout.fine,
@@ -87,10 +91,11 @@ class Launcher:
         )
 
     def merge(self, kernel: Any, units: int, rows: int, *arguments: Any, **constants: Any) -> None:
-        side_by_side, items = tilings.merge_tile(units, rows * constants.get("WIDTH", 1))
+        side_by_side, items, warps = tilings.merge_tile(units, rows * constants.get("WIDTH", 1))
         self.run.launch(
             *(kernel, ceil_div(units, side_by_side), *arguments),
             *(units, rows, self.geometry.channels),
+            warps=warps,
             UNITS=side_by_side,
             ITEMS=items,
             **constants,
@@ -122,7 +127,7 @@ def _strides(options: Any, x: Spec) -> Shape:
 def _groups(options: Any, x: Spec) -> int | None:
     if options.norm == "batch" or not options.use_input_stats:
         return None
-    return options.groups if options.norm == "group" else x.shape[1]
+    return operator.index(options.groups) if options.norm == "group" else x.shape[1]
 
 
 def _launcher(run: Run, options: Any, x: Spec) -> Launcher:
@@ -155,9 +160,12 @@ def forward(
         signs = run.empty((ceil_div(x.numel(), VECTOR),), torch.uint8)
     given = Saved(
         run.with_strides(x, strides),
-        *(run.contiguous(weight), run.contiguous(bias)),
+        run.contiguous(weight),
+        run.contiguous(bias),
         residual and run.with_strides(residual, strides),
-        *(means, variances, signs),
+        means,
+        variances,
+        signs,
     )
     if not run.shapes_only:
         _launch_forward(_launcher(run, options, x), given, y, Buffers(*buffers))
@@ -186,11 +194,10 @@ def _launch_forward(launcher: Launcher, given: Saved, y: Spec, buffers: Buffers)
             kernel, resident, *tensors, *moments, **tail, CUMULATIVE=options.cumulative
         )
     else:
+        used_and_kept: Arguments = buffers.mean, buffers.variance, *statistics
         if options.use_input_stats:
             _launch_moments(launcher, tiling, given.x, moments)
             used_and_kept = *statistics, None, None
-        else:
-            used_and_kept = buffers.mean, buffers.variance, *statistics
         division = tiling, tilings.for_passes(tiling, launcher.run.gpu)
         launcher.over_tensor(channel_streamed.normalize, division, *tensors, *used_and_kept, **tail)
 
@@ -209,7 +216,7 @@ def _launch_forward(launcher: Launcher, given: Saved, y: Spec, buffers: Buffers)
         )
 
 
-def _launch_moments(launcher: Launcher, tiling: Tiling, x: Spec, moments: Sequence[Any]) -> None:
+def _launch_moments(launcher: Launcher, tiling: Tiling, x: Spec, moments: Arguments) -> None:
     geometry, sweep = launcher.geometry, tilings.for_sums(tiling, launcher.run.gpu)
     partials, rows = launcher.partials(tiling, sweep, fields=3)
     launcher.run.launch(
@@ -219,7 +226,10 @@ def _launch_moments(launcher: Launcher, tiling: Tiling, x: Spec, moments: Sequen
         TILE=tiling.tile,
     )
     launcher.merge(
-        *(channel_merge.merge_moments, geometry.units, rows, partials, *moments),
+        channel_merge.merge_moments,
+        geometry.units,
+        rows,
+        *(partials, *moments),
         CUMULATIVE=launcher.options.cumulative,
         WIDTH=geometry.width,
     )
@@ -257,7 +267,7 @@ def _launch_backward(launcher: Launcher, kept: Saved, y_grad: Spec, found: Gradi
     partials = None
 
     if resident := launcher.resident(kept.x, y_grad, kept.residual, kept.signs, found.residual):
-        sums = None, *parameters
+        sums: Arguments = None, *parameters
         if geometry.groups and unsummed:
             partials = launcher.run.empty((geometry.samples, geometry.channels, 2), torch.float32)
             sums = partials, None, None
@@ -278,7 +288,7 @@ def _launch_backward(launcher: Launcher, kept: Saved, y_grad: Spec, found: Gradi
         if waits:
             grad_means = launcher.run.empty((geometry.units, 2), torch.float32)
             at_once = (None, None) if geometry.groups else parameters
-            arguments = partials, kept.weight, grad_means, *at_once, per_element
+            arguments: Arguments = partials, kept.weight, grad_means, *at_once, per_element
             launcher.merge(
                 channel_merge.merge_grads, geometry.units, rows, *arguments, WIDTH=geometry.width
             )

@@ -122,12 +122,13 @@ def resident_forward(
     sizes = Sizes(samples, channels, positions, pitch, repeat)
     tail = Tail(residual, signs, seed, threshold, keep_scale)
     PIECES: tl.constexpr = TILE.blocks + TILE.ragged
-    values = ()
+    values: tl.tuple = ()
     for number in tl.static_range(PIECES):
         piece = _held(number, sizes, TILE)[1]
         values += (load(x + piece.offset, piece.mask),)
     rough = _total(values, TILE) * per_element
-    deviations, squares = (), ()
+    deviations: tl.tuple = ()
+    squares: tl.tuple = ()
     for number in tl.static_range(PIECES):
         deviation = tl.where(_held(number, sizes, TILE)[1].mask, values[number] - rough, 0.0)
         deviations += (deviation,)
@@ -181,7 +182,9 @@ def resident_backward(
     sizes = Sizes(samples, channels, positions, pitch, repeat)
     tail = Tail(residual, signs, seed, threshold, keep_scale)
     PIECES: tl.constexpr = TILE.blocks + TILE.ragged
-    directs, grad_terms, product_terms = (), (), ()
+    directs: tl.tuple = ()
+    grad_terms: tl.tuple = ()
+    product_terms: tl.tuple = ()
     for number in tl.static_range(PIECES):
         lanes, piece = _held(number, sizes, TILE)
         affine = saved_affine(means, variances, weights, biases, eps, lanes)

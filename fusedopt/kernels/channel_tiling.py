@@ -23,7 +23,7 @@ FEWEST_SUM_STEPS = 4  # below this the partial results rival the data in size
 MOST_SUM_STEPS = 1024  # bounds the rounding error of one accumulator
 PASS_PROGRAMS = 32  # for each multiprocessor
 MOST_PASS_STEPS = 8  # enough to hide the loading of each lane's coefficients
-MERGE_TILE = 1024
+MERGE_TILE = 1024  # on WARPS warps
 
 RESIDENT_CAPACITY = 8192  # elements, for any types and fusions; lighter kernels hold more
 RESIDENT_LEAST_FILL = 0.55  # with more padding, arithmetic costs more than a second read
@@ -185,7 +185,7 @@ def resident(geometry: Geometry, *, light: bool) -> Resident | None:
     slots = interior + tile.ragged * tile.lanes * 2 * VECTOR
     # An edge is addressed by the element, which takes as many registers as a long interior.
     held = max(interior, tile.ragged * tile.lanes * 8 * VECTOR)
-    if held > _capacity(tile, light):
+    if held > _capacity(tile, light) or (tile.width > 1 and tile.units * tile.lanes > 2 * TILE):
         return None
     if geometry.elements > LAUNCH_BOUND:
         scattered = tile.ragged and not tile.per_sample  # streaming reads these as aligned rows
@@ -197,13 +197,16 @@ def resident(geometry: Geometry, *, light: bool) -> Resident | None:
     return Resident(tiling, programs, warps)
 
 
-def merge_tile(units: int, items: int) -> tuple[int, int]:
-    """The units and items that a merge program takes at once. Long sums get more programs."""
-    side_by_side = max(
-        MERGE_TILE // next_power_of_2(items), min(next_power_of_2(units) // 128, 8), 1
-    )
-    side_by_side = min(side_by_side, 128)
-    return side_by_side, MERGE_TILE // side_by_side
+def merge_tile(units: int, items: int) -> tuple[int, int, int]:
+    """The units and items that a merge program takes at once, and its warps.
+
+    A merge waits on latency, so long sums get more programs and then larger ones.
+    """
+    if items > 2 * MERGE_TILE and units <= 128:
+        return 1, 4 * MERGE_TILE, 4 * WARPS
+    side_by_side = max(MERGE_TILE // next_power_of_2(items), min(next_power_of_2(units) // 128, 8))
+    side_by_side = min(max(side_by_side, 1), 128)
+    return side_by_side, MERGE_TILE // side_by_side, WARPS
 
 
 def _capacity(tile: Tile, light: bool) -> int:
@@ -212,7 +215,7 @@ def _capacity(tile: Tile, light: bool) -> int:
         return RESIDENT_CAPACITY
     if tile.ragged or not tile.planar:
         return 2 * RESIDENT_CAPACITY
-    return (5 if tile.exact and tile.lanes <= 2 else 4) * RESIDENT_CAPACITY
+    return (5 if tile.exact and tile.lanes == 1 else 4) * RESIDENT_CAPACITY
 
 
 def _tile(geometry: Geometry, lanes: int, depth: int, *, ragged: bool) -> Tile:
@@ -260,6 +263,8 @@ def _resident_maps(geometry: Geometry) -> tuple[Tiling, int]:
     if geometry.groups and lanes < room:
         units = room // lanes if members == 1 else min(room // lanes, RESIDENT_UNITS)
         lanes *= units
+    elif geometry.groups and depth >= 512 and members * depth * VECTOR > 4 * RESIDENT_CAPACITY:
+        lanes = 1  # which leaves the most registers free
     elif geometry.groups and not ragged:
         # Ten channels are five blocks of two, where one block would pad them to sixteen.
         choices = [max(lanes >> shift, room, 1) for shift in range(4)]

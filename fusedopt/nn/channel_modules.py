@@ -102,7 +102,7 @@ def _check_instance_input(module: Any, input: Tensor) -> bool:
 
 
 class _Fused:
-    def forward(self, input: Tensor) -> Tensor:
+    def forward(self: Any, input: Tensor) -> Tensor:
         return apply_channel_norm(self, input)
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fusedopt.nn import channel_reference, references
 from fusedopt.nn.call import Retrace
-from fusedopt.nn.channel_reference import Inputs, Options, at_least_fp32
+from fusedopt.nn.channel_reference import Inputs, Options
 from fusedopt.nn.operator import FLOATS, Operator
 from fusedopt.runtime.recording import Request
 
@@ -56,23 +56,40 @@ class _ChannelNorm(Operator):
         return request if shapes_only else request._replace(mutated=())
 
     def _traced(self, options: Any, inputs: tuple[Any, ...]) -> Sequence[Tensor]:
-        """The same under a dispatch mode, where an alias with its own counter takes the update."""
-        if not torch.compiler.is_compiling():
-            inputs = tuple(
-                value.data
-                if slot in _BUFFERS and value is not None and not value.requires_grad
-                else value
-                for slot, value in enumerate(inputs)
+        given = Inputs(*inputs)
+        if not (self.mutated(options) and self._serves(options, inputs)):
+            return super()._traced(options, inputs)
+        if not torch.compiler.is_compiling():  # aliases, whose version counters are their own
+            aliases = (
+                t.data if s in _BUFFERS and t is not None else t for s, t in enumerate(inputs)
             )
-        return super()._traced(options, inputs)
+            return super()._traced(options, tuple(aliases))
+        # A compiled checkpoint runs the operator again in backward, when the buffers have changed.
+        # So it gets blank ones, in which a momentum of 1 leaves this batch's statistics.
+        running = given.running_mean, given.running_var
+        batch = [None if buffer is None else torch.zeros_like(buffer) for buffer in running]
+        outputs = super()._traced(
+            options._replace(cumulative=False), (*given[:4], *batch, None, 1.0)
+        )
+        momentum: Any = given.momentum
+        if given.num_batches_tracked is not None:
+            given.num_batches_tracked.add_(1)
+            momentum = 1 / given.num_batches_tracked if options.cumulative else momentum
+        for buffer, statistic in zip(running, batch, strict=True):
+            if buffer is not None and statistic is not None:
+                buffer.copy_((1 - momentum) * buffer.float() + momentum * statistic.float())
+        return outputs
 
     def retrace(self, options: Options, call: Retrace) -> tuple[Tensor]:
         """The forward again, with no buffer written and with saved signs for a lost residual."""
-        x, weight, bias, residual = (t if t is None else at_least_fp32(t) for t in call.inputs[:4])
+        x = call.inputs[0].float()
+        weight, bias, residual = (t if t is None else t.float() for t in call.inputs[1:4])
         *_, mean, variance, signs = call.saved
         if options.use_input_stats:
             mean = variance = None
         bare = options._replace(activation=None, p=0.0, out_dtype=None, autocast=False)
+        if options.norm == "group":  # torch's channels-last backward cannot always be batched
+            x, bare = x.contiguous(), bare._replace(channels_last=False)
         given = Inputs(x, weight, bias, residual, mean, variance, None, 0.0)
         y = channel_reference.channel_norm(bare, given)
         if signs is None:

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusedopt.nn import references
+from fusedopt.runtime import private_autograd
 
 
 class Options(NamedTuple):
@@ -119,6 +120,8 @@ def _in_channels_last(options: Options, given: Inputs) -> Tensor:
         return _in_channels_last(options, given._replace(x=x.unsqueeze(2))).squeeze(2)
     if not options.use_input_stats:
         y = _by_torch(options._replace(norm="batch"), given)
+    elif private_autograd.transforming():  # which torch's channels-last group norm may refuse
+        y = _by_torch(options, given._replace(x=x.contiguous()))
     elif x.is_cpu and options.norm == "group":
         y = _group_norm_in_fp32(_centred(x, options.groups), options, given)
     else:
@@ -126,7 +129,7 @@ def _in_channels_last(options: Options, given: Inputs) -> Tensor:
     return y if y.stride(1) == 1 else y.movedim(1, -1).contiguous().movedim(-1, 1)
 
 
-def at_least_fp32(tensor: Tensor) -> Tensor:
+def _at_least_fp32(tensor: Tensor) -> Tensor:
     return tensor if tensor.dtype == torch.float64 else tensor.float()
 
 
@@ -136,14 +139,14 @@ def _centred(x: Tensor, groups: int) -> Tensor:
     torch's channels-last CPU kernel finds the variance as E[x^2] - E[x]^2, and so loses it
     altogether where the mean is large.
     """
-    x = at_least_fp32(x)
+    x = _at_least_fp32(x)
     means = x.detach().mean(tuple(range(2, x.dim())), keepdim=True)
     grouped = means.unflatten(1, (groups, -1))
     return x - grouped.mean(2, keepdim=True).expand_as(grouped).flatten(1, 2)
 
 
 def _group_norm_in_fp32(x: Tensor, options: Options, given: Inputs) -> Tensor:
-    weight, bias = (None if v is None else at_least_fp32(v) for v in (given.weight, given.bias))
-    return F.group_norm(at_least_fp32(x), options.groups, weight, bias, options.eps).to(
+    weight, bias = (None if v is None else _at_least_fp32(v) for v in (given.weight, given.bias))
+    return F.group_norm(_at_least_fp32(x), options.groups, weight, bias, options.eps).to(
         given.x.dtype
     )

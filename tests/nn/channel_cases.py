@@ -86,7 +86,9 @@ class Case:
         x, weight, bias, residual, mean, variance = wide
         if weight is None and bias is not None:  # some of torch's backward kernels need both
             weight = torch.ones_like(bias)
-        y = self._norm(F, x.contiguous() if self.contiguous_rival else x, weight, bias, mean, variance)
+        y = self._norm(
+            F, x.contiguous() if self.contiguous_rival else x, weight, bias, mean, variance
+        )
         y = references.activate(y if residual is None else y + residual, self.activation)
         for buffer, updated in zip(inputs[4:], (mean, variance), strict=True):
             if buffer is not updated:

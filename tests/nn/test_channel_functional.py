@@ -3,13 +3,16 @@
 import contextlib
 import math
 from dataclasses import replace
+from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
+from fusedopt.kernels import channel_tiling
 from fusedopt.nn import functional as fused
 from fusedopt.nn import references
 from tests.nn import oracle
@@ -237,6 +240,23 @@ def test_backward_keeps_the_input_statistics_and_little_else(
     statistics_and_seed = 2 * (shape[0] * 2) * 4 + 8
     extra = sum(tensor.nbytes for tensor in saved if tensor.data_ptr() not in known)
     assert extra == statistics_and_seed + extra_bits * math.prod(shape) // 8
+
+
+def test_a_numpy_integer_counts_groups(kernels, device):
+    x = randn(3, 6, 17, device=device)
+    oracle.assert_matches(
+        lambda x: fused.group_norm(x, np.int64(3)), lambda x: F.group_norm(x, 3), x
+    )
+
+
+@pytest.mark.parametrize("case", [Case("batch", (700, 3, 4), True), Case(1, (2, 40, 9))], ids=str)
+def test_a_merge_loops_over_many_partial_results(kernels, device, case):
+    with streaming(), mock.patch.object(channel_tiling, "MERGE_TILE", 8):
+        case.check(device)
+
+
+def test_the_largest_resident_group_matches_torch(kernels, device):
+    Case(2, (1, 20, 64, 64), activation="silu", dtype=BF16).check(device)
 
 
 def test_the_output_may_be_changed_in_place(kernels, device):

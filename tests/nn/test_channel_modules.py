@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import fusedopt.nn
 from fusedopt.nn import references
@@ -138,10 +139,19 @@ def test_a_gpus_autocast_makes_a_group_norm_fp32(kernels, device):
         assert_near(ours(x), theirs(x.float()))
 
 
-@pytest.mark.parametrize("momentum", [0.1, None])
-def test_a_compiled_module_updates_its_buffers_once(kernels, device, momentum):
+@pytest.mark.parametrize(
+    ("name", "momentum", "checkpointed"),
+    [("BatchNorm2d", 0.1, True), ("BatchNorm2d", None, False), ("InstanceNorm2d", 0.1, True)],
+)
+def test_a_compiled_module_updates_its_buffers_once(kernels, device, name, momentum, checkpointed):
     torch.compiler.reset()
-    ours, theirs = twins("BatchNorm2d", 4, momentum=momentum, device=device)
-    ours.compile(fullgraph=True, backend="aot_eager")
+    ours, theirs = twins(name, 4, momentum=momentum, **TRACKED, device=device)
+
+    @torch.compile(fullgraph=True, backend="aot_eager_decomp_partition")
+    def compiled(x):
+        return checkpoint(ours, x, use_reentrant=False) if checkpointed else ours(x)
+
     for _ in range(2):
-        assert_step_agrees(ours, theirs, randn(2, 4, 3, 3, device=device))
+        x = randn(2, 4, 3, 3, device=device)
+        assert_near(*(oracle.outputs_and_grads(norm, [x]) for norm in (compiled, theirs)))
+        assert_near(ours.state_dict(), theirs.state_dict())
