@@ -191,8 +191,11 @@ def interior(lanes: Lanes, step: tl.tensor, tile: tl.constexpr) -> Piece:
 
 
 @triton.jit
-def edges(lanes: Lanes, wanted: tl.tensor, tile: tl.constexpr) -> Piece:
-    """The vector or row on each side of the interior, less what belongs to a neighbour."""
+def edges(lanes: Lanes, split: tl.tensor, tile: tl.constexpr) -> Piece:
+    """The vector or row on each side of the interior, less what belongs to a neighbour.
+
+    They are the work of split 0, and empty for the others.
+    """
     # Only two sides can hold elements. The rest give every thread something of this piece, or
     # else Triton 3.6 may carry its layout over to the interior and copy that to whole warps.
     SIDES: tl.constexpr = 2 if tile.depth <= 32 else tile.depth // 16
@@ -205,11 +208,10 @@ def edges(lanes: Lanes, wanted: tl.tensor, tile: tl.constexpr) -> Piece:
     else:
         row = tl.where(side == 0, -1, lanes.length + side - 1)[:, None].to(tl.int64)
         piece = _runs(lanes.origin + row * lanes.pitch, lanes.vectors, tile.lanes // 8)
-    touched = (piece.vector * 8 + 8 > lanes.start) & (piece.vector * 8 < lanes.stop)
-    mask = (piece.offset >= lanes.start) & (piece.offset < lanes.stop)
-    return Piece(
-        piece.vector, wanted & piece.touched & touched, piece.offset, wanted & piece.mask & mask
-    )
+    stop = tl.where(split == 0, lanes.stop, 0)
+    touched = piece.touched & (piece.vector * 8 + 8 > lanes.start) & (piece.vector * 8 < stop)
+    mask = piece.mask & (piece.offset >= lanes.start) & (piece.offset < stop)
+    return Piece(piece.vector, touched, piece.offset, mask)
 
 
 @triton.jit

@@ -35,7 +35,7 @@ _VARYING = [*Sizes._fields, "threshold"]
 def _held(number: tl.constexpr, sizes: Sizes, tile: tl.constexpr) -> tuple[Lanes, Piece]:
     """One of the program's pieces, and its lanes. A ragged tile has one block."""
     lanes = resident_lanes(number % tile.blocks, sizes, tile)
-    piece = interior(lanes, 0, tile) if number < tile.blocks else edges(lanes, True, tile)
+    piece = interior(lanes, 0, tile) if number < tile.blocks else edges(lanes, 0, tile)
     return lanes, piece
 
 

@@ -56,7 +56,7 @@ def partial_moments(
         step_count(lanes, split, TILE),
     )
     if TILE.ragged:
-        ends = edges(lanes, split == 0, TILE)
+        ends = edges(lanes, split, TILE)
         end_values, end_count = (
             load(x + ends.offset, ends.mask),
             lane_sum(ends.mask.to(tl.float32), TILE),
@@ -123,10 +123,11 @@ def normalize(
         piece = interior(lanes, split * steps + step, TILE)
         write_output(y, load(x + piece.offset, piece.mask), piece, affine, tail, ACTIVATION, FINE)
     if TILE.ragged:
-        ends = edges(lanes, split == 0, TILE)
+        ends = edges(lanes, split, TILE)
         write_output(y, load(x + ends.offset, ends.mask), ends, affine, tail, ACTIVATION, FINE)
     if kept_means is not None:
-        first = lanes.live & (split == 0) & (lanes.sample == 0) & (lanes.copy == 0)
+        # One sum, since Triton 3.9's interpreter cannot combine a scalar condition with a mask.
+        first = lanes.live & (tl.zeros_like(lanes.channel) + split + lanes.sample + lanes.copy == 0)
         tl.store(kept_means + lanes.statistic, affine.mean, first)
         tl.store(kept_variances + lanes.statistic, load(variances + lanes.statistic, first), first)
 
@@ -233,7 +234,7 @@ def backward_sweep(
         products += product
     grad_sum, product_sum = lane_sum(grads, TILE), lane_sum(products, TILE)
     if TILE.ragged:
-        ends = edges(lanes, split == 0, TILE)
+        ends = edges(lanes, split, TILE)
         end_grad, end_product = _piece_backward(
             y_grad, x, x_grad, residual_grad, ends, affine, tail, pair, ACTIVATION, FINE
         )

@@ -20,7 +20,7 @@ def highest_offset(
     lanes, split = streamed_lanes(first + tl.program_id(0), splits, sizes, TILE)
     highest = tl.full([], -1, tl.int64)
     if TILE.ragged:
-        ends = edges(lanes, True, TILE)
+        ends = edges(lanes, 0, TILE)
         highest = tl.max(tl.where(ends.mask, ends.offset, -1))
     for step in range(steps):
         piece = interior(lanes, split * steps + step, TILE)
