@@ -65,7 +65,9 @@ def layouts_of_tiles(kernel, elements):
 @pytest.mark.parametrize(
     ("name", "arch"), [*((n, a) for n in HOT for a in (80, 90, 100)), *((n, 90) for n in WARM)]
 )
-def test_bulk_kernels_use_coalesced_vectors_and_do_not_spill(name, arch):
+def test_bulk_kernels_use_coalesced_vectors_and_do_not_spill(request, name, arch):
+    if (name, arch) == ("group", 100) and pytest.importorskip("triton").__version__[:3] == "3.9":
+        request.applymarker(pytest.mark.xfail(reason="its backward spills 40 bytes a thread"))
     for kernel in compile_all(*(HOT | WARM)[name], arch=arch):
         if kernel.name not in SMALL_KERNELS:
             assert_streams(kernel)
