@@ -154,7 +154,10 @@ def _as_real(x: Operand) -> Value:
 
 
 def _alike(a: Operand, b: Operand) -> tuple[Value, Value]:
-    return (lift(a), lift(b)) if lift(a).kind is lift(b).kind else (_as_real(a), _as_real(b))
+    # Two Python integers are reals, as in `where(mask, 1, 0)`: a rule's numbers must never wrap.
+    if lift(a).kind is not lift(b).kind or type(a) is type(b) is int:
+        return _as_real(a), _as_real(b)
+    return lift(a), lift(b)
 
 
 def _is_scaled(x: Value) -> bool:

@@ -53,6 +53,10 @@ class Rule:
                 raise TypeError(f"{p.name!r} is no moment, so the rule must take it after a `*`")
         self.supplied = [p.name for p in keywords if p.name in SUPPLIED]
         self.options = {p.name: p for p in keywords if p.name not in SUPPLIED}
+        squares = [name for name, moment in self.moments.items() if moment.squares]
+        for name, moment in self.moments.items():
+            if moment.relative_to not in (None, *squares):
+                raise TypeError(f"{name!r} can be relative only to a moment with squares=True")
         self.switches = tuple(name for name, p in self.options.items() if _is_switch(p))
         numbers = [
             (name, item)

@@ -85,6 +85,7 @@ EXPRESSIONS = {
         m.sqrt(s) * m.sign(-s) + abs(m.minimum(s, -s)) + m.lerp(s, 2 * s, s)
     ),
     "numpy numbers": lambda m, a, b, s: np.float64(0.5) * a + np.sqrt(2.0) * b,
+    "whole numbers": lambda m, a, b, s: m.where(a > 0, 100_000, 0) * 100_000 * 1e-10,
     "the gradient itself": lambda m, a, b, s: a,
 }
 
@@ -103,6 +104,23 @@ def test_the_language_means_what_torch_means(backend, expression):
         results.append(exact.expand(50))
     state = optimizer.state[weight]
     h.assert_near({0: state["previous"], 1: state["result"]}, dict(enumerate(results)))
+
+
+@pytest.mark.parametrize(("options", "wanted"), [({}, -1), ({"eps_inside_sqrt": False}, -2)])
+def test_a_rule_sets_its_own_default_for_eps_inside_sqrt(options, wanted):
+    def rule(grad, *, lr=1.0, eps_inside_sqrt=True):
+        return grad if eps_inside_sqrt else 2 * grad
+
+    weight = torch.zeros(())
+    weight.grad = torch.ones(())
+    optimizer_for(rule, [weight], **options).step()
+    assert weight == wanted
+
+
+@pytest.mark.parametrize("other", ["v", "w"])
+def test_a_ratio_needs_a_moment_of_squares(other):
+    with pytest.raises(TypeError, match="squares=True"):
+        type("Custom", (OwnAdam,), {"moments": {"m": fusedopt.Moment(relative_to=other)}})
 
 
 def test_moments_can_swap_places(backend):
@@ -143,6 +161,7 @@ def test_an_untraceable_rule_is_told_what_it_used_and_what_it_may(operation):
         (lambda grad, *, lr: grad, {}, "missing the keyword argument 'lr'"),
         (lambda grad, m, *, lr=1.0: grad, {}, "must return the step, m"),
         (lambda grad, *, lr=1.0: grad, {"beta": 0.9}, "unexpected keyword argument 'beta'"),
+        (lambda grad, *, lr=1.0, weight_decay=0.1: grad, {}, "applies that option around"),
     ],
 )
 def test_a_malformed_rule_is_refused(rule, options, message):
