@@ -1,10 +1,13 @@
 """`step_in_backward`: update parameters in buckets as their gradients arrive, and free those."""
 
+import collections
 import contextlib
 import functools
 import gc
 import threading
-from collections.abc import Iterator
+import weakref
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -18,7 +21,14 @@ from fusedopt.runtime import private
 if TYPE_CHECKING:
     from fusedopt.optim.base import FusedOptimizer
 
-_KEPT_BUCKETS = 256  # plans to keep, for models whose gradients arrive in changing orders
+_SPARE_PLANS = 256  # beyond one for each parameter, for gradients that arrive in changing orders
+_instances: "weakref.WeakSet[StepInBackward]" = weakref.WeakSet()
+
+
+@dataclass
+class _Bucket:
+    params: dict[Tensor, None] = field(default_factory=dict)
+    nbytes: int = 0
 
 
 def _refusal(reason: str) -> RuntimeError:
@@ -45,12 +55,25 @@ class StepInBackward:
         self._optimizer, self._bucket_bytes = optimizer, bucket_bytes
         self._find_places()
         self._check(rivals=True)
-        self._steppers = functools.lru_cache(_KEPT_BUCKETS)(Stepper)
+        if any(other.active and other._places.keys() & self._places for other in _instances):
+            raise _refusal(
+                "weights that another optimizer updates in backward: it would take their "
+                "gradients. Call `remove()` on what its step_in_backward returned."
+            )
+        self._steppers = functools.lru_cache(len(self._places) + _SPARE_PLANS)(Stepper)
         self._lock = threading.Lock()  # autograd has a thread for each device
         self._paused, self._rivals_checked = False, False
         self._reset()
-        trained = [param for param in self._places if param.requires_grad]
-        self._hooks = [p.register_post_accumulate_grad_hook(self._arrived) for p in trained]
+        trainable = (p for p in self._places if p.is_floating_point() or p.is_complex())
+        self._hooks = list(map(self._hook, trainable))
+        _instances.add(self)
+
+    def _hook(self, param: Tensor) -> Any:
+        """torch hooks no frozen tensor, but one may be thawed later."""
+        trained = param.requires_grad
+        hook = param.requires_grad_().register_post_accumulate_grad_hook(self._arrived)
+        param.requires_grad_(trained)
+        return hook
 
     def remove(self) -> None:
         """Go back to updating in `optimizer.step()`."""
@@ -87,14 +110,16 @@ class StepInBackward:
             raise _refusal("max_grad_norm: the norm needs every gradient before the first update")
         if self._optimizer.defaults.get("differentiable"):
             raise _refusal("differentiable=True: the update would be part of the backward pass")
+        if rivals and any(map(private.is_hidden_shard, self._places)):
+            raise _refusal("FSDP1 or DeepSpeed: a weight would move before its gradient is reduced")
         if rivals and _rival(set(self._places)):
             gc.collect()  # it may be garbage
             if reason := _rival(set(self._places)):
                 raise _refusal(reason)
 
     def _reset(self) -> None:
-        self._pending: dict[Tensor, None] = {}
-        self._pending_bytes = 0
+        # By device and stream: a hook may use only gradients that its own stream has made.
+        self._buckets: dict[object, _Bucket] = collections.defaultdict(_Bucket)
         self._updated: set[Tensor] = set()
         self._pass: Any = None
 
@@ -119,23 +144,23 @@ class StepInBackward:
                     "in parts. Pass use_reentrant=False to the checkpoint."
                 )
             if param in self._places and param.grad is not None:
-                self._pending[param] = None
-                self._pending_bytes += param.grad.numel() * param.grad.itemsize
-            if self._pending_bytes >= self._bucket_bytes:
-                self._flush()
+                queue = param.device, private.current_stream(param.device)
+                bucket = self._buckets[queue]
+                bucket.params[param] = None
+                bucket.nbytes += param.grad.numel() * param.grad.itemsize
+                if bucket.nbytes >= self._bucket_bytes:
+                    self._flush(self._buckets.pop(queue).params)
 
     def _end(self) -> None:
-        """Update the last bucket, and whatever has a gradient from earlier passes alone."""
+        """Update all that still has a gradient. Autograd has joined its streams by now."""
         with self._lock:
-            self._pending |= {param: None for param in self._places if param.grad is not None}
-            self._flush()
+            self._flush(param for param in self._places if param.grad is not None)
             self._reset()
         private.mark_stepped(self._optimizer)
 
     @torch.no_grad()
-    def _flush(self) -> None:
-        params = sorted(self._pending, key=self._places.__getitem__)
-        self._pending, self._pending_bytes = {}, 0
+    def _flush(self, ready: Iterable[Tensor]) -> None:
+        params = sorted(ready, key=self._places.__getitem__)
         if not params:
             return
         groups: dict[int, dict[str, Any]] = {}

@@ -10,6 +10,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fusedopt
+from fusedopt.optim.stepper import Stepper
+from fusedopt.runtime import private
 from tests.optim import harness as h
 
 
@@ -112,3 +114,54 @@ def test_a_scaler_and_weight_noise_are_refused_before_any_update():
         with pytest.raises(RuntimeError, match="GradScaler"):
             scaler.scale(loss(model)).backward()
     h.assert_identical(model.state_dict(), before.state_dict())
+
+
+def test_weights_that_are_thawed_later_are_stepped():
+    model, _ = models()
+    optimizer = h.ours("Adam", model.requires_grad_(False).parameters())
+    optimizer.step_in_backward()
+    assert not any(param.requires_grad for param in model.parameters())
+    model[1].requires_grad_()
+    loss(model).backward()
+    assert set(optimizer.state) == set(model[1].parameters())
+
+
+def test_an_earlier_optimizer_cannot_take_a_later_ones_gradients():
+    model, _ = models()
+    later = h.ours("Adam", model.parameters())
+    with (
+        h.ours("SGD", model[0].parameters()).step_in_backward(),
+        pytest.raises(RuntimeError, match="another optimizer"),
+    ):
+        later.step_in_backward()
+    later.step_in_backward()
+    loss(model).backward()
+    assert len(later.state) == 6
+
+
+def test_a_bucket_holds_the_gradients_of_one_stream(monkeypatch):
+    params = [torch.ones(4, requires_grad=True) for _ in range(4)]
+    streams, buckets, now = dict(zip(params, (1, 2, 1, 2), strict=True)), [], []
+    for param in params:
+        param.register_hook(lambda _, param=param: now.append(streams[param]))
+    monkeypatch.setattr(private, "current_stream", lambda device: now[-1])
+    monkeypatch.setattr(Stepper, "step", lambda _, __, groups: buckets.append(groups[0]["params"]))
+    fusedopt.SGD(params).step_in_backward(bucket_bytes=32)
+    sum(param.sum() for param in params).backward()
+    assert sorted([streams[param] for param in bucket] for bucket in buckets) == [[1, 1], [2, 2]]
+
+
+def test_hundreds_of_buckets_keep_their_plans(monkeypatch):
+    params = h.parameters([(1,)] * 300)
+    fusedopt.SGD(params).step_in_backward(bucket_bytes=0)
+    sum(params).backward()
+    monkeypatch.setattr(Stepper, "_replan", lambda *_: pytest.fail("a plan was made again"))
+    sum(params).backward()
+    assert all(param.grad is None for param in params)
+
+
+def test_fsdp1_is_refused():
+    flat = torch.ones(3, requires_grad=True)
+    flat._is_flat_param = True  # FSDP1's mark
+    with pytest.raises(RuntimeError, match="FSDP1"):
+        fusedopt.Adam([flat]).step_in_backward()
