@@ -35,7 +35,7 @@ template <class T, int LANES> DEVICE void store_whole(T* target, const Pack<T, L
 #pragma unroll
     for (int at = 0; at < sizeof pack / 4; at += 4)
       asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"((unsigned*)target + at), "r"(words[at]),
-                   "r"(words[at + 1]), "r"(words[at + 2]), "r"(words[at + 3]));
+                   "r"(words[at + 1]), "r"(words[at + 2]), "r"(words[at + 3]) : "memory");
     return;
   }
 #endif

@@ -88,7 +88,8 @@ class Walk {
     const bool fits = strided && start + impl.numel() * impl.itemsize() <= impl.storage().nbytes();
     const c10::Device device = impl.device();
     out.push_back(int64_t(tensor.scalar_type()) | int64_t(device.type()) << 8 | int64_t(uint8_t(device.index())) << 16 |
-                  int64_t(impl.layout()) << 24 | impl.dim() << 32 | int64_t(fits) << 48 | int64_t(impl.is_neg()) << 49);
+                  int64_t(impl.layout()) << 24 | impl.dim() << 32 | int64_t(fits) << 48 | int64_t(impl.is_neg()) << 49 |
+                  int64_t(impl.is_conj()) << 50);
     for (int64_t size : impl.sizes()) out.push_back(size);
     if (!strided) return 0;
     for (int64_t stride : impl.strides()) out.push_back(stride);

@@ -40,6 +40,7 @@ class Driver:
 
     def __init__(self):
         self.thread, self.graph, self.launches = threading.local(), None, 0
+        self.thread.context = CONTEXT  # other threads start with none
         launch = ctypes.CFUNCTYPE(ctypes.c_int, _Pointer, *[ctypes.c_uint] * 7, *[_Pointer] * 3)
         self.cuLaunchKernel = launch(self._launch)
 

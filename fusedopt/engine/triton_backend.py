@@ -19,6 +19,7 @@ from fusedopt.runtime import cache
 
 # The program says where to fuse a multiply and an add, so that every code path rounds alike.
 OPTIONS = {"num_warps": THREADS // 32, "enable_fp_fusion": False}
+OPTIONS["sanitize_overflow"] = False  # integers wrap on purpose, also under TRITON_DEBUG=1
 
 _MODULE = """\
 import triton

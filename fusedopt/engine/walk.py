@@ -52,7 +52,7 @@ Questions = Sequence[Callable[[Tensor], object]]
 # device. torch's operators cope with any strides, and torch checks a gradient as it is assigned.
 _FOR_KERNELS: tuple[Questions, Questions] = (
     (Tensor.data_ptr, _DTYPE, _SHAPE, Tensor.stride),
-    (_fits_storage, _DTYPE, _SHAPE, Tensor.stride, _DEVICE, Tensor.is_neg),
+    (_fits_storage, _DTYPE, _SHAPE, Tensor.stride, _DEVICE, Tensor.is_neg, Tensor.is_conj),
 )
 _FOR_OPERATORS: tuple[Questions, Questions] = (
     (Tensor.data_ptr, _DTYPE, _SHAPE),
@@ -70,6 +70,7 @@ class Walk:
         self.of_tensors, self.of_grads = _FOR_KERNELS if watched.exact else _FOR_OPERATORS
         live = Live(groups, state)
         self.groups, self.tensors = self._groups(groups), self._tensors(live)
+        self.group_count = len(groups)
         # A gradient that is missing now must, when it comes, be laid out like its parameter.
         grads = [p if g is None else g for p, g in zip(live.params, live.grads, strict=True)]
         self.grads = self._ask(self.of_grads, grads)
@@ -131,6 +132,8 @@ class Walk:
 
     def read(self, groups: Any, state: Any, live: Live) -> bool:
         """If nothing changed, fill in the words and bump the versions of what will be written."""
+        if len(groups) != self.group_count:  # the words have room for no more
+            return False
         if self._groups(groups) != self.groups or self._tensors(live) != self.tensors:
             return False
         written, grads, expected = live.params, live.grads, self.grads

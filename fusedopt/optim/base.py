@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from fusedopt.optim import checkpoint, options, sharding, state, storage, weights
+from fusedopt.optim import checkpoint, options, state, storage, weights
 from fusedopt.optim.checkpoint import StateDict
 from fusedopt.optim.clipping import Clipping
 from fusedopt.optim.explain import Explanation, explain
 from fusedopt.optim.in_backward import StepInBackward
-from fusedopt.optim.routing import CPU, Group
+from fusedopt.optim.routing import Group
 from fusedopt.optim.rule import Rule
 from fusedopt.optim.stepper import Stepper
 from fusedopt.runtime import private
@@ -58,7 +58,6 @@ class FusedOptimizer(torch.optim.Optimizer):
     def _forget_plans(self) -> None:
         self._stepper = Stepper()
         self._in_backward: StepInBackward | None = None
-        self.captured_plans: list[object] = []
 
     @classmethod
     @functools.cache
@@ -101,11 +100,10 @@ class FusedOptimizer(torch.optim.Optimizer):
     def initial_state(self, group: Group, param: Tensor) -> dict[str, Any]:
         """A parameter's state before its first step."""
         rule, settings = self.fused_rule, {**self.defaults, **group}
-        if sharding.is_foreign(param) or not (param.is_floating_point() or param.is_complex()):
+        if not storage.has_formats(param):
             return self.state.get(param, {})  # as torch made it
-        device = param.device if group.get("fused") and not param.is_meta else CPU
         layout = storage.storage_for(rule, group, param)
-        return state.completed(rule, layout, settings, {}, param, device)
+        return state.completed(rule, layout, settings, {}, param, state.step_device(group, param))
 
     @private.hooked_step
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -166,7 +164,8 @@ class FusedOptimizer(torch.optim.Optimizer):
             raise RuntimeError("this optimizer keeps no average. Give it `ema_decay`.")
         states = {p: self.state.get(p, {}) for group in groups for p in group["params"]}
         averaged = [param for param, entries in states.items() if storage.EMA in entries]
-        with weights.borrowed(states, "optimizer.ema_weights()"):
+        trained = [param for param in states if param.requires_grad]  # frozen ones need no copy
+        with weights.borrowed(averaged + trained, "optimizer.ema_weights()"):
             with torch.no_grad():
                 for param in averaged:
                     if states[param].get(state.STEP) != 0:  # else the weights are the average
@@ -179,10 +178,11 @@ class FusedOptimizer(torch.optim.Optimizer):
         groups = (g for g in self.param_groups if any(param is p for p in g["params"]))
         if (group := next(groups, None)) is None:
             raise ValueError("this tensor is not one of the optimizer's parameters")
-        entries = self.state.get(param, {})
-        layout = storage.storage_for(self.fused_rule, group, param)
-        whole = all(column.key in entries for column in layout.weight.columns[1:])
-        weight = storage.decoded(layout.weight, entries, param) if whole else param.detach()
+        entries, weight = self.state.get(param, {}), param.detach()
+        if storage.has_formats(param):
+            format = storage.storage_for(self.fused_rule, group, param).weight
+            if all(column.key in entries for column in format.columns[1:]):
+                weight = storage.decoded(format, entries, param)
         return weight.to(torch.promote_types(weight.dtype, torch.float32), copy=True)
 
     def step_in_backward(self, bucket_bytes: int = 2**25) -> StepInBackward:

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from fusedopt.optim import formats, options, sharding, state, storage
 from fusedopt.optim.formats import Format, Plain
-from fusedopt.optim.routing import CPU, Group
-from fusedopt.optim.state import MASTER_KEYS, STEP, UNWRITTEN
+from fusedopt.optim.routing import Group
+from fusedopt.optim.state import MASTER_KEYS, STEP, UNWRITTEN, step_device
 from fusedopt.optim.storage import EMA
 
 if TYPE_CHECKING:
@@ -27,12 +27,6 @@ def _members(optimizer: "FusedOptimizer", saved: StateDict) -> Iterator[tuple[An
         for key, param in zip(saved_group["params"], group["params"], strict=True):
             if key in saved["state"]:
                 yield key, param, index
-
-
-def _step_device(group: Group, param: Tensor) -> torch.device:
-    """Where torch keeps a step count."""
-    on_device = (group.get("fused") or group.get("capturable")) and not param.is_meta
-    return param.device if on_device else CPU
 
 
 def _has_16_bit_integers(key: object) -> bool:
@@ -65,7 +59,7 @@ def handed_over(optimizer: "FusedOptimizer", saved: StateDict) -> None:
         live = saved["state"][key]
         entries = {k: _as_byte_pairs(v) if _has_16_bit_integers(k) else v for k, v in live.items()}
         if isinstance(entries.get(STEP), Tensor):
-            entries[STEP] = entries[STEP].to(_step_device(optimizer.param_groups[index], param))
+            entries[STEP] = entries[STEP].to(step_device(optimizer.param_groups[index], param))
         for format in filter(None, (storage.stored_format(rule, n, live) for n in rule.moments)):
             first = live.get(format.columns[0].key)
             if hasattr(first, UNWRITTEN):
@@ -119,7 +113,7 @@ def _fitted_state(
     if EMA in entries:
         entries[EMA] = entries[EMA].to(torch.promote_types(param.dtype, torch.float32))
     if STEP in entries:
-        entries[STEP] = state.step_count(entries[STEP], _step_device(group, param))
+        entries[STEP] = state.step_count(entries[STEP], step_device(group, param))
     return entries
 
 
@@ -136,7 +130,7 @@ def fitted(optimizer: "FusedOptimizer", saved: StateDict) -> tuple[StateDict, di
     rest, states = dict(saved["state"]), {}
     with torch.no_grad():
         for key, param, index in _members(optimizer, saved):
-            if not sharding.is_foreign(param):
+            if storage.has_formats(param):
                 states[param] = _fitted_state(optimizer, groups[index], saved["state"][key], param)
                 rest.pop(key, None)
     return {**saved, "state": rest, "param_groups": groups}, states

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusedopt.optim.state import moved
 from fusedopt.runtime import private
 
 
@@ -36,5 +37,6 @@ class Clipping:
         """Move the reports to the first accelerator among the parameters' devices, and name it."""
         devices = (param.device for param in params if param.device.type not in ("cpu", "meta"))
         home = next(devices, torch.device("cpu"))
-        self.grad_norm, self.skipped_steps = self.grad_norm.to(home), self.skipped_steps.to(home)
+        self.grad_norm = moved(self.grad_norm, home)
+        self.skipped_steps = moved(self.skipped_steps, home)
         return home

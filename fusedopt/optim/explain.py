@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from fusedopt.optim import routing, sharding, stages
 from fusedopt.optim.stages import Gate
@@ -57,7 +58,7 @@ def explain(optimizer: "FusedOptimizer") -> Explanation:
     with torch.no_grad(), routing.usable_gradients(optimizer, optimizer.param_groups, gate):
         for group in optimizer.param_groups:
             for param in group["params"]:
-                if param.requires_grad or param.grad is not None:
+                if (param.requires_grad or param.grad is not None) and not is_lazy(param):
                     route, cost = routing.route(optimizer, group, param, gate), None
                     if route.backend != routing.TORCH_OPTIM:
                         cost = _bytes_per_element(routing.recipe(optimizer, group, param, gate))

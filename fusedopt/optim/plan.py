@@ -1,5 +1,6 @@
 """The work of one step, prepared once and repeated for as long as the walk sees no change."""
 
+import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -59,11 +60,12 @@ class _DevicePlan:
         self.measures = self.engine.square_sum(
             parts, controls["grad_scale"], controls["square_sum"]
         )
-        # Every device reaches the same verdict, and those away from home report to a copy.
         reports = {
-            stages.GRAD_NORM.key: clipping.grad_norm.to(self.device),
-            stages.SKIPPED_STEPS.key: clipping.skipped_steps.to(self.device),
+            stages.GRAD_NORM.key: clipping.grad_norm,
+            stages.SKIPPED_STEPS.key: clipping.skipped_steps,
         }
+        if clipping.grad_norm.device != self.device:  # the same verdict, which nobody reads here
+            reports = {k: torch.zeros_like(v, device=self.device) for k, v in reports.items()}
         program = stages.verdict_program(survey.optimizer.fused_rule, scalar_dtype(self.device))
         row = Row(ALWAYS, group, {}, controls | reports)
         self.updates += self.engine.update(program, [row], backend, self.device == CPU)
@@ -146,6 +148,12 @@ class Plan:
     def on_its_streams(self) -> bool:
         """Whether each GPU's current stream is the one that the tables belong to."""
         return all(plan.stream == private.current_stream(plan.device) for plan in self.gpus)
+
+    def enter_graph(self, groups: Sequence[Group]) -> None:
+        """Keep the tables for as long as the weights exist: a graph can outlive its optimizer."""
+        self.in_graph = True
+        for param in (p for group in groups for p in group["params"] if p.grad is not None):
+            weakref.finalize(sharding.shard(param).untyped_storage(), lambda plan: None, self)
 
     def run(
         self, optimizer: "FusedOptimizer", groups: Sequence[Group], scaler: dict[str, Tensor]

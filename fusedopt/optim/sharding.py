@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from fusedopt.engine.walk import PLAIN
 from fusedopt.runtime import private
@@ -40,13 +41,13 @@ def local(tensor: Tensor) -> Tensor:
 def is_foreign(tensor: Tensor) -> bool:
     """Whether only torch's own operators can reach this tensor's values."""
     part = shard(tensor)
-    return part.layout is not torch.strided or private.has_own_dispatch(part)
+    return is_lazy(part) or part.layout is not torch.strided or private.has_own_dispatch(part)
 
 
 def described(tensor: Tensor) -> tuple[Tensor, int]:
     """For the walk: a subclass's plain memory, and a number that stands for the rest of it."""
     if is_foreign(tensor):
-        return torch.empty(0, device="cpu"), hash((type(tensor), tensor.shape, tensor.dtype))
+        return torch.empty(0, device="cpu"), hash((type(tensor), tensor.size(), tensor.dtype))
     return shard(tensor), private.sharding_hash(tensor) if is_dtensor(tensor) else 0
 
 
@@ -60,10 +61,7 @@ def sharded_like(param: Any, part: Tensor, shape: Sequence[int]) -> Tensor:
     """`part` as this rank's share of a tensor that is split as the parameter is."""
     if not is_dtensor(param):
         return part
-    stride = torch.empty(tuple(shape), device="meta").stride()
-    return _dtensor_class().from_local(
-        part, param.device_mesh, param.placements, shape=torch.Size(shape), stride=stride
-    )
+    return private.dtensor_like(param, part, torch.empty(tuple(shape), device="meta"))
 
 
 def splits(param: Any) -> list[tuple[int, int]]:

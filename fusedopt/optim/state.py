@@ -113,6 +113,19 @@ def step_dtype(count: Any) -> torch.dtype:
     return torch.promote_types(torch.get_default_dtype(), torch.float32)
 
 
+def step_device(group: Mapping[str, Any], param: Tensor) -> torch.device:
+    """Where torch keeps a step count."""
+    on_device = (group.get("fused") or group.get("capturable")) and not param.is_meta
+    return param.device if on_device else torch.device("cpu")
+
+
+def moved(cell: Tensor, device: torch.device) -> Tensor:
+    """A 0-d tensor on this device. A copy from the host would wait for all that is queued there."""
+    if cell.is_cpu and device.type != "cpu":
+        return torch.full((), cell.item(), dtype=cell.dtype, device=device)
+    return cell.to(device)
+
+
 def step_count(count: Any, device: torch.device) -> Tensor:
     """A step count as a floating-point tensor on this device: itself, if it is one."""
     if not isinstance(count, Tensor):
@@ -122,11 +135,15 @@ def step_count(count: Any, device: torch.device) -> Tensor:
         raise MisfitError(f"optimizer state 'step' must be one number, not {tuple(count.shape)}")
     if count.dim() or count.requires_grad:
         count = count.detach().reshape(())
-    return count.to(device, step_dtype(count))
+    return moved(count.to(step_dtype(count)), device)
 
 
 def _new_moments(
-    rule: Rule, formats: list[Format], options: Mapping[str, Any], param: Tensor
+    rule: Rule,
+    formats: list[Format],
+    options: Mapping[str, Any],
+    param: Tensor,
+    cell_device: torch.device,
 ) -> dict[str, Tensor]:
     state: dict[str, Tensor] = {}
     for format in formats:
@@ -139,9 +156,7 @@ def _new_moments(
         else:
             state |= {column.key: storage.zeros(column, param) for column in format.columns}
         if "first" in rule.supplied:
-            cell = torch.ones(
-                (), dtype=torch.float32, device="cpu" if param.is_meta else param.device
-            )
+            cell = torch.ones((), dtype=torch.float32, device=cell_device)
             setattr(state[format.columns[0].key], UNWRITTEN, cell)
     return state
 
@@ -165,7 +180,8 @@ def completed(
             _check_column(wanted[name].columns[0], old, param, ())
     state: dict[str, Any] = {STEP: 0} if layout.counts_steps else {}
     state |= converted(found, wanted, old, param)  # only if the parameter's layout has changed
-    state |= _new_moments(rule, [f for n, f in wanted.items() if n not in found], options, param)
+    missing = [format for name, format in wanted.items() if name not in found]
+    state |= _new_moments(rule, missing, options, param, cell_device)
     for column in layout.weight.columns:
         if column.key != WEIGHT and column.key not in state:
             state[column.key] = storage.zeros(column, param)

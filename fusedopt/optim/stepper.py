@@ -46,7 +46,8 @@ class Stepper:
     def step(self, optimizer: "FusedOptimizer", groups: Sequence[Group]) -> None:
         scaler = {}  # GradScaler sets these attributes for the length of a step
         for name in ("grad_scale", "found_inf"):
-            if (tensor := getattr(optimizer, name, None)) is not None:
+            # With no gradient to check, `found_inf` is the integer 0.
+            if isinstance(tensor := getattr(optimizer, name, None), Tensor):
                 scaler[name] = tensor
         clips = optimizer.clipping.on
         if clips:
@@ -58,12 +59,11 @@ class Stepper:
         with routing.usable_gradients(optimizer, groups, gate) as self.swaps_gradients:
             if key != self.key or not self._repeat(optimizer, groups, scaler):
                 self.key = None
-                self._replan(optimizer, groups, gate)
-                self.key = key
+                plan = self._replan(optimizer, groups, gate)
                 if not self._repeat(optimizer, groups, scaler):
                     raise RuntimeError("the parameters or their state changed during the step")
-                if self.plan and self.plan.in_graph:  # its tables are filled only by a replay
-                    self.key = None
+                # Only a replay fills the tables of a plan that was made in a capture.
+                self.key = None if plan.in_graph else key
 
     def _repeat(
         self, optimizer: "FusedOptimizer", groups: Sequence[Group], scaler: dict[str, Tensor]
@@ -81,11 +81,10 @@ class Stepper:
                 "parameters on the GPU with dense gradients, and pass capturable=True."
             )
         if not plan.in_graph:
-            plan.in_graph = True
-            optimizer.captured_plans.append(plan)  # replays read its tables for good
+            plan.enter_graph(groups)
         return plan.run(optimizer, groups, scaler)
 
-    def _replan(self, optimizer: "FusedOptimizer", groups: Sequence[Group], gate: Gate) -> None:
+    def _replan(self, optimizer: "FusedOptimizer", groups: Sequence[Group], gate: Gate) -> Plan:
         stepped_before = self.plan.ordinals if self.plan else ()
         self.plan = None
         # State and tables outlive the step, so they must not be inference tensors.
@@ -98,3 +97,4 @@ class Stepper:
             if on_gpu and driver.capturing() and (survey.new_states or new_reports):
                 raise RuntimeError(f"each replay would make the optimizer's state anew. {_WARM_UP}")
             self.plan = Plan(survey, groups)
+        return self.plan

@@ -64,7 +64,7 @@ def _can_be_coded(param: Any) -> bool:
     if not sharding.is_dtensor(param):
         return True
     # Blocks stay within rows, so that a checkpoint can be cut up again for other ranks.
-    if param.dim() < 2 or math.prod(param.shape[1:]) % BLOCK:
+    if param.dim() < 2 or math.prod(param.shape[1:]) % BLOCK or not param.is_contiguous():
         return False
     cuts = [(param.device_mesh.size(i), dim) for i, dim in sharding.splits(param) if dim]
     parts = math.prod(size for size, _ in cuts)
@@ -84,9 +84,15 @@ def _coded(rule: Rule, name: str, order: tuple[int, ...]) -> Coded:
     return (CodedSquares if moment.squares else CodedSigned)(name, order)
 
 
+def has_formats(param: Tensor) -> bool:
+    """Whether a parameter's state is ours to make. Frozen quantized weights are among the rest."""
+    floating = (param.is_floating_point() or param.is_complex()) and param.dtype.itemsize > 1
+    return floating and not sharding.is_foreign(param)
+
+
 def storage_for(rule: Rule, group: Mapping[str, Any], param: Tensor) -> Storage:
     """The formats that a group's options choose for a parameter."""
-    if not (param.is_floating_point() or param.is_complex()) or param.itemsize < 2:
+    if not has_formats(param):
         raise RuntimeError(f"cannot update a parameter of dtype {param.dtype}")
     dtype, simple = param.dtype.to_real(), param.is_complex()
     real = torch.promote_types(dtype, torch.float32)

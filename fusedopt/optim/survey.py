@@ -119,8 +119,9 @@ class Survey:
 
     def _unwritten(self, moment: Tensor, device: torch.device) -> Tensor:
         if hasattr(moment, state.UNWRITTEN):
-            setattr(moment, state.UNWRITTEN, getattr(moment, state.UNWRITTEN).to(device))
-            return getattr(moment, state.UNWRITTEN)
+            cell = state.moved(getattr(moment, state.UNWRITTEN), device)
+            setattr(moment, state.UNWRITTEN, cell)
+            return cell
         if device not in self.written_cells:
             self.written_cells[device] = torch.zeros((), dtype=torch.float32, device=device)
         return self.written_cells[device]

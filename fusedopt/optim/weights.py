@@ -20,7 +20,7 @@ def refuse_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
 @contextlib.contextmanager
 def borrowed(params: Iterable[Tensor], context: str) -> Iterator[list[Tensor]]:
     """Yield the distinct parameters, free to be overwritten. No optimizer may step on them."""
-    originals = {param: param.detach().clone() for param in params}
+    originals = {param: param.detach().clone() for param in dict.fromkeys(params)}
     entry = set(originals), context
     _borrowed.append(entry)
     try:
@@ -40,7 +40,9 @@ def weight_noise(
     """Add Gaussian noise to the weights for a forward and backward pass, then take it away."""
     if not 0 <= std < float("inf"):
         raise ValueError(f"Invalid std value: {std}")
-    with borrowed([params] if isinstance(params, Tensor) else params, "weight_noise()") as weights:
+    given = [params] if isinstance(params, Tensor) else params
+    numbers = (p for p in given if p.is_floating_point() or p.is_complex())  # not quantized codes
+    with borrowed(numbers, "weight_noise()") as weights:
         with torch.no_grad():
             for weight in weights:
                 weight.add_(torch.empty_like(weight).normal_(std=std, generator=generator))

@@ -49,8 +49,9 @@ def why_unusable() -> str | None:
         return "torch sees no NVIDIA GPU"
     try:
         supported = _checked(_bindings("nvrtc").nvrtcGetSupportedArchs())
-    except (ImportError, RuntimeError) as error:
-        return f"NVRTC did not load ({error})"
+        library()
+    except (ImportError, OSError, RuntimeError) as error:
+        return f"NVRTC or the driver did not load ({error})"
     present = {architecture(torch.device("cuda", i)) for i in range(torch.cuda.device_count())}
     if unknown := present - set(supported):
         return f"this NVRTC cannot compile for sm_{min(unknown)}"
@@ -93,9 +94,8 @@ def on_device(device: torch.device) -> Iterator[None]:
     _checked((library().cuCtxSetCurrent(context),))
     try:
         yield
-    finally:
-        if previous[0]:
-            library().cuCtxSetCurrent(ctypes.c_void_p(previous[0]))
+    finally:  # also to none: torch takes the current context for the thread's current device
+        library().cuCtxSetCurrent(ctypes.c_void_p(previous[0]))
 
 
 @functools.cache

@@ -100,6 +100,18 @@ def sharding_hash(tensor: Any) -> int:
     return hash(tensor._spec)
 
 
+def dtensor_like(template: Any, part: Tensor, whole: Tensor) -> Tensor:
+    """`part` as a shard of a tensor like `whole`, split as the template is.
+
+    `DTensor.from_local` would move it to the mesh's device, which undoes offloading to the CPU.
+    """
+    from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+
+    meta = TensorMeta(whole.shape, whole.stride(), part.dtype)
+    spec = DTensorSpec(template.device_mesh, template.placements, meta)
+    return type(template)(part, spec, requires_grad=False)
+
+
 def shard_start(tensor: Any) -> tuple[int, ...]:
     """Where this rank's shard starts in a DTensor."""
     from torch.distributed.tensor._utils import compute_local_shape_and_global_offset

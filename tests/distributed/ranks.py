@@ -12,7 +12,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
@@ -217,15 +217,67 @@ def checkpoints_reshard_with_8_bit_state(folder):
     h.assert_identical(gathered(by_columns)["0.ema"], h.snapshot(unbroken)["0.ema"])
 
 
-def run(rank, folder, backends):
+@scenario
+def offloaded_and_channels_last_shards_keep_their_8_bit_state(folder):
+    _, optimizer = coded_model([Shard(0)] * 4)
+    for param in h.held(optimizer):
+        param.grad = torch.ones_like(param)
+    with pytest.MonkeyPatch.context() as patch:  # as with CPUOffloadPolicy, the mesh is elsewhere
+        patch.setattr(DeviceMesh, "device_type", "meta")
+        optimizer.step()
+        assert all(value.is_cpu for value in optimizer.state_dict()["state"][0].values())
+    part = torch.randn(16, 32, 3, 3).contiguous(memory_format=torch.channels_last)
+    weight = DTensor.from_local(torch.zeros_like(part), mesh(), [Replicate()])
+    weight.grad = DTensor.from_local(part, weight.device_mesh, [Replicate()])
+    optimizer = fusedopt.Momentum([weight], state_dtype=torch.int8)
+    optimizer.step()
+    exported = optimizer.export_state_dict()["state"][0]["momentum_buffer"].to_local()
+    assert (exported - part).norm() < part.norm() / 8
+
+
+def grid():
+    return init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+
+
+def hybrid_sharding(folder):
+    assert_matches_one_process(fully_shard(network(), mesh=grid()), **EVERYTHING)
+
+
+def fsdp2_over_tensor_parallel(folder):
+    both, widths = grid(), (5, 8, 3)
+    for plan in (
+        {"0": ColwiseParallel(), "2": RowwiseParallel()},
+        {"0": ColwiseParallel(output_layouts=Replicate())},  # leaves weights on the "dp" mesh alone
+    ):
+        model = fully_shard(parallelize_module(network(widths), both["tp"], plan), mesh=both["dp"])
+        assert_matches_one_process(model, split=False, widths=widths, **EVERYTHING)
+
+
+def coded_state_on_a_grid(folder):
+    both = grid()
+    (whole_weight,) = params = h.parameters([(66, 128)], torch.bfloat16)
+    weight = distribute_tensor(whole_weight.detach().clone(), both, [Shard(0), Shard(1)])
+    sharded, single = (h.ours("AdamW", p, max_grad_norm=1.0, **CODED) for p in ([weight], params))
+    feed(sharded, range(2)), feed(single, range(2))
+    sharded.load_state_dict(sharded.state_dict())
+    h.assert_near({"norm": sharded.grad_norm}, {"norm": single.grad_norm})
+    got, wanted = (whole(o.export_state_dict()["state"][0]["exp_avg"]) for o in (sharded, single))
+    assert (got - wanted).norm() < wanted.norm() / 8  # the shards draw other noise
+
+
+ON_A_GRID = hybrid_sharding, fsdp2_over_tensor_parallel, coded_state_on_a_grid
+BY_WORLD_SIZE = {2: SCENARIOS, 4: {function.__name__: function for function in ON_A_GRID}}
+
+
+def run(rank, size, folder, backends):
     """Leave each scenario's traceback, or an empty file, in the folder."""
     torch.set_num_threads(1)
     h.DEVICE = torch.device("cpu")
     dist.init_process_group(
-        "gloo", f"file://{folder}/store", timeout=TIMEOUT, rank=rank, world_size=2
+        "gloo", f"file://{folder}/store", timeout=TIMEOUT, rank=rank, world_size=size
     )
     for backend in backends:
-        for name, function in SCENARIOS.items():
+        for name, function in BY_WORLD_SIZE[size].items():
             outcome = ""
             try:
                 with running_on(backend):

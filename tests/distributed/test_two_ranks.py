@@ -1,5 +1,6 @@
-"""Two gloo ranks on loopback match one process. The scenarios are in ranks.py."""
+"""Two and four gloo ranks on loopback match one process. The scenarios are in ranks.py."""
 
+import functools
 import importlib.util
 import os
 import subprocess
@@ -17,16 +18,19 @@ pytestmark = pytest.mark.xdist_group("two ranks")
 
 @pytest.fixture(scope="module")
 def outcomes(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("ranks")
+    return functools.cache(lambda size: run_ranks(size, tmp_path_factory.mktemp("ranks")))
+
+
+def run_ranks(size, folder):
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
-    script = "from tests.distributed import ranks; ranks.run({}, {!r}, {})"
+    script = "from tests.distributed import ranks; ranks.run({}, {}, {!r}, {})"
     processes = [
         subprocess.Popen(
-            [sys.executable, "-c", script.format(rank, str(folder), BACKENDS)],
+            [sys.executable, "-c", script.format(rank, size, str(folder), BACKENDS)],
             cwd=Path(__file__).parents[2],
             env=environment,
         )
-        for rank in range(2)
+        for rank in range(size)
     ]
     for process in processes:
         process.wait()
@@ -34,8 +38,10 @@ def outcomes(tmp_path_factory):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("scenario", ranks.SCENARIOS)
-def test_scenario(outcomes, scenario, backend):
-    for rank in range(2):
-        outcome = (outcomes / f"{backend}-{scenario}-{rank}.txt").read_text()
+@pytest.mark.parametrize(
+    ("size", "scenario"), [(n, s) for n in ranks.BY_WORLD_SIZE for s in ranks.BY_WORLD_SIZE[n]]
+)
+def test_scenario(outcomes, size, scenario, backend):
+    for rank in range(size):
+        outcome = (outcomes(size) / f"{backend}-{scenario}-{rank}.txt").read_text()
         assert not outcome, outcome

@@ -3,6 +3,7 @@
 import re
 import subprocess
 import tempfile
+from unittest import mock
 
 import pytest
 import torch
@@ -123,6 +124,16 @@ def test_updates_stream_every_column(backend, variant, arch):
 def test_the_norm_streams(backend, dtype):
     ptx, _, spilled = in_compiling_process(compile_square_sums, backend, dtype)
     assert vector_accesses(ptx, "ld") >= 8 and spilled == 0
+
+
+def compile_for_debugging():
+    (program,) = programs("bf16")
+    with mock.patch.dict(triton_backend.OPTIONS, debug=True):
+        return from_triton(triton_backend.kernels(program).update, 90, "*i64 *i32 *i64")[0]
+
+
+def test_tritons_debug_mode_lets_the_noise_wrap():
+    assert "assertfail" not in in_compiling_process(compile_for_debugging)
 
 
 def test_the_upload_reads_its_argument_in_place():

@@ -31,7 +31,8 @@ with cuda_shim.installed():
         with fusedopt.use_backend(backend):
             for offset in (0, 1):
                 for param in params:
-                    param.grad = torch.ones(offset + param.numel()).bfloat16()[offset:].view_as(param)
+                    padded = torch.ones(offset + param.numel()).bfloat16()
+                    param.grad = padded[offset:].view_as(param)
                 optimizer.step()
 print("clean", flush=True)
 with cuda_shim.installed(), fusedopt.use_backend("cuda"):  # the sanitizer does see a fault

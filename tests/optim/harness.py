@@ -109,5 +109,6 @@ def assert_follows(optimizer, reference, roundings=16):
 def pair(name, shapes=SHAPES, dtype=torch.float32, extras=None, **options):
     """Ours, with fusedopt's `extras`, and torch's on float64 copies."""
     params = parameters(shapes, dtype)
-    reference = theirs(name, copies(params, torch.float64), **options)
+    # On a GPU torch would choose its list form, whose NAG writes into the gradients.
+    reference = theirs(name, copies(params, torch.float64), foreach=False, **options)
     return ours(name, params, **options, **extras or {}), reference

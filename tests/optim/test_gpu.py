@@ -15,11 +15,10 @@ def test_no_step_waits_for_the_gpu(backend, name):
     lr = torch.tensor(0.01, device=h.DEVICE)
     optimizer = h.ours(name, h.parameters(h.CODED_SHAPES), lr=lr, **EVERYTHING)
     optimizer.grad_scale, optimizer.found_inf = lr * 100, lr * 0
-    h.train(optimizer, steps=[0])
-    h.give_gradients(1, optimizer)
+    h.give_gradients(0, optimizer)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        optimizer.step()
+        optimizer.step(), optimizer.step()
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert optimizer.state[h.held(optimizer)[0]]["step"] == 2

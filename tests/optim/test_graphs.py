@@ -1,6 +1,8 @@
 """A captured step replays as the eager step would run. Without a GPU the shim records it."""
 
 import contextlib
+import gc
+import weakref
 
 import pytest
 import torch
@@ -83,3 +85,38 @@ def test_what_a_graph_would_get_wrong_is_refused():
     torch.optim.lr_scheduler.StepLR(optimizer, 1)
     with pytest.raises(RuntimeError, match="freeze this scheduled learning rate"), capture():
         optimizer.step()
+
+
+def test_a_graph_outlives_its_optimizer_and_its_tables_go_with_the_weights():
+    (weight,) = h.parameters([(5,)])
+    weight.grad, before = torch.ones_like(weight), weight.detach().clone()
+    optimizer = fusedopt.SGD([weight], lr=1.0)
+    optimizer.step()
+    with capture() as replay:
+        optimizer.step()
+    plan = weakref.ref(optimizer._stepper.plan)
+    del optimizer
+    gc.collect()
+    assert plan() is not None
+    replay()
+    h.assert_identical(weight.detach(), before - 1 - 1)
+    del weight
+    gc.collect()
+    assert plan() is None
+
+
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+def test_a_plan_from_a_refused_capture_is_not_used_again():
+    """Only a replay of that capture would have filled its tables."""
+    optimizer = fusedopt.AdamW(h.parameters(), capturable=True)
+    h.train(optimizer, steps=[0])
+    optimizer.max_grad_norm, optimizer.param_groups[0]["initial_lr"] = 1.0, 0.1
+    optimizer.step()
+    optimizer.max_grad_norm = None
+    with pytest.raises(RuntimeError, match="freeze"), capture():
+        optimizer.step()
+    unfilled = optimizer._stepper.plan
+    del optimizer.param_groups[0]["initial_lr"]
+    with capture():
+        optimizer.step()
+    assert optimizer._stepper.plan is not unfilled

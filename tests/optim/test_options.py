@@ -193,3 +193,9 @@ def test_weight_noise_is_taken_back_exactly_even_after_an_error(build):
     h.assert_identical(params, before)
     with pytest.raises(ValueError, match="Invalid std"), fusedopt.weight_noise(params, -1):
         pass
+
+
+def test_weight_noise_spares_quantized_codes():
+    codes, weight = torch.ones(3, dtype=torch.uint8), torch.zeros(3)
+    with fusedopt.weight_noise([codes, weight], 1.0):
+        assert (codes == 1).all() and (weight != 0).all()

@@ -287,3 +287,59 @@ def test_explain_counts_bytes_and_changes_nothing(kernels):
     assert (dense.backend, dense.bytes_per_step, dense.state_bytes) == (kernels, 3200, 800)
     assert strided.backend == "torch" and "gaps" in str(optimizer.explain())
     assert not optimizer.state
+
+
+def test_many_groups_can_be_added_at_once(walker):
+    both = h.pair("Adam", SHAPES)
+    h.train(*both, steps=[0])
+    for optimizer in both:
+        for param in h.parameters([(2,)] * 80, h.held(optimizer)[0].dtype):
+            optimizer.add_param_group({"params": [param]})
+    h.train(*both, steps=[1])
+    h.assert_follows(*both)
+
+
+def test_a_gradient_that_becomes_conjugate_is_seen(walker):
+    weight = torch.zeros(2, dtype=torch.complex64, device=h.DEVICE)
+    weight.grad, optimizer = torch.full_like(weight, 1j), fusedopt.SGD([weight], lr=1.0)
+    optimizer.step()
+    weight.grad = weight.grad.conj()
+    optimizer.step()
+    assert weight.tolist() == [0, 0]
+
+
+def test_a_scaler_can_step_an_optimizer_that_got_no_gradient(walker):
+    optimizer = h.ours("Adam", h.parameters(SHAPES), fused=True, max_grad_norm=1.0)
+    scaler = torch.amp.GradScaler(h.DEVICE.type)
+    scaler.scale(torch.ones((), device=h.DEVICE))
+    h.train(optimizer, steps=[0])
+    before = h.snapshot(optimizer)
+    optimizer.zero_grad()
+    scaler.step(optimizer)
+    h.assert_identical(h.snapshot(optimizer), before)
+
+
+def test_a_lazy_layer_can_join_late(walker):
+    layer = torch.nn.LazyLinear(3, device=h.DEVICE)
+    (weight,) = h.parameters([(2,)])
+    optimizer = fusedopt.Adam([*layer.parameters(), weight], max_grad_norm=1.0)
+    for loss in (weight.sum, weight.sum, lambda: layer(weight).sum()):
+        assert optimizer.explain()
+        loss().backward()
+        optimizer.step()
+    assert [optimizer.state[param]["step"] for param in h.held(optimizer)] == [1, 1, 3]
+
+
+@pytest.mark.parametrize("name", ["Adagrad", "AdamW"])
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.float8_e4m3fn], ids=str)
+def test_frozen_quantized_weights_are_left_alone(name, dtype):
+    codes = torch.nn.Parameter(torch.ones(3, device=h.DEVICE).to(dtype), requires_grad=False)
+    (weight,) = h.parameters([(2,)])
+    weight.grad, optimizer = torch.ones_like(weight), h.ours(name, [codes, weight], ema_decay=0.5)
+    optimizer.step()
+    optimizer.load_state_dict(optimizer.state_dict())
+    optimizer.step()
+    with optimizer.ema_weights():
+        pass
+    assert codes._version == 0  # never restored, so it needed no copy
+    assert optimizer.state[weight]["step"] == 2
