@@ -1,4 +1,4 @@
-"""What can be fused inside attention: the rotary embedding, and the casts of a shared input."""
+"""What can be fused inside attention: its projections, their casts, and the rotary embedding."""
 
 import ast
 import inspect
@@ -8,7 +8,7 @@ from torch import nn
 
 from fusedopt.fusion import calls, flow, guards, narrowing, probing, rotary, tails
 from fusedopt.fusion.edits import Edit, Edits, all_of
-from fusedopt.fusion.scope import Scope
+from fusedopt.fusion.scope import Found, Scope, seen_from, unchanged
 from fusedopt.fusion.source import constant
 
 _SDPA = "self.config._attn_implementation == 'sdpa'"  # transformers' choice of attention
@@ -16,30 +16,98 @@ _SDPA = "self.config._attn_implementation == 'sdpa'"  # transformers' choice of 
 
 def share_casts(scope: Scope, edits: Edits) -> None:
     """Cast an argument once where autocast would cast it for each of several matmuls."""
+    if any(map(_writes_in_place, flow.nodes_in(scope.source.tree))):
+        return  # another argument may be the same tensor
     for name in scope.source.parameters[1:]:
         readers = narrowing.matmul_readers(scope, scope.body, -1, name)
         if readers and readers.matmuls > 1:
-            wide = (
-                f"{constant(guards.ready_in_eager)}({name}) and {constant(calls.narrows)}({name})"
-            )
+            wide = [
+                f"{constant(check)}({name})" for check in (guards.ready_in_eager, calls.narrows)
+            ]
             cast = f"{name} = {constant(calls.cast_once)}({name})"
-            edits.prologue.append(f"if {all_of([wide, *readers.conditions])}: {cast}")
+            edits.prologue.append(f"if {all_of(wide + readers.conditions)}: {cast}")
             edits.labels.append("shared cast")
+
+
+def _writes_in_place(node: ast.AST) -> bool:
+    if isinstance(node, ast.Attribute):
+        return node.attr.endswith("_") and not node.attr.endswith("__")
+    return isinstance(node, ast.AugAssign)
+
+
+def merge_projections(scope: Scope, edits: Edits) -> None:
+    """Make q, k and v with one matmul, where each goes straight to torch's attention."""
+    region = scope.body
+    for name in scope.source.parameters[1:]:
+        uses = region.uses(-1, name)
+        found = {at: _projection(scope, at, name) for at in (uses.positions if uses else ())}
+        merged = {at: projection for at, projection in found.items() if projection}
+        if len(merged) < 2 or not all(map(_only_views, _others(region, list(merged)))):
+            continue
+        linears = ", ".join(linear.text for linear, _, _ in merged.values())
+        conditions = [f"{constant(guards.ready_in_eager)}({name})"]
+        conditions += region.assumed(min(merged), max(merged))
+        conditions += [condition for _, _, checks in merged.values() for condition in checks]
+        conditions.append(f"{constant(calls.worth_merging)}({name}, {linears})")
+        flag = edits.new_flag("merged projections")
+        before = f"{flag} = {all_of(conditions)}\n"
+        before += f"if {flag}: {flag}y = {constant(calls.merged_linear)}({name}, {linears})"
+        for number, (at, (_, view, _)) in enumerate(merged.items()):
+            step, call = region.steps[at], region.steps[view].value
+            edits.steps[step] = Edit(flag, f"{flow.target_of(step)} = {flag}y[{number}]", before)
+            # Each result is now some columns of a wider matrix, which not every view allows.
+            reshaped = f"{call.func.value.id}.reshape({tails.arguments_of(call)})"
+            target = flow.target_of(region.steps[view])
+            edits.steps[region.steps[view]], before = Edit(flag, f"{target} = {reshaped}"), ""
+
+
+def _others(region: flow.Region, positions: list[int]) -> list[ast.stmt]:
+    return [region.steps[at] for at in range(positions[0], positions[-1]) if at not in positions]
+
+
+def _only_views(step: ast.stmt) -> bool:
+    return flow.is_inert(step) or flow.method_called(step) in ("view", "transpose")
+
+
+def _projection(scope: Scope, at: int, name: str) -> tuple[Found, int, list[str]] | None:
+    """For `linear(name).view(...).transpose(...)`: the layer, the view's step, and conditions."""
+    region = scope.body
+    match region.steps[at]:
+        case ast.Assign(_, ast.Call(function, [ast.Name(given)], [])) if given == name:
+            linear = scope.find(function)
+        case _:
+            return None
+    if linear is None or type(linear.value) is not nn.Linear:
+        return None
+    conditions = [*linear.conditions]
+    conditions += seen_from(linear.text, unchanged(linear.value, guards.casts_input))
+    path = [at]
+    for method in ("view", "transpose"):
+        value = flow.target_of(region.steps[path[-1]])
+        uses = region.uses(path[-1], value) if value else None
+        if uses is None or len(uses.positions) != 1:
+            return None
+        step = region.steps[uses.positions[0]]
+        if flow.method_called(step) != method or flow.name_of(step.value.func.value) != value:
+            return None
+        path, conditions = path + uses.positions, conditions + uses.assumed
+    last = _only_attention_reads(scope, region, path[-1], str(flow.target_of(step)))
+    return None if last is None else (linear, path[1], conditions + last)
 
 
 def fuse_rotary(scope: Scope, region: flow.Region, at: int, edits: Edits) -> None:
     step = region.steps[at]
     match region.steps[at]:
-        case ast.Assign(
-            _, ast.Call(function, [ast.Name(q), ast.Name(), ast.Name(), ast.Name()], [])
-        ):
-            found = scope.find(function)
+        case ast.Assign(_, ast.Call(ast.Name() as function, [ast.Name(q), *rest], [])):
+            found = (
+                scope.find(function) if len(rest) == 3 and all(map(flow.name_of, rest)) else None
+            )
         case _:
             return
-    formula = _function_behind(found.value) if found and flow.name_of(function) else None
+    formula = _function_behind(found.value) if found else None
     if not (found and formula and flow.target_of(step) and probing.is_rotary(formula)):
         return
-    flag, narrow = edits.new_flag("rotary embedding"), _only_attention_reads(scope, region, at + 1)
+    flag, narrow = edits.new_flag("rotary embedding"), _narrow_pair(scope, region, at + 1)
     given = f"{found.text}, {narrow}, {tails.arguments_of(step.value)}"
     conditions = [f"{constant(guards.ready_in_eager)}({q})", *probing.same_function(formula)]
     conditions.append(f"{found.text} is {constant(found.value)}")
@@ -57,27 +125,30 @@ def _function_behind(value: object) -> FunctionType | None:
     return value if isinstance(value, FunctionType) else None
 
 
-def _only_attention_reads(scope: Scope, region: flow.Region, at: int) -> str:
-    """An expression for whether the unpacked q and k go straight to torch's attention."""
-    config = vars(scope.module).get("config")
+def _narrow_pair(scope: Scope, region: flow.Region, at: int) -> str:
+    """An expression for whether the q and k that this step unpacks may be 16-bit."""
     match region.steps[at : at + 1]:
         case [ast.Assign([ast.Tuple([ast.Name(q), ast.Name(k)])], ast.Name(pair))]:
-            uses = [region.uses(at, name) for name in (q, k)]
-        case _:
-            return "False"
-    if not hasattr(config, "_attn_implementation") or not pair.startswith(flow.TEMPORARY):
-        return "False"
-    conditions = [_SDPA]
-    for found in uses:
-        if found is None:
-            return "False"
-        conditions += found.assumed
-        for position in found.positions:
-            match region.steps[position]:
-                case ast.Assign(_, ast.Call(ast.Name("attention_interface"))):
-                    pass
-                case ast.If(orelse=[]) as branch if cache := flow.optional(scope.source, branch):
-                    conditions.append(f"{cache} is None")
-                case _:
-                    return "False"
-    return all_of(conditions)
+            first, second = (_only_attention_reads(scope, region, at, name) for name in (q, k))
+            if first and second and pair.startswith(flow.TEMPORARY):
+                return all_of(first + second)
+    return "False"
+
+
+def _only_attention_reads(
+    scope: Scope, region: flow.Region, at: int, name: str
+) -> list[str] | None:
+    """When the value goes straight to `scaled_dot_product_attention`, and into no cache."""
+    uses = region.uses(at, name)
+    if uses is None or not hasattr(vars(scope.module).get("config"), "_attn_implementation"):
+        return None
+    conditions = [_SDPA, *uses.assumed]
+    for position in uses.positions:
+        match region.steps[position]:
+            case ast.Assign(_, ast.Call(ast.Name("attention_interface"))):
+                pass
+            case ast.If(orelse=[]) as branch if cache := flow.optional(scope.source, branch):
+                conditions.append(f"{cache} is None")
+            case _:
+                return None
+    return conditions

@@ -5,12 +5,15 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fusedopt.nn import functional, references
 from fusedopt.nn.operator import FLOATS
 from fusedopt.runtime.private_autograd import PLAIN_TYPES
 
+# Reasoned, not measured: up to here a projection's kernels take less time than their launches.
+SMALL_PROJECTION = 2**22
 Combine = Callable[[Any, Any], Any]  # takes the chain's value, then the other operand
 
 
@@ -50,6 +53,26 @@ def narrows(x: Tensor) -> bool:
 def cast_once(x: Tensor) -> Tensor:
     """The cast that each of several matmuls would make."""
     return references.cast(x, matmul_dtype(x))
+
+
+def worth_merging(x: Tensor, *linears: Any) -> bool:
+    """Whether the step waits on the host, so that fewer launches pay for a copy of the weights."""
+    if x.numel() > SMALL_PROJECTION or not torch.is_grad_enabled():
+        return False
+    kinds = set()
+    for linear in linears:
+        weight, bias = linear._parameters["weight"], linear._parameters.get("bias", False)
+        if weight.numel() > SMALL_PROJECTION or not weight.requires_grad or bias is False:
+            return False
+        kinds.add((weight.dtype, type(bias)))
+    return len(kinds) == 1
+
+
+def merged_linear(x: Tensor, *linears: Any) -> tuple[Tensor, ...]:
+    weights = [linear._parameters["weight"] for linear in linears]
+    biases = [linear._parameters["bias"] for linear in linears]
+    merged = F.linear(x, torch.cat(weights), None if biases[0] is None else torch.cat(biases))
+    return merged.split_with_sizes([weight.shape[0] for weight in weights], -1)
 
 
 def _alike(x: Any, other: Any, combine: Combine) -> bool:

@@ -68,7 +68,9 @@ class Chains:
     def _safety(self, chain: Chain) -> list[str] | None:
         """When nobody can tell that the chain runs late and out of place. None if they can."""
         head, between = chain[0], self._between(chain)
-        if any(map(flow.may_exit, between)) or (between and self._shared(head, between)):
+        if any(map(flow.may_exit, between)) or any(map(self._reaches_self, between)):
+            return None
+        if between and self._shared(head, between):
             return None
         conditions, private = [], bool(between)
         for link in chain:  # up to the first link that is sure to make a new tensor
@@ -82,6 +84,15 @@ class Chains:
         if add and self._between(chain[chain.index(add) :]):
             return None
         return links.privacy(self.scope, self.region, head) if private else conditions
+
+    def _reaches_self(self, step: ast.stmt) -> bool:
+        """Whether a step could change a setting that the flag was chosen by."""
+        nodes = flow.nodes_in(step)
+        children = [
+            n for n in nodes if isinstance(n, ast.Attribute) and not self.scope.is_helper(n)
+        ]
+        mentions = [flow.name_of(node) for node in nodes].count("self")
+        return mentions > [flow.name_of(node.value) for node in children].count("self")
 
     def _shared(self, head: Link, between: list[ast.stmt]) -> bool:
         """Whether that other work might call the head too, and so update its statistics first."""

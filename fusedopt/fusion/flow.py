@@ -119,8 +119,22 @@ def writes(node: ast.stmt) -> set[str | None]:
 def is_inert(node: ast.stmt) -> bool:
     """Whether a statement only names something, and so cannot change a tensor."""
     if isinstance(node, ast.Assign) and target_of(node):
-        return isinstance(node.value, ast.Constant) or is_lookup(node.value)
+        return (
+            isinstance(node.value, ast.Constant) or is_lookup(node.value) or _is_minus(node.value)
+        )
     return isinstance(node, ast.Pass)
+
+
+def _is_minus(node: ast.expr) -> bool:
+    return isinstance(node, ast.UnaryOp) and isinstance(node.operand, ast.Constant)
+
+
+def method_called(node: ast.stmt) -> str | None:
+    """The method in `name = other.method(...)`."""
+    match node:
+        case ast.Assign([ast.Name()], ast.Call(ast.Attribute(ast.Name(), method))):
+            return method
+    return None
 
 
 def optional(source: Source, node: ast.stmt) -> str | None:
@@ -189,7 +203,7 @@ class Region:
             step = self.steps[position]
             if name in reads(step):
                 found.append(position)
-            elif self.nested and may_exit(step) and not isinstance(step, ast.Return):
+            if self.nested and may_exit(step) and not isinstance(step, ast.Return):
                 return None
             if name in writes(step) or (found and name.startswith(TEMPORARY)):
                 return Uses(found, self.assumed(at, position))

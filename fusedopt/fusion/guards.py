@@ -45,6 +45,7 @@ def plain(module: Any, cls: type[Any]) -> bool:
         or module._backward_hooks
         or module._backward_pre_hooks
         or "forward" in module.__dict__
+        or module._compiled_call_impl
     )
 
 

@@ -111,17 +111,16 @@ def fuse_projection(
 
 def _holds(scope: Scope, step: ast.stmt, inner: ast.stmt) -> bool:
     pieces = flow.pieces_of(scope.source)
-    return step is inner or any(inner in pieces.get(node, ()) for node in flow.nodes_in(step))
+    return step is inner or any(inner in pieces.get(n, [n]) for n in flow.nodes_in(step))
 
 
 def _only_prepares(scope: Scope, step: ast.stmt) -> bool:
     """Whether a step only reshapes or moves a tensor, or makes the loss module."""
-    if not (isinstance(step, ast.Assign) and flow.target_of(step)):
-        return False
-    if not isinstance(step.value, ast.Call):
-        return isinstance(step.value, ast.UnaryOp)
-    found, method = scope.find(step.value.func), getattr(step.value.func, "attr", None)
-    return found.value is nn.CrossEntropyLoss if found else method in ("view", "reshape", "to")
+    call = step.value if isinstance(step, ast.Assign) and flow.target_of(step) else None
+    found = scope.find(call.func) if isinstance(call, ast.Call) else None
+    if found:
+        return found.value is nn.CrossEntropyLoss
+    return flow.method_called(step) in ("view", "reshape", "to")
 
 
 def _other_readers(

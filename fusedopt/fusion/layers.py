@@ -17,7 +17,7 @@ from fusedopt.fusion.source import Unreadable
 
 @dataclass(frozen=True)
 class Layer:
-    kind: str  # "activation", "channel_norm", "dropout", "identity", "loss" or "row_norm"
+    kind: str  # "activation", "channel_norm", "dropout", "identity", "loss", "pool", "row_norm"
     label: str  # for the report; an activation's is its name in `fusedopt.nn.functional`
     conditions: tuple[str, ...] = ()  # on the layer, as `self`
     style: RowNorm | None = None
@@ -42,6 +42,7 @@ _BY_NAME = {
 # By exact class: a subclass may compute anything.
 _CLASSES: dict[type, Layer] = {
     **{getattr(home, name): v for name, v in _BY_NAME.items() for home in (nn, fusedopt.nn)},
+    nn.MaxPool2d: Layer("pool", "max_pool"),
     nn.Identity: Layer("identity", "identity"),
     nn.ReLU: _activation("relu"),
     nn.SiLU: _activation("silu"),

@@ -7,7 +7,18 @@ from typing import Any
 
 from torch import nn
 
-from fusedopt.fusion import attention, calls, flow, guards, heads, layers, links, losses, tails
+from fusedopt.fusion import (
+    attention,
+    calls,
+    flow,
+    guards,
+    heads,
+    layers,
+    links,
+    losses,
+    pooling,
+    tails,
+)
 from fusedopt.fusion.chains import Chains
 from fusedopt.fusion.edits import Edits, all_of
 from fusedopt.fusion.layers import Layer
@@ -59,6 +70,7 @@ def plan_method(scope: Scope, edits: Edits, linear_loss: bool = False) -> None:
         given = ", ".join(scope.source.parameters)
         edits.prologue.append(f"if not ({all_of(scope.conditions)}): return {original}({given})")
     attention.share_casts(scope, edits)
+    attention.merge_projections(scope, edits)
     for region in scope.body.with_inner_regions():
         chains = Chains(scope, region, edits)
         for at, step in enumerate(region.steps):
@@ -108,6 +120,9 @@ def _plan_layer(scope: Scope, layer: Layer, edits: Edits) -> None:
         fused = f"{constant(calls.row_norm)}({constant(layer.style)}, self, {x}, None, False)"
     elif layer.kind == "dropout":
         fused = f"{constant(functional.dropout)}({x}, self.p, self.training, self.inplace)"
+    elif layer.kind == "pool":
+        ready += f" and {constant(pooling.serves)}(self, {x})"
+        fused = f"{constant(pooling.max_pool)}(self, {x})"
     elif layer.kind == "loss":
         fused = f"{constant(losses.of_module)}(self, {x}, {others[0]})"
     elif layer.spelled:

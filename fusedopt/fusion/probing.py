@@ -188,7 +188,9 @@ def rms_norm(module: nn.Module, weight: str, eps: str) -> RowNorm | None:
     promotes = dtypes == [torch.promote_types(*pair) for pair in pairs]
     if not promotes and dtypes != [first for first, _ in pairs]:
         return None
-    widens = all(seen.get("mean") == torch.float32 for _, seen in runs)
+    # Autocast on a GPU would widen these, and with them the result.
+    steps = [seen[name] for _, seen in runs for name in seen.keys() & {"mean", "pow", "rsqrt"}]
+    widens = set(steps) == {torch.float32}
     return _style(False, eps, weight, True, offsets[0], promotes, widens)
 
 
@@ -200,7 +202,7 @@ def is_rotary(function: FunctionType) -> bool:
     """Whether `function(q, k, cos, sin)` is the rotary embedding that pairs the two halves."""
     if not _is_formula_function(function):
         return False
-    for width in (4, 10):
+    for width in (4, rotary.WIDEST_HEAD):  # a slice of fixed size shows in one of these
         q, k = _values(2, 3, 5, width), _values(2, 1, 5, width)
         cos, sin = _values(2, 2, 5, width)
         results, _ = _run(function, _ROTARY, q, k, cos, sin)

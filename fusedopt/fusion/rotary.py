@@ -57,7 +57,9 @@ def rotate(function: Any, narrow: bool, q: Tensor, k: Any, cos: Any, sin: Any) -
         and cos.dtype == sin.dtype
         and q.dtype in FLOATS
         and cos.dtype in FLOATS
-        and q.shape[3] % 2 == k.shape[3] % 2 == 0
+        # Some of these functions rotate only as many elements as there are angles.
+        and q.shape[3] == k.shape[3] == cos.shape[2] == sin.shape[2] <= WIDEST_HEAD
+        and q.shape[3] % 2 == 0
         and not (cos.requires_grad or sin.requires_grad)
     ):
         return function(q, k, cos, sin)

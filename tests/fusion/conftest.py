@@ -4,10 +4,18 @@ from collections import Counter
 from unittest import mock
 
 import pytest
+import torch
 
 import fusedopt
 from fusedopt.nn.operator import Operator
 from tests.nn.conftest import backend, kernels, launcher  # noqa: F401
+
+
+@pytest.fixture(autouse=True)
+def full_precision_convolutions():
+    """TF32 would turn one rounding of difference into a thousand."""
+    with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
+        yield
 
 
 @pytest.fixture

@@ -184,7 +184,7 @@ FAMILIES = {
     "bert": Family(
         bert,
         tokens,
-        {"dropout + add + layer_norm", "shared cast", "cross_entropy"},
+        {"dropout + add + layer_norm", "shared cast", "merged projections", "cross_entropy"},
         {ADD_NORM, LOSS},
     ),
     "llama": Family(

@@ -17,7 +17,7 @@ DROPPING = [name for name in FAMILIES if "resnet" not in name and name not in ("
 DROPPING.remove("timm_norm_act")
 # torch's own kernels for what the chains replace
 REPLACED = {"native_layer_norm", "native_batch_norm", "cudnn_batch_norm", "native_group_norm"}
-REPLACED |= {"_log_softmax", "tanh", "rsqrt"}
+REPLACED |= {"_log_softmax", "tanh", "rsqrt", "max_pool2d"}
 
 
 @pytest.fixture(params=FAMILIES)

@@ -190,9 +190,33 @@ def test_lora_adapters_train_alike(model, order, references, launched):
 
 @pytest.mark.parametrize(
     ("name", "options"),
-    [("Mistral", {}), ("Qwen3", {"head_dim": 8}), ("Phi3", {}), ("Cohere", {}), ("Olmo2", {})],
+    [("Mistral", {}), ("Qwen3", {"head_dim": 8}), ("Phi3", {}), ("Cohere", {}), ("Nemotron", {})],
 )
 def test_relatives_of_llama_compute_what_they_did(name, options, references, launched):
     model = compare.shaken(models.decoder(name, **options)(0.0))
     compare.assert_same_step(model, compare.fused_copy(model), models.tokens())
-    assert launched["activation"] and launched["cross_entropy"]
+    assert launched["cross_entropy"] and (launched["activation"] or name == "Nemotron")
+    # Cohere pairs neighbouring elements, and Nemotron rotates half of each head.
+    assert bool(launched["rotary"]) == (name not in ("Cohere", "Nemotron"))
+
+
+@pytest.mark.parametrize(
+    ("change", "projections"),
+    [
+        (lambda attention: None, 1),
+        (lambda attention: attention.key.register_forward_hook(lambda m, x, y: y * 2), 3),
+        (lambda attention: attention.key.requires_grad_(False), 3),
+        (lambda attention: setattr(attention.key, "bias", None), 3),
+        (lambda attention: setattr(attention.config, "_attn_implementation", "eager"), 3),
+    ],
+    ids=["plain", "hook", "frozen", "no bias", "other attention"],
+)
+def test_berts_projections_are_one_matmul_when_they_can_be(change, projections, references):
+    model = compare.shaken(models.bert(0.0))
+    twin = compare.fused_copy(model)
+    for each in (model, twin):
+        change(attention := each.bert.encoder.layer[0].attention.self)
+    compare.assert_same_step(model, twin, models.tokens())
+    with mock.patch.object(F, "linear", wraps=F.linear) as linear:
+        attention(torch.randn(2, 6, 16))
+    assert linear.call_count == projections
