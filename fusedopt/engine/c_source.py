@@ -151,7 +151,7 @@ def program_source(program: Program, engine: str, **constants: object) -> str:
         "program.cuh",
         engine,
         real=program.real,
-        ROW_WORDS=len(tables.FIELDS) + len(tables.row_words(program)),
+        ROW_WORDS=tables.row_width(program),
         SCALAR_WORDS=tables.scalar_words(program),
         ADDRESS_BITS=f"({' | '.join(addresses) or 0})",
         **constants,

@@ -133,6 +133,11 @@ def node(
     return _interned.setdefault(key, Value(op, args, kind or args[-1].kind, extent, detail))
 
 
+def wrapped(x: int) -> int:
+    """The low 32 bits, as a signed integer."""
+    return (x + 2**31) % 2**32 - 2**31
+
+
 def lift(x: Operand) -> Value:
     """A Python number as a constant."""
     if isinstance(x, Value):
@@ -140,7 +145,7 @@ def lift(x: Operand) -> Value:
     if isinstance(x, bool):
         kind = Kind.BOOL
     elif isinstance(x, int):
-        kind, x = Kind.INT, (x + 2**31) % 2**32 - 2**31
+        kind, x = Kind.INT, wrapped(x)
     elif isinstance(x, float):
         kind, x = Kind.REAL, float(x)
     else:

@@ -60,6 +60,11 @@ class Hyper:
         return value if self.item is None or value is None else value[self.item]
 
 
+def off_host(number: Any) -> bool:
+    """Whether a group's number is a device tensor, which the host cannot read without waiting."""
+    return not getattr(number, "is_cpu", True)
+
+
 INDEX = node("index", kind=Kind.INT, extent=Extent.ELEMENT)  # in memory order, low 32 bits
 POSITION = node("position", kind=Kind.INT, extent=Extent.TENSOR)  # among all parameters
 OFFSET = node("offset", kind=Kind.INT, extent=Extent.TENSOR)  # of a shard in its whole tensor

@@ -25,6 +25,11 @@ def row_words(program: Program) -> dict[Column | Cell, int]:
     return {item: len(FIELDS) + place for place, item in enumerate(held)}  # type: ignore[misc]
 
 
+def row_width(program: Program) -> int:
+    """Words in each row."""
+    return len(FIELDS) + len(row_words(program))
+
+
 def scalar_words(program: Program) -> int:
     """Words that the prologue leaves for each row: the gradient's address or 0, then scalars."""
     return 1 + len(program.scalars)

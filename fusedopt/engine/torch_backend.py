@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from fusedopt.engine import torch_scalars
-from fusedopt.engine.language import BLOCK, where
+from fusedopt.engine.language import BLOCK, where, wrapped
 from fusedopt.engine.program import GRAD, WEIGHT, Column, Program
 from fusedopt.engine.rows import Live, Row, is_flat, memory_order
 from fusedopt.engine.torch_code import Code, code
@@ -59,7 +59,7 @@ def run_in_pieces(
         index = None
         if program.needs_order:
             index = torch.arange(size, dtype=torch.int32, device=first.device)
-            index = index.add_((start + 2**31) % 2**32 - 2**31) if start else index
+            index = index.add_(wrapped(start)) if start else index
             if program.has_blocks:
                 index, *pieces = (piece.view(blocks, -1) for piece in (index, *pieces))
         body.run([index], *[[piece] for piece in pieces], *scalars)
@@ -136,7 +136,7 @@ def _by_group(program: Program, rows: Sequence[Row]) -> dict[int, list[_Row]]:
         order = memory_order(row.columns[WEIGHT]) if row.columns else ()
         shaped = [row.columns.get(c.key) for c in program.columns if c.per != "block"]
         flat = all(tensor is not None and is_flat(tensor, order) for tensor in shaped)
-        place = row.position, (row.offset + 2**31) % 2**32 - 2**31
+        place = row.position, wrapped(row.offset)
         kept = _Row(row.ordinal, row.size, order, flat, row.cells, row.scratch, place)
         groups[row.group].append(kept)
     return groups

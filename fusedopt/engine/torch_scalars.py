@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fusedopt.engine.language import Kind, Value
-from fusedopt.engine.program import Program, spell
+from fusedopt.engine.program import Program, off_host, spell
 from fusedopt.engine.rows import scalar_dtype
 from fusedopt.engine.torch_ops import dtype_of, operation
 
@@ -88,7 +88,7 @@ def on_device(
             result = operation(value, real)(*(values[arg] for arg in value.args))
         else:
             number = value.detail.of(group) if value.op == "hyper" else value.detail
-            if isinstance(number, Tensor) and not number.is_cpu:
+            if off_host(number):
                 result = number.to(device, real).reshape(1)
             else:
                 number = float(number) if value.kind is Kind.REAL else number

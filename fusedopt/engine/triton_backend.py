@@ -170,7 +170,7 @@ def source(program: Program) -> str:
         threads=THREADS,
         chunk=chunk(program),
         block=BLOCK,
-        row_words=len(FIELDS) + len(tables.row_words(program)),
+        row_words=tables.row_width(program),
         scalar_words=tables.scalar_words(program),
         within=tiled if program.has_blocks else "tl.arange(0, count)",
         address_bits=" | ".join(addresses) or "0",

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fusedopt.engine.program import Hyper
+from fusedopt.engine.program import Hyper, off_host
 from fusedopt.engine.rows import Live
 
 UNPLANNED, NO_WORD = -2, -1  # in `Watched.places`, for parameters that no kernel updates
@@ -88,7 +88,7 @@ class Walk:
                 if item is not None and value is not None:
                     value = value[item]
                 if type(value) is not float:
-                    if value is None or not getattr(value, "is_cpu", True):
+                    if value is None or off_host(value):
                         found.append(None if value is None else "on a device")
                         numbers.append(0.0)
                         continue

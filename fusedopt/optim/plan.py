@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fusedopt.engine.device import KERNELS, Device, Work
+from fusedopt.engine.program import off_host
 from fusedopt.engine.rows import ALWAYS, Live, Row, scalar_dtype
 from fusedopt.engine.tables import Words
 from fusedopt.engine.walk import NO_WORD, UNPLANNED, Walk, Watched
@@ -45,7 +46,7 @@ class _DevicePlan:
             (self.engine.memory.numbers[index * words.hypers + hyper.slot], index, hyper)
             for index, group in enumerate(groups if backend else ())
             for hyper in survey.optimizer.fused_rule.hypers
-            if not getattr(hyper.of(group), "is_cpu", True)
+            if off_host(hyper.of(group))
         ]
         if survey.gate.clips:
             self._add_clipping(survey, batches, backend or "torch", len(groups) - 1)

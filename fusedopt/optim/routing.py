@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from fusedopt.engine.program import off_host
 from fusedopt.engine.rows import is_flat, memory_order, scalar_dtype
 from fusedopt.optim import options, sharding, state
 from fusedopt.optim.stages import Gate, Recipe
@@ -79,9 +80,7 @@ def usable_gradients(
 
 
 def _reads_device_numbers(optimizer: "FusedOptimizer", group: Group) -> bool:
-    return any(
-        not getattr(hyper.of(group), "is_cpu", True) for hyper in optimizer.fused_rule.hypers
-    )
+    return any(off_host(hyper.of(group)) for hyper in optimizer.fused_rule.hypers)
 
 
 def route(optimizer: "FusedOptimizer", group: Group, param: Tensor, gate: Gate) -> Route:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from fusedopt.engine.language import Extent, Kind, Value, lift, where
-from fusedopt.engine.program import Column, Hyper, ordered
+from fusedopt.engine.program import Column, Hyper, off_host, ordered
 
 # Keyword arguments that a rule gets from the optimizer, not from the parameter group.
 SUPPLIED = ("weight", "step", "first", "resolution")
@@ -112,7 +112,7 @@ class Rule:
 
 def is_on(option: Any) -> bool:
     """Whether an option is set and not zero. A device tensor counts: reading it would wait."""
-    return not getattr(option, "is_cpu", True) or bool(option)
+    return off_host(option) or bool(option)
 
 
 def _is_switch(parameter: inspect.Parameter) -> bool:

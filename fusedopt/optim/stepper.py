@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from fusedopt.engine.program import off_host
 from fusedopt.optim import routing
 from fusedopt.optim.plan import Plan
 from fusedopt.optim.routing import Group
@@ -22,7 +23,7 @@ _WARM_UP = "Take a step before the capture, with every gradient that the graph w
 def _check_schedules(groups: Sequence[Group]) -> None:
     """A replay repeats the Python numbers that it was captured with."""
     for group in groups:
-        if "initial_lr" in group and getattr(group["lr"], "is_cpu", True):
+        if "initial_lr" in group and not off_host(group["lr"]):
             raise RuntimeError(
                 "a CUDA graph would freeze this scheduled learning rate. Give the optimizer a "
                 "tensor on the GPU: lr=torch.tensor(1e-3, device='cuda')."

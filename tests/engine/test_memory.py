@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.profiler import ProfilerActivity
 
 import fusedopt
 from fusedopt.engine.tables import Table
@@ -96,6 +97,20 @@ def test_10_000_steps_with_changing_shapes_and_addresses_leak_nothing(name):
         finally:
             tracemalloc.stop()
     assert after[0] - before[0] < 50_000 and after[1] <= before[1]  # 5 bytes a step
+
+
+@pytest.mark.parametrize("options", [{}, {"master_weights": True}], ids=str)
+def test_projection_makes_no_copy_of_a_large_weight(options):
+    with running_on("cpp"):
+        (weight,) = params = h.parameters([(1500, 1000)], torch.bfloat16)
+        optimizer = fusedopt.SGD(params, max_weight_norm=2.0, **options)
+        h.train(optimizer, steps=[0])
+        with torch.profiler.profile(
+            activities=[ProfilerActivity.CPU], profile_memory=True
+        ) as trace:
+            optimizer.step()
+    assert 0 < max(event.self_cpu_memory_usage for event in trace.events()) < weight.nbytes / 2
+    assert (weight.float().norm(dim=1) - 2).abs().max() < 2 * torch.finfo(weight.dtype).eps
 
 
 def test_the_cpu_code_converts_every_fp16_number_as_torch_does():
