@@ -6,6 +6,7 @@ includes `fuse`, and compiling unless an earlier run has filled the caches.
 """
 
 import functools
+import gc
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -151,6 +152,7 @@ def training_step(model: nn.Module, loss: Loss, way: Way) -> Callable[[], Tensor
 
 def contender(name: str, way: Way) -> tuple[Callable[[], Tensor], dict[str, float], int]:
     """A step that is ready to time, its other figures, and the number of parameters."""
+    gc.collect()
     others = torch.cuda.memory_allocated() if ON_GPU else 0
     model, loss = built(name)
     start = timing.clock()

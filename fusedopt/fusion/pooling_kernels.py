@@ -93,8 +93,8 @@ def unpool(
         covers = (down < WINDOW) & (along < WINDOW) & (out_row >= 0) & (out_column >= 0)
         real = inside & covers & (out_row < out_height) & (out_column < out_width)
         away = -(back // REACH * out_width + back % REACH).to(tl.int64) * channels
-        won = tl.load(winners + last + away, real, 0).to(tl.int32) == down * WINDOW + along
-        total += tl.where(won, load(grad + last + away, real), 0.0)
+        won = tl.load(winners + last + away, real, 0) == (down * WINDOW + along).to(tl.uint8)
+        total = tl.where(won, total + load(grad + last + away, real), total)
     store(x_grad + pixel.to(tl.int64) * channels + channel, total, inside)
 
 
