@@ -21,7 +21,7 @@ def by_tritons_launcher() -> Layer:
     from fusedopt.kernels.masks import dropout_of
 
     dropout = dropout_of(0.1)[:2]
-    tiling = True, None, False, True, 1, 1024
+    tiling = True, None, False, 8, 1, 1024, 6
 
     class AddNorm(torch.autograd.Function):
         @staticmethod

@@ -71,16 +71,11 @@ def keep_runs(
     if not ALIGNED:
         bits |= keep_bits(seed, group + 1, threshold, FINE) << 8
         bits >>= (starts & 7).to(tl.int32)[:, None]
+        # Up to eight threads share a group here, and Triton would have each draw it. It cannot
+        # move work across a scan, so this one, which changes nothing, makes it share the bits.
+        bits = tl.sum(tl.cumsum(bits[None, :, :], 0), 0)
     kept = (bits[:, :, None] >> tl.arange(0, 8)[None, None, :] & 1) != 0
     return tl.reshape(kept, [starts.shape[0], LENGTH])
-
-
-@triton.jit
-def keep_at(
-    seed: tl.tensor, offsets: tl.tensor, threshold: tl.tensor, FINE: tl.constexpr
-) -> tl.tensor:
-    """The mask at any int64 offsets. It does eight times the work of `keep_runs`."""
-    return (keep_bits(seed, offsets >> 3, threshold, FINE) >> (offsets & 7).to(tl.int32) & 1) != 0
 
 
 @triton.jit

@@ -1,5 +1,6 @@
 """Device functions that all families share: fp32 access to any float type, and activations."""
 
+import torch
 import triton
 import triton.language as tl
 
@@ -7,6 +8,7 @@ from fusedopt.runtime import backend
 
 # The interpreter truncates to bf16 where a GPU rounds, so there the conversions are spelled out.
 INTERPRETED = tl.constexpr(backend.interpreting())
+RUNS_PTX = tl.constexpr(not (backend.interpreting() or torch.version.hip))
 LEAKY_SLOPE = tl.constexpr(0.01)  # torch's default
 
 
@@ -46,6 +48,17 @@ def load(pointer: tl.tensor, mask: tl.tensor) -> tl.tensor:
 def store(pointer: tl.tensor, value: tl.tensor, mask: tl.tensor) -> None:
     """Store fp32 values in the pointer's type. A mask of None stores all."""
     tl.store(pointer, narrow(value, pointer.dtype.element_ty), mask)
+
+
+@triton.jit
+def prefetch(pointer: tl.tensor, start: tl.tensor, count: tl.tensor, MOST: tl.constexpr) -> None:
+    """Ask L2 for `count` elements from `start`, or MOST if that is fewer. None asks for nothing."""
+    if RUNS_PTX and pointer is not None:
+        # One request for every 32-byte sector of a 16-bit type, none of them out of bounds.
+        at = tl.minimum(16 * tl.arange(0, MOST // 16), count - 1)
+        addresses = (pointer + start + at).to(tl.int64)
+        code: tl.constexpr = "prefetch.global.L2 [$1]; mov.b32 $0, 0;"
+        tl.inline_asm_elementwise(code, "=r,l", [addresses], tl.int32, is_pure=False, pack=1)
 
 
 @triton.jit

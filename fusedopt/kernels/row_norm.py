@@ -1,6 +1,5 @@
 """Host functions and tilings for LayerNorm and RMSNorm."""
 
-import dataclasses
 import functools
 import math
 from collections.abc import Sequence
@@ -15,44 +14,46 @@ from fusedopt.runtime.recording import Forward
 
 # A prototype of these kernels measured best on an H100, at widths of 768 and 4,096, with 16
 # elements a thread in forward, and in backward with 8 a thread, 16 warps on each multiprocessor
-# and 48 kB of loads in flight. The other rules extend that by reasoning and by register counts.
+# and 48 kB of loads in flight. The other rules rest on counts of registers and instructions.
 SMALLEST_TILE = 1024
 RESIDENT_WARPS = 16
 BYTES_IN_FLIGHT = 48 * 1024
 SPARE_SHARED_BYTES = 34 * 1024  # for reductions and changes of layout
 WIDEST_BLOCK = 16384  # a wider row does not fit the registers, and is read twice
 LOOP_BLOCK = 4096
-SUM_ROWS, SUM_COLUMNS = 128, 32
+SUM_TILE = 128 * 32
 
 
 class Tiling(NamedTuple):
     rows: int
     block: int
     warps: int
-    wide: bool  # a row is several blocks
+    eighths: int | None  # of the block that a row reaches into; None if it is several blocks
     stages: int = 1
     rereads: bool = False
     programs: int = 0  # of backward, for each block of columns
 
 
-def _tiling(width: int, widest: int, per_thread: int, loop_block: int) -> Tiling:
+def _tiling(width: int, vectors: bool, per_thread: int, widest: int, loop_block: int) -> Tiling:
     wide = width > widest
     block = loop_block if wide else max(8, next_power_of_2(width))
-    rows = max(1, SMALLEST_TILE // block)
-    return Tiling(rows, block, min(16, rows * block // (32 * per_thread)), wide)
+    # Without vectors Triton spreads even a short row over all warps, so such a tile gets one.
+    rows = max(1, (SMALLEST_TILE if vectors else 32 * per_thread) // block)
+    warps = min(16, rows * block // (32 * per_thread))
+    return Tiling(rows, block, warps, None if wide else ceil_div(8 * width, block))
 
 
 @functools.lru_cache(256)
 def forward_tiling(width: int, vectors: bool) -> Tiling:
-    return _tiling(width, WIDEST_BLOCK, 16 if vectors else 8, LOOP_BLOCK)
+    return _tiling(width, vectors, 16, WIDEST_BLOCK, LOOP_BLOCK)
 
 
 @functools.lru_cache(256)
 def backward_tiling(width: int, vectors: bool, loaded_bytes: int, gpu: Gpu) -> Tiling:
     """`loaded_bytes` is for each element."""
     widest = WIDEST_BLOCK if vectors else WIDEST_BLOCK // 2
-    tiling = _tiling(width, widest, 8, SMALLEST_TILE)
-    rereads = tiling.block == widest
+    tiling = _tiling(width, vectors, 8, widest, SMALLEST_TILE)
+    rereads = tiling.block == WIDEST_BLOCK
     resident = RESIDENT_WARPS // tiling.warps
     stage_bytes = resident * tiling.rows * tiling.block * loaded_bytes
     wanted = min(3, max(2, ceil_div(BYTES_IN_FLIGHT, stage_bytes)))
@@ -63,18 +64,12 @@ def backward_tiling(width: int, vectors: bool, loaded_bytes: int, gpu: Gpu) -> T
     return tiling._replace(stages=ahead + 1, rereads=rereads, programs=programs)
 
 
-def _vectors(width: int, *tensors: Spec | None) -> bool:
-    """Whether every row can be read 16 bytes at a time."""
-    return width % 8 == 0 and all(tensor is None or tensor.aligned for tensor in tensors)
-
-
-def _like_rows(vectors: bool, *tensors: Any) -> Sequence[Any]:
-    """Tensors indexed by column, with their alignment hidden if the rows have none.
-
-    Triton would otherwise give each thread eight neighbouring elements of a row too, and read them
-    one by one, uncoalesced.
-    """
-    return tensors if vectors else [t and dataclasses.replace(t, aligned=False) for t in tensors]
+def _vector(width: int, *tensors: Spec | None) -> int:
+    """How many elements, up to 8, every row can be read in at a time."""
+    for tensor in tensors:
+        if tensor and not tensor.aligned:
+            return 1
+    return math.gcd(width, 8)
 
 
 def forward(run: Run, options: Any, x: Spec, residual: Any, weight: Any, bias: Any) -> Forward:
@@ -87,21 +82,23 @@ def forward(run: Run, options: Any, x: Spec, residual: Any, weight: Any, bias: A
     total = run.empty(x.shape, dtype, x.strides) if options.returns_sum else None
     statistics = run.empty((rows, 2), torch.float32) if run.needs_backward else None
     if not run.shapes_only:
-        vectors = _vectors(width, x, residual)
-        tiling, dropout = forward_tiling(width, vectors), dropout_of(options.p)
-        weight, bias = _like_rows(vectors, weight, bias)
+        vector = _vector(width, x, residual)
+        tiling, dropout = forward_tiling(width, vector == 8), dropout_of(options.p)
         run.launch(
-            kernels.normalize_wide if tiling.wide else kernels.normalize,
+            kernels.normalize if tiling.eighths else kernels.normalize_wide,
             ceil_div(rows, tiling.rows),
             *(x, residual, weight, bias, y, total, statistics, run.seed, rows, width),
-            *(float(options.eps), dropout.threshold, dropout.scale),
+            *(options.eps, dropout.threshold, dropout.scale),
             warps=tiling.warps,
             CENTERED=options.centered,
             ACTIVATION=options.activation,
             FINE=dropout.fine,
-            ALIGNED=width % 8 == 0,
+            VECTOR=vector,
             ROWS=tiling.rows,
             BLOCK=tiling.block,
+            EIGHTHS=tiling.eighths,
+            # So that two programs fit, and one can load while the other computes.
+            maxnreg=64 if tiling.block == WIDEST_BLOCK and vector * dtype.itemsize == 16 else None,
         )
     saved = total or x, weight, bias if options.activation else None, statistics
     return Forward((y, total) if total else (y,), saved)
@@ -135,16 +132,15 @@ def _launch_backward(
     x_grad, residual_grad, weight_grad, bias_grad = results
     rows, width = statistics.shape[0], math.prod(options.shape)
     loaded = sum(tensor.dtype.itemsize for tensor in (source, *grads) if tensor)
-    vectors = _vectors(width, source, *grads)
-    tiling = backward_tiling(width, vectors, loaded, run.gpu)
-    weight, bias = _like_rows(vectors, weight, bias)
-    kind = {"CENTERED": options.centered, "ACTIVATION": options.activation}
+    vector = _vector(width, source, *grads)
+    tiling = backward_tiling(width, vector == 8, loaded, run.gpu)
+    kind = {"CENTERED": options.centered, "ACTIVATION": options.activation, "VECTOR": vector}
 
     row_sums = None
-    if tiling.wide and y_grad and (x_grad or residual_grad):
+    if not tiling.eighths and y_grad and (x_grad or residual_grad):
         row_sums = run.empty((rows, 2), torch.float32)
-        arguments = source, y_grad, weight, bias, statistics, row_sums, width
-        run.launch(kernels.wide_row_sums, rows, *arguments, warps=8, BLOCK=LOOP_BLOCK, **kind)
+        tensors = source, y_grad, weight, bias, statistics, row_sums
+        run.launch(kernels.wide_row_sums, rows, *tensors, width, warps=8, BLOCK=LOOP_BLOCK, **kind)
 
     programs = min(tiling.programs, ceil_div(rows, tiling.rows))
     sums = [grad for grad in (weight_grad, bias_grad) if grad]
@@ -154,20 +150,12 @@ def _launch_backward(
         kernels.input_grad,
         (ceil_div(width, tiling.block), programs),
         *(source, y_grad, total_grad, weight, bias, statistics, row_sums, run.seed),
-        *(
-            x_grad,
-            residual_grad,
-            *_like_rows(vectors, partials),
-            rows,
-            width,
-            dropout.threshold,
-            dropout.scale,
-        ),
+        *(x_grad, residual_grad, partials, rows, width, dropout.threshold, dropout.scale),
         warps=tiling.warps,
         FINE=dropout.fine,
-        ALIGNED=width % 8 == 0,
         ROWS=tiling.rows,
         BLOCK=tiling.block,
+        EIGHTHS=tiling.eighths,
         STAGES=tiling.stages,
         REREAD=tiling.rereads,
         SUMS_WEIGHT=int(weight_grad is not None),
@@ -176,17 +164,9 @@ def _launch_backward(
     )
     if sums:
         outputs = (*sums, None)[:2]
-        # A wide row has few partial sums, and so many columns that its programs can take more.
-        lines = SUM_ROWS if tiling.programs > SUM_ROWS // 4 else SUM_ROWS // 16
-        columns = SUM_ROWS * SUM_COLUMNS // lines
+        # Wide rows leave few partial sums of many columns, and narrow ones the opposite.
+        lines = 8 if tiling.programs <= 32 else 128 if tiling.programs <= 1024 else 512
+        columns = SUM_TILE // lines
         grid = ceil_div(width, columns), len(sums)
-        run.launch(
-            kernels.column_sums,
-            grid,
-            partials,
-            *outputs,
-            programs,
-            width,
-            ROWS=lines,
-            BLOCK=columns,
-        )
+        arguments = partials, *outputs, programs, width
+        run.launch(kernels.column_sums, grid, *arguments, ROWS=lines, BLOCK=columns)

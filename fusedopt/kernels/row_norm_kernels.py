@@ -2,14 +2,50 @@
 
 A tile is ROWS rows by BLOCK columns of contiguous tensors. Each kernel moves its pointers to the
 tile by one 64-bit offset, so the offsets of its elements stay 32-bit. An optional part is absent
-when its pointer is None. `statistics` holds each row's mean and reciprocal deviation.
+when its pointer is None. `statistics` holds each row's mean and reciprocal deviation. VECTOR
+elements divide the start of every row, and EIGHTHS is None where a row is several blocks.
 """
 
 import triton
 import triton.language as tl
 
 from fusedopt.kernels.masks import drop, keep_runs
-from fusedopt.kernels.numerics import activate, activation_grad, load, narrow, store, widen
+from fusedopt.kernels.numerics import (
+    activate,
+    activation_grad,
+    load,
+    narrow,
+    prefetch,
+    store,
+    widen,
+)
+
+
+@triton.jit
+def _promise_width(width: tl.tensor, EIGHTHS: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    """Say in which eighth of the block a row ends.
+
+    The compiler then drops the masks before it, and the instructions and registers after it.
+    """
+    tl.assume(width > (EIGHTHS - 1) * BLOCK // 8)
+    tl.assume(width <= EIGHTHS * BLOCK // 8)
+
+
+@triton.jit
+def _columns(BLOCK: tl.constexpr, VECTOR: tl.constexpr) -> tl.tensor:
+    """A block's columns, in runs no longer than a row's alignment.
+
+    The weight is always aligned. Triton would follow it, give each thread eight neighbouring
+    elements of any row, and read those one by one, uncoalesced.
+    """
+    return tl.multiple_of(tl.max_contiguous(tl.arange(0, BLOCK), VECTOR), VECTOR)[None, :]
+
+
+@triton.jit
+def _present(top: tl.tensor, rows: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
+    """Which rows of a tile exist."""
+    count = 1 if ROWS == 1 else tl.minimum(rows - top, ROWS).to(tl.int32)
+    return tl.arange(0, ROWS)[:, None] < count
 
 
 @triton.jit
@@ -20,9 +56,10 @@ def _dropped(
     threshold: tl.tensor,
     scale: tl.tensor,
     FINE: tl.constexpr,
-    ALIGNED: tl.constexpr,
+    VECTOR: tl.constexpr,
 ) -> tl.tensor:
-    return drop(value, keep_runs(seed, starts, threshold, FINE, value.shape[1], ALIGNED), scale)
+    keep = keep_runs(seed, starts, threshold, FINE, value.shape[1], VECTOR == 8)
+    return drop(value, keep, scale)
 
 
 @triton.jit
@@ -73,20 +110,20 @@ def normalize(
     CENTERED: tl.constexpr,
     ACTIVATION: tl.constexpr,
     FINE: tl.constexpr,
-    ALIGNED: tl.constexpr,
+    VECTOR: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
+    EIGHTHS: tl.constexpr,
 ) -> None:
     """Forward for rows that fit one block."""
+    _promise_width(width, EIGHTHS, BLOCK)
     top, line = tl.program_id(0).to(tl.int64) * ROWS, tl.arange(0, ROWS)
-    column = tl.arange(0, BLOCK)[None, :]
-    present = line[:, None] < tl.minimum(rows - top, ROWS).to(tl.int32)
+    column = _columns(BLOCK, VECTOR)
+    present = _present(top, rows, ROWS)
     first, at, inside = top * width, line[:, None] * width + column, present & (column < width)
     value = load(x + first + at, inside)
     if seed is not None:
-        value = _dropped(
-            value, tl.load(seed), first + line * width, threshold, scale, FINE, ALIGNED
-        )
+        value = _dropped(value, tl.load(seed), first + line * width, threshold, scale, FINE, VECTOR)
     value = _add_and_store(value, residual, total, first, at, inside)
     if CENTERED:
         mean = tl.sum(value, 1, keep_dims=True) / width
@@ -127,12 +164,13 @@ def normalize_wide(
     CENTERED: tl.constexpr,
     ACTIVATION: tl.constexpr,
     FINE: tl.constexpr,
-    ALIGNED: tl.constexpr,
+    VECTOR: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
+    EIGHTHS: tl.constexpr,
 ) -> None:
     """Forward for one row of several blocks. Each lane keeps Welford's moments of its columns."""
-    row, lane = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)[None, :]
+    row, lane = tl.program_id(0).to(tl.int64), _columns(BLOCK, VECTOR)
     blocks = tl.cdiv(width, BLOCK)
     means, squares = tl.zeros([1, BLOCK], tl.float32), tl.zeros([1, BLOCK], tl.float32)
     for block in range(blocks):
@@ -140,7 +178,7 @@ def normalize_wide(
         value = load(x + first + lane, inside)
         if seed is not None:
             starts = first + tl.zeros([1], tl.int64)
-            value = _dropped(value, tl.load(seed), starts, threshold, scale, FINE, ALIGNED)
+            value = _dropped(value, tl.load(seed), starts, threshold, scale, FINE, VECTOR)
         value = _add_and_store(value, residual, total, first, lane, inside)
         if CENTERED:
             step = tl.where(inside, value - means, 0.0)
@@ -202,6 +240,36 @@ def _gain_and_shift(
 
 
 @triton.jit
+def _row_sums(
+    source: tl.tensor,
+    y_grad: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    statistics: tl.tensor,
+    row: tl.tensor,
+    width: tl.tensor,
+    CENTERED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    VECTOR: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The two sums over a row that each of its input gradients needs, a block at a time."""
+    plain, weighted = tl.zeros([1, BLOCK], tl.float32), tl.zeros([1, BLOCK], tl.float32)
+    for start in range(0, width, BLOCK):
+        column = start + _columns(BLOCK, VECTOR)
+        gain, shift = _gain_and_shift(weight, bias, column, width)
+        # fmt: off
+        normed, grad, _ = _normed_and_grad(
+            source + row * width + column, y_grad + row * width + column, statistics + 2 * row,
+            row >= 0, column < width, gain, shift, CENTERED, ACTIVATION,
+        )
+        # fmt: on
+        plain += grad * gain
+        weighted += grad * gain * normed
+    return tl.sum(plain), tl.sum(weighted)
+
+
+@triton.jit
 def wide_row_sums(
     source: tl.tensor,
     y_grad: tl.tensor,
@@ -212,24 +280,15 @@ def wide_row_sums(
     width: tl.tensor,
     CENTERED: tl.constexpr,
     ACTIVATION: tl.constexpr,
+    VECTOR: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """The two sums over a wide row that each of its input gradients needs."""
-    row, lane = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)[None, :]
-    plain, weighted = tl.zeros([1, BLOCK], tl.float32), tl.zeros([1, BLOCK], tl.float32)
-    for start in range(0, width, BLOCK):
-        column = start + lane
-        gain, shift = _gain_and_shift(weight, bias, column, width)
-        # fmt: off
-        normed, grad, _ = _normed_and_grad(
-            source + row * width + column, y_grad + row * width + column, statistics + 2 * row,
-            row >= 0, column < width, gain, shift, CENTERED, ACTIVATION,
-        )
-        # fmt: on
-        plain += grad * gain
-        weighted += grad * gain * normed
-    tl.store(row_sums + 2 * row, tl.sum(plain))
-    tl.store(row_sums + 2 * row + 1, tl.sum(weighted))
+    row = tl.program_id(0).to(tl.int64)
+    plain, weighted = _row_sums(
+        source, y_grad, weight, bias, statistics, row, width, CENTERED, ACTIVATION, VECTOR, BLOCK
+    )
+    tl.store(row_sums + 2 * row, plain)
+    tl.store(row_sums + 2 * row + 1, weighted)
 
 
 @triton.jit(do_not_specialize=["rows", "threshold"])
@@ -252,9 +311,10 @@ def input_grad(
     CENTERED: tl.constexpr,
     ACTIVATION: tl.constexpr,
     FINE: tl.constexpr,
-    ALIGNED: tl.constexpr,
+    VECTOR: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
+    EIGHTHS: tl.constexpr,
     STAGES: tl.constexpr,
     REREAD: tl.constexpr,
     SUMS_WEIGHT: tl.constexpr,
@@ -264,10 +324,15 @@ def input_grad(
 
     `source` is what was normalized. Wide rows come with their `row_sums`. With REREAD the
     registers have no room to keep a row while it is summed, so it is read again from the cache.
+    A loop of one stage asks the cache for its next tile, since it has no loads in flight.
     """
-    left, line = tl.program_id(0) * BLOCK, tl.arange(0, ROWS)
+    left, line = 0, tl.arange(0, ROWS)
+    if EIGHTHS is None:
+        left = tl.program_id(0) * BLOCK
+    else:
+        _promise_width(width, EIGHTHS, BLOCK)
     program, programs = tl.program_id(1), tl.num_programs(1)
-    column = left + tl.arange(0, BLOCK)[None, :]
+    column = left + _columns(BLOCK, VECTOR)
     at = line[:, None] * width + column
     gain, shift = _gain_and_shift(weight, bias, tl.broadcast_to(column, ROWS, BLOCK), width)
     weight_sums, bias_sums = tl.zeros(at.shape, tl.float32), tl.zeros(at.shape, tl.float32)
@@ -275,12 +340,23 @@ def input_grad(
         key = tl.load(seed)
     for tile in tl.range(program, (rows - 1) // ROWS + 1, programs, num_stages=STAGES):
         top = tl.cast(tile, tl.int64) * ROWS
-        present = line[:, None] < tl.minimum(rows - top, ROWS).to(tl.int32)
+        present = _present(top, rows, ROWS)
         first, inside = top * width, present & (column < width)
         pair = 2 * top + 2 * line[:, None]
+        if STAGES == 1:
+            following = tl.minimum(top + programs * ROWS, rows - 1)
+            start = following * width + left
+            count = tl.minimum(rows - following, ROWS).to(tl.int32) * width - left
+            prefetch(source, start, count, ROWS * BLOCK)
+            prefetch(y_grad, start, count, ROWS * BLOCK)
+            prefetch(total_grad, start, count, ROWS * BLOCK)
         result = tl.zeros(at.shape, tl.float32)
         if y_grad is not None:
             if REREAD:
+                # fmt: off
+                plain, weighted = _row_sums(source, y_grad, weight, bias, statistics, top, width,
+                                            CENTERED, ACTIVATION, VECTOR, BLOCK // 4)
+                # fmt: on
                 gain, shift = _gain_and_shift(weight, bias, column, width)
             # fmt: off
             normed, grad, rstd = _normed_and_grad(
@@ -296,22 +372,15 @@ def input_grad(
             if row_sums is not None:
                 plain = tl.load(row_sums + pair, present, 0.0)
                 weighted = tl.load(row_sums + pair + 1, present, 0.0)
-            else:
+            elif not REREAD:
                 plain = tl.sum(grad, 1, keep_dims=True)
                 weighted = tl.sum(grad * normed, 1, keep_dims=True)
-            if REREAD:
-                tl.debug_barrier()  # keeps the compiler from merging the two reads
-                gain, shift = _gain_and_shift(weight, bias, column, width)
-                # fmt: off
-                normed, grad, rstd = _normed_and_grad(
-                    source + first + at, y_grad + first + at, statistics + pair,
-                    present, inside, gain, shift, CENTERED, ACTIVATION,
-                )
-                # fmt: on
-                grad *= gain
+            # In torch's order. `grad - plain` would fuse with the product above, and give a row
+            # of one element that product's rounding error times rstd where it should get 0.
+            grad -= normed * (weighted * (1.0 / width))
             if CENTERED:
                 grad -= plain * (1.0 / width)
-            result = (grad - normed * (weighted * (1.0 / width))) * rstd
+            result = grad * rstd
         if total_grad is not None:
             result += load(total_grad + first + at, inside)
         if residual_grad is not None:
@@ -319,7 +388,7 @@ def input_grad(
         if x_grad is not None:
             if seed is not None:
                 starts = first + left + line * width
-                result = _dropped(result, key, starts, threshold, scale, FINE, ALIGNED)
+                result = _dropped(result, key, starts, threshold, scale, FINE, VECTOR)
             store(x_grad + first + at, result, inside)
     if partials is not None:
         mine = partials + program.to(tl.int64) * (SUMS_WEIGHT + SUMS_BIAS) * width + column

@@ -2,6 +2,7 @@
 
 import functools
 import re
+import warnings
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -34,6 +35,18 @@ class Handle:
 
 
 @functools.cache
+def reaches_the_gpu() -> bool:
+    """False, after one warning, where Triton cannot build the C module that loads its kernels."""
+    import triton
+
+    try:
+        return triton.runtime.driver.active is not None
+    except Exception as error:  # its type depends on what is missing: compiler, header or library
+        warnings.warn(f"fusedopt's layers run unfused, as Triton failed: {error}", stacklevel=2)
+        return False
+
+
+@functools.cache
 def unspecialized(kernel: Any) -> frozenset[int]:
     """The positions of the parameters named in `do_not_specialize`."""
     if hasattr(kernel, "params"):
@@ -63,10 +76,11 @@ def compile_kernel(signature: "Signature", target: Any = None) -> Any:
                 hints[position,] = [["tt.divisibility", kind[1]]]
         else:
             constants[names[position]] = kind
+    limits = {"num_warps": signature.warps, "maxnreg": constants.pop("maxnreg", None)}
     source = triton.compiler.ASTSource(signature.kernel, types, constants, hints)
     # `debug` is what turns a kernel's assertions on. It would also check every integer operation.
     checks = {"debug": bool(signature.kernel.debug), "sanitize_overflow": False}
-    return triton.compile(source, target, {"num_warps": signature.warps, **checks})
+    return triton.compile(source, target, limits | checks)
 
 
 def takes_plain_launch(compiled: Any, signature: "Signature") -> bool:

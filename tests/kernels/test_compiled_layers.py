@@ -55,6 +55,7 @@ HOT = {
     "dropout, add and LayerNorm, 768": norm(768, p=0.1, residual=BF16),
     "dropout, add and LayerNorm, 4096": norm(4096, p=0.1, residual=BF16),
     "LayerNorm, 64": norm(64),
+    "LayerNorm, 12288": norm(12288),
     "RMSNorm, 16384": norm(16384, centered=False),
     "dropout": dropout(0.1),
     "gated halves": gated(*meta(4096, 2 * 11008).chunk(2, -1)),
@@ -65,6 +66,7 @@ WARM = {
     "LayerNorm, 256": norm(256),
     "LayerNorm, 1000, fp16": norm(1000, dtype=F16, activation="relu"),
     "LayerNorm, 8192, fp32": norm(8192, dtype=F32),
+    "LayerNorm, 16384": norm(16384),
     "LayerNorm, 262144": norm(262_144, p=0.1, residual=BF16, rows=64),
     "past 2^31 elements": dropout(0.001, "gelu", (2**16, 2**16)),
     "gated": gated(meta(4096, 11008), meta(4096, 11008), "gelu_tanh"),
@@ -75,10 +77,9 @@ WARM = {
 # These need not have vectors or fit the registers.
 RARE = {
     "one column": norm(1, p=0.5, residual=F16, dtype=F16, rows=1, activation="leaky_relu"),
-    "odd width": norm(1023, p=0.1, residual=BF16),
+    "misaligned": (*norm(768)[:2], meta(769 * 768)[1:769], *norm(768)[3:]),
     "odd and wide": norm(20001, centered=False, activation="silu"),
     "rows past 2^31": norm(2, rows=2**31 + 5),
-    "LayerNorm, 16384": norm(16384),
     "gated odd halves": gated(*meta(7, 2 * 301).chunk(2, -1)),
     "one class": loss(1, 1, extras=True, reduction="sum"),
     "one position": loss(3, 5, 1, 1, smoothing=0.0),
@@ -121,6 +122,29 @@ def test_the_backward_loop_is_pipelined_and_keeps_one_layout(name):
     kernel = compile_all(*(HOT | WARM)[name])[1]
     loop = re.search(r"scf\.for.*scf\.yield", kernel.ttgir, re.DOTALL)[0]
     assert "async_copy_global_to_local" in loop and "convert_layout" not in loop
+
+
+@pytest.mark.parametrize("width", [127, 1023, 2730, 4099, 8191])
+def test_rows_without_vectors_spill_nothing_and_ask_for_their_next_tile(width):
+    forward, backward, _ = compile_all(*norm(width))
+    assert forward.spilled_bytes == backward.spilled_bytes == 0 and backward.registers <= 128
+    assert "prefetch.global.L2" in backward.ptx
+
+
+def test_rows_and_weights_are_read_as_widely_as_the_width_allows():
+    forward = compile_all(*norm(100))[0]
+    assert forward.widest("load") == 8 and "ld.global.b16" not in forward.ptx
+
+
+def test_threads_share_the_draws_of_a_row_that_starts_anywhere():
+    def draws(width):
+        return [k.ptx.count("mul.hi.u32") for k in compile_all(*norm(width, p=0.1, residual=BF16))]
+
+    assert 0 < sum(draws(1023)) <= 2.5 * sum(draws(1024))
+
+
+def test_two_programs_of_the_widest_forward_fit_a_multiprocessor():
+    assert compile_all(*norm(16384))[0].registers <= 64
 
 
 def test_the_loss_asserts_that_targets_are_in_range():

@@ -4,7 +4,7 @@ import torch
 triton = pytest.importorskip("triton")
 tl = triton.language
 
-from fusedopt.kernels.masks import dropout_of, keep_at, keep_runs  # noqa: E402
+from fusedopt.kernels.masks import dropout_of, keep_runs  # noqa: E402
 from fusedopt.kernels.numerics import load, store  # noqa: E402
 
 SEED = 0x0123_4567_89AB_CDEF
@@ -28,21 +28,20 @@ def draw(offset, fine):
 
 
 @triton.jit
-def both_masks(out, starts, seed, threshold, FINE: tl.constexpr, ALIGNED: tl.constexpr):
+def masks(out, starts, seed, threshold, FINE: tl.constexpr, ALIGNED: tl.constexpr):
     first, lane = tl.load(starts + tl.arange(0, 4)), tl.arange(0, 32)[None, :]
     at = tl.arange(0, 4)[:, None] * 32 + lane
     tl.store(out + at, keep_runs(seed, first, threshold, FINE, 32, ALIGNED))
-    tl.store(out + 128 + at, keep_at(seed, first[:, None] + lane, threshold, FINE))
 
 
 @pytest.mark.parametrize("fine", [False, True])
 @pytest.mark.parametrize("starts", [[0, 8, 2**32, 2**40 + 16], [1, 7, 2**35 - 3, 2**31 + 4]])
 def test_a_mask_depends_on_the_seed_and_the_offset_alone(device, starts, fine):
     threshold = 2**30 if fine else 2**15
-    out = torch.empty(2, 4, 32, dtype=torch.int32, device=device)
-    both_masks[1,](out, torch.tensor(starts, device=device), SEED, threshold, fine, starts[0] == 0)
+    out = torch.empty(4, 32, dtype=torch.int32, device=device)
+    masks[1,](out, torch.tensor(starts, device=device), SEED, threshold, fine, starts[0] == 0)
     wanted = [[draw(start + lane, fine) >= threshold for lane in range(32)] for start in starts]
-    assert out.bool().tolist() == [wanted, wanted]
+    assert out.bool().tolist() == wanted
 
 
 @pytest.mark.parametrize("p", [1e-6, 1e-4, 0.003, 0.01, 0.1, 0.5, 0.99, 0.9999, 1 - 1e-6])
