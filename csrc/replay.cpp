@@ -96,7 +96,7 @@ static at::ScalarType dtype_of(py::handle spec) {
 static int64_t float_bits(double value) { return std::bit_cast<uint32_t>(static_cast<float>(value)); }
 
 struct Buffer {
-  static constexpr int kZeros = -2, kRandom = -3;
+  static constexpr int kRandom = -2;
   static constexpr int64_t kSeeds = int64_t{1} << 62;
   Sizes shape, strides;
   at::ScalarType dtype;
@@ -111,7 +111,6 @@ struct Buffer {
   at::Tensor allocate(c10::Device device, const variable_list& slots) const {
     at::Tensor tensor = at::empty_strided(shape, strides, at::TensorOptions(device).dtype(dtype));
     if (source >= 0) tensor.copy_(slots.at(source));
-    if (source == kZeros) tensor.zero_();
     // Drawn by a torch operator, so manual_seed, checkpointing and graph replay all hold.
     if (source == kRandom) tensor.random_(kSeeds);
     return tensor;
@@ -238,6 +237,10 @@ class Plan {
   variable_list run(Values values) const {
     const c10::DeviceGuard on_device(device_);
     variable_list& slots = values.tensors;
+    for (const at::Tensor& tensor : slots) {  // a saved weight may have moved since forward
+      TORCH_CHECK(!tensor.defined() || tensor.device() == device_, "Expected all tensors to be on ",
+                  device_, ", but found one on ", tensor.device());
+    }
     for (int64_t slot : mutated_) torch::autograd::impl::bump_version(slots.at(slot));
     {
       const at::AutoDispatchBelowADInplaceOrView without_autograd;

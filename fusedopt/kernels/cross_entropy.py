@@ -66,7 +66,7 @@ class _Problem:
         soft = target.dtype != torch.int64
         targets = (target, None) if soft else (None, target)
         self.tensors = logits, *targets, self.mix_target, weight, self.share_tensor
-        self.numbers = self.share, *layout, self.options.ignore_index, float(self.options.smoothing)
+        self.numbers = self.share, *layout, self.options.ignore_index, self.options.smoothing
         self.constants: dict[str, Any] = {
             "DENSE": soft or self.options.smoothing > 0,
             "PEEL": self.rows == 1 and (classes % 8 != 0 or layout[2] % 8 != 0),

@@ -1,5 +1,6 @@
 """Cross-entropy with torch's arguments, and with two labels for Mixup and CutMix."""
 
+import operator
 from typing import Any, NamedTuple
 
 import torch
@@ -123,11 +124,14 @@ def checked_share(mix_target: Tensor | None, mix_weight: Any, like: Tensor) -> A
     return float(mix_weight)
 
 
-def loss_dtype(logits: Tensor, out_dtype: torch.dtype | None) -> torch.dtype | None:
-    """Autocast gives an fp32 loss on every device."""
-    if out_dtype is None and logits.dtype in FLOATS and references.autocast_dtype(logits):
-        return torch.float32
-    return out_dtype
+def options_for(
+    x: Tensor, reduction: str, ignore_index: int, smoothing: float, out_dtype: torch.dtype | None
+) -> Options:
+    """The options as plain numbers. Autocast gives an fp32 loss on every device."""
+    if out_dtype is None and x.dtype in FLOATS and references.autocast_dtype(x):
+        out_dtype = torch.float32
+    integer: Any = int if torch.compiler.is_compiling() else operator.index  # Dynamo lacks NumPy's
+    return Options(reduction, integer(ignore_index), float(smoothing), out_dtype)
 
 
 def differentiates(*tensors: Any) -> bool:
@@ -163,7 +167,7 @@ def cross_entropy(
         )
     if size_average is not None or reduce is not None:
         reduction = private_autograd.legacy_reduction(size_average, reduce)
-    options = Options(reduction, ignore_index, label_smoothing, loss_dtype(input, out_dtype))
+    options = options_for(input, reduction, ignore_index, label_smoothing, out_dtype)
     share = checked_share(mix_target, mix_weight, input)
     if differentiates(target, weight, mix_target, share) or not isinstance(target, Tensor):
         return reference(options, input, target, weight, mix_target, share)

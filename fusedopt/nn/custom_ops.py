@@ -194,5 +194,6 @@ def call(operator: "Operator", options: Any, inputs: Sequence[Any]) -> list[torc
     results = operator.custom_op(*inputs, seed, *options)
     mutated = [inputs[slot] for slot in operator.mutated(options) if inputs[slot] is not None]
     for buffer, updated in zip(mutated, results[len(results) - len(mutated) :], strict=True):
-        buffer.copy_(updated)
+        counted = operator.bumps_versions or torch.compiler.is_compiling()
+        (buffer if counted else buffer.data).copy_(updated)
     return results[: operator.outputs]

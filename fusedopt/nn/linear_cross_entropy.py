@@ -278,9 +278,7 @@ def linear_cross_entropy(
     if chunk_rows is not None and chunk_rows < 1:
         raise ValueError(f"chunk_rows must be positive, but got {chunk_rows}")
     if (chunk_rows or _worth_chunks(hidden, weight)) and hidden.dtype in FLOATS:
-        options = Options(
-            reduction, ignore_index, label_smoothing, loss.loss_dtype(hidden, out_dtype)
-        )
+        options = loss.options_for(hidden, reduction, ignore_index, label_smoothing, out_dtype)
         share = loss.checked_share(mix_target, mix_weight, hidden)
         dtype = references.autocast_dtype(hidden) or hidden.dtype
         tensors = hidden, weight, bias, target, class_weight, mix_target, share

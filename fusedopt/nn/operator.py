@@ -9,7 +9,7 @@ import torch
 
 from fusedopt.nn import custom_ops
 from fusedopt.nn.call import Call, Retrace
-from fusedopt.runtime import backend, launch, private_autograd
+from fusedopt.runtime import backend, launch, private_autograd, private_triton
 from fusedopt.runtime.backend import forced_backend
 from fusedopt.runtime.plan import gpu_of
 from fusedopt.runtime.private_autograd import PLAIN_TYPES
@@ -22,7 +22,11 @@ MOST_CALLS = 4096  # for each operator: every sequence length of a long context,
 @private_autograd.constant_when_compiled
 def _has_kernels(device: torch.device, forced: str | None) -> bool:
     """`forced` is an argument so that a compiled graph is guarded on it."""
-    return backend.backend_for(device) != "torch" and backend.serves("triton", device)
+    return (
+        backend.backend_for(device) != "torch"
+        and backend.serves("triton", device)
+        and (forced is not None or private_triton.reaches_the_gpu())
+    )
 
 
 def may_use_kernels(tensor: Any) -> bool:
@@ -55,9 +59,11 @@ class Operator:
     inputs: ClassVar[str]  # as in a torch schema: "Tensor x, Tensor? weight, float momentum"
     outputs: ClassVar[int] = 1
     inductor_matches: ClassVar[bool] = False  # torch.compile does as well with the reference
+    bumps_versions: ClassVar[bool] = True  # of the inputs that it writes to
 
     def __init__(self) -> None:
         self.calls: dict[Any, Any] = {}
+        self.takes_tensor = ["Tensor" in declared for declared in self.inputs.split(",")]
         self.custom_op = custom_ops.register(self)
 
     def reference(self, options: Any, *inputs: Any, **noise: Any) -> Sequence[torch.Tensor]:
@@ -86,8 +92,7 @@ class Operator:
             return self.reference(options, *inputs)
         if torch.compiler.is_compiling():
             return self._traced(options, inputs)
-        forced = forced_backend()
-        if forced == "torch" or not _has_kernels_cached(inputs[0].device, forced):
+        if not _has_kernels_cached(inputs[0].device, forced_backend()):
             return self.reference(options, *inputs)
         values = (*inputs, None)  # no seed is given, so the plan draws one
         layouts = launch.layout_key(values)
@@ -117,13 +122,15 @@ class Operator:
 
     def request(self, options: Any, device: torch.device, shapes_only: bool = False) -> Request:
         draws = self.dropout_p(options) > 0
-        mutated = self.mutated(options)
+        mutated = self.mutated(options) if self.bumps_versions or shapes_only else ()
         return Request(self.host_functions, options, gpu_of(device), draws, mutated, shapes_only)
 
     def _serves(self, options: Any, inputs: Sequence[Any]) -> bool:
         device = inputs[0].device
-        for value in inputs:
-            if isinstance(value, torch.Tensor) and (value.device != device or value.numel() == 0):
+        for value, takes_tensor in zip(inputs, self.takes_tensor, strict=True):
+            if value is None or not takes_tensor:
+                continue
+            if not isinstance(value, torch.Tensor) or value.device != device or value.numel() == 0:
                 return False
         return self.accepts(options, *inputs)
 

@@ -1,5 +1,6 @@
 """LayerNorm and RMSNorm, alone or after dropout and a residual add."""
 
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from fusedopt.runtime import private_autograd
 
 # Reasoned, not measured: below this torch's kernels finish before the host has issued the next.
 SMALL_NORM = 2**21
+_INTEGERS = int, torch.SymInt
 _AUTOCAST_WIDENS_RMS_NORM = private_autograd.autocast_covers("rms_norm")
 
 
@@ -32,9 +34,9 @@ def _mixed(x: Any, weight: Any, bias: Any, centered: bool) -> bool:
     if not isinstance(x, Tensor):  # a torch.fx proxy
         return False
     dtype = x.dtype
-    if (weight is None or weight.dtype == dtype) and (bias is None or bias.dtype == dtype):
+    if getattr(weight, "dtype", dtype) == dtype == getattr(bias, "dtype", dtype):
         return False
-    dtypes = [t.dtype for t in (weight, bias) if t is not None]
+    dtypes = [t.dtype for t in (weight, bias) if isinstance(t, Tensor)]
     if centered and x.is_cpu and all(other == torch.float32 for other in dtypes):
         return False
     return dtype in FLOATS and all(other in FLOATS for other in dtypes)
@@ -70,6 +72,8 @@ class _Norm(Operator):
 
     def accepts(self, options: Options, *inputs: Any) -> bool:
         whole, row = inputs[0].shape, options.shape
+        if torch.compiler.is_compiling() and not all(isinstance(n, _INTEGERS) for n in row):
+            return False
         for tensor, shape in zip(inputs, (whole, whole, row, row), strict=True):
             if tensor is not None and (tensor.shape != shape or tensor.dtype not in FLOATS):
                 return False
@@ -111,9 +115,16 @@ def _out_dtype(x: Tensor, out_dtype: torch.dtype | None, centered: bool) -> torc
     return torch.float32 if widened and (centered or _AUTOCAST_WIDENS_RMS_NORM) else out_dtype
 
 
+def _sizes(shape: Sequence[int]) -> tuple[int, ...]:
+    """As plain integers: `LayerNorm(np.prod(...))` keeps NumPy's."""
+    if torch.compiler.is_compiling():  # Dynamo makes tensors of those, which `accepts` declines
+        return tuple(shape)
+    return tuple([n if isinstance(n, _INTEGERS) else operator.index(n) for n in shape])
+
+
 def _rms_eps(x: Tensor, eps: float | None) -> float:
     if eps is not None:
-        return eps
+        return float(eps)
     return 2.0**-52 if x.dtype == torch.float64 else 2.0**-23  # torch computes 16-bit rows in fp32
 
 
@@ -132,7 +143,7 @@ def layer_norm(
     if lone and torch_is_quicker(input, SMALL_NORM) and not _mixed(input, weight, bias, True):
         return F.layer_norm(input, normalized_shape, weight, bias, eps)
     out_dtype = _out_dtype(input, out_dtype, True)
-    options = Options(tuple(normalized_shape), True, eps, activation, out_dtype)
+    options = Options(_sizes(normalized_shape), True, float(eps), activation, out_dtype)
     return NORM(options, input, None, weight, bias)[0]
 
 
@@ -150,7 +161,7 @@ def rms_norm(
     if lone and torch_is_quicker(input, SMALL_NORM) and not _mixed(input, weight, None, False):
         return torch.rms_norm(input, normalized_shape, weight, eps)
     out_dtype = _out_dtype(input, out_dtype, False)
-    options = Options(tuple(normalized_shape), False, _rms_eps(input, eps), activation, out_dtype)
+    options = Options(_sizes(normalized_shape), False, _rms_eps(input, eps), activation, out_dtype)
     return NORM(options, input, None, weight, None)[0]
 
 
@@ -176,7 +187,8 @@ def dropout_add_layer_norm(
     A row has the weight's shape, or is the last dimension if there is no weight or bias.
     """
     out_dtype, p = _out_dtype(x, out_dtype, True), references.active_p(p, training)
-    options = Options(_row_shape(x, weight, bias), True, eps, activation, out_dtype, p, True)
+    shape = _row_shape(x, weight, bias)
+    options = Options(shape, True, float(eps), activation, out_dtype, p, True)
     y, total = ADD_NORM(options, x, residual, weight, bias)
     return y, total
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from fusedopt.runtime import backend, driver, native, private_autograd, private_triton
-from fusedopt.runtime.plan import RANDOM, SEEDS, VECTOR_BYTES, ZEROS, Plan, Scalar, Signature, Spec
+from fusedopt.runtime.plan import RANDOM, SEEDS, VECTOR_BYTES, Plan, Scalar, Signature, Spec
 
 Value = torch.Tensor | float | None  # an operator's input
 _known_handles: dict[Any, Any] = {}
@@ -105,8 +105,6 @@ class PythonPlan:
         )
         if buffer.source == RANDOM:
             return tensor.random_(SEEDS)
-        if buffer.source == ZEROS:
-            return tensor.zero_()
         return tensor.copy_(slots[buffer.source].detach()) if buffer.source >= 0 else tensor
 
     def _launch(self, signature: Signature, grid: tuple[int, ...], values: list[Any]) -> None:

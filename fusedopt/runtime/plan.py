@@ -18,7 +18,7 @@ VECTOR_BYTES = 16  # the widest load or store of one thread
 Shape = tuple[int, ...]
 
 # A buffer's `source` is the slot that it copies, or one of these. csrc/replay.cpp has them too.
-EMPTY, ZEROS, RANDOM = -1, -2, -3
+EMPTY, RANDOM = -1, -2
 SEEDS = 2**62  # a RANDOM buffer is drawn below this on every path, so all give the same masks
 
 
@@ -31,13 +31,10 @@ def next_power_of_2(count: int) -> int:
 
 
 def contiguous_strides(shape: Sequence[int]) -> Shape:
-    if len(shape) < 3:  # most buffers, and recording a plan has microseconds to spend
-        return (*shape[1:], 1) if shape else ()
-    strides, step = [], 1
-    for size in reversed(shape):
-        strides.append(step)
-        step = step * size
-    return tuple(reversed(strides))
+    strides: Shape = (1,) if shape else ()
+    for size in shape[:0:-1]:
+        strides = (strides[0] * size, *strides)
+    return strides
 
 
 def strides_in_order(shape: Sequence[int], order: Sequence[int]) -> Shape:
@@ -181,10 +178,6 @@ class Run:
         self.buffers.append(buffer)
         return buffer
 
-    def zeros(self, shape: Shape, dtype: torch.dtype) -> Spec:
-        """A new tensor of zeros. Filling it costs a launch."""
-        return self.empty(shape, dtype, source=ZEROS)
-
     def with_strides(self, tensor: Spec, strides: Shape) -> Spec:
         """An input in the given layout: itself if possible, else a copy made before any launch."""
         if not self.shapes_only and (tensor.strides == strides or tensor.has_strides(strides)):
@@ -194,9 +187,7 @@ class Run:
 
     def contiguous(self, tensor: Any) -> Any:
         """An input as a contiguous tensor. None stays None."""
-        if tensor is None or (not self.shapes_only and tensor.strides == (1,)):
-            return tensor
-        return self.with_strides(tensor, contiguous_strides(tensor.shape))
+        return tensor and self.with_strides(tensor, contiguous_strides(tensor.shape))
 
     @staticmethod
     def origin(tensor: Spec | None) -> int:
@@ -214,7 +205,10 @@ class Run:
         warps: int = 4,
         **constants: Any,
     ) -> None:
-        """Launch a Triton kernel. Its `tl.constexpr` parameters come last, and go by name."""
+        """Launch a Triton kernel. Its `tl.constexpr` parameters come last, and go by name.
+
+        `maxnreg` among them is no parameter: it limits the registers of a thread.
+        """
         sizes = (grid, 1, 1) if isinstance(grid, int) else (*grid, 1, 1)[:3]
         if 0 not in sizes:
             self.launches.append(Launch(kernel, sizes, arguments, tuple(constants.items()), warps))

@@ -44,6 +44,19 @@ def specs_of(values: Sequence[Any], symbolic: bool = False) -> list[Any]:
     return specs
 
 
+def _as_recorded(run: Run, actual: Spec, expected: Spec) -> Spec:
+    """Gradients come in any layout, and so does what went through a saved-tensor hook."""
+    if not run.shapes_only:
+        if actual.shape != expected.shape:  # as after `weight.data = ...`
+            raise RuntimeError(
+                f"a tensor saved for backward changed its shape from {list(expected.shape)} to "
+                f"{list(actual.shape)}"
+            )
+        if actual.strides == expected.strides:
+            return actual
+    return run.with_strides(actual, expected.strides)
+
+
 class Recording:
     """One forward plan, and the means to record the backward plans that go with it.
 
@@ -76,9 +89,8 @@ class Recording:
         """The plan for these gradients and saved tensors, and these needed input gradients."""
         request, count = self.request, len(self.outputs)
         run = Run(len(given), request.gpu, request.shapes_only)
-        # Gradients come in any layout, and so does what went through a saved-tensor hook.
         *tensors, run.seed = [
-            actual and expected and run.with_strides(actual, expected.strides)
+            actual and expected and _as_recorded(run, actual, expected)
             for actual, expected in zip(given, (*self.outputs, *self.saved), strict=False)
         ]
         inputs = [

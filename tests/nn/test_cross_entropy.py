@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -227,6 +228,18 @@ def test_bad_input_raises_what_torch_raises(kernels, device, fault):
     assert_raises_like(
         fused.cross_entropy, F.cross_entropy, *BAD_CALLS[fault](logits, target, weight)
     )
+
+
+def test_ignore_index_is_any_integer_and_nothing_else(kernels, device):
+    logits, _, target, _ = batch(7, device)
+    assert_loss_matches(logits, target, ignore_index=np.int64(19))
+    module = fusedopt.nn.CrossEntropyLoss(ignore_index=np.int64(19))
+    torch.compiler.reset()
+    compiled = torch.compile(module, fullgraph=True, backend="aot_eager")
+    assert_same_bits(compiled(logits, target), module(logits, target))
+    for wrong in (None, 2.5):
+        with pytest.raises(TypeError):
+            fused.cross_entropy(logits, target, ignore_index=wrong)
 
 
 def test_a_bad_mix_raises(backend, device):

@@ -66,6 +66,12 @@ def test_a_broadcast_residual_is_added(kernels, device):
     assert dropped.unique().tolist() == [0, 2]
 
 
+def test_a_number_may_be_the_residual_or_the_factor(backend, device):
+    x = randn(5, 8, device=device)
+    assert_same_bits(fused.gated_activation(x, 2.0), F.silu(x) * 2)
+    assert_same_bits(fused.dropout(x, 1, residual=3.0), torch.full_like(x, 3))
+
+
 def test_a_dense_layout_is_kept(kernels, device):
     x = torch.randn(2, 3, 4, 5, device=device).contiguous(memory_format=torch.channels_last)
     y, *_ = assert_dropout_matches(

@@ -155,6 +155,15 @@ def test_the_gpus_product_into_fp32_is_called_as_its_schema_says():
     assert betas == [0, 1, 1]
 
 
+@pytest.mark.skipif(not torch.version.cuda, reason="needs a CUDA build of torch")
+def test_torchs_gpu_product_takes_an_fp32_accumulator():
+    """Some releases refuse one. With CPU tensors, the check of the device comes after that one."""
+    total, factor = torch.zeros(4, 4), torch.zeros(4, 4, dtype=BF16)
+    on_gpu = torch.DispatchKeySet(torch.DispatchKey.CUDA)
+    with pytest.raises(RuntimeError, match="expected it to be on GPU"):
+        torch.ops.aten.addmm.dtype_out.redispatch(on_gpu, total, factor, factor, F32, out=total)
+
+
 def test_no_tensor_holds_all_the_logits(device):
     hidden, weight, target, bias = head(4100, device, 8192, features=4)
     with torch.profiler.profile(profile_memory=True) as trace:

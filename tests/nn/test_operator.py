@@ -1,5 +1,6 @@
 """Dispatch, the cache of plans, and the C++ replay."""
 
+import contextlib
 import gc
 import subprocess
 import sys
@@ -11,14 +12,18 @@ import torch
 import torch.nn.functional as F
 from torch._subclasses import FakeTensorMode
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import fusedopt
 from fusedopt.nn import functional as fused
 from fusedopt.nn import operator
-from fusedopt.nn.cross_entropy import CROSS_ENTROPY
+from fusedopt.nn.cross_entropy import CROSS_ENTROPY, Options
+from fusedopt.nn.loss_chunk import CHUNK
 from fusedopt.nn.row_norm import NORM
-from fusedopt.runtime import launch
-from tests.nn.oracle import assert_matches, randn
+from fusedopt.runtime import launch, private_triton
+from fusedopt.runtime.backend import why_unusable
+from fusedopt.runtime.plan import Plan
+from tests.nn.oracle import assert_matches, assert_same_bits, randn
 from tests.runtime import fake_launcher
 
 
@@ -97,6 +102,45 @@ def test_autograd_catches_a_saved_tensor_that_changed_or_was_freed(launcher, dev
     y.sum().backward()
     with pytest.raises(RuntimeError, match="a second time"):
         y.sum().backward()
+
+
+def test_a_saved_weight_that_shrank_is_not_read(launcher, device):
+    x, weight = randn(3, 16, device=device), randn(16, device=device)
+    y = fused.layer_norm(x, (16,), weight)
+    weight.data = weight.data[:2].clone()
+    with pytest.raises(RuntimeError, match=r"changed its shape from \[16\] to \[2\]"):
+        torch.autograd.grad(y.sum(), x)
+
+
+def test_a_plan_refuses_a_tensor_of_another_device(kernels, device):
+    plan = launch.executable(Plan([], [], []), device)
+    with pytest.raises(RuntimeError, match="found one on meta"):
+        plan.run((torch.empty(3, device="meta"),))
+
+
+@pytest.mark.parametrize("name", ["torch", "cpp"])
+def test_a_back_end_without_layer_kernels_takes_the_references(recorded, device, name):
+    x, target = randn(3, 16, device=device), torch.arange(3, device=device)
+    if reason := why_unusable(name):
+        pytest.skip(reason)
+    with fusedopt.use_backend(name):
+        assert_same_bits(norm(x), torch_norm(x))
+        assert_same_bits(fused.cross_entropy(x, target), F.cross_entropy(x, target))
+        torch.compiler.reset()
+        compiled = torch.compile(norm, fullgraph=True, backend="eager")
+        assert_same_bits(compiled(x), torch_norm(x))
+    assert not recorded
+
+
+@pytest.mark.parametrize("watched", [False, True])
+@pytest.mark.parametrize("bumps", [True, False])
+def test_an_operator_chooses_whether_its_writes_bump_versions(launcher, device, watched, bumps):
+    logits, target = torch.ones(3, 8, device=device), torch.arange(3, device=device)
+    options = Options("none", -100, 0.0, torch.float32)
+    mode = FlopCounterMode(display=False) if watched else contextlib.nullcontext()
+    with mock.patch.multiple(CHUNK, bumps_versions=bumps, calls={}), mode:
+        CHUNK(options, logits, target, None, None, None, torch.ones(3, device=device))
+    assert logits.max() < 1 and logits._version == bumps
 
 
 def test_an_output_can_be_changed_in_place(launcher, device):
@@ -217,6 +261,20 @@ def test_a_gpus_autocast_gives_the_types_that_it_gives_torch(name, dtype):
             assert got.dtype == getattr(F, name)(x, second, weight).dtype
         finally:
             torch.set_autocast_enabled("cuda", False)
+
+
+def test_where_triton_cannot_start_the_layers_warn_and_take_the_references(device):
+    triton = pytest.importorskip("triton")
+    fails = mock.PropertyMock(side_effect=RuntimeError("Failed to find C compiler"))
+    with (
+        mock.patch.object(type(triton.runtime.driver), "active", fails),
+        mock.patch.object(
+            private_triton, "reaches_the_gpu", private_triton.reaches_the_gpu.__wrapped__
+        ),
+        mock.patch("fusedopt.runtime.backend.backend_for", return_value="triton"),
+        pytest.warns(UserWarning, match="unfused.*C compiler"),
+    ):
+        assert not operator._has_kernels(device, None)
 
 
 def test_cpu_layers_import_no_triton():

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -73,8 +74,8 @@ def assert_add_norm_matches(inputs, centered, p, used=slice(None), **options):
 
 
 both_norms = pytest.mark.parametrize("centered", [True, False], ids=["layer", "rms"])
-SHAPES = [(300, 1), (131, 3), (70, 64), (9, 100), (6, 768), (5, 1023), (3, 8192), (3, 8200)]
-SHAPES += [(2, 16384), (2, 16385), (2, 20000)]
+SHAPES = [(300, 1), (131, 3), (70, 64), (41, 100), (6, 768), (5, 1023), (3, 8192), (3, 8200)]
+SHAPES += [(2, 9001), (2, 16384), (2, 16385), (2, 20000)]
 
 
 @both_norms
@@ -88,7 +89,9 @@ def test_the_widest_row_matches_torch(kernels, device):
     assert_norm_matches(randn(1, 262_144, device=device), None, None, centered=True)
 
 
-@pytest.mark.parametrize(("rows", "width"), [(131, 3), (9, 100), (6, 768), (3, 1023), (2, 16387)])
+@pytest.mark.parametrize(
+    ("rows", "width"), [(131, 3), (9, 100), (6, 768), (3, 1023), (2, 12288), (2, 16387)]
+)
 def test_dropout_and_add_match_torch_at_any_alignment(kernels, device, rows, width):
     assert_add_norm_matches(tensors(rows, device, width), True, 0.1)
 
@@ -128,7 +131,8 @@ def test_the_reference_takes_mixed_types(device, centered, dtypes, out_dtype):
 
 
 @pytest.mark.parametrize(
-    ("activation", "width"), [*((name, 40) for name in ACTIVATIONS), ("silu", 16392)]
+    ("activation", "width"),
+    [*((name, 40) for name in ACTIVATIONS), ("gelu", 8200), ("silu", 16392)],
 )
 def test_activations_match_torch(backend, device, activation, width):
     x, _, weight, bias = tensors(3, device, width)
@@ -260,6 +264,7 @@ BAD_CALLS = {
     "too many dimensions": lambda x, w: (x, (2, 5, 24)),
     "no dimensions": lambda x, w: (x, ()),
     "short weight": lambda x, w: (x, (24,), w[:8]),
+    "eps in the weight's place": lambda x, w: (x, (24,), 1e-5),
     "integer input": lambda x, w: (x.long(), (24,)),
 }
 
@@ -269,6 +274,25 @@ BAD_CALLS = {
 def test_bad_input_raises_what_torch_raises(kernels, device, name, fault):
     x, _, weight, _ = tensors(5, device)
     assert_raises_like(getattr(fused, name), getattr(F, name), *BAD_CALLS[fault](x, weight))
+
+
+@pytest.mark.parametrize("name", ["LayerNorm", "RMSNorm"])
+def test_the_shape_and_eps_may_be_numpy_numbers(kernels, device, name):
+    ours, theirs = (
+        getattr(package, name)(np.int64(56), np.float64(0.125), device=device)
+        for package in (fusedopt.nn, torch.nn)
+    )
+    x = randn(3, 56, device=device)
+    torch.compiler.reset()
+    for layer in (ours, torch.compile(ours, fullgraph=True, backend="aot_eager")):
+        torch.testing.assert_close(layer(x), theirs(x))
+
+
+def test_an_eps_tensor_is_read_on_every_call(kernels, device):
+    x, eps = randn(3, 24, device=device), torch.tensor(1e-5)
+    for _ in range(2):
+        torch.testing.assert_close(*(m.layer_norm(x, (24,), eps=eps) for m in (fused, F)))
+        eps += 1
 
 
 def test_bad_fusion_arguments_raise(kernels, device):
