@@ -2,7 +2,9 @@
 
 import importlib
 import importlib.util
+import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import pytest
@@ -16,6 +18,8 @@ from fusedopt.nn import functional as fused
 
 Race = Callable[[Case], None]
 Layer = Callable[..., Any]
+Shape = tuple[int, ...]
+AHEAD = {"eager": 1.0, "compile": 1.0}
 DTYPE = torch.bfloat16 if ON_GPU else torch.float32
 DEPTH = 24  # layers in a chain: one `autograd.grad` call costs more than a small layer
 
@@ -28,7 +32,7 @@ def full(*values: Any) -> Any:
     return pytest.param(*values, marks=[pytest.mark.gpu, pytest.mark.full])
 
 
-def leaves(*shapes: tuple[int, ...]) -> list[Tensor]:
+def leaves(*shapes: Shape) -> list[Tensor]:
     return [torch.randn(s, device=DEVICE, dtype=DTYPE, requires_grad=True) for s in shapes]
 
 
@@ -47,6 +51,10 @@ def check(ours: Layer, eager: Layer, inputs: Sequence[Tensor], upstream: Sequenc
     results: Any = both_ways(ours, inputs, upstream)(), both_ways(eager, *wide)()
     for got, wanted in zip(*results, strict=True):
         assert (got.float() - wanted).norm() <= (1e-2 if ON_GPU else 1e-4) * wanted.norm()
+
+
+def assert_keeps_nine_tenths(kept: Tensor) -> None:
+    assert abs(kept.sum() / kept.numel() - 0.9) < 1e-3 + 2 * kept.numel() ** -0.5
 
 
 def liger(path: str) -> Any:
@@ -100,20 +108,29 @@ def check_add_norm(inputs: Sequence[Tensor], upstream: Sequence[Tensor]) -> None
 
     with torch.no_grad():
         kept = seeded(torch.ones_like(inputs[0]), torch.zeros_like(inputs[0]), *inputs[2:])[1] != 0
-    assert abs(kept.float().mean() - 0.9) < 0.01
+    assert_keeps_nine_tenths(kept)
     check(seeded, lambda x, *rest: eager_add_norm(x * kept / 0.9, *rest, 0), inputs, upstream)
+
+
+def add_norm_case(shape: Shape) -> Case:
+    inputs = leaves(shape, shape, shape[-1:], shape[-1:])
+    upstream = [torch.randn_like(t) for t in inputs[:2]]
+    check_add_norm(inputs, upstream)
+    fields = contest(fused_add_norm, {"eager": eager_add_norm}, inputs, upstream, 9)
+    return Case("dropout + add + LayerNorm", **fields)
 
 
 @pytest.mark.parametrize(
     ("rows", "width"), [quick(65536, 768), quick(16384, 4096), full(20011, 2560), full(9001, 5120)]
 )
 def test_dropout_add_layer_norm(race: Race, rows: int, width: int) -> None:
-    inputs = leaves((rows, width), (rows, width), (width,), (width,))
-    upstream = [torch.randn_like(t) for t in inputs[:2]]
-    check_add_norm(inputs, upstream)
-    fields = contest(fused_add_norm, {"eager": eager_add_norm}, inputs, upstream, 9)
     targets = {"compile": 1.45, "eager": 2.2}
-    race(Case("dropout + add + LayerNorm", **fields, speedup_targets=targets, share_target=0.93))
+    race(replace(add_norm_case((rows, width)), speedup_targets=targets, share_target=0.93))
+
+
+@pytest.mark.parametrize(("rows", "width"), [full(65536, 1023), full(20011, 2730)])
+def test_dropout_add_layer_norm_without_vectors(race: Race, rows: int, width: int) -> None:
+    race(replace(add_norm_case((rows, width)), speedup_targets=AHEAD))
 
 
 ALIGNED_WIDTHS = 64, 128, 320, 768, 1000, 2048, 4096, 5120, 8192, 12288, 16384
@@ -121,16 +138,9 @@ OTHER_WIDTHS = 127, 1023, 4099, 32768, 100_003, 262_144
 QUICK_NORMS = {("layer_norm", 64), ("layer_norm", 16384), ("layer_norm", 1023), ("rms_norm", 4096)}
 
 
-@pytest.mark.parametrize(
-    ("name", "width"),
-    [
-        (quick if (name, width) in QUICK_NORMS else full)(name, width)
-        for name in ("layer_norm", "rms_norm")
-        for width in ALIGNED_WIDTHS + OTHER_WIDTHS
-    ],
-)
-def test_norm(race: Race, name: str, width: int) -> None:
-    inputs = leaves((2**26 // width, width), *[(width,)] * (2 if name == "layer_norm" else 1))
+def norm_case(name: str, shape: Shape) -> Case:
+    width = shape[-1]
+    inputs = leaves(shape, *[(width,)] * (2 if name == "layer_norm" else 1))
     upstream = [torch.randn_like(inputs[0])]
 
     def ours(x: Tensor, *affine: Tensor) -> Tensor:
@@ -150,13 +160,23 @@ def test_norm(race: Race, name: str, width: int) -> None:
         peers["Liger"] = lambda *tensors: peer(*tensors, 1e-5)
     if width <= 16384 and name == "rms_norm" and (peer := liger("rms_norm.LigerRMSNormFunction")):
         peers["Liger"] = lambda *tensors: peer(*tensors, 1e-5, 0.0, "llama", False)
-    fields = contest(ours, peers, inputs, upstream, 5)
-    share = 0.9 if width in ALIGNED_WIDTHS else None
-    race(Case(name, **fields, speedup_targets={"eager": 1, "compile": 1}, share_target=share))
+    return Case(name, **contest(ours, peers, inputs, upstream, 5))
 
 
-@pytest.mark.parametrize("shape", [quick((16384, 4096)), full((10007, 3001))], ids=str)
-def test_dropout(race: Race, shape: tuple[int, int]) -> None:
+@pytest.mark.parametrize(
+    ("name", "width"),
+    [
+        (quick if (name, width) in QUICK_NORMS else full)(name, width)
+        for name in ("layer_norm", "rms_norm")
+        for width in ALIGNED_WIDTHS + OTHER_WIDTHS
+    ],
+)
+def test_norm(race: Race, name: str, width: int) -> None:
+    case, share = norm_case(name, (2**26 // width, width)), 0.9 if width in ALIGNED_WIDTHS else None
+    race(replace(case, speedup_targets=AHEAD, share_target=share))
+
+
+def dropout_case(shape: Shape) -> Case:
     inputs = leaves(shape)
     upstream = [torch.randn_like(inputs[0])]
 
@@ -168,10 +188,15 @@ def test_dropout(race: Race, shape: tuple[int, int]) -> None:
         return ours(x)
 
     kept = seeded(torch.ones_like(inputs[0])) != 0
-    assert abs(kept.float().mean() - 0.9) < 0.01
+    assert_keeps_nine_tenths(kept)
     check(seeded, lambda x: x * kept / 0.9, inputs, upstream)
     fields = contest(ours, {"eager": lambda x: F.dropout(x, 0.1)}, inputs, upstream, 4)
-    race(Case("dropout", **fields, share_target=0.93))
+    return Case("dropout", **fields)
+
+
+@pytest.mark.parametrize("shape", [quick((16384, 4096)), full((10007, 3001))], ids=str)
+def test_dropout(race: Race, shape: Shape) -> None:
+    race(replace(dropout_case(shape), share_target=0.93))
 
 
 @pytest.mark.parametrize(
@@ -200,12 +225,7 @@ def test_gated_activation(race: Race, rows: int, width: int, activation: str) ->
     )
 
 
-@pytest.mark.parametrize(
-    "shape",
-    [quick((8192, 50257)), full((4096, 128256)), full((65536, 1000)), full((16, 21, 512, 512))],
-    ids=str,
-)
-def test_cross_entropy(race: Race, shape: tuple[int, ...]) -> None:
+def loss_case(shape: Shape) -> Case:
     inputs, upstream = leaves(shape), [torch.ones((), device=DEVICE, dtype=DTYPE)]
     target = torch.randint(shape[1], (shape[0], *shape[2:]), device=DEVICE)
 
@@ -223,8 +243,32 @@ def test_cross_entropy(race: Race, shape: tuple[int, ...]) -> None:
         fields["peers"]["Liger"] = both_ways(
             lambda logits: peer(logits, target, None, -100, 0.0, 0.1)[0], own, upstream
         )
+    return Case("cross-entropy", **fields)
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [quick((8192, 50257)), full((4096, 128256)), full((65536, 1000)), full((16, 21, 512, 512))],
+    ids=str,
+)
+def test_cross_entropy(race: Race, shape: Shape) -> None:
     share = 0.9 if shape[1] > 2048 else None
-    race(Case("cross-entropy", **fields, speedup_targets={"Liger": 2.4}, share_target=share))
+    race(replace(loss_case(shape), speedup_targets={"Liger": 2.4}, share_target=share))
+
+
+CASES: dict[str, Callable[[Shape], Case]] = {
+    "layer_norm": lambda shape: norm_case("layer_norm", shape),
+    "rms_norm": lambda shape: norm_case("rms_norm", shape),
+    "dropout_add_layer_norm": add_norm_case,
+    "dropout": dropout_case,
+    "cross_entropy": lambda shape: loss_case((math.prod(shape[:-1]), shape[-1])),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_your_shape(race: Race, name: str, your_shape: str) -> None:
+    """The last size is the width of a row, or the number of classes."""
+    race(CASES[name](tuple(map(int, your_shape.split("x")))))
 
 
 def peak_bytes(work: Work) -> int:
