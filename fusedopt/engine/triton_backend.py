@@ -42,13 +42,14 @@ def prepare(rows, words, grads, all_scalars, count):
 
 @triton.jit
 def update_part(row, scalars, base, size, count: tl.constexpr, aligned: tl.constexpr):
-    block = base // {block} + tl.arange(0, count // {block})[:, None]
-    index = base + {within}
+    # Only `base` has 64 bits. With 64-bit indices, Triton 3.6 spills 8-bit programs on sm_100.
+    block, within = tl.arange(0, count // {block})[:, None], {within}
     if aligned:
         inside: tl.constexpr = None
         block_inside: tl.constexpr = None
     else:
-        inside, block_inside = index < size, block * {block} < size
+        left = tl.minimum(size - base, count).to(tl.int32)
+        inside, block_inside = within < left, block * {block} < left
     {body}
 
 
@@ -65,6 +66,12 @@ def update(rows, owners, all_scalars):
         for start in range(0, tl.minimum(size - base, {chunk}).to(tl.int32), {threads}):
             update_part(row, scalars, base + start, size, {threads}, False)
 """
+
+_OFFSETS = {
+    "element": "base + within",
+    "block": f"base // {BLOCK} + block",
+    "unit": "op.unit_of(row, base + within)",
+}
 
 
 def _dtype(dtype: torch.dtype) -> str:
@@ -132,8 +139,7 @@ def _body(program: Program) -> Iterator[str]:
     for number, column in enumerate(program.columns):
         aligned = "aligned" if column.per == "element" else "False"
         start = f"op.pointer({_address(program, column)}, {_dtype(column.dtype)}, {aligned})"
-        index = {"element": "index", "block": "block", "unit": "op.unit_of(row, index)"}[column.per]
-        yield f"column{number} = {start} + {index}"
+        yield f"column{number} = {start} + {_OFFSETS[column.per]}"
         access[column] = f"column{number}", "block_inside" if column.per == "block" else "inside"
     for place, value in enumerate(program.scalars, 1):
         load = f"tl.load({_scalar(value, place, program.real)})"
@@ -143,7 +149,7 @@ def _body(program: Program) -> Iterator[str]:
             load = f"tl.load({', '.join(access[value.detail])})"
             text = f"op.widen({load}, {_type(value, program.real)})"
         elif value.op == "index":
-            text = "index.to(tl.int32)"
+            text = "base.to(tl.int32) + within"
         else:
             text = _expression(program, value, program.real, program.approximate)
         yield f"{names[value]} = {text}"
