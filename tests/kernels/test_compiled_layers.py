@@ -55,7 +55,6 @@ HOT = {
     "dropout, add and LayerNorm, 768": norm(768, p=0.1, residual=BF16),
     "dropout, add and LayerNorm, 4096": norm(4096, p=0.1, residual=BF16),
     "LayerNorm, 64": norm(64),
-    "LayerNorm, 12288": norm(12288),
     "RMSNorm, 16384": norm(16384, centered=False),
     "dropout": dropout(0.1),
     "gated halves": gated(*meta(4096, 2 * 11008).chunk(2, -1)),
@@ -66,7 +65,6 @@ WARM = {
     "LayerNorm, 256": norm(256),
     "LayerNorm, 1000, fp16": norm(1000, dtype=F16, activation="relu"),
     "LayerNorm, 8192, fp32": norm(8192, dtype=F32),
-    "LayerNorm, 16384": norm(16384),
     "LayerNorm, 262144": norm(262_144, p=0.1, residual=BF16, rows=64),
     "past 2^31 elements": dropout(0.001, "gelu", (2**16, 2**16)),
     "gated": gated(meta(4096, 11008), meta(4096, 11008), "gelu_tanh"),
@@ -143,8 +141,13 @@ def test_threads_share_the_draws_of_a_row_that_starts_anywhere():
     assert 0 < sum(draws(1023)) <= 2.5 * sum(draws(1024))
 
 
-def test_two_programs_of_the_widest_forward_fit_a_multiprocessor():
-    assert compile_all(*norm(16384))[0].registers <= 64
+@pytest.mark.parametrize("width", [12288, 16384])
+def test_the_widest_rows_fill_the_registers_and_spill_at_most_four(width):
+    """Whether these few spill depends on the version of ptxas."""
+    forward, backward, _ = compile_all(*norm(width))
+    assert forward.registers <= 64  # two programs on a multiprocessor
+    for kernel in (forward, backward):
+        assert kernel.widest("load") == kernel.widest("store") == 16 and kernel.spilled_bytes <= 16
 
 
 def test_the_loss_asserts_that_targets_are_in_range():
