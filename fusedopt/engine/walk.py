@@ -88,7 +88,7 @@ class Walk:
                 if item is not None and value is not None:
                     value = value[item]
                 if type(value) is not float:
-                    if value is None or off_host(value):
+                    if value is None or (type(value) is not int and off_host(value)):
                         found.append(None if value is None else "on a device")
                         numbers.append(0.0)
                         continue

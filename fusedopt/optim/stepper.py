@@ -48,7 +48,7 @@ class Stepper:
         scaler = {}  # GradScaler sets these attributes for the length of a step
         for name in ("grad_scale", "found_inf"):
             # With no gradient to check, `found_inf` is the integer 0.
-            if isinstance(tensor := getattr(optimizer, name, None), Tensor):
+            if (tensor := getattr(optimizer, name, None)) is not None and torch.is_tensor(tensor):
                 scaler[name] = tensor
         clips = optimizer.clipping.on
         if clips:
