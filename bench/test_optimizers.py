@@ -18,6 +18,7 @@ from bench.parameter_lists import shapes_of, size_of
 from bench.race import Case
 from bench.timing import DEVICE, ON_GPU, Work
 from examples.custom_optimizer import Lion
+from fusedopt.runtime.backend import forced_backend
 
 Race = Callable[[Case], None]
 Builder = Callable[[list[Tensor]], Work]  # from parameters to the function that steps them
@@ -157,7 +158,7 @@ def plain_step(name: str, model: str, **changes: Any) -> Contest:
         and name == "AdamW"
         and model in (ratios := {"mlp": 2, "resnet50": 1.9, "densenet201": 6})
     ):
-        speedups[FUSED] = ratios[model]
+        speedups[FUSED] = 1.0 if forced_backend() == "triton" else ratios[model]
     share = 0.97 if ON_GPU and model in ("gpt2", "llama1b") else None
     return Contest(name, model, ours(name), peers, speedups=speedups, share=share, **changes)
 

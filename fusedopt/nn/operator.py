@@ -9,7 +9,7 @@ import torch
 
 from fusedopt.nn import custom_ops
 from fusedopt.nn.call import Call, Retrace
-from fusedopt.runtime import backend, launch, private_autograd, private_triton
+from fusedopt.runtime import backend, launch, native, private_autograd
 from fusedopt.runtime.backend import forced_backend
 from fusedopt.runtime.plan import gpu_of
 from fusedopt.runtime.private_autograd import PLAIN_TYPES
@@ -22,11 +22,11 @@ MOST_CALLS = 4096  # for each operator: every sequence length of a long context,
 @private_autograd.constant_when_compiled
 def _has_kernels(device: torch.device, forced: str | None) -> bool:
     """`forced` is an argument so that a compiled graph is guarded on it."""
-    return (
-        backend.backend_for(device) != "torch"
-        and backend.serves("triton", device)
-        and (forced is not None or private_triton.reaches_the_gpu())
-    )
+    if backend.backend_for(device) == "torch":
+        return False
+    if device.type == "cuda" and backend.why_unusable("triton"):
+        native.warn_once()
+    return backend.serves("triton", device)
 
 
 def may_use_kernels(tensor: Any) -> bool:

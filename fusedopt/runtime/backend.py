@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import torch
 
-from fusedopt.runtime import driver, native
+from fusedopt.runtime import driver, native, private_triton
 
 BACKENDS = ("cuda", "triton", "cpp", "torch")  # in order of preference
 
@@ -41,8 +41,11 @@ def why_unusable(name: str) -> str | None:
             on_cpu = interpreting()
         except ImportError:
             return "Triton is not installed"
-        if not on_cpu and not torch.cuda.is_available():
+        if on_cpu:
+            return None
+        if not torch.cuda.is_available():
             return "torch sees no GPU, and TRITON_INTERPRET=1 is not set"
+        return private_triton.why_driver_fails()
     return None
 
 

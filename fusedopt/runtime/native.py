@@ -116,8 +116,9 @@ def why_no_cpu_library() -> str | None:
 @functools.cache
 def warn_once() -> None:
     warnings.warn(
-        "fusedopt could not build its C++ code and uses its Python path, which computes the "
-        "same and takes longer. `python -m fusedopt build` shows the reason.",
+        "fusedopt could not build some of its code, and uses Python and PyTorch for that part, "
+        "which compute the same more slowly. `python -m fusedopt` and `python -m fusedopt build` "
+        "show the reason.",
         stacklevel=2,
     )
 

@@ -2,7 +2,6 @@
 
 import functools
 import re
-import warnings
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -34,16 +33,15 @@ class Handle:
     shared_bytes: int
 
 
-@functools.cache
-def reaches_the_gpu() -> bool:
-    """False, after one warning, where Triton cannot build the C module that loads its kernels."""
+def why_driver_fails() -> str | None:
+    """The reason that Triton cannot build the C module which loads its kernels, if it cannot."""
     import triton
 
     try:
-        return triton.runtime.driver.active is not None
+        _ = triton.runtime.driver.active
     except Exception as error:  # its type depends on what is missing: compiler, header or library
-        warnings.warn(f"fusedopt's layers run unfused, as Triton failed: {error}", stacklevel=2)
-        return False
+        return f"Triton could not start ({error})"
+    return None
 
 
 @functools.cache

@@ -20,7 +20,7 @@ from fusedopt.nn import operator
 from fusedopt.nn.cross_entropy import CROSS_ENTROPY, Options
 from fusedopt.nn.loss_chunk import CHUNK
 from fusedopt.nn.row_norm import NORM
-from fusedopt.runtime import launch, private_triton
+from fusedopt.runtime import backend, launch, native
 from fusedopt.runtime.backend import why_unusable
 from fusedopt.runtime.plan import Plan
 from tests.nn.oracle import assert_matches, assert_same_bits, randn
@@ -263,18 +263,20 @@ def test_a_gpus_autocast_gives_the_types_that_it_gives_torch(name, dtype):
             torch.set_autocast_enabled("cuda", False)
 
 
-def test_where_triton_cannot_start_the_layers_warn_and_take_the_references(device):
+def test_where_triton_cannot_start_the_layers_warn_and_take_the_references():
     triton = pytest.importorskip("triton")
     fails = mock.PropertyMock(side_effect=RuntimeError("Failed to find C compiler"))
     with (
         mock.patch.object(type(triton.runtime.driver), "active", fails),
-        mock.patch.object(
-            private_triton, "reaches_the_gpu", private_triton.reaches_the_gpu.__wrapped__
-        ),
-        mock.patch("fusedopt.runtime.backend.backend_for", return_value="triton"),
-        pytest.warns(UserWarning, match="unfused.*C compiler"),
+        mock.patch.object(backend, "why_unusable", backend.why_unusable.__wrapped__),
+        mock.patch.object(native, "warn_once", native.warn_once.__wrapped__),
+        mock.patch.object(backend, "interpreting", return_value=False),
+        mock.patch.object(backend, "backend_for", return_value="cuda"),
+        mock.patch("torch.cuda.is_available", return_value=True),
+        pytest.warns(UserWarning, match="could not build"),
     ):
-        assert not operator._has_kernels(device, None)
+        assert "C compiler" in backend.why_unusable("triton")
+        assert not operator._has_kernels(torch.device("cuda", 0), None)
 
 
 def test_cpu_layers_import_no_triton():
