@@ -114,7 +114,7 @@ class Launcher:
             return None
         narrow = all(tensor.aligned and tensor.element_size() == 2 for tensor in (x, y))
         light = narrow and not any(residuals) and not self.options.p
-        return tilings.resident(self.geometry, light=light)
+        return tilings.resident(self.geometry, light=light, erf=self.options.activation == "gelu")
 
 
 def _strides(options: Any, x: Spec) -> Shape:

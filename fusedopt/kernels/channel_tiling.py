@@ -26,6 +26,7 @@ MOST_PASS_STEPS = 8  # enough to hide the loading of each lane's coefficients
 MERGE_TILE = 1024  # on WARPS warps
 
 RESIDENT_CAPACITY = 8192  # elements, for any types and fusions; lighter kernels hold more
+FULL_BLOCK_LANES = 8  # at most, in a block of a tile that fills the registers; 16 spill on sm_90
 RESIDENT_LEAST_FILL = 0.55  # with more padding, arithmetic costs more than a second read
 RESIDENT_UNITS = 16  # the sums of several groups cost units x lanes operations
 LAUNCH_BOUND = 2**20  # elements; up to here one launch beats three, whatever the padding
@@ -172,10 +173,11 @@ def for_passes(tiling: Tiling, gpu: Gpu) -> Sweep:
     return _sweep(tiling, min(max(steps, 2), MOST_PASS_STEPS))
 
 
-def resident(geometry: Geometry, *, light: bool) -> Resident | None:
+def resident(geometry: Geometry, *, light: bool, erf: bool) -> Resident | None:
     """The single-read tiling, if whole statistics fit in registers and fill them well enough.
 
-    A `light` kernel moves only aligned 16-bit tensors, and has no residual and no dropout.
+    A `light` kernel moves only aligned 16-bit tensors, and has no residual and no dropout. One
+    whose activation takes `erf` has fewer registers to spare.
     """
     if geometry.channels_last and geometry.channels % VECTOR:
         return None
@@ -185,7 +187,8 @@ def resident(geometry: Geometry, *, light: bool) -> Resident | None:
     slots = interior + tile.ragged * tile.lanes * 2 * VECTOR
     # An edge is addressed by the element, which takes as many registers as a long interior.
     held = max(interior, tile.ragged * tile.lanes * 8 * VECTOR)
-    if held > _capacity(tile, light) or (tile.width > 1 and tile.units * tile.lanes > 2 * TILE):
+    slow_to_sum = tile.width > 1 and tile.units * tile.lanes > 2 * TILE
+    if held > _capacity(tile, light, erf) or slow_to_sum:
         return None
     if geometry.elements > LAUNCH_BOUND:
         scattered = tile.ragged and not tile.per_sample  # streaming reads these as aligned rows
@@ -209,12 +212,14 @@ def merge_tile(units: int, items: int) -> tuple[int, int, int]:
     return side_by_side, MERGE_TILE // side_by_side, WARPS
 
 
-def _capacity(tile: Tile, light: bool) -> int:
-    """The elements that a program can hold without spilling, as compiling for sm_90 shows."""
+def _capacity(tile: Tile, light: bool, erf: bool) -> int:
+    """The elements that a program can hold with few or no spills, as compiling for sm_90 shows."""
     if not light or tile.lanes > 64:
         return RESIDENT_CAPACITY
-    if tile.ragged or not tile.planar:
+    if erf or tile.ragged or not tile.planar:
         return 2 * RESIDENT_CAPACITY
+    if tile.lanes > FULL_BLOCK_LANES:
+        return 3 * RESIDENT_CAPACITY
     return (5 if tile.exact and tile.lanes == 1 else 4) * RESIDENT_CAPACITY
 
 
@@ -269,6 +274,9 @@ def _resident_maps(geometry: Geometry) -> tuple[Tiling, int]:
         # Ten channels are five blocks of two, where one block would pad them to sixteen.
         choices = [max(lanes >> shift, room, 1) for shift in range(4)]
         lanes = min(choices, key=lambda lanes: ceil_div(members, lanes) * lanes)
+        full = ceil_div(members, lanes) * lanes * depth * VECTOR > 3 * RESIDENT_CAPACITY
+        if full and members <= 8 * FULL_BLOCK_LANES:  # more blocks take long to compile
+            lanes = min(lanes, FULL_BLOCK_LANES)
     tile = _tile(geometry, lanes, depth, ragged=ragged)
     exact = geometry.positions == depth * VECTOR
     tile = replace(tile, exact=exact, units=units, blocks=ceil_div(members, lanes))

@@ -79,6 +79,21 @@ def test_bulk_kernels_use_coalesced_vectors_and_do_not_spill(request, name, arch
 
 
 @pytest.mark.parametrize(
+    "case",
+    [
+        call(32, (8, 960, 32, 32), activation="silu"),
+        call(32, (8, 512, 40, 40), activation="silu"),
+        call(32, (8, 320, 64, 64), activation="gelu"),
+        call("batch", (24, 64, 28, 28)),
+    ],
+    ids=["groups of 30", "groups of 16", "gelu", "a batch of 24"],
+)
+def test_statistics_near_the_capacity_spill_at_most_16_registers(case):
+    for kernel in compile_all(*case):
+        assert kernel.spilled_bytes <= 64, kernel.name
+
+
+@pytest.mark.parametrize(
     ("case", "wanted"),
     [
         (HOT["group"], "resident_forward resident_backward merge_grads"),
