@@ -29,13 +29,36 @@ def checked_tail(activation: str | None, dropout_p: float, out_dtype: torch.dtyp
     return activation, references.active_p(dropout_p, True), out_dtype
 
 
-def only_torch_is_needed(norm: str, input: Tensor, residual: Tensor | None, tail: Tail) -> bool:
+def _only_torch_is_needed(
+    norm: str, input: Tensor, use_input_stats: bool, residual: Tensor | None, tail: Tail
+) -> bool:
     """Whether a call comes down to torch's own function, which can then be called at once."""
     if residual is not None or tail != NO_TAIL or may_use_kernels(input):
+        return False
+    if use_input_stats and channel_reference.may_lose_digits(norm, input):
         return False
     if is_channels_last(input):
         return norm == "batch" and input.dim() > 3
     return norm == "group" or not is_one_image(input)
+
+
+def tracking_norm(
+    norm: str,
+    given: Inputs,
+    use_input_stats: bool,
+    eps: float,
+    tail: Tail,
+    cumulative: bool = False,
+) -> Tensor:
+    """A batch or instance norm, which may have buffers."""
+    x, weight, bias, residual, mean, variance, counter, momentum = given
+    if not cumulative and _only_torch_is_needed(norm, x, use_input_stats, residual, tail):
+        function = F.batch_norm if norm == "batch" else F.instance_norm
+        arguments = x, mean, variance, weight, bias, use_input_stats, momentum, eps
+        return channel_reference.counted(counter, function, *arguments)
+    last = is_channels_last(x)
+    options = Options(norm, 0, last, bool(use_input_stats), cumulative, float(eps), *tail, False)
+    return CHANNEL_NORM(options, *given[:-1], float(momentum))[0]
 
 
 def batch_norm(
@@ -55,13 +78,8 @@ def batch_norm(
 ) -> Tensor:
     """`dropout(activation(batch_norm(input) + residual))`, in the layout of `input`."""
     tail = checked_tail(activation, dropout_p, out_dtype)
-    if only_torch_is_needed("batch", input, residual, tail):
-        return F.batch_norm(input, running_mean, running_var, weight, bias, training, momentum, eps)
-    options = Options(
-        "batch", 0, is_channels_last(input), bool(training), False, float(eps), *tail, False
-    )
-    tensors = input, weight, bias, residual, running_mean, running_var, None
-    return CHANNEL_NORM(options, *tensors, float(momentum))[0]
+    given = Inputs(input, weight, bias, residual, running_mean, running_var, None, momentum)
+    return tracking_norm("batch", given, training, eps, tail)
 
 
 def instance_norm(
@@ -81,21 +99,8 @@ def instance_norm(
 ) -> Tensor:
     """`dropout(activation(instance_norm(input) + residual))`, in the layout of `input`."""
     tail = checked_tail(activation, dropout_p, out_dtype)
-    if only_torch_is_needed("instance", input, residual, tail):
-        statistics = running_mean, running_var
-        return F.instance_norm(input, *statistics, weight, bias, use_input_stats, momentum, eps)
-    options = Options(
-        "instance",
-        0,
-        is_channels_last(input),
-        bool(use_input_stats),
-        False,
-        float(eps),
-        *tail,
-        False,
-    )
-    tensors = input, weight, bias, residual, running_mean, running_var, None
-    return CHANNEL_NORM(options, *tensors, float(momentum))[0]
+    given = Inputs(input, weight, bias, residual, running_mean, running_var, None, momentum)
+    return tracking_norm("instance", given, use_input_stats, eps, tail)
 
 
 def group_norm(
@@ -112,7 +117,7 @@ def group_norm(
 ) -> Tensor:
     """`dropout(activation(group_norm(input) + residual))`, in the layout of `input`."""
     tail = checked_tail(activation, dropout_p, out_dtype)
-    if only_torch_is_needed("group", input, residual, tail):
+    if _only_torch_is_needed("group", input, True, residual, tail):
         return F.group_norm(input, num_groups, weight, bias, eps)
     autocast = references.autocasting(input)
     options = Options(

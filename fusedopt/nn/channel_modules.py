@@ -4,12 +4,10 @@ import warnings
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from fusedopt.nn import channel_functional
-from fusedopt.nn.channel_operator import CHANNEL_NORM
-from fusedopt.nn.channel_reference import Options, is_channels_last
+from fusedopt.nn.channel_reference import Inputs
 
 BATCH_NORMS = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d
 INSTANCE_NORMS = nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d
@@ -68,25 +66,11 @@ def _batch_norm(
         counter = module.num_batches_tracked
     use_input_stats = module.training or (mean is None and variance is None)
     cumulative = module.momentum is None and counter is not None
-    weight, bias, momentum = module.weight, module.bias, float(module.momentum or 0.0)
-    if not cumulative and channel_functional.only_torch_is_needed("batch", input, residual, tail):
-        y = F.batch_norm(input, mean, variance, weight, bias, use_input_stats, momentum, module.eps)
-        if counter is not None:
-            counter.add_(1)  # last, so that a batch that raises is not counted
-        return y
-    options = Options(
-        "batch",
-        0,
-        is_channels_last(input),
-        use_input_stats,
-        cumulative,
-        float(module.eps),
-        *tail,
-        False,
+    momentum = module.momentum or 0.0
+    given = Inputs(input, module.weight, module.bias, residual, mean, variance, counter, momentum)
+    return channel_functional.tracking_norm(
+        "batch", given, use_input_stats, module.eps, tail, cumulative
     )
-    return CHANNEL_NORM(options, input, weight, bias, residual, mean, variance, counter, momentum)[
-        0
-    ]
 
 
 def _check_instance_input(module: Any, input: Tensor) -> bool:
@@ -103,6 +87,10 @@ def _check_instance_input(module: Any, input: Tensor) -> bool:
 
 class _Fused:
     def forward(self: Any, input: Tensor) -> Tensor:
+        # torch.fx keeps torch's modules whole, knowing them by their package. It cannot trace ours.
+        if isinstance(input, fx.Proxy) and input.tracer.root is not self:
+            path = input.tracer.path_of_module(self)
+            return input.tracer.create_proxy("call_module", path, (input,), {})
         return apply_channel_norm(self, input)
 
 

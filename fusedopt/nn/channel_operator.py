@@ -10,7 +10,6 @@ from fusedopt.nn import channel_reference, references
 from fusedopt.nn.call import Retrace
 from fusedopt.nn.channel_reference import Inputs, Options
 from fusedopt.nn.operator import FLOATS, Operator
-from fusedopt.runtime.recording import Request
 
 _BUFFERS = tuple(map(Inputs._fields.index, ("running_mean", "running_var", "num_batches_tracked")))
 
@@ -23,6 +22,8 @@ class _ChannelNorm(Operator):
         "Tensor x, Tensor? weight, Tensor? bias, Tensor? residual, Tensor? running_mean,"
         " Tensor? running_var, Tensor? num_batches_tracked, float momentum"
     )
+    # As in torch, which also saves the buffers: a bump would break an earlier call that it served.
+    bumps_versions = False
 
     def reference(self, options: Options, *inputs: Any, **noise: Any) -> tuple[Tensor]:
         return (channel_reference.channel_norm(options, Inputs(*inputs)),)
@@ -47,23 +48,11 @@ class _ChannelNorm(Operator):
     def mutated(self, options: Options) -> Sequence[int]:
         return _BUFFERS if options.use_input_stats else ()
 
-    def request(self, options: Any, device: torch.device, shapes_only: bool = False) -> Request:
-        """Leave the buffers' version counters alone, as torch's batch norm does.
-
-        It also saves them for backward, so a bump would break an earlier call that torch served.
-        """
-        request = super().request(options, device, shapes_only)
-        return request if shapes_only else request._replace(mutated=())
-
     def _traced(self, options: Any, inputs: tuple[Any, ...]) -> Sequence[Tensor]:
-        given = Inputs(*inputs)
-        if not (self.mutated(options) and self._serves(options, inputs)):
+        compiling = torch.compiler.is_compiling()
+        if not (compiling and self.mutated(options) and self._serves(options, inputs)):
             return super()._traced(options, inputs)
-        if not torch.compiler.is_compiling():  # aliases, whose version counters are their own
-            aliases = (
-                t.data if s in _BUFFERS and t is not None else t for s, t in enumerate(inputs)
-            )
-            return super()._traced(options, tuple(aliases))
+        given = Inputs(*inputs)
         # A compiled checkpoint runs the operator again in backward, when the buffers have changed.
         # So it gets blank ones, in which a momentum of 1 leaves this batch's statistics.
         running = given.running_mean, given.running_var

@@ -1,7 +1,8 @@
 """The channel norms in PyTorch: the CPU path, and the source of every error on bad input."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 import torch.nn.functional as F
@@ -9,6 +10,10 @@ from torch import Tensor
 
 from fusedopt.nn import references
 from fusedopt.runtime import private_autograd
+from fusedopt.runtime.private_autograd import PLAIN_TYPES
+
+# Standard deviations between a mean and zero. Up to here torch's CPU kernels lose about one digit.
+FAR = 8
 
 
 class Options(NamedTuple):
@@ -49,10 +54,21 @@ def is_one_image(x: Tensor) -> bool:
     return isinstance(x, Tensor) and x.dim() > 3 and x.shape[0] == 1
 
 
+def may_lose_digits(norm: str, x: Tensor) -> bool:
+    """Whether torch would take this input's statistics with a kernel that a large mean upsets.
+
+    On a CPU, a batch norm adds whole columns in fp32 unless its maps are contiguous. A group norm's
+    backward subtracts the mean after summing, and in channels-last so does its forward.
+    """
+    if type(x) not in PLAIN_TYPES or not x.is_cpu or norm == "instance":
+        return False
+    return norm == "group" or not (x.is_contiguous() and math.prod(x.shape[2:]) > 1)
+
+
 def is_well_formed(options: Options, given: Inputs) -> bool:
     """Whether this is an ordinary, valid norm. torch gets to judge everything else."""
     x, statistics = given.x, (given.running_mean, given.running_var)
-    if x.dim() < 2 or not options.eps > 0:
+    if x.dim() < 2 or not x.is_floating_point() or not options.eps > 0:
         return False
     for vector in (given.weight, given.bias, *statistics):
         if vector is not None and not (
@@ -80,13 +96,26 @@ def channel_norm(options: Options, given: Inputs) -> Tensor:
         _check_addable(x, residual)
     if options.cumulative and counter is not None:
         given = given._replace(momentum=1 / (float(counter) + 1))
-    y = _in_channels_last(options, given) if options.channels_last else _by_torch(options, given)
-    if counter is not None:
-        counter.add_(1)
+    y = counted(counter, _in_channels_last if options.channels_last else _norm, options, given)
     if residual is not None:
         y = y + residual
     y = references.dropout(references.activate(y, options.activation), options.p)
     return references.cast(y, options.out_dtype)
+
+
+def counted(counter: Tensor | None, norm: Callable[..., Tensor], *arguments: Any) -> Tensor:
+    """Call a norm, and count the batch unless it is refused.
+
+    The count comes first, because a checkpoint ends its recomputation by raising from inside.
+    """
+    if counter is None:
+        return norm(*arguments)
+    counter.add_(1)
+    try:
+        return norm(*arguments)
+    except (RuntimeError, TypeError, ValueError):
+        counter.sub_(1)
+        raise
 
 
 def _check_addable(x: Tensor, residual: Tensor) -> None:
@@ -97,56 +126,123 @@ def _check_addable(x: Tensor, residual: Tensor) -> None:
         torch.add(x.new_empty(0), residual.new_empty(0))
 
 
-def _by_torch(options: Options, given: Inputs) -> Tensor:
-    x, weight, bias, _, mean, variance, _, momentum = given
-    if options.norm != "group":
-        norm = F.batch_norm if options.norm == "batch" else F.instance_norm
-        y = norm(x, mean, variance, weight, bias, options.use_input_stats, momentum, options.eps)
-        # Going through a flat view makes the gradient contiguous.
-        return y.view(-1).view(y.shape) if is_one_image(x) and y.is_contiguous() else y
-    mixed = isinstance(x, Tensor) and x.is_cuda and weight is not None and weight.dtype != x.dtype
-    if mixed and not options.autocast and is_well_formed(options, given):
-        return _group_norm_in_fp32(x, options, given)  # CUDA's takes one dtype
-    return F.group_norm(x, options.groups, weight, bias, options.eps)
-
-
 def _in_channels_last(options: Options, given: Inputs) -> Tensor:
     """The norm in the input's layout, which torch keeps only for some norms, ranks and devices."""
     x = given.x
     kept_by_torch = options.norm == "batch" and x.dim() > 3
     if kept_by_torch or x.numel() == 0 or not is_well_formed(options, given):
-        return _by_torch(options, given)
+        return _norm(options, given)
     if x.dim() == 3:  # torch's channels-last kernels start at rank 4
         return _in_channels_last(options, given._replace(x=x.unsqueeze(2))).squeeze(2)
     if not options.use_input_stats:
         y = _by_torch(options._replace(norm="batch"), given)
     elif private_autograd.transforming():  # which torch's channels-last group norm may refuse
-        y = _by_torch(options, given._replace(x=x.contiguous()))
-    elif x.is_cpu and options.norm == "group":
-        y = _group_norm_in_fp32(_centred(x, options.groups), options, given)
+        y = _norm(options, given._replace(x=x.contiguous()))
+    elif x.is_cpu and options.norm == "group":  # its error grows with the square of the mean
+        y = _centred_group_norm(options, given)
     else:
         y = _by_torch(options, given)
     return y if y.stride(1) == 1 else y.movedim(1, -1).contiguous().movedim(-1, 1)
+
+
+def _norm(options: Options, given: Inputs) -> Tensor:
+    """torch's norm, on an input less its means where they would cost digits."""
+    x = given.x
+    at_risk = options.use_input_stats and may_lose_digits(options.norm, x)
+    if not (at_risk and x.numel() > 0 and is_well_formed(options, given)):
+        return _by_torch(options, given)
+    if _may_branch_on_values() and (y := _unless_far_from_zero(options, given)) is not None:
+        return y
+    return (_centred_group_norm if options.norm == "group" else _centred_batch_norm)(options, given)
+
+
+def _by_torch(options: Options, given: Inputs) -> Tensor:
+    x, weight, bias, _, mean, variance, _, momentum = given
+    if options.norm == "group":
+        if _mixed_on_a_gpu(x, weight) and not options.autocast and is_well_formed(options, given):
+            return _group_norm_in_fp32(x, options, given)  # CUDA's takes one dtype
+        return F.group_norm(x, options.groups, weight, bias, options.eps)
+    # Given statistics with gaps, cuDNN would update a copy and drop it.
+    dense = [s.contiguous() if _has_gaps(s) else s for s in (mean, variance)]
+    norm = F.batch_norm if options.norm == "batch" else F.instance_norm
+    y = norm(x, dense[0], dense[1], weight, bias, options.use_input_stats, momentum, options.eps)
+    for buffer, updated in zip((mean, variance), dense, strict=True):
+        if options.use_input_stats and updated is not None and _has_gaps(buffer):
+            buffer.copy_(updated)
+    return _with_sound_gradient(y, x)
+
+
+def _has_gaps(buffer: Tensor | None) -> TypeGuard[Tensor]:
+    return isinstance(buffer, Tensor) and not buffer.is_contiguous()
+
+
+def _mixed_on_a_gpu(x: Tensor, weight: Tensor | None) -> bool:
+    return isinstance(x, Tensor) and x.is_cuda and weight is not None and weight.dtype != x.dtype
+
+
+def _with_sound_gradient(y: Tensor, x: Tensor) -> Tensor:
+    """Going through a flat view makes the gradient contiguous."""
+    return y.view(-1).view(y.shape) if is_one_image(x) and y.is_contiguous() else y
+
+
+def _may_branch_on_values() -> bool:
+    return not (
+        torch.compiler.is_compiling()
+        or torch.jit.is_tracing()
+        or private_autograd.transforming()
+        or private_autograd.watched()
+    )
+
+
+def _unless_far_from_zero(options: Options, given: Inputs) -> Tensor | None:
+    """torch's result; or None, with the buffers put back, if its own statistics condemn it.
+
+    This spares ordinary data the two passes and the second saved tensor that centring costs.
+    """
+    x, weight, bias, _, running_mean, running_var, _, momentum = given
+    before = [(s, s.clone()) for s in (running_mean, running_var) if s is not None]
+    if options.norm == "group":
+        sizes = x.shape[0], x.shape[1], math.prod(x.shape[2:]), options.groups
+        y, mean, rstd = torch.native_group_norm(x.contiguous(), weight, bias, *sizes, options.eps)
+    else:
+        y, mean, rstd = torch.native_batch_norm(
+            x, weight, bias, running_mean, running_var, True, momentum, options.eps
+        )
+        y = _with_sound_gradient(y, x)
+    if not (mean.detach() * rstd.detach()).abs_().gt_(FAR).any():
+        return y
+    for buffer, old in before:
+        buffer.data.copy_(old)  # earlier calls have saved it, so its version must stay
+    return None
+
+
+def _centred_batch_norm(options: Options, given: Inputs) -> Tensor:
+    """Of `x` less each channel's mean, which changes nothing but the running mean."""
+    x, running_mean, running_var = given.x, given.running_mean, given.running_var
+    means = _at_least_fp32(x.detach()).mean((0, *range(2, x.dim())), keepdim=True)
+    centred = given._replace(x=x - means.to(x.dtype))
+    if running_mean is not None and running_var is not None:
+        centred = centred._replace(running_mean=running_mean.clone())
+        # A batch of two means updates the buffer under any transform, and leaves its version.
+        pair = means.view(1, -1).expand(2, -1).to(running_mean.dtype)
+        F.batch_norm(pair, running_mean, running_var.clone(), None, None, True, given.momentum)
+    return _by_torch(options, centred)
+
+
+def _centred_group_norm(options: Options, given: Inputs) -> Tensor:
+    """Of `x` less each group's mean, which changes neither the result nor its gradients."""
+    x = _at_least_fp32(given.x)
+    means = x.detach().mean(tuple(range(2, x.dim())), keepdim=True) if x.dim() > 2 else x.detach()
+    grouped = means.unflatten(1, (options.groups, -1))
+    centred = x - grouped.mean(2, keepdim=True).expand_as(grouped).flatten(1, 2)
+    return _group_norm_in_fp32(centred, options, given)
 
 
 def _at_least_fp32(tensor: Tensor) -> Tensor:
     return tensor if tensor.dtype == torch.float64 else tensor.float()
 
 
-def _centred(x: Tensor, groups: int) -> Tensor:
-    """`x` less each group's mean, which changes neither a group norm nor its gradients.
-
-    torch's channels-last CPU kernel finds the variance as E[x^2] - E[x]^2, and so loses it
-    altogether where the mean is large.
-    """
-    x = _at_least_fp32(x)
-    means = x.detach().mean(tuple(range(2, x.dim())), keepdim=True)
-    grouped = means.unflatten(1, (groups, -1))
-    return x - grouped.mean(2, keepdim=True).expand_as(grouped).flatten(1, 2)
-
-
 def _group_norm_in_fp32(x: Tensor, options: Options, given: Inputs) -> Tensor:
     weight, bias = (None if v is None else _at_least_fp32(v) for v in (given.weight, given.bias))
-    return F.group_norm(_at_least_fp32(x), options.groups, weight, bias, options.eps).to(
-        given.x.dtype
-    )
+    y = F.group_norm(_at_least_fp32(x), options.groups, weight, bias, options.eps)
+    return y.to(given.x.dtype)

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
+from torch.utils.flop_counter import FlopCounterMode
 
 from fusedopt.kernels import channel_tiling
 from fusedopt.nn import functional as fused
@@ -149,15 +150,108 @@ def test_a_large_mean_does_not_cancel_the_variance(kernels, path, device, norm, 
     Case(norm, (3, 8, 23, 25), last, "silu", mean=100.0, std=0.01).check(device)
 
 
-@pytest.mark.parametrize("shape", [(3, 8, 23, 25), (2, 8, 500)])
-@pytest.mark.parametrize("norm", ["instance", 2])
-def test_a_large_mean_does_not_cancel_the_references_variance(norm, shape):
-    Case(norm, shape, True, "silu", mean=100.0, std=0.01).check("cpu")
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case("batch", (300, 8)),
+        Case("batch", (40, 3, 7, 7)),
+        Case("batch", (3, 5, 4, 5, 6), True),
+        Case("batch", (3, 8, 50), training=False),
+        Case("instance", (2, 3, 500), True),
+        Case(2, (5, 64)),
+    ],
+    ids=str,
+)
+def test_a_large_mean_is_handled_in_every_rank_and_mode(kernels, path, device, case):
+    replace(case, mean=100.0, std=0.01).check(device)
 
 
-@pytest.mark.parametrize("dtype", [F16, BF16])
-def test_the_cpu_group_norm_keeps_a_small_variance_in_16_bits(dtype):
-    Case(2, (2, 8, 40, 40), True, dtype=dtype, mean=100.0, std=0.2).check("cpu")
+FAR = [
+    Case("batch", (20000, 8)),
+    Case("batch", (20000, 8, 1, 1)),
+    Case("batch", (16, 8, 2000), True),
+    Case("batch", (16, 8, 56, 56), True),
+    Case("batch", (16, 8, 56, 56), True, "silu", F32, tracked=False),
+    Case("batch", (4, 8, 9, 9, 9), True, weight=False, bias=False),
+    Case(2, (64, 8)),
+    Case(2, (64, 8, 1, 1), True),
+    Case(2, (1, 8, 300, 300)),
+    Case(2, (3, 8, 23, 25), True, "silu"),
+    Case(2, (2, 8, 500), True, "silu"),
+]
+
+
+def assert_far_data_matches_float64(case, function=None):
+    """An absolute bound, since torch in fp32 is no rival here: it is off by up to 2%."""
+    inputs = replace(case, mean=100.0, std=0.01).inputs("cpu")
+    doubles = oracle.copies(inputs, torch.float64)
+    got = oracle.outputs_and_grads(function or case.ours, inputs)
+    for mine, exact in zip(got, oracle.outputs_and_grads(case.theirs, doubles), strict=True):
+        assert (mine - exact).abs().max() <= 1e-4 * exact.abs().max()
+    torch.testing.assert_close(oracle.copies(inputs, torch.float64), doubles, rtol=3e-7, atol=0)
+
+
+@pytest.mark.parametrize("watched", [False, True], ids=["eager", "dispatch mode"])
+@pytest.mark.parametrize("case", FAR, ids=str)
+def test_a_large_mean_costs_the_cpu_no_digits(case, watched):
+    with FlopCounterMode(display=False) if watched else contextlib.nullcontext():
+        assert_far_data_matches_float64(case)
+
+
+@pytest.mark.parametrize("case", [FAR[3], FAR[8]], ids=str)
+def test_a_large_mean_costs_a_compiled_cpu_norm_no_digits(case):
+    torch.compiler.reset()
+    compiled = torch.compile(case.ours, fullgraph=True, backend="aot_eager_decomp_partition")
+    assert_far_data_matches_float64(case, compiled)
+
+
+@pytest.mark.parametrize("last", [False, True])
+def test_a_large_mean_does_not_cancel_the_cpu_instance_norms_variance(last):
+    Case("instance", (3, 8, 23, 25), last, "silu", mean=100.0, std=0.01).check("cpu")
+
+
+@pytest.mark.parametrize(("dtype", "parameters"), [(F16, F32), (BF16, F32), (BF16, BF16)])
+@pytest.mark.parametrize("norm", ["batch", 2])
+def test_the_cpu_keeps_a_small_variance_in_16_bits(norm, dtype, parameters):
+    case = Case(norm, (8, 8, 40, 40), True, dtype=dtype, parameters=parameters)
+    replace(case, mean=100.0, std=0.2, tracked=False).check("cpu")
+
+
+@pytest.mark.parametrize("parameters", [F32, BF16])
+def test_the_cpu_tracks_a_large_mean_of_16_bit_input(parameters):
+    case = Case("batch", (8, 8, 40, 40), True, dtype=BF16, parameters=parameters, mean=100.0)
+    inputs = case.inputs("cpu")
+    doubles = oracle.copies(inputs, torch.float64)
+    case.ours(*inputs), case.theirs(*doubles)
+    for got, exact, rtol in zip(inputs[4:], doubles[4:], (3e-7, 1e-4), strict=True):
+        rtol += torch.finfo(parameters).eps
+        torch.testing.assert_close(got.double(), exact, rtol=rtol, atol=0)
+
+
+@pytest.mark.parametrize("case", [Case("batch", (9, 4, 5, 5), True), Case(2, (3, 4, 9))], ids=str)
+def test_ordinary_data_on_a_cpu_is_saved_as_it_came(case):
+    inputs, saved = case.inputs("cpu"), []
+    with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
+        case.ours(*inputs)
+    assert [t.data_ptr() for t in saved if t.dim() > 2] == [inputs[0].data_ptr()]
+
+
+def test_a_cpu_batch_norm_may_see_near_and_far_data_before_one_backward():
+    case = Case("batch", (50, 4))
+    x, *others = case.inputs("cpu")
+    sum(case.ours(x + shift, *others).sin().sum() for shift in (0, 1000, 0)).backward()
+    assert x.grad.isfinite().all()
+
+
+def test_buffers_with_gaps_are_updated_where_torch_would_update_a_copy():
+    def as_with_cudnn(x, mean, variance, *rest, batch_norm=F.batch_norm):
+        return batch_norm(x, mean.contiguous(), variance.contiguous(), *rest)
+
+    x, spaced, wanted = torch.randn(3, 4, 5), torch.ones(4, 2).t(), torch.ones(2, 4)
+    F.batch_norm(x, *wanted, training=True)
+    with mock.patch.object(F, "batch_norm", as_with_cudnn):
+        fused.batch_norm(x, *spaced, training=True, activation="relu")
+    assert_same_bits(spaced, wanted)
 
 
 @pytest.mark.parametrize("norm", NORMS)
@@ -255,8 +349,9 @@ def test_a_merge_loops_over_many_partial_results(kernels, device, case):
         case.check(device)
 
 
-def test_the_largest_resident_group_matches_torch(kernels, device):
-    Case(2, (1, 20, 64, 64), activation="silu", dtype=BF16).check(device)
+@pytest.mark.parametrize("shape", [(1, 20, 64, 64), (1, 60, 28, 28)])
+def test_the_largest_resident_groups_match_torch(kernels, device, shape):
+    Case(2, shape, activation="silu", dtype=BF16).check(device)
 
 
 def test_the_output_may_be_changed_in_place(kernels, device):

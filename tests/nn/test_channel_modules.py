@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from torch import nn
+from torch import fx, nn
 from torch.utils.checkpoint import checkpoint
 
 import fusedopt.nn
@@ -67,6 +67,13 @@ def test_modules_pass_for_torchs(name, arguments, options, shape):
 
 
 @each_module
+def test_fx_traces_a_model_as_it_does_with_torchs_modules(name, arguments, options, shape):
+    ours, theirs = (fx.symbolic_trace(nn.Sequential(n)) for n in twins(name, *arguments, **options))
+    assert ours.code == theirs.code
+    assert_step_agrees(ours, theirs, randn(*shape, device="cpu"))
+
+
+@each_module
 def test_torchs_modules_can_be_applied_with_fusions(
     backend, device, name, arguments, options, shape
 ):
@@ -83,6 +90,17 @@ def test_many_merging_programs_count_a_batch_once(kernels, device, momentum):
     with streaming():
         for _ in range(3):
             assert_step_agrees(ours, theirs, randn(9, 300, device=device))
+
+
+@pytest.mark.parametrize("mean", [0.0, 20.0])
+@pytest.mark.parametrize("momentum", [0.2, None])
+@pytest.mark.parametrize("shape", [(6, 4), (3, 4, 5)])
+def test_a_checkpoints_recomputation_is_tracked_as_in_torch(backend, device, shape, momentum, mean):
+    ours, theirs = twins("BatchNorm1d", 4, momentum=momentum, device=device)
+    for x in randn(2, *shape, device=device, mean=mean).detach():
+        for norm in ours, theirs:
+            checkpoint(norm, x, use_reentrant=False).sum().backward()
+    assert_near(ours.state_dict(), theirs.state_dict())
 
 
 def test_settings_changed_between_calls_are_followed(backend, device):
