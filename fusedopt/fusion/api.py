@@ -56,7 +56,7 @@ def fuse(model: nn.Module, *, linear_loss: bool = False) -> Report:
                 report.left[name] = str(reason)
     except BaseException:
         for (_, module), cls in zip(modules, before, strict=True):
-            module.__class__ = cls
+            classes.set_class(module, cls)
         raise
     return report
 

@@ -97,18 +97,16 @@ def _projection(scope: Scope, at: int, name: str) -> tuple[Found, int, list[str]
 
 def fuse_rotary(scope: Scope, region: flow.Region, at: int, edits: Edits) -> None:
     step = region.steps[at]
-    match region.steps[at]:
-        case ast.Assign(_, ast.Call(ast.Name() as function, [ast.Name(q), *rest], [])):
-            found = (
-                scope.find(function) if len(rest) == 3 and all(map(flow.name_of, rest)) else None
-            )
+    match step:
+        case ast.Assign(_, ast.Call(ast.Name(), [ast.Name(q), k, cos, sin], []) as call):
+            found = scope.find(call.func) if all(map(flow.name_of, (k, cos, sin))) else None
         case _:
             return
     formula = _function_behind(found.value) if found else None
     if not (found and formula and flow.target_of(step) and probing.is_rotary(formula)):
         return
     flag, narrow = edits.new_flag("rotary embedding"), _narrow_pair(scope, region, at + 1)
-    given = f"{found.text}, {narrow}, {tails.arguments_of(step.value)}"
+    given = f"{found.text}, {narrow}, {tails.arguments_of(call)}"
     conditions = [f"{constant(guards.ready_in_eager)}({q})", *probing.same_function(formula)]
     conditions.append(f"{found.text} is {constant(found.value)}")
     edits.steps[step] = Edit(

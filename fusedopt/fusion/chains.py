@@ -8,7 +8,9 @@ import ast
 from collections.abc import Sequence
 from dataclasses import replace
 
-from fusedopt.fusion import calls, flow, guards, links, narrowing
+from torch import nn
+
+from fusedopt.fusion import calls, flow, guards, links, narrowing, tails
 from fusedopt.fusion.edits import Edit, Edits, all_of
 from fusedopt.fusion.links import Link
 from fusedopt.fusion.scope import Scope
@@ -72,7 +74,8 @@ class Chains:
             return None
         if between and self._shared(head, between):
             return None
-        conditions, private = [], bool(between)
+        # Our backward reads a ReLU's input. torch's does not, so callers are free to overwrite it.
+        conditions, private = [], bool(between) or head.layer.label == "relu"
         for link in chain:  # up to the first link that is sure to make a new tensor
             private |= link.in_place
             if link.module and "inplace" in vars(link.module.value):
@@ -100,14 +103,11 @@ class Chains:
             return False
         if head.module is None:
             return True
-        norm, everything = (
-            head.module.value,
-            self.scope.module.named_modules(remove_duplicate=False),
-        )
+        norm, root = head.module.value, self.scope.module
         mentioned = (self.scope.find(node) for step in between for node in flow.nodes_in(step))
-        return sum(module is norm for _, module in everything) > 1 or any(
-            found and found.value is norm for found in mentioned
-        )
+        others = [f.value for f in mentioned if f and isinstance(f.value, nn.Module)]
+        places = sum(module is norm for _, module in root.named_modules(remove_duplicate=False))
+        return places > 1 or any(norm in other.modules() for other in others if other is not root)
 
     def _narrow(self, last: Link) -> str:
         """An expression for whether only matmuls will read the result."""
@@ -134,6 +134,9 @@ class Chains:
 
     def _channel_norm(self, head: Link) -> None:
         chain = self._grown(head, "add", "activation", "dropout")
+        # Backward would read the residual, which torch leaves callers free to overwrite.
+        if _first(chain, "add") and _activation(chain) not in ("'relu'", "'leaky_relu'"):
+            chain = self._grown(head, "add", "dropout")
         last, add = chain[-1], _first(chain, "add")
         # Only a group norm's result is wider than its input under autocast.
         narrow = self._narrow(last) if head.layer.label == "group_norm" else "False"
@@ -143,8 +146,7 @@ class Chains:
         if head.module:
             norm = f"{constant(functional.apply_channel_norm)}, {head.module.text}"
         else:
-            call = self.region.steps[head.at].value
-            given = ", ".join(map(ast.unparse, [*call.args, *call.keywords]))
+            given = tails.arguments_of(self.region.steps[head.at].value)
             function = constant(getattr(functional, head.layer.label))
             steps[head.at].append(f"{{flag}}n = {constant(calls.arguments)}({function}, {given})")
             norm = f"{constant(calls.apply_function)}, {{flag}}n"

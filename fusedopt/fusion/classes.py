@@ -1,6 +1,7 @@
 """Fused classes: subclasses of the same name, which hold all of a fusion and no state."""
 
 import copyreg
+import dis
 import functools
 import inspect
 from types import FunctionType
@@ -15,6 +16,7 @@ from fusedopt.fusion.scope import BASE, original_class
 from fusedopt.fusion.source import Unreadable
 
 _LINEAR_LOSS = "_fusedopt_linear_loss"
+_ACTS_ONCE = "GradientCheckpointingLayer."  # of its wrappers, only the outermost does anything
 Methods = tuple[tuple[str, FunctionType], ...]
 
 
@@ -23,19 +25,24 @@ def fuse_module(module: nn.Module, linear_loss: bool) -> list[str]:
     base = original_class(module)
     if hasattr(base, BASE):
         raise Unreadable("it was fused, and then another library changed its class")
-    plan = planning.Plan()
+    cls = base
     try:
         _check_subclassable(module)
         plan = planning.plan_module(module, linear_loss)
+        if methods := tuple(plan.methods.items()):
+            cls = _fused_class(base, methods, "linear + cross_entropy" in plan.labels)
     finally:
-        skips_logits = "linear + cross_entropy" in plan.labels
-        methods = tuple(plan.methods.items())
-        module.__class__ = _fused_class(base, methods, skips_logits) if methods else base
+        set_class(module, cls)
     return plan.labels
 
 
 def unfuse_module(module: nn.Module) -> None:
-    module.__class__ = _unfused_class(type(module))
+    set_class(module, _unfused_class(type(module)))
+
+
+def set_class(module: nn.Module, cls: type) -> None:
+    """Not by assignment, which a wrapper may pass on to the module inside it."""
+    object.__setattr__(module, "__class__", cls)
 
 
 def _unfused_class(cls: Any) -> Any:
@@ -55,6 +62,19 @@ def _check_subclassable(module: nn.Module) -> None:
         raise Unreadable("another library has changed its class; call fuse first")
     if base.__reduce__ is not object.__reduce__ or base.__reduce_ex__ is not object.__reduce_ex__:
         raise Unreadable("it has its own way of being pickled")
+    if _recurses_in_a_subclass(base):
+        raise Unreadable("it calls `super(type(self), self)`")
+
+
+@functools.cache
+def _recurses_in_a_subclass(cls: Any) -> bool:
+    methods = [m for name, m in vars(cls).items() if inspect.isfunction(m) and name != "__init__"]
+    for method in map(inspect.unwrap, methods):
+        if inspect.isfunction(method) and "super" in method.__code__.co_names:
+            names = " ".join(str(step.argval) for step in dis.get_instructions(method))
+            if "super type self" in names or "super self __class__" in names:
+                return True
+    return False
 
 
 @functools.cache
@@ -65,23 +85,30 @@ def _fused_class(base: Any, methods: Methods, linear_loss: bool) -> Any:
     namespace |= {BASE: base, _LINEAR_LOSS: linear_loss}
     namespace |= {"__reduce_ex__": _reduce, "__setstate__": _set_state}
     try:
-        return type(base)(base.__name__, (base,), namespace)
-    except TypeError as error:
+        cls = type(base)(base.__name__, (base,), dict(namespace))
+    except Exception as error:  # from a metaclass or `__init_subclass__`
         raise Unreadable("its class cannot be subclassed") from error
+    for name, value in vars(cls).items():
+        added = inspect.isfunction(value) and value is not namespace.get(name)
+        if added and not value.__code__.co_qualname.startswith(_ACTS_ONCE):
+            raise Unreadable("a subclass would have its methods wrapped a second time")
+    return cls
 
 
 def _override(base: Any, name: str, fused: FunctionType) -> Any:
     """The fused method, for as long as nobody patches the original class."""
     original = inspect.getattr_static(base, name)
+    code = original.__code__  # which IPython's autoreload swaps in place
 
-    @functools.wraps(original)  # Trainer reads the signature
     def method(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         current = getattr(base, name)
-        # Accelerate keeps the function that it found, also after `unfuse`.
-        live = current is original and type(self) is not base
+        # Accelerate and other wrappers keep the function that they found, also after `unfuse`.
+        live = current is original and original.__code__ is code and hasattr(type(self), BASE)
         return (fused if live else current)(self, *args, **kwargs)
 
-    return method
+    # Dynamo allows eight compilations for each code object, so classes must not share one.
+    method.__code__ = method.__code__.replace(co_name=f"{base.__name__}_{name}")
+    return functools.wraps(original)(method)  # Trainer reads the signature
 
 
 def _reduce(self: Any, protocol: int) -> tuple[Any, ...]:

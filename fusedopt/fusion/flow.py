@@ -41,7 +41,9 @@ class _Splitter:
     def shallow(self, original: Any) -> Any:
         node = copy.copy(original)
         if isinstance(node, ast.Call):
-            if not is_lookup(node.func):
+            if _may_be_rebound(node):
+                node.func = self.hoisted(node.func)
+            elif not is_lookup(node.func):
                 node.func = self.shallow(node.func)
                 if not is_lookup(node.func):
                     node.func = self.hoisted(node.func)
@@ -59,6 +61,20 @@ class _Splitter:
         name = f"{TEMPORARY}{next(self.numbers)}"
         self.pieces.append(ast.copy_location(ast.Assign([ast.Name(name, ast.Store())], node), node))
         return ast.copy_location(ast.Name(name, ast.Load()), node)
+
+
+def _may_be_rebound(call: ast.Call) -> bool:
+    """For `self.state.add(self.update(x))`, where Python looks `self.state` up first."""
+    owner = getattr(call.func, "value", None)
+    if owner is None or name_of(owner) or not is_lookup(call.func):
+        return False
+    nested = sum(isinstance(node, ast.Call) for node in nodes_in(call)) > 1
+    return nested and "self" in map(name_of, nodes_in(owner))
+
+
+def is_mangled(name: str) -> bool:
+    """Whether Python renames it inside a class, so that the source does not give the real name."""
+    return name.startswith("__") and not name.endswith("__")
 
 
 def is_lookup(node: ast.AST) -> bool:

@@ -107,9 +107,10 @@ def _from_formula(scope: Scope) -> Layer | None:
 
 def _only_calls_layer_norm(scope: Scope) -> bool:
     """Whether the method is torch's own, written out again as timm does."""
-    *before, last = (s for s in scope.body.steps if not isinstance(s, ast.Pass | ast.Expr))
-    if len(before) != 5 or not isinstance(last, ast.Return):
+    steps = [step for step in scope.body.steps if not isinstance(step, ast.Pass | ast.Expr)]
+    if [type(step) for step in steps] != [ast.Assign] * 5 + [ast.Return]:
         return False
+    *before, last = steps
     call, values = before[4].value, [ast.unparse(step.value) for step in before[:4]]
     found = scope.find(call.func) if isinstance(call, ast.Call) and not call.keywords else None
     return (

@@ -18,7 +18,9 @@ from fusedopt.nn.linear_cross_entropy import PADDING
 # slower kernels than padding costs in launches and in one copy of the logits each way.
 MANY_LOGITS = 2**28
 _TORCH_CROSS_ENTROPY = F.cross_entropy
-_REPLACEMENTS: dict[Any, Callable[..., Tensor]] = {}
+_HELPER = "fixed_cross_entropy"  # what transformers' losses end in, and users patch
+_HELPER_TAKES = ["source", "target", "num_items_in_batch", "ignore_index", "kwargs"]
+_REPLACEMENTS: dict[Any, tuple[Callable[..., Tensor], Any]] = {}  # ours, and their helper
 
 
 class Unprojected:
@@ -70,7 +72,9 @@ def call_loss(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if function is _TORCH_CROSS_ENTROPY and len(args) == 2:
         return _cross_entropy(*args, **kwargs)
     if inspect.isfunction(function) and function in _REPLACEMENTS:
-        return _REPLACEMENTS[function](*args, **kwargs)
+        ours, helper = _REPLACEMENTS[function]
+        if function.__globals__[_HELPER] is helper:
+            return ours(*args, **kwargs)
     return function(*map(_computed, args), **{k: _computed(v) for k, v in kwargs.items()})
 
 
@@ -135,21 +139,29 @@ def _causal_lm_loss(
     return _masked_lm_loss(logits, shift_labels, vocab_size, num_items_in_batch, ignore_index)
 
 
+def _takes(function: Any) -> list[str]:
+    return list(inspect.signature(function).parameters)
+
+
 @functools.cache
-def _adopt(theirs: Any, ours: Callable[..., Tensor]) -> bool:
+def _adopt(theirs: Any, helper: Any, ours: Callable[..., Tensor]) -> bool:
     """Replace a library's loss only if this version of it takes and gives what ours does."""
-    if list(inspect.signature(theirs).parameters) != list(inspect.signature(ours).parameters):
+    if not helper or (_takes(theirs), _takes(helper)) != (_takes(ours), _HELPER_TAKES):
         return False
     logits = torch.arange(30, dtype=torch.float64, device="cpu").sin().view(2, 3, 5)
     labels = torch.tensor([[1, 4, -100], [0, 2, 3]], device="cpu")
     trials = (logits, labels, 5), (logits, labels, 5, 7)
     if all(torch.allclose(theirs(*trial), ours(*trial)) for trial in trials):
-        _REPLACEMENTS[theirs] = ours
+        _REPLACEMENTS[theirs] = ours, helper
     return theirs in _REPLACEMENTS
 
 
 def knows_transformers_losses() -> bool:
     library = sys.modules.get("transformers.loss.loss_utils")
     pairs = ("ForCausalLMLoss", _causal_lm_loss), ("ForMaskedLMLoss", _masked_lm_loss)
-    adopted = [_adopt(getattr(library, n), ours) for n, ours in pairs if hasattr(library, n)]
+    adopted = [
+        _adopt(theirs, theirs.__globals__.get(_HELPER), ours)
+        for name, ours in pairs
+        if inspect.isfunction(theirs := getattr(library, name, None))
+    ]
     return any(adopted)

@@ -53,7 +53,7 @@ def _operands(node: ast.AST) -> list[Any]:
 
 
 def _as_argument(scope: Scope, call: ast.Call, argument: ast.expr, depth: int) -> Readers | None:
-    found = scope.find(call.func)
+    found = (scope.member if depth else scope.find)(call.func)
     if found is None or any(isinstance(other, ast.Starred) for other in call.args):
         return None
     if found.value is None:  # an optional child, in a branch that cannot be running

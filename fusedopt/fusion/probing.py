@@ -5,7 +5,6 @@ such formulas that agree on varied input agree everywhere, however they are writ
 """
 
 import ast
-import copy
 import functools
 import itertools
 import math
@@ -34,30 +33,34 @@ _LIBRARIES = math, torch, F, nn
 
 
 class _Recorder(TorchFunctionMode):
-    """Notes the name of each operation, and the type of its result."""
+    """Notes the type of each operation's result, and stops at one that is not allowed.
 
-    def __init__(self) -> None:
+    That one must not run: it may draw random numbers, or wait for other processes.
+    """
+
+    def __init__(self, allowed: set[str]) -> None:
         super().__init__()
+        self.allowed = allowed
         self.seen: dict[str, Any] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        result = func(*args, **kwargs)
         name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
         name = name[2:-2] if name.startswith("__") else name
-        in_place = kwargs.get("inplace") or kwargs.get("out") is not None
-        self.seen["in place" if in_place else name] = getattr(result, "dtype", None)
+        if name not in self.allowed or kwargs.get("inplace") or kwargs.get("out") is not None:
+            raise NotImplementedError(name)
+        result = func(*args, **kwargs)
+        self.seen[name] = getattr(result, "dtype", None)
         return result
 
 
 def _run(function: Callable[..., Any], allowed: set[str], *inputs: Any) -> tuple[Any, Any]:
     """The result and the operations seen, or None for both if the function is something else."""
     try:
-        with torch.no_grad(), torch.autocast("cpu", enabled=False), _Recorder() as recorder:
-            result = function(*inputs)
+        with torch.no_grad(), torch.autocast("cpu", enabled=False), _Recorder(allowed) as recorder:
+            return function(*inputs), recorder.seen
     except Exception:  # anything may be raised by code that was not meant for this input
         return None, None
-    return (result, recorder.seen) if recorder.seen.keys() <= allowed else (None, None)
 
 
 def _values(*shape: int, dtype: torch.dtype = torch.float64) -> Tensor:
@@ -70,7 +73,7 @@ def _agree(result: Any, wanted: Tensor, tolerance: float) -> bool:
     return alike and torch.allclose(result, wanted, rtol=tolerance, atol=tolerance)
 
 
-def _is_formula(source: Source, steps: Iterable[ast.stmt]) -> bool:
+def _is_formula(source: Source, steps: Iterable[ast.stmt], callers: tuple[Any, ...] = ()) -> bool:
     """Whether the steps depend only on their arguments, and change nothing."""
     for step in steps:
         named = isinstance(step, ast.Assign) and not any(
@@ -85,20 +88,20 @@ def _is_formula(source: Source, steps: Iterable[ast.stmt]) -> bool:
             return False
         for name in flow.reads(step):
             value = source.function.__globals__.get(name)
-            known = any(value is library for library in _LIBRARIES) or _is_formula_function(value)
-            if not (source.is_local(name) or known):
+            known = source.is_local(name) or any(value is library for library in _LIBRARIES)
+            if not (known or _is_formula_function(value, callers)):
                 return False
     return not source.wrappers and not source.function.__closure__
 
 
-def _is_formula_function(value: Any) -> bool:
+def _is_formula_function(value: Any, callers: tuple[Any, ...] = ()) -> bool:
     try:
         source = read(value) if isinstance(value, FunctionType) else None
     except Unreadable:
         return False
-    if source is None or value.__name__ in value.__code__.co_names:
+    if source is None or value in callers:
         return False
-    return _is_formula(source, source.tree.body)
+    return _is_formula(source, source.tree.body, (*callers, value))
 
 
 def _is_torch_function(value: Any) -> bool:
@@ -116,6 +119,8 @@ def settings(scope: Scope) -> dict[str, Any] | None:
     nodes = [node for step in steps for node in flow.nodes_in(step)]
     reads = [n for n in nodes if isinstance(n, ast.Attribute) and flow.name_of(n.value) == "self"]
     if len(reads) != [flow.name_of(node) for node in nodes].count("self"):
+        return None
+    if any(flow.is_mangled(node.attr) for node in reads):
         return None
     for node in reads:
         helper = scope.callee(node) if scope.is_helper(node) else None
@@ -136,6 +141,8 @@ def conditions_for(found: dict[str, Any]) -> list[str] | None:
     for name, value in found.items():
         text = f"self.{name}"
         if isinstance(value, SETTINGS) and name != "training":
+            # A parameter that takes a number's place would compare equal to it.
+            conditions.append(f"{constant(type)}({text}) is {constant(type(value))}")
             conditions.append(f"{text} == {value!r}")
         elif _is_torch_function(value):
             conditions.append(f"{text} is {constant(value)}")
@@ -165,22 +172,23 @@ def activation(module: nn.Module) -> tuple[str, set[str]] | None:
 def rms_norm(module: nn.Module, weight: str, eps: str) -> RowNorm | None:
     """How a formula of this weight and this epsilon spells RMSNorm, if it does."""
     twin = object.__new__(original_class(module))
-    vars(twin).update(copy.copy(vars(module)), _parameters={}, **{eps: 0.25})
+    vars(twin).update(vars(module), _parameters={})
 
-    def run(x: Tensor, scale: Tensor) -> tuple[Any, Any]:
-        vars(twin)[weight] = scale
-        return _run(twin.forward, _ROW, x)
+    def run(x: Tensor, scale: Tensor, size: float = 1.0) -> tuple[Any, Any]:
+        vars(twin).update({weight: scale, eps: size**2 / 4})
+        return _run(twin.forward, _ROW, x * size)
+
+    def matches(offset: bool) -> bool:
+        # A second, fixed epsilon shows only where the input is tiny.
+        return all(
+            _agree(run(x, scale, size)[0], F.rms_norm(x, [6], scale + offset, 1 / 4), 1e-5)
+            for x, size in zip(inputs, (1.0, 2.0**-30, 1.0, 1.0), strict=True)
+        )
 
     scale = _values(6, dtype=torch.float32)
     inputs = [_values(*shape, 6, dtype=torch.float32) for shape in ((), (3,), (2, 3), (2, 3, 4))]
-    offsets = [
-        offset
-        for offset in (False, True)
-        if all(
-            _agree(run(x, scale)[0], F.rms_norm(x, [6], scale + offset, 0.25), 1e-5) for x in inputs
-        )
-    ]
-    if not offsets:
+    offset = next(filter(matches, (False, True)), None)
+    if offset is None:
         return None
     pairs = list(itertools.product(FLOATS, FLOATS))
     runs = [run(inputs[1].to(first), scale.to(second)) for first, second in pairs]
@@ -191,7 +199,7 @@ def rms_norm(module: nn.Module, weight: str, eps: str) -> RowNorm | None:
     # Autocast on a GPU would widen these, and with them the result.
     steps = [seen[name] for _, seen in runs for name in seen.keys() & {"mean", "pow", "rsqrt"}]
     widens = set(steps) == {torch.float32}
-    return _style(False, eps, weight, True, offsets[0], promotes, widens)
+    return _style(False, eps, weight, True, offset, promotes, widens)
 
 
 _style = functools.cache(RowNorm)  # one object for each style, so that classes are shared

@@ -35,11 +35,17 @@ def seen_from(owner: str, conditions: Iterable[str]) -> list[str]:
 
 def unchanged(module: nn.Module, check: Any = guards.plain) -> list[str]:
     """That calling this module, as `self`, still does only what its class did at fusion."""
-    base = original_class(module)
-    return [
-        f"{constant(check)}(self, {constant(type(module))})",
-        f"{constant(base)}.forward is {constant(base.forward)}",
-    ]
+    is_plain = f"{constant(check)}(self, {constant(type(module))})"
+    return [is_plain, *_same_method(original_class(module), "forward")]
+
+
+def _same_method(cls: type, name: str) -> list[str]:
+    """That it has not been patched, nor reloaded in place as IPython's autoreload does."""
+    method = getattr(cls, name)
+    conditions = [f"{constant(cls)}.{name} is {constant(method)}"]
+    if isinstance(method, FunctionType) and not cls.__module__.startswith("torch."):
+        conditions.append(f"{constant(method)}.__code__ is {constant(method.__code__)}")
+    return conditions
 
 
 @dataclass(frozen=True)
@@ -99,20 +105,24 @@ class Scope:
             if node.id == "self":
                 return Found(self.module, "self")
             value = self.source.function.__globals__.get(node.id, MISSING)
-            known = value is not MISSING and not self.source.is_local(node.id)
-            return Found(value, node.id) if known else None
+            hidden = self.source.is_local(node.id) or flow.is_mangled(node.id)
+            return None if hidden or value is MISSING else Found(value, node.id)
         match node:
             case ast.Subscript(ast.Attribute(ast.Name("self"), "_modules"), ast.Constant(key)):
                 child = self.module._modules.get(key)  # type: ignore[arg-type]
                 return child if child is None else Found(child, f"self._modules.get({key!r})")
-            case ast.Attribute(value, name) if name not in self._stored:
+            case ast.Attribute(value, name) if not (name in self._stored or flow.is_mangled(name)):
                 owner = self.find(value)
                 return owner and _attribute(owner, name)
         return None
 
+    def member(self, node: ast.AST) -> Found | None:
+        """As `find`, for what a caller can check too: it does not see this method's globals."""
+        return self.find(node) if "self" in map(flow.name_of, flow.nodes_in(node)) else None
+
     def callee(self, node: ast.AST) -> "tuple[Scope, Found] | None":
         """The method that a call runs, and its `self`, with conditions for skipping `__call__`."""
-        found = self.find(node)
+        found = self.member(node)
         if found is None:
             return None
         try:
@@ -122,9 +132,8 @@ class Scope:
                 scope, owner, checks = Scope(found.value), found.text, unchanged(found.value)
             elif isinstance(node, ast.Attribute) and self.is_helper(node):
                 scope, owner = Scope(self.module, node.attr), "self"
-                base = constant(original_class(self.module))
                 checks = [f"{node.attr!r} not in self.__dict__"]
-                checks.append(f"{base}.{node.attr} is {constant(found.value)}")
+                checks += _same_method(original_class(self.module), node.attr)
             else:
                 return None
         except Unreadable:

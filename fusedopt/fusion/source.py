@@ -1,6 +1,7 @@
 """Reads a method's source, and compiles an edited copy that has the same surroundings."""
 
 import ast
+import bisect
 import copy
 import dis
 import functools
@@ -18,6 +19,7 @@ _CONSTANTS: dict[str, Any] = {}
 _SERIAL = itertools.count()
 # Wrappers that hand arguments and results on untouched.
 _TRANSPARENT = "deprecate_kwarg.", "use_kernelized_func."
+_PADDING = "PUSH_NULL", "EXTENDED_ARG", "NOP"
 _SEES_LOCALS = {"locals", "vars", "eval", "exec", "breakpoint"}
 
 
@@ -57,9 +59,14 @@ def constant(value: Any) -> str:
     return _NAMES[id(value)]
 
 
-@functools.cache
-def read(function: Any) -> Source:
+def read(function: FunctionType) -> Source:
     """The source of a function, under any decorators that used `functools.wraps`."""
+    return _read(function, function.__code__)
+
+
+@functools.cache
+def _read(function: Any, code: CodeType) -> Source:
+    """`code` is part of the key, since IPython's autoreload swaps a function's code in place."""
     wrappers = []
     while isinstance(function, FunctionType) and hasattr(function, "__wrapped__"):
         if not any(_holds(cell, function.__wrapped__) for cell in function.__closure__ or ()):
@@ -107,7 +114,8 @@ def _holds(cell: CellType, value: Any) -> bool:
 
 def _copy(like: FunctionType, code: CodeType, closure: Sequence[CellType]) -> FunctionType:
     function = FunctionType(code, like.__globals__, None, like.__defaults__, tuple(closure))
-    function.__kwdefaults__, function.__qualname__ = like.__kwdefaults__, like.__qualname__
+    for name in ("__kwdefaults__", "__dict__", *functools.WRAPPER_ASSIGNMENTS):
+        setattr(function, name, getattr(like, name))  # a decorator may read these on each call
     return function
 
 
@@ -150,14 +158,15 @@ def _compile(like: FunctionType, tree: ast.FunctionDef, constants: Sequence[str]
 
 def _instructions(code: CodeType) -> list[Any]:
     """What the code does, less the details that depend on the imports around it."""
-    found: list[Any] = []
-    for instruction in dis.get_instructions(code):
-        name, value = instruction.opname, instruction.argval
+    kept = [i for i in dis.get_instructions(code) if i.opname not in _PADDING]
+    offsets, found = [instruction.offset for instruction in kept], []
+    for instruction in kept:
+        value = instruction.argval
         if instruction.opcode in dis.hasconst:  # `dis` hides the names of keyword arguments
             value = code.co_consts[instruction.arg or 0]
         if isinstance(value, CodeType):
-            found.append(_instructions(value))
-        elif name not in ("PUSH_NULL", "EXTENDED_ARG", "NOP"):
-            jumps = instruction.opcode in dis.hasjrel
-            found.append((name.replace("LOAD_METHOD", "LOAD_ATTR"), None if jumps else value))
+            value = _instructions(value)
+        elif instruction.opcode in dis.hasjrel:  # all that changes when a line is indented
+            value = bisect.bisect_left(offsets, value)
+        found.append((instruction.opname.replace("LOAD_METHOD", "LOAD_ATTR"), type(value), value))
     return found

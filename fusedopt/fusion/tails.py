@@ -33,7 +33,7 @@ def tail_of(
     scope: Scope, call: ast.Call, wanted: Callable[[nn.Module], bool], plan: Planner, depth: int = 3
 ) -> Tail | None:
     """The wanted layer that this call ends in, or is."""
-    found = scope.find(call.func)
+    found = scope.member(call.func)
     if found and isinstance(found.value, nn.Module) and wanted(found.value):
         operand = flow.name_of(call.args[0]) if len(call.args) == 1 and not call.keywords else None
         return Tail(found, operand, None) if operand else None

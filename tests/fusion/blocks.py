@@ -7,6 +7,7 @@ import fusedopt
 from tests.fusion import compare
 
 SCALE = 1.0
+fast_kernel = None  # as after an optional import has failed
 
 
 class Parts(nn.Module):
@@ -18,6 +19,19 @@ class Parts(nn.Module):
 
     def add_gate(self):
         self.gate = nn.Softplus()
+
+    def remember(self, x):
+        self.state = x
+        return x
+
+
+class OptionalKernel(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear, self.fast = nn.Linear(6, 6), False
+
+    def forward(self, x):
+        return fast_kernel(x) if self.fast else self.linear(x)
 
 
 def doubled_in_place(x):

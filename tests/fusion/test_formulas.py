@@ -50,12 +50,20 @@ def swish_in_training(self, x):
     return x * torch.sigmoid(x) if self.training else x
 
 
+def noise(self, x):
+    return x + torch.randn_like(x)
+
+
 def rms(self, x):
     return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + self.tiny) * self.gain
 
 
 def rms_with_eps_outside(self, x):
     return x / (x.pow(2).mean(-1, keepdim=True).sqrt() + self.tiny) * self.gain
+
+
+def rms_with_a_second_eps(self, x):
+    return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + self.tiny + 1e-6) * self.gain
 
 
 def rms_of_a_fixed_dimension(self, x):
@@ -72,8 +80,10 @@ def rms_of_a_fixed_dimension(self, x):
         (clipped_gelu, {}, []),
         (swish_of_a_global, {}, []),
         (swish_in_training, {}, []),
+        (noise, {}, []),
         (rms, {"tiny": 1e-6}, ["rms_norm"]),
         (rms_with_eps_outside, {"tiny": 1e-6}, []),
+        (rms_with_a_second_eps, {"tiny": 1e-6}, []),
         (rms_of_a_fixed_dimension, {"tiny": 1e-6}, []),
     ],
 )
@@ -87,6 +97,12 @@ def test_a_formula_is_known_by_what_it_computes(function, attributes, wanted):
         for each in (model, twin):
             setattr(each, name, 0.5)
     compare.assert_same_step(model, twin, inputs()[:1])
+
+
+def test_a_constant_that_becomes_a_parameter_is_trained():
+    model = compare.fused_copy(formula(tanh_gelu, cubic=0.044715))
+    model.cubic = nn.Parameter(torch.tensor(model.cubic, dtype=torch.float64))
+    assert model(torch.randn(4)).requires_grad
 
 
 def test_a_spelled_gelu_keeps_the_fp32_result_of_gpu_autocast():

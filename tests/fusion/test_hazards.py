@@ -1,18 +1,16 @@
-"""Code that looks like a chain and is not, and Python that must keep its meaning."""
+"""Code that looks like a chain and is not."""
 
 import copy
-import importlib.util
 import weakref
+from collections import OrderedDict
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
-import fusedopt
 from tests.fusion import compare
 from tests.fusion.blocks import (
-    Parts,
     block,
     chains,
     doubled_in_place,
@@ -91,6 +89,26 @@ def residual_changes_before_the_activation(self, x, y):
     total = self.bn(self.conv(x)) + y
     doubled_in_place(y)
     return self.silu(total)
+
+
+@case("batch_norm + add")
+def residual_changes_after_a_smooth_activation(self, x, y):
+    out = self.silu(self.bn(self.conv(x)) + y)
+    return out, doubled_in_place(y)
+
+
+@case("dropout + add")
+def input_of_a_relu_changes_afterwards(self, x, y):
+    x = self.conv(x)
+    out = self.drop(F.relu(x)) + y
+    x += out
+    return x
+
+
+@case("batch_norm + silu")
+def state_is_replaced_while_its_method_waits_for_arguments(self, x, y):
+    self.state = x
+    return self.state.mul(self.silu(self.bn(self.remember(y))))
 
 
 @case()
@@ -240,41 +258,13 @@ def test_fuses_only_what_is_safe(name, training):
         compare.assert_same_step(model, twin, inputs())
 
 
-class Private(Parts):
-    def __scaled(self, x):
-        return x * 2
-
+def test_a_norm_that_a_child_runs_inside_the_chain_keeps_its_order_of_updates():
     def forward(self, x, y):
-        super().add_gate()
-        return self.__scaled(self.silu(self.bn(x))) + self.gate(y)
+        return self.child.bn(self.conv(x)) + self.child(y)
 
-
-def test_private_names_and_super_work():
-    model = Private()
-    twin = copy.deepcopy(model)
-    assert chains(twin) == ["batch_norm + silu"]
-    compare.assert_same_step(model, twin, inputs())
-
-
-TEXT = """from torch import nn
-class Model(nn.Sequential):
-    def forward(self, x):
-        return self._modules["1"](self._modules["0"](x)) * {}
-"""
-
-
-def test_code_whose_source_is_missing_or_stale_is_left_and_reported(tmp_path):
-    path, scope = tmp_path / "stale.py", {}
-    path.write_text(TEXT.format(2))
-    spec = importlib.util.spec_from_file_location("stale", path)
-    spec.loader.exec_module(stale := importlib.util.module_from_spec(spec))
-    path.write_text(TEXT.format(3))
-    exec(TEXT.format(2), scope)
-    for cls, reason in ((stale.Model, "differs"), (scope["Model"], "not available")):
-        model = cls(nn.BatchNorm1d(4), nn.ReLU())
-        report = fusedopt.fuse(model)
-        assert type(model) is cls and reason in report.left[""] and reason in str(report)
-        assert report.fused == {"0": ["batch_norm"]}
+    model = block(forward)
+    model.child = nn.Sequential(OrderedDict(bn=nn.BatchNorm1d(4)))
+    compare.assert_same_step(model, compare.fused_copy(model), inputs())
 
 
 def test_temporaries_die_as_soon_as_they_did():

@@ -94,6 +94,12 @@ def test_a_users_own_loss_function_gets_real_logits(decoder, linear_loss, refere
     torch.testing.assert_close(twin(**batch).loss, decoder(**batch).loss, **NEAR)
 
 
+def test_a_patch_to_the_helper_of_transformers_losses_takes_effect(decoder, references):
+    twin, batch = compare.fused_copy(decoder), models.tokens()
+    with mock.patch("transformers.loss.loss_utils.fixed_cross_entropy", return_value=7):
+        assert twin(**batch).loss == 7
+
+
 class Classifier(nn.Module):
     def __init__(self):
         super().__init__()
