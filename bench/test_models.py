@@ -5,9 +5,10 @@ GPU. The notes give peak memory, and how much longer than a steady step the firs
 includes `fuse`, and compiling unless an earlier run has filled the caches.
 """
 
+import contextlib
 import functools
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import pytest
@@ -126,15 +127,31 @@ def check(name: str, way: Way) -> None:
     assert error(gradients(True)) <= 2 * rival
 
 
+@contextlib.contextmanager
+def without_masks() -> Iterator[None]:
+    """No batch here is padded or packed, so an eager step builds no attention mask.
+
+    Under capture transformers cannot look, and builds one. The graph would then hold slower
+    attention kernels than the eager step, and ones that the warm-up has never run.
+    """
+    masks = pytest.importorskip("transformers.masking_utils")
+    masks.AttentionMaskInterface.register("sdpa", lambda **_: None)
+    try:
+        yield
+    finally:
+        masks.AttentionMaskInterface.register("sdpa", masks.sdpa_mask)
+
+
 def training_step(model: nn.Module, loss: Loss, way: Way) -> Callable[[], Tensor]:
     parameters = list(model.parameters())
     if way.fused:
         fusedopt.fuse(model, linear_loss=way.linear_loss)
     our_optimizer = way.fused and not way.keeps_optimizer
+    options = {"lr": 1e-4, "fused": True, "capturable": way.in_graph}
     if our_optimizer:
-        optimizer = fusedopt.AdamW(parameters, 1e-4, max_grad_norm=1.0, capturable=way.in_graph)
+        optimizer = fusedopt.AdamW(parameters, **options, max_grad_norm=1.0)
     else:
-        optimizer = torch.optim.AdamW(parameters, 1e-4, fused=True, capturable=way.in_graph)
+        optimizer = torch.optim.AdamW(parameters, **options)
     run = torch.compile(model) if way.compiled else model
 
     def step() -> Tensor:
@@ -147,7 +164,10 @@ def training_step(model: nn.Module, loss: Loss, way: Way) -> Callable[[], Tensor
         optimizer.zero_grad()
         return value.detach()
 
-    return captured(step) if way.in_graph else step
+    if not way.in_graph:
+        return step
+    with without_masks() if hasattr(model, "config") else contextlib.nullcontext():
+        return captured(step)
 
 
 def contender(name: str, way: Way) -> tuple[Callable[[], Tensor], dict[str, float], int]:
