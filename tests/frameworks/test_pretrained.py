@@ -1,7 +1,5 @@
 """Fine-tuning real pretrained models on the kernels follows the loss curve of plain torch."""
 
-import os
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -9,9 +7,6 @@ import torch.nn.functional as F
 import fusedopt
 from tests.fusion import compare
 
-pytestmark = pytest.mark.skipif(
-    os.environ.get("HF_HUB_OFFLINE") == "1", reason="downloads models from Hugging Face"
-)
 STEPS = 3
 TEXT = [
     "The harbour froze early that winter, and the boats stayed in.",
@@ -52,9 +47,19 @@ def needs_triton():
     pytest.importorskip("triton")
 
 
-@pytest.mark.parametrize("linear_loss", [False, True])
+def fetch(name):
+    """The model's name, once its weights are in Hugging Face's cache."""
+    hub = pytest.importorskip("huggingface_hub")
+    try:
+        hub.hf_hub_download(name, "model.safetensors")
+    except hub.errors.LocalEntryNotFoundError:
+        pytest.skip("Hugging Face cannot be reached, and the model is not in its cache")
+    return name
+
+
+@pytest.mark.parametrize("linear_loss", [False, pytest.param(True, marks=pytest.mark.gpu)])
 def test_distilgpt2(linear_loss, device, launched):
-    transformers, name = pytest.importorskip("transformers"), "distilbert/distilgpt2"
+    transformers, name = pytest.importorskip("transformers"), fetch("distilbert/distilgpt2")
     no_dropout = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
     model = transformers.AutoModelForCausalLM.from_pretrained(name, **no_dropout).to(device).train()
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
@@ -66,7 +71,8 @@ def test_distilgpt2(linear_loss, device, launched):
 
 def test_resnet18(device, launched):
     timm = pytest.importorskip("timm")
-    model = timm.create_model("hf_hub:timm/resnet18.a1_in1k", pretrained=True).to(device).train()
+    name = fetch("timm/resnet18.a1_in1k")
+    model = timm.create_model(f"hf_hub:{name}", pretrained=True).to(device).train()
     photos = torch.from_numpy(
         pytest.importorskip("sklearn.datasets").load_sample_image("china.jpg").copy()
     )
