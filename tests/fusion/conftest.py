@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import fusedopt
+from fusedopt.fusion import losses
 from fusedopt.nn.operator import Operator
 from tests.nn.conftest import backend, kernels, launcher  # noqa: F401
 
@@ -27,7 +28,12 @@ def launched():
         counts[self.name] += 1
         return call(self, *arguments)
 
-    with mock.patch.object(Operator, "__call__", counting):
+    # The first `fuse` in a process tries the losses out, which is no part of any model's step.
+    uncounted = mock.patch.object(Operator, "__call__", call)(losses._adopt)
+    with (
+        mock.patch.object(Operator, "__call__", counting),
+        mock.patch.object(losses, "_adopt", uncounted),
+    ):
         yield counts
 
 
