@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from fusedopt.engine.language import Extent, Kind, Value
-from fusedopt.engine.program import Column, Program, ordered
+from fusedopt.engine.program import WEIGHT, Column, Program, ordered
 from fusedopt.engine.torch_ops import METHODS, dtype_of, operation
 from fusedopt.runtime import private
 
@@ -46,7 +46,7 @@ def _is_scalar(value: Value) -> bool:
 
 class _Writer:
     def __init__(
-        self, program: Program, known: Mapping[Value, bool] | None, device: torch.device
+        self, program: Program, known: Mapping[Value, bool] | None, device: torch.device, first: str
     ) -> None:
         self.program, self.known, self.device = program, known, device
         self.namespace: dict[str, Any] = {"repeat": itertools.repeat, "torch": torch}
@@ -57,7 +57,8 @@ class _Writer:
             [*(arg for value in graph for arg in self.args(value)), *self.stores.values()]
         )
         self.calls = {value: self.call(value) for value in graph if not _is_scalar(value)}
-        order = ordered(self.stores.values(), self.operands)
+        roots = sorted(self.stores, key=lambda column: column.key != first)
+        order = ordered(map(self.stores.__getitem__, roots), self.operands)
         self.order = [value for value in order if not _is_scalar(value)]
         self.last_use = {
             self.buffer(operand): time
@@ -122,9 +123,11 @@ class _Writer:
         return buffer not in self.homes or value in self.spines.get(self.homes[buffer], ())
 
     def overwrites_second(self, value: Value, time: int) -> bool:
-        """Whether this is `column = a + factor * column`, which takes one pass with `out=`."""
+        """Whether a sum or a lerp replaces its second operand, which takes one pass with `out=`."""
         call = self.calls[value]
-        if call.method != "add" or call.factor is None or call.operands[1] not in self.homes:
+        scaled_sum = call.method == "add" and call.factor is not None
+        mix = call.method == "lerp" and self.takes_lists(value) and _is_scalar(call.operands[2])
+        if not (scaled_sum or mix) or call.operands[1] not in self.homes:
             return False
         old = call.operands[1]
         return self.stores.get(self.homes[old]) is value and self.last_use[old] == time
@@ -165,9 +168,14 @@ class _Writer:
         if self.overwrites_second(value, time):
             self.passes += 1
             self.homes[value] = self.homes[call.operands[1]]
-            first, second, factor = (self.number(v) for v in (*call.operands, value.args[0]))
+            first, second = map(self.number, call.operands[:2])
+            last = (
+                f"alpha={self.number(call.factor)}"
+                if call.factor is not None
+                else self.number(call.operands[2])
+            )
             loop = f"for a, b in zip({first}, {second})"
-            return f"{name} = [torch.add(a, b, alpha={factor}, out=b) {loop}]"
+            return f"{name} = [torch.{call.method}(a, b, {last}, out=b) {loop}]"
         in_place = call.method is not None and self.may_overwrite(value, time)
         if in_place and call.operands[0] in self.homes:
             self.homes[value] = self.homes[call.operands[0]]
@@ -219,8 +227,11 @@ def code(program: Program, device: torch.device, outcomes: tuple[bool, ...] | No
     """The body for Python scalars whose comparisons came out so, or, given None, for tensors."""
     conditions = [value for value in program.scalars if value.kind is Kind.BOOL]
     known = None if outcomes is None else dict(zip(conditions, outcomes, strict=True))
-    writer = _Writer(program, known, device)
+    # A rule that steps by a moment's old value can overwrite it only after the weight is done.
+    writers = [_Writer(program, known, device, first) for first in ("", WEIGHT)]
+    bodies = {writer: list(writer.lines()) for writer in writers}
+    writer = min(writers, key=lambda writer: writer.passes)
     parameters = ["index", *writer.columns.values(), *map(program.names.get, program.scalars)]
-    lines = [f"def run({', '.join(map(str, parameters))}):", *writer.lines(), "pass"]
+    lines = [f"def run({', '.join(map(str, parameters))}):", *bodies[writer], "pass"]
     exec("\n    ".join(lines), writer.namespace)
     return Code(writer.namespace["run"], writer.passes)
