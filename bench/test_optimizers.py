@@ -1,5 +1,6 @@
 """Optimizer steps beside torch.optim, and beside optimi, bitsandbytes and flashoptim if present."""
 
+import contextlib
 import importlib.util
 import itertools
 import pkgutil
@@ -140,10 +141,12 @@ class Contest:
         return work
 
 
-@pytest.fixture(params=["cuda", "triton"] if ON_GPU else ["torch"])
-def backend(request: pytest.FixtureRequest) -> Iterator[str]:
-    with fusedopt.use_backend(request.param):
-        yield request.param
+@pytest.fixture(params=["cuda", "triton"] if ON_GPU else ["default", "cpp"])
+def backend(request: pytest.FixtureRequest) -> Iterator[None]:
+    """On a CPU, `cpp` is what `fused=True` selects."""
+    default = request.param == "default"
+    with contextlib.nullcontext() if default else fusedopt.use_backend(request.param):
+        yield
 
 
 def ours(name: str, **extras: Any) -> Callable[[list[Tensor]], Any]:
@@ -169,7 +172,7 @@ OTHERS = [pytest.param(name, marks=full) for name in ("densenet201", HUGE, "ragg
 
 @pytest.mark.parametrize("name", EIGHT)
 @pytest.mark.parametrize("model", ["mlp", LARGE, *OTHERS])
-def test_step(race: Race, backend: str, name: str, model: str) -> None:
+def test_step(race: Race, backend: None, name: str, model: str) -> None:
     race(plain_step(name, model).case())
 
 
@@ -234,7 +237,7 @@ MODES: dict[
 
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("model", [LARGE, *(pytest.param(m, marks=full) for m in ("mlp", HUGE))])
-def test_mode(race: Race, backend: str, mode: str, model: str) -> None:
+def test_mode(race: Race, backend: None, mode: str, model: str) -> None:
     options, dtype, passes, speedups, share = MODES[mode]
     peers = torch_peers("AdamW", **passes) | installed("AdamW, 8 bits" * (mode == "bf16, 8 bits"))
     contest = Contest(f"AdamW, {mode}", model, ours("AdamW", **options), peers, dtype)
@@ -251,7 +254,7 @@ def test_clip_many_tensors(race: Race, model: str, speedup: float) -> None:
 
 
 @pytest.mark.parametrize("model", [LARGE, pytest.param(HUGE, marks=full)])
-def test_custom_lion(race: Race, backend: str, model: str) -> None:
+def test_custom_lion(race: Race, backend: None, model: str) -> None:
     def by_hand(params: list[Tensor]) -> Work:
         averages = [torch.zeros_like(param) for param in params]
 
