@@ -41,7 +41,8 @@ def test_an_installed_package_is_whole_and_checks_itself(sources, kind, tmp_path
     wanted = {path.name for path in (ROOT / "csrc").iterdir()} - {"cpu_shim.cuh"}
     assert {path.name for path in (site / "fusedopt/csrc").iterdir()} == wanted
     assert (site / "fusedopt/py.typed").exists()
-    script = "import sys, fusedopt.__main__ as m; print(m.__file__); m.TIMED_SHAPES = [8]; sys.exit(m.main())"
+    script = "import fusedopt.__main__ as m; print(m.__file__); m.TIMED_SHAPES = [8]; m.main()"
     environment = os.environ | {"PYTHONPATH": str(site), "TRITON_INTERPRET": "0"}
     output = run(sys.executable, "-c", script, cwd=tmp_path, env=environment)
     assert output.startswith(str(site)) and "cpp     matches torch" in output
+    assert "MISMATCH" not in output
