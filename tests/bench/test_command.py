@@ -1,6 +1,7 @@
 """The benchmark command writes its files and compares runs. No test looks at a speed."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -8,7 +9,10 @@ from pathlib import Path
 
 def bench(*arguments):
     command = [sys.executable, "-m", "bench", *arguments]
-    return subprocess.check_output(command, cwd=Path(__file__).parents[2], text=True)
+    # Taken for one of this run's workers, pytest-benchmark would switch itself off.
+    environment = {k: v for k, v in os.environ.items() if not k.startswith("PYTEST_")}
+    root = Path(__file__).parents[2]
+    return subprocess.check_output(command, cwd=root, env=environment, text=True)
 
 
 def test_a_users_own_shapes_give_a_table_json_plots_and_a_comparison(tmp_path):
