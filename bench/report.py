@@ -105,11 +105,30 @@ def plot(records: Records, field: str, label: str, path: Path) -> None:
     figure.savefig(path)
 
 
+def plot_speedups(records: Records, path: Path) -> None:
+    """One bar for each case and peer: the peer's time over ours."""
+    figure = Figure(figsize=(9, 1 + 0.4 * len(records)), layout="constrained")
+    axes = figure.add_subplot(xlabel="the peer's time over fusedopt's")
+    bars = collections.defaultdict(list)
+    for row, record in enumerate(records.values()):
+        height = 0.8 / max(1, len(record["speedup"]))
+        for place, (peer, ratio) in enumerate(record["speedup"].items()):
+            bars[peer].append((row - 0.4 + (place + 0.5) * height, ratio, height))
+    for peer, columns in bars.items():
+        axes.bar_label(axes.barh(*zip(*columns, strict=True), label=peer), fmt="%.2f", padding=2)
+    axes.axvline(1, color="0.3", linestyle=":")
+    axes.set_yticks(range(len(records)), list(records))
+    axes.set_ylim(len(records) - 0.5, -0.5)
+    figure.legend(loc="outside upper center", ncols=len(bars))
+    figure.savefig(path)
+
+
 def write(records: Records, folder: Path) -> None:
-    """Save results.md, results.json, time.png and share.png."""
+    """Save results.md, results.json, time.png, share.png and speedup.png."""
     folder.mkdir(parents=True, exist_ok=True)
     facts = machine()
     (folder / "results.json").write_text(json.dumps({"machine": facts, "cases": records}, indent=1))
     (folder / "results.md").write_text(f"{_described(facts)}\n\n{table(records)}\n")
     plot(records, "time_us", "time, us", folder / "time.png")
     plot(records, "share", "share of the copy rate", folder / "share.png")
+    plot_speedups(records, folder / "speedup.png")

@@ -31,5 +31,5 @@ def test_a_users_own_shapes_give_a_table_json_plots_and_a_comparison(tmp_path):
     assert case["size"] == 217 and set(case["time_us"]) >= {"fusedopt", "torch"}
     assert any(name.startswith("your_shape") for name in results["cases"])
     assert results["machine"]["torch"] in (tmp_path / "results.md").read_text()
-    assert (tmp_path / "time.png").exists() and (tmp_path / "share.png").exists()
+    assert all((tmp_path / f"{name}.png").exists() for name in ("time", "share", "speedup"))
     assert bench("--compare", tmp_path, tmp_path).count(" 1.00 |") >= len(results["cases"])
