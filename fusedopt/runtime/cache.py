@@ -9,12 +9,12 @@ import warnings
 from collections.abc import Callable
 from pathlib import Path
 
-import platformdirs
+import torch
 
 
 def cache_dir() -> Path:
-    """FUSEDOPT_CACHE_DIR, or the user's cache folder."""
-    return Path(os.environ.get("FUSEDOPT_CACHE_DIR") or platformdirs.user_cache_dir("fusedopt"))
+    """FUSEDOPT_CACHE_DIR, or a folder in torch's own cache."""
+    return Path(os.environ.get("FUSEDOPT_CACHE_DIR") or Path(torch.hub.get_dir(), "fusedopt"))
 
 
 def _digest(content: bytes) -> str:
