@@ -141,7 +141,7 @@ def square_sums(
         total = tl.zeros([], real)
         for start in range(0, NORM_CHUNK, 2048):
             at = base + start + tl.arange(0, 2048)
-            inside = (address != 0) & (at < size)
+            inside = at < tl.where(address != 0, size, 0)
             part = tl.where(inside, widen(tl.load(pointer(address, dtype) + at, inside), real), 0)
             total += tl.sum((part * unscale) * (part * unscale))
     tl.store(sums + tl.program_id(0), total.to(tl.float64) / replicas)
