@@ -16,9 +16,10 @@ from torch import Tensor
 
 from fusedopt.engine.program import Hyper, off_host
 from fusedopt.engine.rows import Live
+from fusedopt.runtime.private_autograd import PLAIN_TYPES
 
 UNPLANNED, NO_WORD = -2, -1  # in `Watched.places`, for parameters that no kernel updates
-PLAIN = frozenset({Tensor, torch.nn.Parameter})
+PLAIN = frozenset(PLAIN_TYPES)
 
 
 @dataclass(frozen=True)
