@@ -6,10 +6,11 @@ from types import FunctionType
 
 from torch import nn
 
-from fusedopt.fusion import calls, flow, guards, narrowing, probing, rotary, tails
+from fusedopt.fusion import calls, flow, guards, narrowing, probing, tails
 from fusedopt.fusion.edits import Edit, Edits, all_of
 from fusedopt.fusion.scope import Found, Scope, seen_from, unchanged
 from fusedopt.fusion.source import constant
+from fusedopt.nn import rotary
 
 _SDPA = "self.config._attn_implementation == 'sdpa'"  # transformers' choice of attention
 

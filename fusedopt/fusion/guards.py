@@ -5,21 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
-from torch.nn.modules import module as torch_module
 
 from fusedopt.runtime.backend import forced_backend
+from fusedopt.runtime.private_modules import plain, unobserved
 
 MATMULS = nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d
-
-
-def unobserved() -> bool:
-    """Whether no hook is registered for all modules."""
-    return not (
-        torch_module._global_forward_hooks
-        or torch_module._global_forward_pre_hooks
-        or torch_module._global_backward_hooks
-        or torch_module._global_backward_pre_hooks
-    )
 
 
 def ready(x: Any) -> bool:
@@ -35,18 +25,6 @@ def ready(x: Any) -> bool:
 def ready_in_eager(x: Any) -> bool:
     """For chains that Inductor fuses itself, also across blocks and with cheaper launches."""
     return ready(x) and (not is_compiling() or forced_backend() is not None)
-
-
-def plain(module: Any, cls: type[Any]) -> bool:
-    """Whether calling the module would run the `forward` of this class and nothing else."""
-    return type(module) is cls and not (
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or "forward" in module.__dict__
-        or module._compiled_call_impl
-    )
 
 
 def casts_input(module: Any, cls: type) -> bool:

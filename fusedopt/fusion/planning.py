@@ -7,24 +7,13 @@ from typing import Any
 
 from torch import nn
 
-from fusedopt.fusion import (
-    attention,
-    calls,
-    flow,
-    guards,
-    heads,
-    layers,
-    links,
-    losses,
-    pooling,
-    tails,
-)
+from fusedopt.fusion import attention, calls, flow, guards, heads, layers, links, losses, tails
 from fusedopt.fusion.chains import Chains
 from fusedopt.fusion.edits import Edits, all_of
 from fusedopt.fusion.layers import Layer
 from fusedopt.fusion.scope import Scope, original_class
 from fusedopt.fusion.source import Unreadable, constant
-from fusedopt.nn import functional, references
+from fusedopt.nn import functional, pooling, references
 
 
 @dataclass

@@ -17,11 +17,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from fusedopt.fusion import flow, rotary
+from fusedopt.fusion import flow
 from fusedopt.fusion.calls import RowNorm
 from fusedopt.fusion.scope import SETTINGS, Found, Scope, original_class
 from fusedopt.fusion.source import Source, Unreadable, constant, read
-from fusedopt.nn import references
+from fusedopt.nn import references, rotary
 from fusedopt.nn.operator import FLOATS
 
 _ARITHMETIC = {"add", "radd", "sub", "rsub", "mul", "rmul", "div", "truediv", "neg", "pow"}

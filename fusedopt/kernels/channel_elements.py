@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from fusedopt.kernels.channel_lanes import Lanes, Piece
-from fusedopt.kernels.masks import drop, keep_bits
+from fusedopt.kernels.masks import drop, keep_bits, unpack
 from fusedopt.kernels.numerics import activate, activation_grad, load, store
 
 
@@ -66,13 +66,6 @@ def saved_affine(
 
 
 @triton.jit
-def _unpack(bits: tl.tensor) -> tl.tensor:
-    """Eight booleans from each integer."""
-    flags = (bits[:, :, None] & 1 << tl.arange(0, 8)[None, None, :]) != 0
-    return tl.reshape(flags, [bits.shape[0], 8 * bits.shape[1]])
-
-
-@triton.jit
 def pack_signs(value: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     """A byte for each vector. In torch a NaN passes ReLU's gradient whole, and not leaky ReLU's."""
     upper = ~(value <= 0) if ACTIVATION == "relu" else value > 0
@@ -83,7 +76,7 @@ def pack_signs(value: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _dropped(value: tl.tensor, piece: Piece, tail: Tail, FINE: tl.constexpr) -> tl.tensor:
     if tail.seed is not None:
-        keep = _unpack(keep_bits(tl.load(tail.seed), piece.vector, tail.threshold, FINE))
+        keep = unpack(keep_bits(tl.load(tail.seed), piece.vector, tail.threshold, FINE))
         value = drop(value, keep, tail.keep_scale)
     return value
 
@@ -127,7 +120,7 @@ def norm_grad(
     """The gradient at the norm's output, which is also the residual's. Zero outside the mask."""
     grad = _dropped(y_grad, piece, tail, FINE)
     if tail.signs is not None:
-        upper = _unpack(tl.load(tail.signs + piece.vector, piece.touched, 0).to(tl.int32))
+        upper = unpack(tl.load(tail.signs + piece.vector, piece.touched, 0).to(tl.int32))
         grad = activation_grad(grad, tl.where(upper, 1.0, -1.0), ACTIVATION)
     elif ACTIVATION is not None:
         grad = activation_grad(grad, _before_activation(centred, piece, affine, tail), ACTIVATION)

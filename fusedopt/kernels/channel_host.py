@@ -16,7 +16,17 @@ from fusedopt.kernels import channel_merge, channel_resident, channel_streamed
 from fusedopt.kernels import channel_tiling as tilings
 from fusedopt.kernels.channel_tiling import VECTOR, Geometry, Resident, Sweep, Tiling
 from fusedopt.kernels.masks import dropout_of
-from fusedopt.runtime.plan import Argument, Run, Scalar, Shape, Spec, ceil_div, strides_in_order
+from fusedopt.runtime.plan import (
+    Argument,
+    Run,
+    Scalar,
+    Shape,
+    Spec,
+    ceil_div,
+    channels_last_strides,
+    contiguous_strides,
+    promoted,
+)
 from fusedopt.runtime.recording import Forward
 
 Arguments = tuple[Argument, ...]
@@ -119,8 +129,7 @@ class Launcher:
 
 def _strides(options: Any, x: Spec) -> Shape:
     """The strides of every full-size tensor."""
-    order = (0, *range(2, x.dim()), 1) if options.channels_last else range(x.dim())
-    strides = strides_in_order(x.shape, order)
+    strides = (channels_last_strides if options.channels_last else contiguous_strides)(x.shape)
     return x.strides if x.has_strides(strides) else strides
 
 
@@ -138,8 +147,7 @@ def _launcher(run: Run, options: Any, x: Spec) -> Launcher:
 
 
 def _output_dtype(options: Any, x: Spec, residual: Spec | None) -> torch.dtype:
-    dtype = torch.float32 if options.autocast else x.dtype
-    return options.out_dtype or torch.promote_types(dtype, residual.dtype if residual else dtype)
+    return options.out_dtype or (torch.float32 if options.autocast else promoted(x, residual))
 
 
 def forward(

@@ -12,9 +12,10 @@ from fusedopt.runtime.plan import (
     Shape,
     Spec,
     ceil_div,
+    channels_last_strides,
     contiguous_strides,
     next_power_of_2,
-    strides_in_order,
+    promoted,
 )
 from fusedopt.runtime.recording import Forward
 
@@ -30,7 +31,7 @@ def _classes_last(logits: Spec) -> bool:
 def _strides_for(logits: Spec) -> Shape:
     """The nearer of the two layouts that the kernels read: classes last, or torch's contiguous."""
     if logits.dim() > 2 and _classes_last(logits):
-        return strides_in_order(logits.shape, [0, *range(2, logits.dim()), 1])
+        return channels_last_strides(logits.shape)
     return contiguous_strides(logits.shape)
 
 
@@ -111,11 +112,7 @@ def _labels(run: Run, logits: Spec, target: Spec, *others: Any) -> tuple[Any, ..
 
 def forward(run: Run, options: Any, logits: Spec, *others: Any) -> Forward:
     others, share = others[:-1], others[-1]
-    dtype = logits.dtype
-    for tensor in others[:2]:
-        if tensor and tensor.dtype.is_floating_point:
-            dtype = torch.promote_types(dtype, tensor.dtype)
-    strides = _strides_for(logits)
+    dtype, strides = promoted(logits, *others[:2]), _strides_for(logits)
     logits = run.with_strides(logits, strides)
     logits.strides = strides  # they may differ where a size is 1
     labels = _labels(run, logits, *others)

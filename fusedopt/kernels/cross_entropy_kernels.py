@@ -15,10 +15,9 @@ relative to that, and the sum of the dense part. Adding the first two would lose
 import triton
 import triton.language as tl
 
-from fusedopt.kernels.numerics import INTERPRETED, load, store
+from fusedopt.kernels.numerics import INTERPRETED, LOG2_E, load, store
 
 LOWEST = tl.constexpr(-3.4028234663852886e38)  # finite, so that `-inf - top` is no NaN
-LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit

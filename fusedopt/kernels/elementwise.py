@@ -13,7 +13,7 @@ import triton.language as tl
 
 from fusedopt.kernels.masks import drop, dropout_of, keep_runs
 from fusedopt.kernels.numerics import activate, activation_grad, load, store
-from fusedopt.runtime.plan import Run, Shape, Spec, ceil_div
+from fusedopt.runtime.plan import Run, Shape, Spec, ceil_div, promoted
 from fusedopt.runtime.recording import Forward
 
 # Two 16-byte accesses to each 16-bit tensor for each of 128 threads. Reasoned, not measured: one
@@ -162,11 +162,7 @@ def _launch(run: Run, like: Spec, activation: str | None, p: float, *tensors: Sp
 
 
 def forward(run: Run, options: Any, x: Spec, up: Spec | None, residual: Spec | None) -> Forward:
-    dtype = x.dtype
-    for other in (up, residual):
-        if other and other.dtype != dtype:
-            dtype = torch.promote_types(dtype, other.dtype)
-    out = run.empty(x.shape, dtype, x.dense_strides())
+    out = run.empty(x.shape, promoted(x, up, residual), x.dense_strides())
     x, up = _readable(run, x, out), _readable(run, up, out)
     if not run.shapes_only:
         residual = residual and run.with_strides(residual, out.strides)

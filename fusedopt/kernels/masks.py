@@ -54,6 +54,13 @@ def keep_bits(
 
 
 @triton.jit
+def unpack(bits: tl.tensor) -> tl.tensor:
+    """Eight booleans from each integer of a matrix."""
+    flags = (bits[:, :, None] & 1 << tl.arange(0, 8)[None, None, :]) != 0
+    return tl.reshape(flags, [bits.shape[0], 8 * bits.shape[1]])
+
+
+@triton.jit
 def keep_runs(
     seed: tl.tensor,
     starts: tl.tensor,
@@ -74,8 +81,7 @@ def keep_runs(
         # Up to eight threads share a group here, and Triton would have each draw it. It cannot
         # move work across a scan, so this one, which changes nothing, makes it share the bits.
         bits = tl.sum(tl.cumsum(bits[None, :, :], 0), 0)
-    kept = (bits[:, :, None] >> tl.arange(0, 8)[None, None, :] & 1) != 0
-    return tl.reshape(kept, [starts.shape[0], LENGTH])
+    return unpack(bits)
 
 
 @triton.jit

@@ -9,6 +9,7 @@ from fusedopt.runtime import backend
 # The interpreter truncates to bf16 where a GPU rounds, so there the conversions are spelled out.
 INTERPRETED = tl.constexpr(backend.interpreting())
 RUNS_PTX = tl.constexpr(not (backend.interpreting() or torch.version.hip))
+LOG2_E = tl.constexpr(1.4426950408889634)
 LEAKY_SLOPE = tl.constexpr(0.01)  # torch's default
 
 
@@ -63,7 +64,7 @@ def prefetch(pointer: tl.tensor, start: tl.tensor, count: tl.tensor, MOST: tl.co
 
 @triton.jit
 def sigmoid(x: tl.tensor) -> tl.tensor:
-    return tl.fdiv(1.0, 1 + tl.exp2(-1.4426950408889634 * x))
+    return tl.fdiv(1.0, 1 + tl.exp2(x * -LOG2_E))
 
 
 @triton.jit

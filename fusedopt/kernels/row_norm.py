@@ -9,7 +9,7 @@ import torch
 
 from fusedopt.kernels import row_norm_kernels as kernels
 from fusedopt.kernels.masks import dropout_of
-from fusedopt.runtime.plan import Gpu, Run, Spec, ceil_div, next_power_of_2
+from fusedopt.runtime.plan import Gpu, Run, Spec, ceil_div, next_power_of_2, promoted
 from fusedopt.runtime.recording import Forward
 
 # A prototype of these kernels measured best on an H100, at widths of 768 and 4,096, with 16
@@ -73,9 +73,7 @@ def _vector(width: int, *tensors: Spec | None) -> int:
 
 
 def forward(run: Run, options: Any, x: Spec, residual: Any, weight: Any, bias: Any) -> Forward:
-    dtype = x.dtype
-    if residual and residual.dtype != dtype:
-        dtype = torch.promote_types(dtype, residual.dtype)
+    dtype = promoted(x, residual)
     width, rows = math.prod(options.shape), math.prod(x.shape[: -len(options.shape)])
     x, residual, weight, bias = map(run.contiguous, (x, residual, weight, bias))
     y = run.empty(x.shape, options.out_dtype or dtype, x.strides)

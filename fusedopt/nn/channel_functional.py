@@ -22,8 +22,7 @@ def checked_tail(activation: str | None, dropout_p: float, out_dtype: torch.dtyp
     """The options for what follows the norm. They are checked before any buffer changes."""
     if activation is None and dropout_p == 0 and out_dtype is None:
         return NO_TAIL
-    if not references.known_activation(activation):
-        references.activate(torch.empty(0), activation)  # raises
+    references.check_activation(activation)
     if out_dtype is not None and not getattr(out_dtype, "is_floating_point", False):
         raise TypeError(f"out_dtype must be a floating-point torch.dtype, but got {out_dtype!r}")
     return activation, references.active_p(dropout_p, True), out_dtype

@@ -42,9 +42,6 @@ class _ChannelNorm(Operator):
             and (options.out_dtype is None or options.out_dtype in FLOATS)
         )
 
-    def dropout_p(self, options: Options) -> float:
-        return options.p
-
     def mutated(self, options: Options) -> Sequence[int]:
         return _BUFFERS if options.use_input_stats else ()
 

@@ -43,9 +43,6 @@ class _Elementwise(Operator):
             t is None or (t.dtype in FLOATS and t.shape == inputs[0].shape) for t in inputs
         )
 
-    def dropout_p(self, options: Options) -> float:
-        return options.p
-
 
 class _Activation(_Elementwise):
     """The same without dropout, which Inductor can fuse with its neighbours."""

@@ -76,7 +76,7 @@ class Operator:
 
     def dropout_p(self, options: Any) -> float:
         """The probability of dropping an element of the first output's layout."""
-        return 0.0
+        return getattr(options, "p", 0.0)
 
     def mutated(self, options: Any) -> Sequence[int]:
         """The positions of the inputs that forward writes to. They cannot be saved."""

@@ -19,9 +19,13 @@ def known_activation(activation: str | None) -> bool:
     return activation is None or activation in ACTIVATIONS
 
 
-def activate(x: torch.Tensor, activation: str | None) -> torch.Tensor:
+def check_activation(activation: str | None) -> None:
     if not known_activation(activation):
         raise ValueError(f"unknown activation {activation!r}: choose from {', '.join(ACTIVATIONS)}")
+
+
+def activate(x: torch.Tensor, activation: str | None) -> torch.Tensor:
+    check_activation(activation)
     return x if activation is None else ACTIVATIONS[activation](x)
 
 

@@ -97,9 +97,6 @@ class _AddNorm(_Norm):
         total = total if residual is None else residual + total
         return _normalize(options, total, weight, bias), total
 
-    def dropout_p(self, options: Options) -> float:
-        return options.p
-
     def retrace(self, options: Options, call: Retrace) -> Sequence[Tensor]:
         # Neither term was saved, so both are zeros here, and the saved sum supplies the value.
         x, residual, weight, bias = call.inputs

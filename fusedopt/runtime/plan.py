@@ -37,10 +37,15 @@ def contiguous_strides(shape: Sequence[int]) -> Shape:
     return strides
 
 
-def strides_in_order(shape: Sequence[int], order: Sequence[int]) -> Shape:
+def _strides_in_order(shape: Sequence[int], order: Sequence[int]) -> Shape:
     """The strides of a tensor without gaps whose dimensions lie in `order`, outermost first."""
     ordered = contiguous_strides([shape[dim] for dim in order])
     return tuple(ordered[order.index(dim)] for dim in range(len(shape)))
+
+
+def channels_last_strides(shape: Sequence[int]) -> Shape:
+    """With dimension 1 innermost, for any rank from 2 up."""
+    return _strides_in_order(shape, (0, *range(2, len(shape)), 1))
 
 
 @dataclass(slots=True, eq=False)
@@ -82,7 +87,16 @@ class Spec:
         if self.is_contiguous() or 0 in self.strides:
             return contiguous_strides(self.shape)
         order = sorted(range(self.dim()), key=lambda dim: -self.strides[dim])
-        return strides_in_order(self.shape, order)
+        return _strides_in_order(self.shape, order)
+
+
+def promoted(first: Spec, *others: Spec | None) -> torch.dtype:
+    """The type of arithmetic on the floating-point ones of these tensors."""
+    dtype = first.dtype
+    for other in others:
+        if other and other.dtype != dtype and other.dtype.is_floating_point:
+            dtype = torch.promote_types(dtype, other.dtype)
+    return dtype
 
 
 @dataclass(slots=True, eq=False)

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from fusedopt.fusion import pooling
+from fusedopt.nn import pooling
 from tests.fusion import compare
 from tests.nn import oracle
 from tests.nn.guarantees import Guarantees, Layer

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from fusedopt.fusion import rotary
+from fusedopt.nn import rotary
 from tests.nn import oracle
 from tests.nn.guarantees import Guarantees, Layer
 

@@ -23,7 +23,7 @@ class Options(NamedTuple):
 
 class _MaxPool(Operator):
     name = "max_pool"
-    host = "fusedopt.fusion.pooling_kernels"
+    host = "fusedopt.kernels.pooling"
     options = Options
     inputs = "Tensor x"
     inductor_matches = True

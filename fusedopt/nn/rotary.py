@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fusedopt.fusion import calls
 from fusedopt.nn import references
 from fusedopt.nn.operator import FLOATS, Operator
 
@@ -24,7 +23,7 @@ def reference(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 class _Rotary(Operator):
     name = "rotary"
-    host = "fusedopt.fusion.rotary_kernels"
+    host = "fusedopt.kernels.rotary"
     options = Options
     inputs = "Tensor x, Tensor cos, Tensor sin"
     inductor_matches = True
@@ -63,6 +62,6 @@ def rotate(function: Any, narrow: bool, q: Tensor, k: Any, cos: Any, sin: Any) -
         and not (cos.requires_grad or sin.requires_grad)
     ):
         return function(q, k, cos, sin)
-    dtype = calls.matmul_dtype(q) if narrow else None
+    dtype = references.autocast_dtype(q) if narrow else None
     options = Options(dtype or (q.dtype if q.dtype == cos.dtype else torch.float32))
     return ROTARY(options, q, cos, sin)[0], ROTARY(options, k, cos, sin)[0]

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from fusedopt.kernels.numerics import load, store
-from fusedopt.runtime.plan import Run, Spec, ceil_div
+from fusedopt.runtime.plan import Run, Spec, ceil_div, next_power_of_2
 from fusedopt.runtime.recording import Forward
 
 PAIRS = 1024  # for each program. Reasoned, not measured: one 16-byte access a thread to each half
@@ -42,7 +42,7 @@ def rotate(
 
 def _launch(run: Run, x: Spec, cos: Spec, sin: Spec, out: Spec, backward: bool) -> None:
     heads, width = x.shape[1], x.shape[3]
-    lanes, rows = triton.next_power_of_2(width // 2), x.numel() // width
+    lanes, rows = next_power_of_2(width // 2), x.numel() // width
     run.launch(
         rotate,
         ceil_div(rows, PAIRS // lanes),

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from fusedopt.kernels.numerics import load, store
-from fusedopt.runtime.plan import Run, Shape, Spec, ceil_div
+from fusedopt.runtime.plan import Run, Shape, Spec, ceil_div, channels_last_strides, next_power_of_2
 from fusedopt.runtime.recording import Forward
 
 # Reasoned, not measured: one 16-byte access a thread to each place in the window, all in flight.
@@ -98,18 +98,10 @@ def unpool(
     store(x_grad + pixel.to(tl.int64) * channels + channel, total, inside)
 
 
-def _channels_last(shape: Shape) -> Shape:
-    _, channels, height, width = shape
-    return height * width * channels, 1, width * channels, channels
-
-
 def _launch(run: Run, kernel: Any, options: Any, wide: Shape, narrow: Shape, *tensors: Any) -> None:
     """`wide` is the input's shape and `narrow` the output's. The second tensor is written."""
     channels = wide[1]
-    pixels, lanes = (
-        tensors[1].numel() // channels,
-        min(MOST_LANES, triton.next_power_of_2(channels)),
-    )
+    pixels, lanes = tensors[1].numel() // channels, min(MOST_LANES, next_power_of_2(channels))
     run.launch(
         kernel,
         ceil_div(pixels, TILE // lanes) * ceil_div(channels, lanes),
@@ -127,10 +119,10 @@ def forward(run: Run, options: Any, x: Spec) -> Forward:
         (side + 2 * options.padding - options.window) // options.stride + 1 for side in x.shape[2:]
     )
     shape = (*x.shape[:2], *sides)
-    out = run.empty(shape, x.dtype, _channels_last(shape))
+    out = run.empty(shape, x.dtype, channels_last_strides(shape))
     winners = run.empty(shape, torch.uint8, out.strides) if run.needs_backward else None
     if not run.shapes_only:
-        x = run.with_strides(x, _channels_last(x.shape))
+        x = run.with_strides(x, channels_last_strides(x.shape))
         _launch(run, pool, options, x.shape, shape, x, out, winners)
     return Forward((out,), (winners,))
 
@@ -141,7 +133,7 @@ def backward(
     (x,), (winners,), (grad,) = inputs, saved, grads
     if grad is None:
         return ()
-    x_grad = run.empty(x.shape, x.dtype, _channels_last(x.shape))
+    x_grad = run.empty(x.shape, x.dtype, channels_last_strides(x.shape))
     if not run.shapes_only:
         _launch(run, unpool, options, x.shape, grad.shape, grad, x_grad, winners)
     return (x_grad,)
