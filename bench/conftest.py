@@ -1,14 +1,16 @@
 """The `race` fixture and the closing report."""
 
+import contextlib
 import gc
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 import pytest
 import torch
 from pytest_benchmark.fixture import BenchmarkFixture
 
+import fusedopt
 from bench import race as racing
 from bench import report, timing
 
@@ -44,9 +46,7 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
 
 
 @pytest.fixture
-def race(
-    benchmark: BenchmarkFixture, request: pytest.FixtureRequest
-) -> Iterator[Callable[[racing.Case], None]]:
+def race(benchmark: BenchmarkFixture, request: pytest.FixtureRequest) -> Iterator[racing.Race]:
     """Call it once with a `Case`."""
 
     def run(case: racing.Case) -> None:
@@ -59,6 +59,14 @@ def race(
     yield run
     gc.collect()
     torch.cuda.empty_cache()
+
+
+@pytest.fixture(params=["cuda", "triton"] if timing.ON_GPU else ["default", "cpp"])
+def backend(request: pytest.FixtureRequest) -> Iterator[None]:
+    """Each optimizer back end. On a CPU, `cpp` is what `fused=True` selects."""
+    default = request.param == "default"
+    with contextlib.nullcontext() if default else fusedopt.use_backend(request.param):
+        yield
 
 
 def pytest_terminal_summary(

@@ -1,9 +1,10 @@
 """One benchmark case: fusedopt and its peers, timed in turns because host speed drifts."""
 
 import statistics
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
+import pytest
 from pytest_benchmark.fixture import BenchmarkFixture
 
 from bench import timing
@@ -11,6 +12,7 @@ from bench.timing import Work
 from fusedopt.runtime.backend import forced_backend
 
 OURS = "fusedopt"
+GPU, FULL = pytest.mark.gpu, pytest.mark.full
 
 
 @dataclass
@@ -27,6 +29,9 @@ class Case:
     by_kernel_time: bool = False  # on a GPU, judge by kernel time and not by wall time
     repeats: int = 1  # how many layers or steps one call holds; times are per repeat
     notes: Mapping[str, float] = field(default_factory=dict)  # other figures, such as memory
+
+
+Race = Callable[[Case], None]  # the `race` fixture
 
 
 def race(benchmark: BenchmarkFixture, case: Case, rounds: int) -> None:

@@ -7,14 +7,13 @@ from typing import Any
 import pytest
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 import fusedopt.nn
-from bench.race import Case
-from bench.test_layers import DEPTH, DTYPE, Race, both_ways, contest, full, quick
-from bench.timing import DEVICE, ON_GPU
+from bench.layers import DTYPE, LAYOUTS, both_ways, check, contest, full, quick
+from bench.race import GPU, Case, Race
+from bench.timing import DEVICE
 
-LAYOUTS = {"contiguous": torch.contiguous_format, "channels_last": torch.channels_last}
 each_layout = pytest.mark.parametrize("layout", LAYOUTS)
 
 # Channels, side, what follows the norm, and how many such layers there are.
@@ -70,25 +69,14 @@ class Block:
         return getattr(F, self.activation)(y) if self.activation else y
 
     def check(self) -> None:
-        """Against contiguous fp32, since torch misreads a lone image's channels-last gradient."""
-        inputs, upstream = (
-            [tensor.detach().float().contiguous().requires_grad_() for tensor in tensors]
-            for tensors in (self.inputs, self.upstream)
-        )
-        got = both_ways(self.ours, self.inputs, self.upstream)()
-        assert_agree(got, both_ways(self.eager, inputs, upstream)())
+        check(self.ours, self.eager, self.inputs, self.upstream)
 
     def contest(self, passes: int) -> dict[str, Any]:
         self.check()
         return contest(self.ours, {"eager": self.eager}, self.inputs, self.upstream, passes)
 
 
-def assert_agree(got: Any, wanted: Any) -> None:
-    for mine, theirs in zip(got, wanted, strict=True):
-        assert (mine.float() - theirs).norm() <= (1e-2 if ON_GPU else 1e-3) * theirs.norm()
-
-
-@pytest.mark.gpu
+@GPU
 @each_layout
 def test_group_norm_silu(race: Race, layout: str) -> None:
     fields = Block("group", (32, 320, 64, 64), layout, "silu").contest(passes=5)
@@ -103,7 +91,7 @@ def test_instance_norm_relu(race: Race, layout: str, target: float) -> None:
     race(Case(f"InstanceNorm + ReLU, {layout}", **fields, speedup_targets={"compile": target}))
 
 
-@pytest.mark.gpu
+@GPU
 @each_layout
 def test_batch_norm_relu(race: Race, layout: str) -> None:
     fields = Block("batch", (128, 256, 56, 56), layout).contest(passes=8)
@@ -154,37 +142,3 @@ def test_every_batch_norm_of_resnet50(race: Race, layout: str) -> None:
 def test_awkward_shapes(race: Race, norm: str, shape: tuple[int, ...], layout: str) -> None:
     fields = Block(norm, shape, layout).contest(passes=8)
     race(Case(f"Awkward {norm} norms, {layout}", **fields, share_target=0.8))
-
-
-@each_layout
-@pytest.mark.parametrize("activation", [None, "relu"])
-@pytest.mark.parametrize("name", ["BatchNorm2d", "GroupNorm", "InstanceNorm2d"])
-def test_small_norms_in_a_chain(race: Race, name: str, activation: str | None, layout: str) -> None:
-    block = Block("batch", (8, 64, 14, 14), layout)
-    arguments = (8, 64) if name == "GroupNorm" else (64,)
-    options = {"affine": True, "device": DEVICE, "dtype": DTYPE if name == "GroupNorm" else None}
-    norms = [getattr(nn, name)(*arguments, **options) for _ in range(DEPTH)]
-
-    def ours(x: Tensor, *parameters: Tensor, depth: int = DEPTH) -> Tensor:
-        for norm in norms[:depth]:
-            x = fusedopt.nn.functional.apply_channel_norm(norm, x, activation=activation)
-        return x
-
-    def eager(x: Tensor, *parameters: Tensor, depth: int = DEPTH) -> Tensor:
-        for norm in norms[:depth]:
-            x = F.relu(norm.forward(x)) if activation else norm.forward(x)
-        return x
-
-    x = block.inputs[0]
-    assert_agree([ours(x, depth=2)], [eager(x, depth=2).float()])
-    inputs = [x, *nn.ModuleList(norms).parameters()]
-    race(
-        Case(
-            f"Small {name}, {activation or 'alone'}, {layout}",
-            x.numel(),
-            both_ways(ours, inputs, block.upstream),
-            {"eager": both_ways(eager, inputs, block.upstream)},
-            speedup_targets={"eager": 1.0} if ON_GPU else {},
-            repeats=DEPTH,
-        )
-    )

@@ -3,7 +3,7 @@
 import importlib
 import importlib.util
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,49 +12,24 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from bench.race import Case
+from bench.layers import (
+    DEPTH,
+    DTYPE,
+    Layer,
+    Shape,
+    assert_keeps_nine_tenths,
+    both_ways,
+    check,
+    contest,
+    full,
+    leaves,
+    quick,
+)
+from bench.race import Case, Race
 from bench.timing import DEVICE, ON_GPU, Work
 from fusedopt.nn import functional as fused
 
-Race = Callable[[Case], None]
-Layer = Callable[..., Any]
-Shape = tuple[int, ...]
 AHEAD = {"eager": 1.0, "compile": 1.0}
-DTYPE = torch.bfloat16 if ON_GPU else torch.float32
-DEPTH = 24  # layers in a chain: one `autograd.grad` call costs more than a small layer
-
-
-def quick(*values: Any) -> Any:
-    return pytest.param(*values, marks=pytest.mark.gpu)
-
-
-def full(*values: Any) -> Any:
-    return pytest.param(*values, marks=[pytest.mark.gpu, pytest.mark.full])
-
-
-def leaves(*shapes: Shape) -> list[Tensor]:
-    return [torch.randn(s, device=DEVICE, dtype=DTYPE, requires_grad=True) for s in shapes]
-
-
-def both_ways(layer: Layer, inputs: Sequence[Tensor], upstream: Sequence[Tensor]) -> Work:
-    def work() -> tuple[Tensor, ...]:
-        outputs = layer(*inputs)
-        outputs = outputs if isinstance(outputs, tuple) else (outputs,)
-        return *outputs, *torch.autograd.grad(outputs, inputs, upstream)
-
-    return work
-
-
-def check(ours: Layer, eager: Layer, inputs: Sequence[Tensor], upstream: Sequence[Tensor]) -> None:
-    """Each result is within a few roundings of torch's in fp32."""
-    wide = [[t.detach().float().requires_grad_() for t in each] for each in (inputs, upstream)]
-    results: Any = both_ways(ours, inputs, upstream)(), both_ways(eager, *wide)()
-    for got, wanted in zip(*results, strict=True):
-        assert (got.float() - wanted).norm() <= (1e-2 if ON_GPU else 1e-4) * wanted.norm()
-
-
-def assert_keeps_nine_tenths(kept: Tensor) -> None:
-    assert abs(kept.sum() / kept.numel() - 0.9) < 1e-3 + 2 * kept.numel() ** -0.5
 
 
 def liger(path: str) -> Any:
@@ -63,27 +38,6 @@ def liger(path: str) -> Any:
     if ON_GPU and importlib.util.find_spec("liger_kernel"):
         return getattr(importlib.import_module(f"liger_kernel.ops.{module}"), name).apply
     return None
-
-
-def contest(
-    ours: Layer,
-    peers: Mapping[str, Layer | None],
-    inputs: Sequence[Tensor],
-    upstream: Sequence[Tensor],
-    passes: float,
-) -> dict[str, Any]:
-    """The fields of a case whose least traffic is `passes` over its first input."""
-    peers = {name: layer for name, layer in peers.items() if layer}
-    if ON_GPU:
-        torch.compiler.reset()
-        peers["compile"] = torch.compile(peers["eager"], dynamic=False)
-    return {
-        "size": inputs[0].numel(),
-        "ours": both_ways(ours, inputs, upstream),
-        "peers": {name: both_ways(layer, inputs, upstream) for name, layer in peers.items()},
-        "traffic": int(passes * inputs[0].nbytes) if ON_GPU else None,
-        "by_kernel_time": True,
-    }
 
 
 def eager_add_norm(
@@ -314,31 +268,13 @@ def chained(layer: Layer) -> Layer:
     return chain
 
 
-def alone(module: Any, **options: Any) -> Layer:
-    return lambda x, rest, weight, bias: (
-        module.layer_norm(x, (768,), weight, bias, **options),
-        rest,
-    )
-
-
-CHAINS = {
-    "dropout + add + LayerNorm": (fused_add_norm, eager_add_norm, 1.6),
-    "LayerNorm": (alone(fused), alone(F), 1.0),
-    "LayerNorm by its kernels": (alone(fused, out_dtype=DTYPE), alone(F), 1.0),
-}
-
-
-@pytest.mark.parametrize("rows", [512, full(32), full(4096)])
-@pytest.mark.parametrize("name", CHAINS)
-def test_chain(race: Race, name: str, rows: int) -> None:
-    ours, eager, target = CHAINS[name]
+@pytest.mark.parametrize("rows", [quick(512), full(32), full(4096)])
+def test_add_norm_in_a_chain(race: Race, rows: int) -> None:
     inputs = leaves((rows, 768), (rows, 768), *[(768,)] * 2 * DEPTH)
     upstream = [torch.randn_like(t) for t in inputs[:2]]
-    if ours is fused_add_norm:
-        check_add_norm(inputs[:4], upstream)
-    else:
-        check(ours, eager, inputs[:4], upstream)
-    works = [both_ways(chained(layer), inputs, upstream) for layer in (ours, eager)]
-    targets = {"eager": target} if ON_GPU else {}
-    peers = {"eager": works[1]}
-    race(Case(f"{name} in a chain", rows * 768, works[0], peers, None, targets, repeats=DEPTH))
+    check_add_norm(inputs[:4], upstream)
+    ours, eager = (
+        both_ways(chained(f), inputs, upstream) for f in (fused_add_norm, eager_add_norm)
+    )
+    feature, targets = "dropout + add + LayerNorm in a chain", {"eager": 1.6}
+    race(Case(feature, rows * 768, ours, {"eager": eager}, speedup_targets=targets, repeats=DEPTH))

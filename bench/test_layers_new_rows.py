@@ -2,12 +2,12 @@
 
 from typing import Any
 
-import pytest
 import torch
 from torch import Tensor
 
-from bench.race import Case
-from bench.test_layers import DEPTH, Layer, Race, fused_add_norm, leaves
+from bench.layers import DEPTH, Layer, leaves
+from bench.race import GPU, Case, Race
+from bench.test_layers import fused_add_norm
 from fusedopt.nn.row_norm import ADD_NORM
 from fusedopt.runtime import launch
 from fusedopt.runtime.plan import SEEDS
@@ -55,7 +55,7 @@ def ragged_batch(layer: Layer, inputs: list[list[Tensor]], upstream: list[Tensor
     return *outputs, *torch.autograd.grad(outputs, [t for each in inputs for t in each], upstream)
 
 
-@pytest.mark.gpu
+@GPU
 def test_a_new_row_count_on_every_call(race: Race) -> None:
     shapes = [(rows, WIDTH) for rows in range(FIRST_ROWS, FIRST_ROWS + DEPTH)]
     inputs = [leaves(shape, shape, (WIDTH,), (WIDTH,)) for shape in shapes]

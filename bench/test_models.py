@@ -18,13 +18,11 @@ from torch import Tensor, nn
 
 import fusedopt
 from bench import timing
-from bench.race import Case
+from bench.race import FULL, GPU, Case, Race
 from bench.timing import DEVICE, ON_GPU
 from examples.cuda_graph import captured
 
-Race = Callable[[Case], None]
 Loss = Callable[[Callable], Tensor]  # of the model, or of its compiled form
-GPU, FULL = pytest.mark.gpu, pytest.mark.full
 
 
 def text(

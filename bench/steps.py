@@ -1,0 +1,138 @@
+"""What the optimizers' benchmarks share: the peers, the check, and gradients that move."""
+
+import importlib.util
+import itertools
+import pkgutil
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import fusedopt
+from bench.parameter_lists import shapes_of, size_of
+from bench.race import Case
+from bench.timing import DEVICE, ON_GPU, Work
+
+Builder = Callable[[list[Tensor]], Work]  # from parameters to the function that works on them
+DEFAULT, FUSED = "torch", "torch fused"
+LARGE, HUGE = ("gpt2", "llama1b") if ON_GPU else ("resnet50", "gpt2")
+
+# Each optimizer's namesake in torch.optim, and the arguments that both get.
+EIGHT: dict[str, tuple[str, dict[str, Any]]] = {
+    "SGD": ("SGD", {}),
+    "Momentum": ("SGD", {"momentum": 0.9, "weight_decay": 1e-4}),
+    "NAG": ("SGD", {"momentum": 0.9, "weight_decay": 1e-4, "nesterov": True}),
+    **{name: (name, {"weight_decay": 1e-4}) for name in ("Adagrad", "Adadelta", "RMSprop")},
+    **{name: (name, {"weight_decay": 1e-2}) for name in ("Adam", "AdamW")},
+}
+LIBRARIES = {
+    "Momentum": ["optimi.SGD", "bitsandbytes.optim.SGD32bit"],
+    "Adagrad": ["bitsandbytes.optim.Adagrad32bit"],
+    "RMSprop": ["bitsandbytes.optim.RMSprop32bit"],
+    "Adam": ["optimi.Adam", "bitsandbytes.optim.Adam32bit"],
+    "AdamW": ["optimi.AdamW", "bitsandbytes.optim.AdamW32bit"],
+    "AdamW, 8 bits": ["flashoptim.FlashAdamW", "bitsandbytes.optim.AdamW8bit"],
+}
+
+
+def peer(
+    cls: Any, before: Sequence[Builder] = (), after: Sequence[Builder] = (), **options: Any
+) -> Builder:
+    """An optimizer's step, between the passes that stand in for options which it lacks."""
+
+    def build(params: list[Tensor]) -> Work:
+        step = cls(params, lr=1e-3, **options).step
+        works = [*(extra(params) for extra in before), step, *(extra(params) for extra in after)]
+        return (lambda: [work() for work in works]) if before or after else step
+
+    return build
+
+
+def installed(kind: str, **options: Any) -> dict[str, Builder]:
+    paths = {path.split(".")[0]: path for path in LIBRARIES.get(kind, ()) if ON_GPU}
+    present = filter(importlib.util.find_spec, paths)
+    return {name: peer(pkgutil.resolve_name(paths[name]), **options) for name in present}
+
+
+def torch_peers(name: str, **extras: Any) -> dict[str, Builder]:
+    cls, options = getattr(torch.optim, EIGHT[name][0]), EIGHT[name][1] | extras
+    peers = {DEFAULT: peer(cls, **options)}
+    if cls.__name__ in ("SGD", "Adam", "AdamW") or (name == "Adagrad" and not ON_GPU):
+        peers[FUSED] = peer(cls, fused=True, **options)
+    return peers
+
+
+@dataclass
+class Contest:
+    """One model's parameters, stepped by each contender with gradients that move."""
+
+    feature: str
+    model: str
+    ours: Callable[[list[Tensor]], Any]
+    peers: Mapping[str, Builder]
+    dtype: torch.dtype = torch.float32
+    speedups: Mapping[str, float] = field(default_factory=dict)
+    share: float | None = None
+    moves_all: bool = False
+
+    def parameters(self, shapes: Iterable[tuple[int, ...]]) -> list[Tensor]:
+        torch.manual_seed(0)
+        params = [torch.randn(shape, dtype=self.dtype, device=DEVICE) * 0.02 for shape in shapes]
+        for param in params:
+            param.requires_grad_().grad = torch.randn_like(param)
+        return params
+
+    def check(self) -> None:
+        """Ours and the first peer agree on three steps, as closely as their storage allows."""
+        shapes = [shape for shape in shapes_of(self.model) if torch.Size(shape).numel() < 2**22]
+        start, ours, theirs = (self.parameters(shapes[:20] or [(4099,)]) for _ in range(3))
+        optimizer = self.ours(ours)
+        for step in (optimizer.step, next(iter(self.peers.values()))(theirs)):
+            step(), step(), step()
+        coarse = {torch.bfloat16: 2**-7, torch.int8: 2**-3}
+        share = coarse.get(optimizer.defaults.get("state_dtype"), 1e-4)
+        start, ours, theirs = (torch.cat([p.flatten() for p in ps]) for ps in (start, ours, theirs))
+        rounding = 3 * torch.finfo(self.dtype).eps * theirs.norm()
+        assert (ours - theirs).norm() <= share * (theirs - start).norm() + rounding
+
+    def case(self) -> Case:
+        self.check()
+        params = self.parameters(shapes_of(self.model))
+        # On a GPU there is room for one copy of a large model. On a CPU it would favour the cache.
+        own = (lambda: params) if ON_GPU else (lambda: self.parameters(shapes_of(self.model)))
+        optimizer = self.ours(params)
+        explanation, size = optimizer.explain(), size_of(self.model)
+        held = sum(entry.state_bytes for entry in explanation) / size + 2 * self.dtype.itemsize
+        return Case(
+            self.feature,
+            size,
+            self.moving(params, lambda _: optimizer.step),
+            {name: self.moving(own(), build) for name, build in self.peers.items()},
+            traffic=sum(entry.bytes_per_step for entry in explanation),
+            speedup_targets=self.speedups,
+            share_target=self.share,
+            notes={"bytes a parameter": held},
+        )
+
+    def moving(self, params: list[Tensor], build: Builder) -> Work:
+        """Give the smallest gradient a new address before each step, or else all of them.
+
+        One is enough to defeat a cache of addresses, and assigning hundreds takes longer than
+        the step.
+        """
+        moved = params if self.moves_all else [min(params, key=Tensor.numel)]
+        turns = itertools.cycle([[(p, torch.randn_like(p)) for p in moved] for _ in range(2)])
+        step = build(params)
+
+        def work() -> None:
+            for param, grad in next(turns):
+                param.grad = grad
+            step()
+
+        return work
+
+
+def ours(name: str, **extras: Any) -> Callable[[list[Tensor]], Any]:
+    return lambda params: getattr(fusedopt, name)(params, lr=1e-3, **EIGHT[name][1], **extras)

@@ -1,0 +1,155 @@
+"""What training code does around a step, with fusedopt's AdamW and with torch's."""
+
+import contextlib
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import pytest
+import torch
+from torch import Tensor, nn
+
+import fusedopt
+from bench.parameter_lists import shapes_of, size_of
+from bench.race import FULL, GPU, Case, Race
+from bench.steps import DEFAULT, Contest, ours, torch_peers
+from bench.timing import DEVICE, Work
+
+Habit = Callable[[Any, list[Tensor]], Work]  # takes `fusedopt` or `torch.optim`
+
+
+def first_step(library: Any, params: list[Tensor]) -> Work:
+    return lambda: library.AdamW(params).step()
+
+
+def scheduled(library: Any, params: list[Tensor]) -> Work:
+    optimizer = library.AdamW(params)
+    schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.999)
+    return lambda: (optimizer.step(), schedule.step())
+
+
+def scaled(library: Any, params: list[Tensor]) -> Work:
+    optimizer = library.AdamW(params, fused=True)
+    scaler = torch.amp.GradScaler(DEVICE.type, init_scale=1.0, growth_interval=10**9)
+    scaler.scale(params[0].detach().sum())
+    return lambda: (scaler.step(optimizer), scaler.update())
+
+
+def gradients_come_and_go(library: Any, params: list[Tensor]) -> Work:
+    """As with experts, or with stochastic depth: each step leaves another third out."""
+    optimizer, grads = library.AdamW(params), [param.grad for param in params]
+    turns = itertools.cycle(range(3))
+
+    def work() -> None:
+        turn = next(turns)
+        for number, (param, grad) in enumerate(zip(params, grads, strict=True)):
+            param.grad = None if number % 3 == turn else grad
+        optimizer.step()
+
+    return work
+
+
+def weights_replaced(library: Any, params: list[Tensor]) -> Work:
+    """As in code that clips weights by assigning to `.data`."""
+    optimizer = library.AdamW(params)
+
+    def work() -> None:
+        optimizer.step()
+        for param in params:
+            param.data = param.data.clamp(-1, 1)
+
+    return work
+
+
+def checkpoint(library: Any, params: list[Tensor]) -> Work:
+    optimizer = library.AdamW(params)
+    optimizer.step()
+    return lambda: optimizer.load_state_dict(optimizer.state_dict())
+
+
+def noisy_weights(library: Any, params: list[Tensor]) -> Work:
+    @contextlib.contextmanager
+    def by_hand(params: list[Tensor], std: float) -> Any:
+        originals = [param.detach().clone() for param in params]
+        for param in params:
+            param.detach().add_(torch.randn_like(param), alpha=std)
+        yield
+        for param, original in zip(params, originals, strict=True):
+            param.detach().copy_(original)
+
+    noise = fusedopt.weight_noise if library is fusedopt else by_hand
+
+    def work() -> None:
+        with noise(params, 0.01):
+            pass
+
+    return work
+
+
+HABITS: list[Habit] = [
+    *(first_step, scheduled, scaled, gradients_come_and_go),
+    *(weights_replaced, checkpoint, noisy_weights),
+]
+
+
+@FULL
+@pytest.mark.parametrize("model", ["mlp", "resnet50"])
+@pytest.mark.parametrize("habit", HABITS, ids=lambda habit: habit.__name__)
+def test_habit(race: Race, backend: None, habit: Habit, model: str) -> None:
+    contest = Contest(habit.__name__.replace("_", " "), model, ours("AdamW"), torch_peers("AdamW"))
+    lists = [contest.parameters(shapes_of(model)) for _ in range(2)]
+    mine, theirs = map(habit, (fusedopt, torch.optim), lists)
+    for work in (mine, theirs) * 3:
+        work()
+    torch.testing.assert_close(*lists)
+    peers, targets = {DEFAULT: theirs}, {DEFAULT: 1.0}
+    race(Case(contest.feature, size_of(model), mine, peers, speedup_targets=targets))
+
+
+@FULL
+@pytest.mark.parametrize("name", ["SGD", "Adagrad"])
+def test_sparse_gradient(race: Race, name: str) -> None:
+    """A large embedding beside a small dense head."""
+
+    def build(library: Any) -> tuple[nn.Module, Work]:
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Embedding(100_000, 64, sparse=True), nn.Linear(64, 8)).to(DEVICE)
+        model(torch.randint(100_000, (512,), device=DEVICE)).sum().backward()
+        step = getattr(library, name)(model.parameters(), lr=1e-3).step
+        step()
+        return model, step
+
+    (model, mine), (twin, theirs) = build(fusedopt), build(torch.optim)
+    torch.testing.assert_close(model.state_dict(), twin.state_dict())
+    peers, targets = {DEFAULT: theirs}, {DEFAULT: 1.0}
+    race(Case(f"{name}, sparse", 512 * 64, mine, peers, speedup_targets=targets))
+
+
+@pytest.mark.parametrize(
+    ("width", "depth"), [pytest.param(2048, 256, marks=GPU), pytest.param(512, 64, marks=FULL)]
+)
+def test_step_in_backward(race: Race, width: int, depth: int) -> None:
+    """A whole step of a deep bf16 MLP on one sample, so that activations weigh nothing."""
+    placed = {"dtype": torch.bfloat16, "device": DEVICE}
+    sample, steps, notes, models = torch.ones(1, width, **placed), {}, {}, []
+    size = depth * (width + 1) * width
+
+    def stepping(model: nn.Module, optimizer: Any) -> Work:
+        return lambda: (model(sample).sum().backward(), optimizer.step(), optimizer.zero_grad())
+
+    for name in ("in backward", "after backward"):
+        torch.manual_seed(0)
+        before = torch.cuda.memory_allocated() if sample.is_cuda else 0
+        models.append(nn.Sequential(*(nn.Linear(width, width, **placed) for _ in range(depth))))
+        optimizer = fusedopt.AdamW(models[-1].parameters(), state_dtype=torch.int8)
+        if name == "in backward":
+            optimizer.step_in_backward()
+        steps[name] = stepping(models[-1], optimizer)
+        steps[name]()
+        if sample.is_cuda:
+            torch.cuda.reset_peak_memory_stats()
+            steps[name]()
+            peak = torch.cuda.max_memory_allocated() - before
+            notes[f"peak bytes a parameter, {name}"] = peak / size
+    assert all(map(torch.equal, *(model.parameters() for model in models)))
+    race(Case("step_in_backward", size, steps.pop("in backward"), steps, notes=notes))
