@@ -1,7 +1,7 @@
 // The multi-tensor engine for a CPU: the same tables and programs as update.cu and
 // square_sums.cu, with a loop in place of a block's threads.
 
-constexpr int LANES = BLOCK;
+constexpr int LANES = WIDTH;
 
 // Threads are torch's own: both use one OpenMP runtime. A few chunks are not worth waking them.
 #define EACH_CHUNK \

@@ -3,6 +3,10 @@
 
 #define DEVICE __device__ __forceinline__
 #define EACH_LANE _Pragma("unroll") for (int lane = 0; lane < LANES; ++lane)
+// A GPU's thread holds a part of one block, and a CPU's several blocks.
+#define BLOCKS ((LANES + BLOCK - 1) / BLOCK)
+#define EACH_BLOCK _Pragma("unroll") for (int block = 0; block < BLOCKS; ++block)
+#define EACH_LANE_OF_BLOCK _Pragma("unroll") for (int at = 0, lane = block * BLOCK; at < LANES / BLOCKS; ++at, ++lane)
 
 typedef long long Word;  // sizes and offsets too: one tensor can pass 2^31 elements
 enum class BFloat16 : unsigned short {};  // bit patterns; as structs they would not vectorize on a CPU
@@ -23,6 +27,13 @@ DEVICE float widen(Float16 x) { return half_to_float((unsigned short)x); }
 template <class T, class Wide> DEVICE void narrow(T& out, Wide x) { out = x; }
 DEVICE void narrow(BFloat16& out, REAL x) { out = BFloat16((unsigned)__float_as_int(x) >> 16); }
 DEVICE void narrow(Float16& out, REAL x) { out = Float16(float_to_half(x)); }
+
+// GCC sizes a loop's vectors by its narrowest type, so a CPU widens bytes in a loop of their own.
+template <class T> struct Holder { typedef T Type; };
+#if !ON_GPU
+template <> struct Holder<unsigned char> { typedef int Type; };
+#endif
+template <class T> using Held = typename Holder<T>::Type;
 
 template <class T, int LANES>
 struct alignas(!ON_GPU ? sizeof(T) : sizeof(T) * LANES < 16 ? sizeof(T) * LANES : 16) Pack { T at[LANES]; };
@@ -50,36 +61,43 @@ template <int LANES, bool WHOLE> struct Slice {
 
   DEVICE bool has(int lane) const { return WHOLE || start + lane < size; }
 
-  template <class T> DEVICE Pack<T, LANES> load_element(const T* column) const {
+  template <class T> DEVICE Pack<Held<T>, LANES> load_element(const T* column) const {
 #ifdef __CUDA_ARCH__  // for all that the compiler knows, an address from a table could be anywhere
     __builtin_assume(__isGlobal(column));
 #endif
-    if (WHOLE) return *(const Pack<T, LANES>*)(column + start);
-    Pack<T, LANES> pack;
+    if constexpr (WHOLE && sizeof(Held<T>) == sizeof(T)) return *(const Pack<T, LANES>*)(column + start);
+    Pack<Held<T>, LANES> pack;
     EACH_LANE pack.at[lane] = has(lane) ? column[start + lane] : T();
     return pack;
   }
 
-  template <class T> DEVICE void store_element(T* column, const Pack<T, LANES>& pack) const {
-    if (WHOLE) {
+  template <class T> DEVICE void store_element(T* column, const Pack<Held<T>, LANES>& pack) const {
+    if constexpr (WHOLE && sizeof(Held<T>) == sizeof(T)) {
       store_whole(column + start, pack);
     } else {
       EACH_LANE if (has(lane)) column[start + lane] = pack.at[lane];
     }
   }
 
-  template <class T> DEVICE T load_block(const T* column) const {
-    return has(0) ? column[(unsigned long long)start / BLOCK] : T();
+  template <class T> DEVICE Pack<T, BLOCKS> load_block(const T* column) const {
+    Pack<T, BLOCKS> pack;
+    EACH_BLOCK pack.at[block] = has(block * BLOCK) ? column[(unsigned long long)start / BLOCK + block] : T();
+    return pack;
   }
 
-  template <class T, class Wide> DEVICE void store_block(T* column, Wide x) const {
-    if (has(0) && (unsigned)start % BLOCK == 0) narrow(column[(unsigned long long)start / BLOCK], x);
+  template <class T> DEVICE void store_block(T* column, const Pack<T, BLOCKS>& pack) const {
+    EACH_BLOCK if (has(block * BLOCK) && (unsigned)start % BLOCK == 0)
+      column[(unsigned long long)start / BLOCK + block] = pack.at[block];
   }
 
   template <class T> DEVICE Pack<T, LANES> load_unit(const T* column) const {
     const Word stride = row[UNIT_STRIDE], count = row[UNIT_COUNT];
     Word unit = start / stride % count, within = start % stride;
     Pack<T, LANES> pack;
+    if (within + LANES <= stride) {
+      EACH_LANE pack.at[lane] = column[unit];
+      return pack;
+    }
     EACH_LANE {
       pack.at[lane] = column[unit];
       if (++within == stride) within = 0, unit = unit + 1 == count ? 0 : unit + 1;
@@ -88,9 +106,9 @@ template <int LANES, bool WHOLE> struct Slice {
   }
 
   // Every thread of the warp must call this, also one that is past the end of the row.
-  DEVICE int block_max(const int (&values)[LANES]) const {
+  DEVICE int block_max(const int (&values)[LANES], int block) const {
     int top = -0x7fffffff - 1;
-    EACH_LANE top = has(lane) && values[lane] > top ? values[lane] : top;
+    EACH_LANE_OF_BLOCK top = has(lane) && values[lane] > top ? values[lane] : top;
 #if ON_GPU
 #pragma unroll
     for (int distance = 1; distance < BLOCK / LANES; distance *= 2) {

@@ -30,6 +30,7 @@ _SPECIAL = {
     "to_int": "(Word){}",
     "to_real": "{}",
 }
+_SUBSCRIPTS = {Extent.TENSOR: "", Extent.BLOCK: "[block]", Extent.ELEMENT: "[lane]"}
 
 
 def _type(value: Value, real: str) -> str:
@@ -92,35 +93,27 @@ class _Body:
         )
 
     def name(self, value: Value) -> str:
-        return self.names[value] + ("[lane]" if value.extent is Extent.ELEMENT else "")
+        return self.names[value] + _SUBSCRIPTS[value.extent]
+
+    def entry(self, column: Column) -> str:
+        return f"{self.packs[column]}.at{_SUBSCRIPTS[column.read().extent]}"
 
     def expression(self, value: Value) -> str:
-        if value.op == "constant":
-            return _constant(value.detail)
         if value.op == "index":
             return "slice.start + lane"
         if value.op == "block_max":
-            return f"slice.block_max({self.names[value.args[0]]})"
+            return f"slice.block_max({self.names[value.args[0]]}, block)"
         if value.op == "column":
-            lane = "" if value.detail.per == "block" else ".at[lane]"
-            return f"widen({self.packs[value.detail]}{lane})"
+            return f"widen({self.entry(value.detail)})"
         return _operation(value, list(map(self.name, value.args)))
 
-    def phase(self, number: int) -> Iterator[str]:
-        values = [value for value in self.program.body if self.phases[value] == number]
-        per_element = [value for value in values if value.extent is Extent.ELEMENT]
-        for value in values:
-            declared = f"{_type(value, 'REAL')} {self.names[value]}"
-            if value.extent is Extent.ELEMENT:
-                yield f"{declared}[LANES];"
-            else:
-                yield f"const {declared} = {self.expression(value)};"
-        yield "EACH_LANE {"
-        yield from (f"  {self.name(value)} = {self.expression(value)};" for value in per_element)
+    def statements(self, phase: int, extent: Extent) -> Iterator[str]:
+        for value in self.program.body:
+            if (self.phases[value], value.extent) == (phase, extent):
+                yield f"{self.name(value)} = {self.expression(value)};"
         for column, value in self.program.stores.items():
-            if self.phases[value] == number and column.per == "element":
-                yield f"  narrow({self.packs[column]}.at[lane], {self.name(value)});"
-        yield "}"
+            if (self.phases[value], column.read().extent) == (phase, extent):
+                yield f"narrow({self.entry(column)}, {self.name(value)});"
 
     def lines(self) -> Iterator[str]:
         for column, pack in self.packs.items():
@@ -128,11 +121,20 @@ class _Body:
         for place, value in enumerate(self.program.scalars, 1):
             kind = _type(value, "REAL")
             yield f"const {kind} {self.names[value]} = *(const {kind}*)(scalars + {place});"
-        for number in range(max(self.phases.values(), default=0) + 1):
-            yield from self.phase(number)
-        for column, value in self.program.stores.items():
-            stored = self.packs[column] if column.per == "element" else self.name(value)
-            yield f"slice.store_{column.per}({self.address(column)}, {stored});"
+        for value in self.program.body:
+            declared = f"{_type(value, 'REAL')} {self.names[value]}"
+            if value.op == "constant":
+                yield f"const {declared} = {_constant(value.detail)};"
+            else:
+                yield f"{declared}[{'LANES' if value.extent is Extent.ELEMENT else 'BLOCKS'}];"
+        for phase in range(max(self.phases.values(), default=0) + 1):
+            yield "EACH_BLOCK {"
+            yield from (f"  {line}" for line in self.statements(phase, Extent.BLOCK))
+            yield "  EACH_LANE_OF_BLOCK {"
+            yield from (f"    {line}" for line in self.statements(phase, Extent.ELEMENT))
+            yield from ("  }", "}")
+        for column in self.program.stores:
+            yield f"slice.store_{column.per}({self.address(column)}, {self.packs[column]});"
 
 
 def source(*files: str, real: torch.dtype = torch.float32, **constants: object) -> str:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fusedopt.engine import c_source
+from fusedopt.engine.language import BLOCK
 from fusedopt.engine.program import Program
 from fusedopt.engine.tables import NORM_CHUNK, Launch, Memory
 from fusedopt.runtime import native
@@ -21,13 +22,14 @@ def chunk(program: Program) -> int:
 
 @functools.cache
 def _update_library(program: Program) -> ctypes.CDLL:
-    text = c_source.program_source(program, _ENGINE, ON_GPU=0, CHUNK=chunk(program))
-    return native.cpu_library(text)
+    # Two blocks of one-byte codes fill a 512-bit vector. More measured no faster, on an AMD EPYC.
+    sizes = {"CHUNK": chunk(program), "WIDTH": BLOCK * (2 if program.has_blocks else 1)}
+    return native.cpu_library(c_source.program_source(program, _ENGINE, ON_GPU=0, **sizes))
 
 
 @functools.cache
 def _square_sums_library(dtype: torch.dtype) -> ctypes.CDLL:
-    return native.cpu_library(c_source.square_sums_source(dtype, _ENGINE, ON_GPU=0))
+    return native.cpu_library(c_source.square_sums_source(dtype, _ENGINE, ON_GPU=0, WIDTH=BLOCK))
 
 
 def _launch(library: ctypes.CDLL, name: str, *args: Tensor | int) -> Launch:
