@@ -1,10 +1,11 @@
 // The per-step walk over an optimizer's parameters. fusedopt/engine/walk.py says what it is for,
 // and does the same on machines with no compiler.
 #include <torch/csrc/autograd/python_variable.h>
-#include <torch/csrc/utils/pybind.h>
 
 #include <algorithm>
 #include <vector>
+
+#include "fields.h"
 
 namespace {
 
@@ -15,13 +16,13 @@ class Walk {
  public:
   Walk(py::object watched, py::handle groups, py::handle state)
       : watched_(watched),
-        unwrap_(watched.attr("unwrap")),
-        switches_(watched.attr("switches").cast<std::vector<py::object>>()),
-        state_keys_(watched.attr("state_keys").cast<std::vector<py::object>>()),
-        places_(watched.attr("places").cast<std::vector<int64_t>>()),
-        words_(reinterpret_cast<int64_t*>(watched.attr("words").attr("ctypes").attr("data").cast<uintptr_t>())) {
-    for (py::handle hyper : watched.attr("hypers"))
-      hypers_.push_back({hyper.attr("key"), hyper.attr("item").cast<std::optional<int>>()});
+        unwrap_(FIELD(watched, unwrap)),
+        switches_(FIELD(watched, switches).cast<std::vector<py::object>>()),
+        state_keys_(FIELD(watched, state_keys).cast<std::vector<py::object>>()),
+        places_(FIELD(watched, places).cast<std::vector<int64_t>>()),
+        words_(reinterpret_cast<int64_t*>(FIELD(FIELD(FIELD(watched, words), ctypes), data).cast<uintptr_t>())) {
+    for (py::handle hyper : FIELD(watched, hypers))
+      hypers_.push_back({FIELD(hyper, key), FIELD(hyper, item).cast<std::optional<int>>()});
     visit(groups, state);
     expected_ = found_;
     expected_switches_ = std::move(found_switches_);
@@ -60,6 +61,10 @@ class Walk {
     return true;
   }
 
+  void expect(const std::vector<int64_t>& addresses) {
+    for (size_t i = 0; i < addresses.size(); ++i) expected_[address_places_.at(i)] = addresses[i];
+  }
+
  private:
   struct Hyper {
     py::object key;
@@ -67,7 +72,7 @@ class Walk {
   };
 
   static py::object get(py::handle mapping, py::handle key) {
-    if (!PyDict_Check(mapping.ptr())) return mapping.attr("get")(key);
+    if (!PyDict_Check(mapping.ptr())) return FIELD(mapping, get)(key);
     PyObject* value = PyDict_GetItemWithError(mapping.ptr(), key.ptr());
     if (!value && PyErr_Occurred()) throw py::error_already_set();
     return py::reinterpret_borrow<py::object>(value ? value : Py_None);
@@ -131,6 +136,7 @@ class Walk {
         if (!THPVariable_Check(param.ptr())) throw py::type_error("an optimizer can only optimize Tensors");
         params_.push_back(py::reinterpret_borrow<py::object>(param));
         visit_value(param);
+        if (expected_.empty()) address_places_.push_back(found_.size() - 1);
         const py::object entries = get(state, param);
         const int64_t size = entries.is_none() ? 0 : py::len(entries);
         found_.push_back(2 * size + THPVariable_Unpack(param.ptr()).requires_grad());
@@ -144,6 +150,7 @@ class Walk {
   py::str params_key_{"params"};
   std::vector<py::object> switches_, state_keys_;
   std::vector<int64_t> places_;
+  std::vector<size_t> address_places_;  // of each parameter, in a description
   int64_t* words_;
   std::vector<Hyper> hypers_;
   Description expected_, found_, layout_;
@@ -154,5 +161,8 @@ class Walk {
 }  // namespace
 
 PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
-  py::class_<Walk>(module, "Walk").def(py::init<py::object, py::handle, py::handle>()).def("read", &Walk::read);
+  py::class_<Walk>(module, "Walk")
+      .def(py::init<py::object, py::handle, py::handle>())
+      .def("read", &Walk::read)
+      .def("expect", &Walk::expect);
 }

@@ -45,7 +45,7 @@ def _compiled(signature: Signature, device: torch.device) -> Any:
 
 @functools.cache
 def _handle(signature: Signature, device: torch.device) -> tuple[Any, ...] | None:
-    """A kernel as csrc/replay.cpp takes it, or None if only Triton can launch it."""
+    """A kernel as csrc/plan.h takes it, or None if only Triton can launch it."""
     compiled = _compiled(signature, device)
     if not private_triton.takes_plain_launch(compiled, signature):
         return None
@@ -63,7 +63,7 @@ def _layout(tensor: torch.Tensor) -> tuple[Any, ...]:
 def _layout_key(inputs: Sequence[Value]) -> tuple[Any, ...] | None:
     """All that a plan may depend on, or None if the call is no plain eager one.
 
-    csrc/replay.cpp has the same function.
+    csrc/layouts.h has the same function.
     """
     if private_autograd.transforming() or private_autograd.watched() or torch.jit.is_tracing():
         return None
@@ -93,7 +93,7 @@ def strict_layout_key(inputs: tuple[Any, ...]) -> Any:
 
 
 class PythonPlan:
-    """A plan that runs without C++, with the interface of the one in csrc/replay.cpp."""
+    """A plan that runs without C++, with the interface of the one in csrc/plan.h."""
 
     def __init__(self, plan: Plan, device: torch.device) -> None:
         self.plan, self.device = plan, device

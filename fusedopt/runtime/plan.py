@@ -17,7 +17,7 @@ from fusedopt.runtime import private_triton
 VECTOR_BYTES = 16  # the widest load or store of one thread
 Shape = tuple[int, ...]
 
-# A buffer's `source` is the slot that it copies, or one of these. csrc/replay.cpp has them too.
+# A buffer's `source` is the slot that it copies, or one of these. csrc/plan.h has them too.
 EMPTY, RANDOM = -1, -2
 SEEDS = 2**62  # a RANDOM buffer is drawn below this on every path, so all give the same masks
 
@@ -121,7 +121,7 @@ class Signature(NamedTuple):
 
 
 def _kind(value: Argument, varies: bool) -> Any:
-    """`argument_kinds` in csrc/replay.cpp must tell apart whatever this does."""
+    """`argument_kinds` in csrc/layouts.h must tell apart whatever this does."""
     if value is None:
         return None
     if isinstance(value, Spec):
