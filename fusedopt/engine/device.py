@@ -11,6 +11,7 @@ from fusedopt.engine import cpp_backend, cuda_backend, torch_backend, triton_bac
 from fusedopt.engine.program import GRAD, Program
 from fusedopt.engine.rows import Row, scalar_dtype
 from fusedopt.engine.tables import NORM_CHUNK, THREADS, Memory, ProgramTable, Table, Words
+from fusedopt.runtime.plan import ceil_div
 
 KERNELS: dict[str, Any] = {"cuda": cuda_backend, "triton": triton_backend, "cpp": cpp_backend}
 
@@ -28,6 +29,7 @@ class Device:
     def __init__(self, device: torch.device, kernel_backend: str | None, words: Words) -> None:
         self.device, self.words = device, words
         self.kernels: Any = KERNELS.get(kernel_backend or "")
+        self.tables: list[ProgramTable] = []
 
     @functools.cached_property
     def memory(self) -> Memory:
@@ -46,13 +48,19 @@ class Device:
             kind = torch_backend.HostUpdate if cells_on_host else torch_backend.DeviceUpdate
             return [Work(kind(program, rows, self.device), True)]
         table = ProgramTable(program, rows, self.memory, self.kernels.chunk(program))
+        self.tables.append(table)
         kernel, words = self.kernels.program_kernel, self.memory.device_words
         arguments = table.rows, words, table.grads, table.scalars, len(rows)
-        launches = [kernel(program, "prepare", -(-len(rows) // THREADS), *arguments)]
+        launches = [kernel(program, "prepare", ceil_div(len(rows), THREADS), *arguments)]
         if table.chunks:
             tensors = table.rows, table.owners, table.scalars
             launches.append(kernel(program, "update", table.chunks, *tensors))
         return [Work(launch, False) for launch in launches]
+
+    def follow(self, addresses: Sequence[int]) -> None:
+        """Make the work update the weights at these addresses."""
+        for table in self.tables:
+            table.follow(addresses, self.memory)
 
     def square_sum(
         self, batches: Sequence[tuple[Sequence[Row], str, int]], grad_scale: Tensor, out: Tensor

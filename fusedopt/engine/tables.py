@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fusedopt.engine.program import GRAD, WEIGHT, Cell, Column, Program
 from fusedopt.engine.rows import ALWAYS, Row
+from fusedopt.runtime.plan import ceil_div
 
 # The words that start every row. The addresses of its columns and cells follow.
 FIELDS = ("SIZE", "FIRST_CHUNK", "HYPERS", "POSITION", "OFFSET", "UNIT_STRIDE", "UNIT_COUNT")
@@ -86,13 +87,14 @@ class Table:
         chunk: int,
         more_words: Callable[[Row], list[int]] = lambda row: [],
     ) -> None:
-        counts = -(-np.array([row.size for row in rows], np.int64) // chunk)
+        counts = np.array([ceil_div(row.size, chunk) for row in rows], np.int64)
         starts = (counts.cumsum() - counts).tolist()
         table = [
             [row.size, start, *more_words(row)] for row, start in zip(rows, starts, strict=True)
         ]
+        self.host = np.array(table, np.int64)
         self.chunks = int(counts.sum())
-        self.rows = memory.send(np.array(table, np.int64))
+        self.rows = memory.send(self.host)
         self.owners = memory.send(np.repeat(np.arange(len(rows), dtype=np.int32), counts))
         self.grads = memory.device_words[memory.words.of(rows) :]
         memory.kept += [self, *((row.cells, row.scratch) for row in rows)]
@@ -112,6 +114,14 @@ class ProgramTable(Table):
 
         super().__init__(rows, memory, chunk, more_words)
         self.scalars = self.rows.new_empty(len(rows) * scalar_words(program))
+        self.ordinals = [row.ordinal for row in rows]
+        self.weight_words = [word for item, word in places.items() if item.key == WEIGHT]
+
+    def follow(self, addresses: Sequence[int], memory: Memory) -> None:
+        """Point the rows at these weights, which are listed by ordinal."""
+        for word in self.weight_words:
+            self.host[:, word] = [addresses[ordinal] for ordinal in self.ordinals]
+            memory.send(self.host, self.rows)
 
 
 def _address(row: Row, item: Column | Cell) -> int:

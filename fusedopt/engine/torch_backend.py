@@ -19,6 +19,10 @@ from fusedopt.engine.rows import Live, Row, is_flat, memory_order
 from fusedopt.engine.torch_code import Code, code
 from fusedopt.engine.torch_ops import dtype_of
 from fusedopt.runtime import private
+from fusedopt.runtime.plan import ceil_div
+
+# Tensors in one call. Many more temporaries at once would set off garbage collections.
+_MOST_SHARING = 128
 
 
 def piece_size(device: torch.device) -> int:
@@ -33,7 +37,8 @@ def _piece_sizes(size: int, limit: int, blocks: bool) -> list[int]:
 
 
 def _spread(units: Tensor, weight: Tensor) -> Tensor:
-    return units.view(-1, *[1] * (weight.dim() - 1)).expand_as(weight) if weight.dim() else units[0]
+    strides = (1,) if weight.dim() and units.shape[0] > 1 else ()
+    return units.as_strided(weight.shape, strides + (0,) * (weight.dim() - len(strides)))
 
 
 def run_in_pieces(
@@ -52,7 +57,7 @@ def run_in_pieces(
     flat = {column: view.reshape(-1) for column, view in views.items()}  # copies an odd layout
     first = next(tensor for column, tensor in flat.items() if column.per != "block")
     sizes = _piece_sizes(first.numel(), piece_size(first.device), program.has_blocks)
-    headers = [-(-size // BLOCK) for size in sizes]
+    headers = [ceil_div(size, BLOCK) for size in sizes]
     cut = [t.split_with_sizes(headers if c.per == "block" else sizes) for c, t in flat.items()]
     start = 0
     for size, blocks, *pieces in zip(sizes, headers, *cut, strict=True):
@@ -107,7 +112,7 @@ class _Bundles:
                 self.alone.append(number)
                 held = math.inf
             else:
-                joins = held + row.size <= limit
+                joins = held + row.size <= limit and number - self.shared[-1].start < _MOST_SHARING
                 start = self.shared.pop().start if joins else number
                 self.shared.append(slice(start, number + 1))
                 held = held + row.size if joins else row.size

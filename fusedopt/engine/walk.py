@@ -6,8 +6,9 @@ and users free state between steps. csrc/walk.cpp is the same walk, about ten ti
 
 import itertools
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -61,6 +62,14 @@ _FOR_OPERATORS: tuple[Questions, Questions] = (
 )
 
 
+def _same(found: Iterable[object], expected: Iterable[object]) -> bool:
+    """It drops each answer at once: thousands of live shapes would set off garbage collections."""
+    try:
+        return all(map(operator.eq, found, expected))
+    except RuntimeError:  # a tensor has turned sparse, and has no memory to ask about
+        return False
+
+
 class Walk:
     """Remembers how things stand at its making. `read` says whether they still do."""
 
@@ -70,11 +79,15 @@ class Walk:
         self.keys = [(hyper.key, hyper.item) for hyper in watched.hypers]
         self.of_tensors, self.of_grads = _FOR_KERNELS if watched.exact else _FOR_OPERATORS
         live = Live(groups, state)
-        self.groups, self.tensors = self._groups(groups), self._tensors(live)
-        self.group_count = len(groups)
+        self.groups, self.group_count = self._groups(groups), len(groups)
+        self.all_strided = all(
+            getattr(tensor, "layout", torch.strided) is torch.strided
+            for tensor in (*self._held(live), *live.grads)
+        )
+        self.tensors = list(self._tensors(live))
         # A gradient that is missing now must, when it comes, be laid out like its parameter.
         grads = [p if g is None else g for p, g in zip(live.params, live.grads, strict=True)]
-        self.grads = self._ask(self.of_grads, grads)
+        self.grads = list(self._ask(self.of_grads, grads))
         self.unplanned = [i for i, place in enumerate(watched.places) if place == UNPLANNED]
         self.worded = [i for i, place in enumerate(watched.places) if place >= 0]
         self.words = np.array([watched.places[i] for i in self.worded], np.int64)
@@ -108,22 +121,22 @@ class Walk:
             return [(tensor.layout, tensor.dtype, tensor.shape)] * len(questions)
         return [(ask(tensor), tag) if tag else ask(tensor) for ask in questions]
 
-    def _ask(self, questions: Questions, values: list[Any]) -> list[list[object]]:
-        """For each question, every value's answer."""
-        if PLAIN.issuperset(map(type, values)):
-            try:
-                return [list(map(ask, values)) for ask in questions]
-            except RuntimeError:  # a sparse tensor has no memory to ask about
-                pass
-        answers = [self._answers(questions, value) for value in values]
-        return [list(column) for column in zip(*answers, strict=True)]
+    def _ask(self, questions: Questions, values: list[Any]) -> Iterable[object]:
+        """Every value's answer to the first question, then to the second, and so on."""
+        if self.all_strided and PLAIN.issuperset(map(type, values)):
+            return chain.from_iterable(map(map, questions, itertools.repeat(values)))
+        return chain(*zip(*[self._answers(questions, value) for value in values], strict=True))
 
-    def _tensors(self, live: Live) -> Any:
-        tensors, held = live.params, None
-        if keys := self.watched.state_keys:
-            held = [tuple(state or ()) for state in live.states]
-            tensors = tensors + [s[key] for s in live.states if s for key in keys if key in s]
-        return held, list(map(_REQUIRES_GRAD, live.params)), self._ask(self.of_tensors, tensors)
+    def _held(self, live: Live) -> list[Any]:
+        if not (keys := self.watched.state_keys):
+            return live.params
+        return live.params + [s[key] for s in live.states if s for key in keys if key in s]
+
+    def _tensors(self, live: Live) -> Iterable[object]:
+        """The keys come first: while they are the same, so is the number of tensors."""
+        keys = (tuple(state or ()) for state in live.states) if self.watched.state_keys else ()
+        trained = map(_REQUIRES_GRAD, live.params)
+        return chain(keys, trained, self._ask(self.of_tensors, self._held(live)))
 
     def _address(self, grad: Tensor | None) -> int:
         if grad is None:
@@ -131,21 +144,25 @@ class Walk:
         plain = grad if type(grad) in PLAIN else self.watched.unwrap(grad)[0]
         return plain.data_ptr() or 16  # an empty tensor's address is 0
 
+    def expect(self, addresses: list[int]) -> None:
+        """Take these as the parameters' addresses from now on."""
+        first = len(addresses) * (2 if self.watched.state_keys else 1)
+        self.tensors[first : first + len(addresses)] = addresses
+
     def read(self, groups: Any, state: Any, live: Live) -> bool:
         """If nothing changed, fill in the words and bump the versions of what will be written."""
         if len(groups) != self.group_count:  # the words have room for no more
             return False
-        if self._groups(groups) != self.groups or self._tensors(live) != self.tensors:
+        if self._groups(groups) != self.groups or not _same(self._tensors(live), self.tensors):
             return False
         written, grads, expected = live.params, live.grads, self.grads
         if self.unplanned and any(grads[i] is not None for i in self.unplanned):
             return False
         if not live.has_all_grads:
             present = [grad is not None for grad in grads]
-            written, grads, *expected = (
-                list(itertools.compress(column, present)) for column in (written, grads, *expected)
-            )
-        if self._ask(self.of_grads, grads) != expected:
+            written, grads = (list(itertools.compress(each, present)) for each in (written, grads))
+            expected = list(itertools.compress(expected, itertools.cycle(present)))
+        if not _same(self._ask(self.of_grads, grads), expected):
             return False
         if self.watched.words is not None:
             self.watched.words[self.words] = [self._address(live.grads[i]) for i in self.worded]

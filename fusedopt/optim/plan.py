@@ -9,12 +9,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fusedopt.engine.device import KERNELS, Device, Work
+from fusedopt.engine.moves import Moves
 from fusedopt.engine.program import off_host
 from fusedopt.engine.rows import ALWAYS, Live, Row, scalar_dtype
 from fusedopt.engine.tables import Words
 from fusedopt.engine.walk import NO_WORD, UNPLANNED, Walk, Watched
 from fusedopt.optim import sharding, stages
-from fusedopt.optim.projection import UnitNorms
+from fusedopt.optim.projection import UnitFactors
 from fusedopt.optim.routing import CPU, Group
 from fusedopt.optim.survey import Batch, Survey
 from fusedopt.runtime import driver, native, private
@@ -77,7 +78,7 @@ class _DevicePlan:
         where = batch.backend, batch.cell_device == CPU
         self.updates += self.engine.update(stages.update_program(batch.recipe), rows, *where)
         if batch.recipe.projects:
-            self.updates.append(Work(UnitNorms(batch.recipe.storage, rows, params), True))
+            self.updates.append(Work(UnitFactors(batch.recipe.storage, rows, params), True))
             self.updates += self.engine.update(
                 stages.projection_program(batch.recipe), rows, *where
             )
@@ -139,12 +140,11 @@ class Plan:
             or any(b.backend in KERNELS or b.recipe.storage.has_noise for b in batches),
             unwrap=sharding.described,
         )
-        on_gpu = any(batch.backend in ("cuda", "triton") for batch in batches)
-        module = native.load("walk") if on_gpu else None  # no CPU step is worth its long build
+        module = native.load("walk") if on_kernels else None  # PyTorch's operators need no build
         self.walk: Any = (module.Walk if module else Walk)(watched, groups, optimizer.state)
         work = [item for plan in self.devices for item in (*plan.measures, *plan.updates)]
         self.needs_live = not module or bool(self.delegated) or any(w.takes_live for w in work)
-        self.uploads = bool(on_kernels)
+        self.uploads, self.moves = bool(on_kernels), Moves(survey.params)
 
     def on_its_streams(self) -> bool:
         """Whether each GPU's current stream is the one that the tables belong to."""
@@ -161,7 +161,8 @@ class Plan:
     ) -> bool:
         """Take the step. If something has changed since the plan was made, do nothing: False."""
         live: Any = Live(groups, optimizer.state, self.unwrap) if self.needs_live else None
-        if not self.walk.read(groups, optimizer.state, live):
+        read, state = self.walk.read, optimizer.state
+        if not (read(groups, state, live) or (self._follow(groups) and read(groups, state, live))):
             return False
         if self.delegated:  # first, because torch's code may still refuse its input
             optimizer.step_with_torch(self._delegated_groups(live))
@@ -178,6 +179,16 @@ class Plan:
             self._measure(live)
         for plan in self.devices:
             plan.perform(plan.updates, live)
+        return True
+
+    def _follow(self, groups: Sequence[Group]) -> bool:
+        """Follow weights that have moved. A graph's tables must stay as they were captured."""
+        params = [param for group in groups for param in group["params"]]
+        if self.in_graph or (addresses := self.moves.new_addresses(params)) is None:
+            return False
+        for plan in self.devices:
+            plan.engine.follow(addresses)
+        self.walk.expect(addresses)
         return True
 
     def _delegated_groups(self, live: Live) -> list[dict[str, Any]]:

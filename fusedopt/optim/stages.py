@@ -23,7 +23,7 @@ SWITCHES = (
     *("rounding", "master_weights", "state_dtype", "fused", "capturable"),
 )
 UNWRITTEN = Cell("unwritten", torch.float32)
-UNIT_NORM = "unit_norm"
+UNIT_FACTOR = "unit_factor"
 GRAD_NORM, SKIPPED_STEPS = Cell("grad_norm", torch.float32), Cell("skipped_steps", torch.int64)
 CONTROLS = ("grad_scale", "found_inf", "square_sum", "clip", "skip")  # cells shared by a device
 
@@ -151,11 +151,10 @@ def update_program(recipe: Recipe) -> Program:
 
 @functools.cache
 def projection_program(recipe: Recipe) -> Program:
-    """Shrinks each unit whose norm, measured after the update, exceeds `max_weight_norm`."""
-    layout, limit = recipe.storage, recipe.rule.number("max_weight_norm")
-    norm = Column(UNIT_NORM, layout.real, "unit").read()
-    factor = where((norm > limit) & (recipe.rule.number("lr") != 0), limit / (norm + 1e-7), 1.0)
-    values = {WEIGHT: layout.weight.read() * factor}
+    """Shrinks each unit by the factor that `max_weight_norm` calls for after the update."""
+    layout = recipe.storage
+    weight, factor = layout.weight.read(), Column(UNIT_FACTOR, layout.real, "unit").read()
+    values = {WEIGHT: where(recipe.rule.number("lr") != 0, weight * factor, weight)}
     stores, kept = _stored(recipe, values, recipe.step.read(), first_use=1 + len(layout.moments))
     if layout.ema:
         stores |= _averaged(recipe, layout.ema.read(), kept)

@@ -17,6 +17,7 @@ from fusedopt.engine.torch_backend import run_once
 from fusedopt.optim import formats, sharding
 from fusedopt.optim.formats import Coded, CodedRatio, CodedSigned, CodedSquares, Format, Plain
 from fusedopt.optim.rule import Rule
+from fusedopt.runtime.plan import ceil_div
 
 EMA = "ema"
 MIN_CODED_SIZE = 4096  # smaller tensors are mostly biases and norms: sensitive, and cheap to keep
@@ -139,7 +140,7 @@ def shape_of(column: Column, shape: torch.Size, order: tuple[int, ...]) -> tuple
     row = math.prod(shape[1:])
     if len(shape) > 1 and not order and row % BLOCK == 0:
         return shape[0], row // BLOCK
-    return (-(-shape.numel() // BLOCK),)
+    return (ceil_div(shape.numel(), BLOCK),)
 
 
 def dtype_of(column: Column, param: Tensor) -> torch.dtype:

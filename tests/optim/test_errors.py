@@ -53,6 +53,11 @@ def free(pick):
     return lambda optimizer, param: pick(optimizer, param).untyped_storage().resize_(0)
 
 
+def move_to_a_freed_view(optimizer, param):
+    param.data = param.new_zeros(2, *param.shape)[1]
+    param.untyped_storage().resize_(0)
+
+
 FAULTS = {
     "short state": (set_state("exp_avg", lambda p: p[:-1].clone()), "has shape"),
     "state of another dtype": (set_state("exp_avg_sq", lambda p: p.half()), "is torch.float16"),
@@ -68,6 +73,8 @@ FAULTS = {
         "state_dtype",
     ),
     "freed gradient": (free(lambda o, p: p.grad), "has been freed"),
+    "freed weight": (free(lambda o, p: p), "has been freed"),
+    "weight moved to a freed view": (move_to_a_freed_view, "has been freed"),
     "freed state": (free(lambda o, p: o.state[p]["exp_avg"]), "has been freed"),
     "text for a number": (lambda o, p: o.param_groups[1].update(eps="tiny"), "real number|float"),
 }

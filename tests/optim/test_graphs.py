@@ -57,6 +57,17 @@ def test_replays_and_eager_steps_can_alternate(name, moved):
     h.assert_identical(h.snapshot(graphed), h.snapshot(eager))
 
 
+def test_a_graph_keeps_the_weights_that_it_was_captured_with():
+    (weight,) = h.parameters([(5,)])
+    weight.grad, optimizer = torch.ones_like(weight), fusedopt.SGD([weight], lr=1.0)
+    optimizer.step()
+    with capture() as replay:
+        optimizer.step()
+    captured, weight.data = weight.data.zero_(), torch.zeros_like(weight)
+    optimizer.step(), optimizer.step(), replay()
+    assert captured.tolist() == [-1] * 5 and weight.tolist() == [-2] * 5
+
+
 @pytest.mark.gpu
 def test_a_graph_follows_a_schedule_and_clips():
     both = [

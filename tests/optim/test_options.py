@@ -76,6 +76,20 @@ def test_units_are_found_in_any_layout(backend):
     check_against_unfused("SGD", {"max_weight_norm": 2.0}, [(3, 700), (4, 3, 2, 2)], permute)
 
 
+def test_each_group_has_its_own_max_norm_also_as_a_tensor(backend):
+    params = h.parameters([(3, 700), (5, 33), (40,), (2, 9)])
+    limits = 2.0, torch.tensor([3.0], device=h.DEVICE)
+    groups = [{"params": params[i::2], "max_weight_norm": limits[i]} for i in range(2)]
+    optimizer, skipped = fusedopt.SGD(groups, lr=1e-3), params[3].detach().mul_(9)
+    h.train(optimizer, steps=[0])
+    before = skipped.mul_(9).clone()
+    params[3].grad = None
+    optimizer.step()
+    norms = torch.cat([torch.atleast_2d(p.detach()).norm(dim=1) for p in params[:3]])
+    assert norms.tolist() == pytest.approx([2] * 3 + [3] * 5 + [2], rel=1e-3)
+    h.assert_identical(skipped, before)
+
+
 def test_the_norm_spans_groups_dtypes_and_layouts(backend):
     dtypes = torch.float32, torch.bfloat16, torch.float16, torch.float64
     params = [h.parameters([(130, 131)], dtype)[0] for dtype in dtypes] + h.parameters(

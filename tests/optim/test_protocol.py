@@ -136,16 +136,41 @@ def test_missing_gradients_mean_no_decay_no_count_and_no_state(backend, plans, n
 
 
 def test_a_schedule_and_moving_gradients_need_no_new_plan_or_program(walker, plans):
-    both, kept = h.pair("AdamW", SHAPES), []
+    both, kept, traced = h.pair("AdamW", SHAPES), [], set()
     schedules = [lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=8) for optimizer in both]
     for seed in range(6):
         h.train(*both, steps=[seed])
-        programs = programs if seed else stages.update_program.cache_info().misses  # noqa: F821
+        traced.add(stages.update_program.cache_info().misses)
         kept += [param.grad for param in h.held(both[0])]
         for schedule in schedules:
             schedule.step()
     h.assert_follows(*both)
-    assert (len(plans), stages.update_program.cache_info().misses) == (1, programs)
+    assert len(plans) == len(traced) == 1
+
+
+@pytest.mark.parametrize("name", ["SGD", "AdamW"])
+def test_weights_that_move_on_every_step_need_no_new_plan(backend, plans, name):
+    both, old = h.pair(name, [*SHAPES, (2, 1050), (0,)], extras={"max_grad_norm": 1e9}), []
+    for seed in range(4):
+        h.train(*both, steps=[seed])
+        old += [(param.data, param.data.clone()) for param in h.held(both[0])]
+        for param in (p for optimizer in both for p in h.held(optimizer)):
+            padded = torch.cat([param.new_zeros(seed), param.data.flatten() * 0.9])
+            param.data = padded[seed:].view_as(param)  # in every alignment
+    h.assert_follows(*both)
+    h.assert_identical(*zip(*old, strict=True))
+    assert len(plans) == 1
+
+
+def test_weights_that_move_onto_each_other_are_stepped_in_turn(walker, plans):
+    both = h.pair("AdamW", [(6,), (6,)])
+    h.train(*both)
+    for first, second in map(h.held, both):
+        base = torch.cat([first.data, second.data])
+        first.data, second.data = base[:6], base[3:9]
+    h.train(*both)
+    h.assert_follows(*both)
+    assert len(plans) == 2
 
 
 def test_momentum_switched_on_later_starts_from_the_gradient(walker):
