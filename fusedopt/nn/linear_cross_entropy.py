@@ -250,9 +250,14 @@ def _can_sweep(options: Options, dtype: torch.dtype, *tensors: Any) -> bool:
 
 
 def _worth_chunks(hidden: Tensor, weight: Tensor) -> bool:
-    if torch.compiler.is_compiling() or forced_backend() in ("cuda", "triton"):
+    if forced_backend() in ("cuda", "triton"):
         return True
-    return hidden.numel() * weight.shape[0] > FEW_LOGITS * hidden.shape[-1]
+    few = hidden.numel() * weight.shape[0] <= FEW_LOGITS * hidden.shape[-1]
+    if torch.compiler.is_compiling():  # asking about a symbolic size would tie the graph to it
+        from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+        return not statically_known_true(few)
+    return not few
 
 
 def linear_cross_entropy(
