@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.utils import clip_grad_norm_
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
+import fusedopt
 from bench.race import FULL, GPU, Race
 from bench.steps import DEFAULT, FUSED, HUGE, LARGE, Builder, Contest, installed, ours, torch_peers
 from bench.timing import Work
@@ -74,6 +75,17 @@ MODES = {
 }
 
 
+def in_mode(name: str, model: str) -> Contest:
+    mode = MODES[name]
+    peers = torch_peers("AdamW", before=mode.before, after=mode.after)
+    peers |= installed("AdamW, 8 bits" * (name == "bf16, 8 bits"))
+    contest = Contest(f"AdamW, {name}", model, ours("AdamW", **mode.options), peers, mode.dtype)
+    contest.speedups = {DEFAULT: 1.0}
+    if model == "llama1b":
+        contest.speedups, contest.share = {DEFAULT: 1.0, **mode.speedups}, mode.share
+    return contest
+
+
 @pytest.mark.parametrize(
     ("model", "name"),
     [
@@ -83,14 +95,16 @@ MODES = {
     ],
 )
 def test_mode(race: Race, backend: None, name: str, model: str) -> None:
-    mode = MODES[name]
-    peers = torch_peers("AdamW", before=mode.before, after=mode.after)
-    peers |= installed("AdamW, 8 bits" * (name == "bf16, 8 bits"))
-    contest = Contest(f"AdamW, {name}", model, ours("AdamW", **mode.options), peers, mode.dtype)
-    contest.speedups = {DEFAULT: 1.0}
-    if model == "llama1b":
-        contest.speedups, contest.share = {DEFAULT: 1.0, **mode.speedups}, mode.share
-    race(contest.case())
+    race(in_mode(name, model).case())
+
+
+@FULL
+@pytest.mark.parametrize("model", ["mlp", "resnet50"])
+@pytest.mark.parametrize("name", ["clip", "bf16", "bf16, 8 bits"])
+def test_on_torchs_operators(race: Race, name: str, model: str) -> None:
+    """As on a machine that can compile nothing."""
+    with fusedopt.use_backend("torch"):
+        race(in_mode(name, model).case())
 
 
 @GPU
