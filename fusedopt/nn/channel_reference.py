@@ -10,10 +10,14 @@ from torch import Tensor
 
 from fusedopt.nn import references
 from fusedopt.runtime import private_autograd
+from fusedopt.runtime.plan import channels_last_strides
 from fusedopt.runtime.private_autograd import PLAIN_TYPES
 
 # Standard deviations between a mean and zero. Up to here torch's CPU kernels lose about one digit.
 FAR = 8
+FAR_IN_CHANNELS_LAST_GROUPS = 3  # their error grows with the square of the mean
+# On a CPU, that kernel's backward dies of a segmentation fault if the input needs no gradient.
+GROUP_KERNEL_CRASHES = torch.__version__ < "2.14.1"
 
 
 class Options(NamedTuple):
@@ -136,12 +140,11 @@ def _in_channels_last(options: Options, given: Inputs) -> Tensor:
         return _in_channels_last(options, given._replace(x=x.unsqueeze(2))).squeeze(2)
     if not options.use_input_stats:
         y = _by_torch(options._replace(norm="batch"), given)
-    elif private_autograd.transforming():  # which torch's channels-last group norm may refuse
+    elif private_autograd.transforming() or (GROUP_KERNEL_CRASHES and x.is_cpu):
+        # torch's channels-last group norm may also refuse a transform.
         y = _norm(options, given._replace(x=x.contiguous()))
-    elif x.is_cpu and options.norm == "group":  # its error grows with the square of the mean
-        y = _centred_group_norm(options, given)
     else:
-        y = _by_torch(options, given)
+        y = _norm(options, given)
     return y if y.stride(1) == 1 else y.movedim(1, -1).contiguous().movedim(-1, 1)
 
 
@@ -201,15 +204,22 @@ def _unless_far_from_zero(options: Options, given: Inputs) -> Tensor | None:
     """
     x, weight, bias, _, running_mean, running_var, _, momentum = given
     before = [(s, s.clone()) for s in (running_mean, running_var) if s is not None]
+    far = FAR
     if options.norm == "group":
+        if not is_channels_last(x):
+            x = x.contiguous()
+        elif x.dim() <= 5 and x.stride() == channels_last_strides(x.shape):
+            far = FAR_IN_CHANNELS_LAST_GROUPS
+        else:  # torch's kernel could take it for either layout
+            return None
         sizes = x.shape[0], x.shape[1], math.prod(x.shape[2:]), options.groups
-        y, mean, rstd = torch.native_group_norm(x.contiguous(), weight, bias, *sizes, options.eps)
+        y, mean, rstd = torch.native_group_norm(x, weight, bias, *sizes, options.eps)
     else:
         y, mean, rstd = torch.native_batch_norm(
             x, weight, bias, running_mean, running_var, True, momentum, options.eps
         )
         y = _with_sound_gradient(y, x)
-    if not (mean.detach() * rstd.detach()).abs_().gt_(FAR).any():
+    if (mean.data * rstd.data).abs_().max().item() <= far:
         return y
     for buffer, old in before:
         buffer.data.copy_(old)  # earlier calls have saved it, so its version must stay

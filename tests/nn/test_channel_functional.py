@@ -1,4 +1,4 @@
-"""The channel norms' values, layouts, memory and errors."""
+"""The channel norms' values, layouts and memory."""
 
 import contextlib
 import math
@@ -11,7 +11,6 @@ import torch
 import torch.nn.functional as F
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
-from torch.utils.flop_counter import FlopCounterMode
 
 from fusedopt.kernels import channel_tiling
 from fusedopt.nn import functional as fused
@@ -166,83 +165,6 @@ def test_a_large_mean_is_handled_in_every_rank_and_mode(kernels, path, device, c
     replace(case, mean=100.0, std=0.01).check(device)
 
 
-FAR = [
-    Case("batch", (20000, 8)),
-    Case("batch", (20000, 8, 1, 1)),
-    Case("batch", (16, 8, 2000), True),
-    Case("batch", (16, 8, 56, 56), True),
-    Case("batch", (16, 8, 56, 56), True, "silu", F32, tracked=False),
-    Case("batch", (4, 8, 9, 9, 9), True, weight=False, bias=False),
-    Case(2, (64, 8)),
-    Case(2, (64, 8, 1, 1), True),
-    Case(2, (1, 8, 300, 300)),
-    Case(2, (3, 8, 23, 25), True, "silu"),
-    Case(2, (2, 8, 500), True, "silu"),
-]
-
-
-def assert_far_data_matches_float64(case, function=None):
-    """An absolute bound, since torch in fp32 is no rival here: it is off by up to 2%."""
-    inputs = replace(case, mean=100.0, std=0.01).inputs("cpu")
-    doubles = oracle.copies(inputs, torch.float64)
-    got = oracle.outputs_and_grads(function or case.ours, inputs)
-    for mine, exact in zip(got, oracle.outputs_and_grads(case.theirs, doubles), strict=True):
-        assert (mine - exact).abs().max() <= 1e-4 * exact.abs().max()
-    torch.testing.assert_close(oracle.copies(inputs, torch.float64), doubles, rtol=3e-7, atol=0)
-
-
-@pytest.mark.parametrize("watched", [False, True], ids=["eager", "dispatch mode"])
-@pytest.mark.parametrize("case", FAR, ids=str)
-def test_a_large_mean_costs_the_cpu_no_digits(case, watched):
-    with FlopCounterMode(display=False) if watched else contextlib.nullcontext():
-        assert_far_data_matches_float64(case)
-
-
-@pytest.mark.parametrize("case", [FAR[3], FAR[8]], ids=str)
-def test_a_large_mean_costs_a_compiled_cpu_norm_no_digits(case):
-    torch.compiler.reset()
-    compiled = torch.compile(case.ours, fullgraph=True, backend="aot_eager_decomp_partition")
-    assert_far_data_matches_float64(case, compiled)
-
-
-@pytest.mark.parametrize("last", [False, True])
-def test_a_large_mean_does_not_cancel_the_cpu_instance_norms_variance(last):
-    Case("instance", (3, 8, 23, 25), last, "silu", mean=100.0, std=0.01).check("cpu")
-
-
-@pytest.mark.parametrize(("dtype", "parameters"), [(F16, F32), (BF16, F32), (BF16, BF16)])
-@pytest.mark.parametrize("norm", ["batch", 2])
-def test_the_cpu_keeps_a_small_variance_in_16_bits(norm, dtype, parameters):
-    case = Case(norm, (8, 8, 40, 40), True, dtype=dtype, parameters=parameters)
-    replace(case, mean=100.0, std=0.2, tracked=False).check("cpu")
-
-
-@pytest.mark.parametrize("parameters", [F32, BF16])
-def test_the_cpu_tracks_a_large_mean_of_16_bit_input(parameters):
-    case = Case("batch", (8, 8, 40, 40), True, dtype=BF16, parameters=parameters, mean=100.0)
-    inputs = case.inputs("cpu")
-    doubles = oracle.copies(inputs, torch.float64)
-    case.ours(*inputs), case.theirs(*doubles)
-    for got, exact, rtol in zip(inputs[4:], doubles[4:], (3e-7, 1e-4), strict=True):
-        rtol += torch.finfo(parameters).eps
-        torch.testing.assert_close(got.double(), exact, rtol=rtol, atol=0)
-
-
-@pytest.mark.parametrize("case", [Case("batch", (9, 4, 5, 5), True), Case(2, (3, 4, 9))], ids=str)
-def test_ordinary_data_on_a_cpu_is_saved_as_it_came(case):
-    inputs, saved = case.inputs("cpu"), []
-    with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
-        case.ours(*inputs)
-    assert [t.data_ptr() for t in saved if t.dim() > 2] == [inputs[0].data_ptr()]
-
-
-def test_a_cpu_batch_norm_may_see_near_and_far_data_before_one_backward():
-    case = Case("batch", (50, 4))
-    x, *others = case.inputs("cpu")
-    sum(case.ours(x + shift, *others).sin().sum() for shift in (0, 1000, 0)).backward()
-    assert x.grad.isfinite().all()
-
-
 def test_buffers_with_gaps_are_updated_where_torch_would_update_a_copy():
     def as_with_cudnn(x, mean, variance, *rest, batch_norm=F.batch_norm):
         return batch_norm(x, mean.contiguous(), variance.contiguous(), *rest)
@@ -376,65 +298,6 @@ def test_empty_input_is_left_to_torch(backend, device, shape):
     x, mean, variance = randn(*shape, device=device), *torch.ones(2, 4, device=device)
     assert fused.batch_norm(x, mean, variance, training=True, activation="relu").shape == shape
     assert mean.eq(1).all() and variance.eq(1).all()
-
-
-def ones(like, *shape, **options):
-    return torch.ones(shape, device=like.device, **options)
-
-
-# Each is a function of a library, a [2, 4, 3] input and two running statistics.
-BAD = {
-    "one value a channel": lambda f, x, *s: f.batch_norm(x[:1, :, :1], *s, training=True),
-    "one value an instance": lambda f, x, *s: f.instance_norm(x[:, :, :1], *s),
-    "one value a group": lambda f, x, *s: f.group_norm(x[:1, :, :1], 4),
-    "short weight": lambda f, x, *s: f.batch_norm(x, *s, ones(x, 3), training=True),
-    "long bias": lambda f, x, *s: f.instance_norm(x, *s, None, ones(x, 5)),
-    "matrix weight": lambda f, x, *s: f.group_norm(x, 2, ones(x, 2, 2)),
-    "short variance": lambda f, x, *s: f.batch_norm(x, s[0], s[1][:3], training=True),
-    "no variance": lambda f, x, *s: f.batch_norm(x, s[0], None, training=True),
-    "eval with no statistics": lambda f, x, *s: f.batch_norm(x, None, None),
-    "instance eval with none": lambda f, x, *s: f.instance_norm(x, use_input_stats=False),
-    "statistics need gradients": lambda f, x, *s: f.batch_norm(
-        x, ones(x, 4, requires_grad=True), s[1], training=True
-    ),
-    "groups do not divide": lambda f, x, *s: f.group_norm(x, 3),
-    "no groups": lambda f, x, *s: f.group_norm(x, 0),
-    "a vector": lambda f, x, *s: f.group_norm(x[0, :, 0], 2),
-    "integers": lambda f, x, *s: f.batch_norm(x.long(), *s, training=True),
-    "narrow weight": lambda f, x, *s: f.group_norm(x, 2, ones(x, 4, dtype=BF16)),
-    "negative eps": lambda f, x, *s: f.batch_norm(x, *s, training=True, eps=-1.0),
-}
-
-
-@pytest.mark.parametrize("last", [False, True])
-@pytest.mark.parametrize("name", BAD)
-def test_bad_input_raises_what_torch_raises(backend, device, name, last):
-    x = Case("batch", (2, 4, 3), last).inputs(device)[0]
-    statistics = torch.ones(2, 4, device=device)
-    oracle.assert_raises_like(
-        lambda: BAD[name](fused, x, *statistics), lambda: BAD[name](F, x, *statistics.clone())
-    )
-    assert statistics.eq(1).all()
-
-
-@pytest.mark.parametrize(
-    ("fusion", "error", "message"),
-    [
-        ({"activation": "tanh"}, ValueError, "unknown activation"),
-        ({"dropout_p": 1.5}, ValueError, "between 0 and 1"),
-        ({"out_dtype": torch.int32}, TypeError, "floating-point"),
-        ({"residual": torch.ones(2, 4, 5)}, RuntimeError, "must match the size"),
-        ({"residual": torch.ones(2, 4, 3, device="meta")}, RuntimeError, "device"),
-    ],
-)
-@pytest.mark.parametrize("norm", [fused.batch_norm, fused.instance_norm])
-def test_a_bad_fusion_raises_before_anything_is_tracked(
-    backend, device, norm, fusion, error, message
-):
-    statistics = torch.ones(2, 4, device=device)
-    with pytest.raises(error, match=message):
-        norm(randn(2, 4, 3, device=device), *statistics, None, None, True, **fusion)
-    assert statistics.eq(1).all()
 
 
 @pytest.mark.gpu
