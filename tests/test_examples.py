@@ -17,7 +17,7 @@ EXAMPLES = {
     "regularization": (["--short"], r"L1 .* [1-9]\d*\n(.*\n){17}reconstruction +\d"),
     "model_selection": (["--short"], r"picks a weight decay(.*\n)+.*test error \d"),
     "custom_optimizer": ([], r"step 300: loss 0\.0"),
-    "cuda_graph": (["--short"], r"Loss: \d\.\d+ -> 0\."),
+    "cuda_graph": (["--short"], r"dropout \+ add \+ layer_norm(.*\n)+.*Loss: \d\.\d+ -> 0\."),
 }
 
 

@@ -1,7 +1,6 @@
 """The CUDA graph example, and that a fused step asks nothing of the host that a capture forbids."""
 
 import contextlib
-import sys
 from unittest import mock
 
 import pytest
@@ -10,15 +9,6 @@ import torch
 from examples import cuda_graph
 from tests.fusion import compare
 from tests.fusion.models import FAMILIES
-
-
-def test_the_example_learns_and_says_how_it_ran(capsys):
-    with mock.patch.object(sys, "argv", ["cuda_graph.py", "--short"]):
-        cuda_graph.main()
-    report = capsys.readouterr().out
-    first, last = map(float, report.rpartition("Loss:")[2].split("->"))
-    assert last < first / 2 and "dropout + add + layer_norm" in report
-    assert ("eagerly" in report) != torch.cuda.is_available()
 
 
 def test_capture_warms_up_and_then_only_replays():

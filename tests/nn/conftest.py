@@ -3,6 +3,7 @@
 import contextlib
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 
@@ -46,3 +47,37 @@ def backend(request):
     """The kernels, and then the PyTorch references."""
     with _running(request.param):
         yield request.param
+
+
+@pytest.fixture
+def bounds_checked(device):
+    """The interpreter checks each address against the extents of the launch's tensors."""
+    interpreter = pytest.importorskip("triton.runtime.interpreter")
+    builder, extents, plain_launch = interpreter.InterpreterBuilder, [], launch.PythonPlan._launch
+
+    def noting_extents(plan, signature, grid, values):
+        tensors = [value for value in values if torch.is_tensor(value)]
+        extents[:] = [(t.data_ptr(), t[(-1,) * t.dim()].data_ptr()) for t in tensors]
+        plain_launch(plan, signature, grid, values)
+
+    def checked(name, mask_position):
+        def access(*arguments, plain=getattr(builder, name), **options):  # noqa: B008
+            pointers = arguments[1].data
+            used = pointers[
+                np.broadcast_to(arguments[mask_position].data, pointers.shape).astype(bool)
+            ]
+            assert np.any([(used >= low) & (used <= high) for low, high in extents], 0).all()
+            return plain(*arguments, **options)
+
+        return mock.patch.object(builder, name, access)
+
+    with (
+        fusedopt.use_backend("triton"),
+        mock.patch.object(
+            launch, "replayer", launch.replayer if device.type == "cuda" else lambda: None
+        ),
+        mock.patch.object(launch.PythonPlan, "_launch", noting_extents),
+        checked("create_masked_load", 2),
+        checked("create_masked_store", 3),
+    ):
+        yield

@@ -19,7 +19,6 @@ from tests.nn import oracle
 from tests.nn.channel_cases import Case, channels_last, streaming
 from tests.nn.guarantees import assert_near
 from tests.nn.oracle import assert_same_bits, randn
-from tests.nn.test_bounds import bounds_checked  # noqa: F401
 
 F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
 NORMS = "batch", "instance", 2
@@ -67,7 +66,7 @@ def check_with_layout(case, device):
 
 
 @pytest.mark.parametrize("case", SHAPES, ids=str)
-def test_every_shape_matches_torch_in_its_layout_and_in_bounds(bounds_checked, path, device, case):  # noqa: F811
+def test_every_shape_matches_torch_in_its_layout_and_in_bounds(bounds_checked, path, device, case):
     assert check_with_layout(replace(case, activation="relu", residual=F32, p=0.25), device)
 
 

@@ -3,6 +3,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._dynamo.testing import CompileCounterWithBackend
 
 from fusedopt.nn import functional as fused
 from fusedopt.nn import linear_cross_entropy as chunked
@@ -170,6 +171,18 @@ def test_no_tensor_holds_all_the_logits(device):
         fused.linear_cross_entropy(hidden, weight, target, bias).backward()
     sizes = [max(e.self_cpu_memory_usage, e.self_device_memory_usage) for e in trace.events()]
     assert 0 < max(sizes) < 0.6 * 4100 * 8192 * 4
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_compiled_it_leaves_few_logits_unfused_unless_their_number_may_grow(device, dynamic):
+    torch.compiler.reset()
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(
+        fused.linear_cross_entropy, fullgraph=True, dynamic=dynamic, backend=counter
+    )
+    inputs = head(9, device)
+    torch.testing.assert_close(compiled(*inputs), unfused(*inputs))
+    assert ("fusedopt.linear_cross_entropy" in counter.graphs[-1].code) == dynamic
 
 
 BAD_CALLS = {

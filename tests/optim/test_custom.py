@@ -8,14 +8,9 @@ import pytest
 import torch
 
 import fusedopt
+from examples.custom_optimizer import Lion
 from fusedopt import ops
 from tests.optim import harness as h
-
-
-class Lion(fusedopt.Optimizer):
-    @staticmethod
-    def rule(grad, exp_avg, *, lr=1e-2, betas=(0.9, 0.99)):
-        return lr * ops.sign(ops.lerp(grad, exp_avg, betas[0])), ops.lerp(grad, exp_avg, betas[1])
 
 
 class OwnAdam(fusedopt.Optimizer):
@@ -33,7 +28,7 @@ def optimizer_for(function, params, **options):
 
 def test_lion_follows_its_equations(backend):
     (weight,) = params = h.parameters([(2100,)], torch.float64)
-    optimizer = Lion(params, weight_decay=0.5, decoupled_weight_decay=True, betas=(0.8, 0.9))
+    optimizer = Lion(params, 0.01, weight_decay=0.5, decoupled_weight_decay=True, betas=(0.8, 0.9))
     expected, average = weight.detach().clone(), 0
     for seed in range(3):
         h.train(optimizer, steps=[seed])

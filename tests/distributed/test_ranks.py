@@ -13,7 +13,7 @@ from tests.distributed import ranks
 
 # The shim runs the CUDA kernels and the C++ walk on the ranks' CPU tensors.
 BACKENDS = ["torch", "cpp", *["cuda"] * bool(importlib.util.find_spec("cuda"))]
-pytestmark = pytest.mark.xdist_group("two ranks")
+pytestmark = pytest.mark.xdist_group("ranks")
 
 
 @pytest.fixture(scope="module")
