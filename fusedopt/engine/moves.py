@@ -16,7 +16,8 @@ from fusedopt.engine.walk import PLAIN
 def _layout(weight: Any) -> tuple[Any, ...] | None:
     if type(weight) not in PLAIN or weight.layout is not strided:
         return None
-    return weight.device, weight.dtype, weight.shape, weight.stride(), weight.is_neg()
+    lazy = weight.is_neg(), weight.is_conj()
+    return weight.device, weight.dtype, weight.shape, weight.stride(), lazy
 
 
 class Moves:

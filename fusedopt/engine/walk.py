@@ -53,7 +53,7 @@ Questions = Sequence[Callable[[Tensor], object]]
 # What to ask of each parameter and state tensor, and of each gradient. An address implies a
 # device. torch's operators cope with any strides, and torch checks a gradient as it is assigned.
 _FOR_KERNELS: tuple[Questions, Questions] = (
-    (Tensor.data_ptr, _DTYPE, _SHAPE, Tensor.stride),
+    (Tensor.data_ptr, _DTYPE, _SHAPE, Tensor.stride, Tensor.is_neg, Tensor.is_conj),
     (_fits_storage, _DTYPE, _SHAPE, Tensor.stride, _DEVICE, Tensor.is_neg, Tensor.is_conj),
 )
 _FOR_OPERATORS: tuple[Questions, Questions] = (

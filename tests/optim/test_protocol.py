@@ -333,6 +333,17 @@ def test_a_gradient_that_becomes_conjugate_is_seen(walker):
     assert weight.tolist() == [0, 0]
 
 
+@pytest.mark.parametrize("moved", [False, True])
+def test_a_weight_that_becomes_conjugate_is_seen(walker, moved):
+    weight = torch.zeros(2, dtype=torch.complex64, device=h.DEVICE)
+    weight.grad, optimizer = torch.full_like(weight, 1j), fusedopt.SGD([weight], lr=1.0)
+    optimizer.step()
+    weight.data = (weight.clone() if moved else weight).conj()
+    with pytest.raises(RuntimeError, match="conjugate"):
+        optimizer.step()
+    assert weight.tolist() == [1j, 1j]
+
+
 def test_a_scaler_can_step_an_optimizer_that_got_no_gradient(walker):
     optimizer = h.ours("Adam", h.parameters(SHAPES), fused=True, max_grad_norm=1.0)
     scaler = torch.amp.GradScaler(h.DEVICE.type)
