@@ -15,7 +15,8 @@ from fusedopt.runtime.private_autograd import PLAIN_TYPES
 
 # Standard deviations between a mean and zero. Up to here torch's CPU kernels lose about one digit.
 FAR = 8
-FAR_IN_CHANNELS_LAST_GROUPS = 3  # their error grows with the square of the mean
+# A channels-last group norm's error grows with the square of the mean, and with the map's size.
+FAR_IN_CHANNELS_LAST_GROUPS, LARGEST_UNCENTRED_MAP = 3, 64 * 64
 # On a CPU, that kernel's backward dies of a segmentation fault if the input needs no gradient.
 GROUP_KERNEL_CRASHES = torch.__version__ < "2.14.1"
 
@@ -206,13 +207,13 @@ def _unless_far_from_zero(options: Options, given: Inputs) -> Tensor | None:
     before = [(s, s.clone()) for s in (running_mean, running_var) if s is not None]
     far = FAR
     if options.norm == "group":
+        sizes = x.shape[0], x.shape[1], math.prod(x.shape[2:]), options.groups
         if not is_channels_last(x):
             x = x.contiguous()
-        elif x.dim() <= 5 and x.stride() == channels_last_strides(x.shape):
+        elif sizes[2] <= LARGEST_UNCENTRED_MAP and _is_plainly_channels_last(x):
             far = FAR_IN_CHANNELS_LAST_GROUPS
-        else:  # torch's kernel could take it for either layout
+        else:
             return None
-        sizes = x.shape[0], x.shape[1], math.prod(x.shape[2:]), options.groups
         y, mean, rstd = torch.native_group_norm(x, weight, bias, *sizes, options.eps)
     else:
         y, mean, rstd = torch.native_batch_norm(
@@ -224,6 +225,11 @@ def _unless_far_from_zero(options: Options, given: Inputs) -> Tensor | None:
     for buffer, old in before:
         buffer.data.copy_(old)  # earlier calls have saved it, so its version must stay
     return None
+
+
+def _is_plainly_channels_last(x: Tensor) -> bool:
+    """With other strides or ranks, torch's kernel could take it for either layout."""
+    return x.dim() <= 5 and x.stride() == channels_last_strides(x.shape)
 
 
 def _centred_batch_norm(options: Options, given: Inputs) -> Tensor:
