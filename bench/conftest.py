@@ -31,7 +31,6 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    config.addinivalue_line("markers", "full: left out of the quick set")
     config.stash[RECORDS] = {}
     if timing.ON_GPU:  # unpinned, host times drift by 2x
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-2:])

@@ -64,6 +64,10 @@ def torch_peers(name: str, **extras: Any) -> dict[str, Builder]:
     return peers
 
 
+def _joined(params: list[Tensor]) -> Tensor:
+    return torch.cat([param.detach().flatten() for param in params]).double()
+
+
 @dataclass
 class Contest:
     """One model's parameters, stepped by each contender with gradients that move."""
@@ -85,17 +89,27 @@ class Contest:
         return params
 
     def check(self) -> None:
-        """Ours and the first peer agree on three steps, as closely as their storage allows."""
+        """Three steps agree with the first peer's in fp32, as closely as the storage allows."""
         shapes = [shape for shape in shapes_of(self.model) if torch.Size(shape).numel() < 2**22]
-        start, ours, theirs = (self.parameters(shapes[:20] or [(4099,)]) for _ in range(3))
-        optimizer = self.ours(ours)
-        for step in (optimizer.step, next(iter(self.peers.values()))(theirs)):
-            step(), step(), step()
+        ours = self.parameters(shapes[:20] or [(4099,)])
+        wide = torch.promote_types(self.dtype, torch.float32)
+        theirs = [param.detach().to(wide, copy=True).requires_grad_() for param in ours]
+        optimizer, their_step = self.ours(ours), next(iter(self.peers.values()))(theirs)
+        decay = optimizer.defaults.get("ema_decay")
+        start = average = _joined(theirs)
+        for scale in (10, 1, 0.1):  # at one scale, clipping would not change Adam's steps
+            for mine, other in zip(ours, theirs, strict=True):
+                mine.grad = torch.randn_like(mine) * scale
+                other.grad = mine.grad.to(wide, copy=True)
+            optimizer.step(), their_step()
+            average = average.lerp(_joined(theirs), 1 - (decay or 0))
         coarse = {torch.bfloat16: 2**-7, torch.int8: 2**-3}
         share = coarse.get(optimizer.defaults.get("state_dtype"), 1e-4)
-        start, ours, theirs = (torch.cat([p.flatten() for p in ps]) for ps in (start, ours, theirs))
-        rounding = 3 * torch.finfo(self.dtype).eps * theirs.norm()
-        assert (ours - theirs).norm() <= share * (theirs - start).norm() + rounding
+        rounding = 3 * torch.finfo(self.dtype).eps * start.norm()
+        assert _joined(ours).dist(_joined(theirs)) <= share * start.dist(_joined(theirs)) + rounding
+        if decay:
+            with optimizer.ema_weights():
+                assert _joined(ours).dist(average) <= share * start.dist(average) + rounding
 
     def case(self) -> Case:
         self.check()

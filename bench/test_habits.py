@@ -1,6 +1,7 @@
 """What training code does around a step, with fusedopt's AdamW and with torch's."""
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -12,32 +13,33 @@ from torch import Tensor, nn
 import fusedopt
 from bench.parameter_lists import shapes_of, size_of
 from bench.race import FULL, GPU, Case, Race
-from bench.steps import DEFAULT, Contest, ours, torch_peers
+from bench.steps import DEFAULT, FUSED, Contest, ours, torch_peers
 from bench.timing import DEVICE, Work
 
-Habit = Callable[[Any, list[Tensor]], Work]  # takes `fusedopt` or `torch.optim`
+Habit = Callable[[Any, list[Tensor]], Work]  # takes a class of AdamW
 
 
-def first_step(library: Any, params: list[Tensor]) -> Work:
-    return lambda: library.AdamW(params).step()
+def first_step(adamw: Any, params: list[Tensor]) -> Work:
+    return lambda: adamw(params).step()
 
 
-def scheduled(library: Any, params: list[Tensor]) -> Work:
-    optimizer = library.AdamW(params)
+def scheduled(adamw: Any, params: list[Tensor]) -> Work:
+    optimizer = adamw(params)
     schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.999)
     return lambda: (optimizer.step(), schedule.step())
 
 
-def scaled(library: Any, params: list[Tensor]) -> Work:
-    optimizer = library.AdamW(params, fused=True)
+def scaled(adamw: Any, params: list[Tensor]) -> Work:
+    """With `fused=True`, as the manual advises for a `GradScaler`."""
+    optimizer = adamw(params, fused=True) if adamw is fusedopt.AdamW else adamw(params)
     scaler = torch.amp.GradScaler(DEVICE.type, init_scale=1.0, growth_interval=10**9)
     scaler.scale(params[0].detach().sum())
     return lambda: (scaler.step(optimizer), scaler.update())
 
 
-def gradients_come_and_go(library: Any, params: list[Tensor]) -> Work:
+def gradients_come_and_go(adamw: Any, params: list[Tensor]) -> Work:
     """As with experts, or with stochastic depth: each step leaves another third out."""
-    optimizer, grads = library.AdamW(params), [param.grad for param in params]
+    optimizer, grads = adamw(params), [param.grad for param in params]
     turns = itertools.cycle(range(3))
 
     def work() -> None:
@@ -49,9 +51,9 @@ def gradients_come_and_go(library: Any, params: list[Tensor]) -> Work:
     return work
 
 
-def weights_replaced(library: Any, params: list[Tensor]) -> Work:
+def weights_replaced(adamw: Any, params: list[Tensor]) -> Work:
     """As in code that clips weights by assigning to `.data`."""
-    optimizer = library.AdamW(params)
+    optimizer = adamw(params)
 
     def work() -> None:
         optimizer.step()
@@ -61,13 +63,13 @@ def weights_replaced(library: Any, params: list[Tensor]) -> Work:
     return work
 
 
-def checkpoint(library: Any, params: list[Tensor]) -> Work:
-    optimizer = library.AdamW(params)
+def checkpoint(adamw: Any, params: list[Tensor]) -> Work:
+    optimizer = adamw(params)
     optimizer.step()
     return lambda: optimizer.load_state_dict(optimizer.state_dict())
 
 
-def noisy_weights(library: Any, params: list[Tensor]) -> Work:
+def noisy_weights(adamw: Any, params: list[Tensor]) -> Work:
     @contextlib.contextmanager
     def by_hand(params: list[Tensor], std: float) -> Any:
         originals = [param.detach().clone() for param in params]
@@ -77,7 +79,7 @@ def noisy_weights(library: Any, params: list[Tensor]) -> Work:
         for param, original in zip(params, originals, strict=True):
             param.detach().copy_(original)
 
-    noise = fusedopt.weight_noise if library is fusedopt else by_hand
+    noise = fusedopt.weight_noise if adamw is fusedopt.AdamW else by_hand
 
     def work() -> None:
         with noise(params, 0.01):
@@ -97,12 +99,13 @@ HABITS: list[Habit] = [
 @pytest.mark.parametrize("habit", HABITS, ids=lambda habit: habit.__name__)
 def test_habit(race: Race, backend: None, habit: Habit, model: str) -> None:
     contest = Contest(habit.__name__.replace("_", " "), model, ours("AdamW"), torch_peers("AdamW"))
-    lists = [contest.parameters(shapes_of(model)) for _ in range(2)]
-    mine, theirs = map(habit, (fusedopt, torch.optim), lists)
-    for work in (mine, theirs) * 3:
+    classes = fusedopt.AdamW, torch.optim.AdamW, functools.partial(torch.optim.AdamW, fused=True)
+    lists = [contest.parameters(shapes_of(model)) for _ in classes]
+    mine, default, fused = map(habit, classes, lists)
+    for work in (mine, default) * 3:
         work()
-    torch.testing.assert_close(*lists)
-    peers, targets = {DEFAULT: theirs}, {DEFAULT: 1.0}
+    torch.testing.assert_close(*lists[:2])
+    peers, targets = {DEFAULT: default, FUSED: fused}, {DEFAULT: 1.0}
     race(Case(contest.feature, size_of(model), mine, peers, speedup_targets=targets))
 
 

@@ -87,7 +87,11 @@ def test_in_a_graph(race: Race, backend: None, name: str, model: str) -> None:
     if "capturable" in inspect.signature(cls).parameters:
         quickest["capturable"] = True
     theirs = peer(cls, **options, **quickest)(params)
-    peers = {"torch in a graph": captured(theirs)} if quickest else {DEFAULT: theirs}
+    peers = (
+        {"torch in a graph": captured(theirs)}
+        if quickest
+        else {"torch, which has no graph": theirs}
+    )
     work, targets = captured(contest.ours(params).step), dict.fromkeys(peers, 1.0)
     race(Case(f"{name} in a graph", size_of(model), work, peers, speedup_targets=targets))
 

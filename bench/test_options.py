@@ -31,7 +31,7 @@ def average(params: list[Tensor]) -> Work:
 def add_signs(params: list[Tensor]) -> Work:
     @torch.no_grad()
     def work() -> None:
-        torch._foreach_add_([p.grad for p in params], torch._foreach_sign(params), alpha=1e-9)
+        torch._foreach_add_([p.grad for p in params], torch._foreach_sign(params), alpha=1e-2)
 
     return work
 
@@ -59,7 +59,7 @@ class Mode:
 MODES = {
     "clip": Mode(CLIP, before=[clip], speedups={FUSED: 1.4}),
     "clip, EMA": Mode(CLIP | {"ema_decay": 0.99}, before=[clip], after=[average], share=0.96),
-    "L1": Mode({"l1_decay": 1e-9}, before=[add_signs], main=False),
+    "L1": Mode({"l1_decay": 1e-2}, before=[add_signs], main=False),
     "L1, proximal": Mode({"l1_decay": 1e-2, "l1_proximal": True}, after=[threshold], main=False),
     "max-norm": Mode({"max_weight_norm": 0.5}, after=[project], main=False),
     "bf16 state": Mode({"state_dtype": BF16}, main=False),
