@@ -4,8 +4,9 @@
 constexpr int LANES = WIDTH;
 
 // Threads are torch's own: both use one OpenMP runtime. A few chunks are not worth waking them.
+// Long runs of chunks measured faster than short ones, and chunks differ too much for equal shares.
 #define EACH_CHUNK \
-  _Pragma("omp parallel for num_threads(threads) schedule(dynamic, 4) if (chunks > 8)") \
+  _Pragma("omp parallel for num_threads(threads) schedule(guided, 4) if (chunks > 8)") \
   for (Word chunk = 0; chunk < chunks; ++chunk)
 
 // Calls `visit` on each slice of one chunk of a row.
