@@ -18,6 +18,7 @@ from bench import timing
 from bench.race import OURS
 
 Records = Mapping[str, Mapping[str, Any]]  # what `race` left, by the name of the case
+MOST_BARS = 80
 PACKAGES = "triton", "transformers", "liger_kernel", "torch-optimi", "bitsandbytes", "flashoptim"
 
 
@@ -106,7 +107,9 @@ def plot(records: Records, field: str, label: str, path: Path) -> None:
 
 
 def plot_speedups(records: Records, path: Path) -> None:
-    """One bar for each case and peer: the peer's time over ours."""
+    """One bar for each case and peer: the peer's time over ours. A long run shows its worst."""
+    worst = sorted(records, key=lambda name: min(records[name]["speedup"].values()))[:MOST_BARS]
+    records = {name: record for name, record in records.items() if name in worst}
     figure = Figure(figsize=(9, 1 + 0.4 * len(records)), layout="constrained")
     axes = figure.add_subplot(xlabel="the peer's time over fusedopt's")
     bars = collections.defaultdict(list)
