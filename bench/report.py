@@ -16,6 +16,7 @@ from tabulate import tabulate
 import fusedopt
 from bench import timing
 from bench.race import OURS
+from fusedopt.runtime.plan import ceil_div
 
 Records = Mapping[str, Mapping[str, Any]]  # what `race` left, by the name of the case
 MOST_BARS = 80
@@ -91,7 +92,7 @@ def plot(records: Records, field: str, label: str, path: Path) -> None:
     if not panels:
         return
     columns = min(4, len(panels))
-    rows = -(-len(panels) // columns)
+    rows = ceil_div(len(panels), columns)
     figure = Figure(figsize=(4 * columns, 3 * rows), layout="constrained")
     colours: dict[str, str] = {}
     for number, (feature, contenders) in enumerate(panels.items(), 1):

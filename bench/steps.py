@@ -64,6 +64,17 @@ def torch_peers(name: str, **extras: Any) -> dict[str, Builder]:
     return peers
 
 
+def parameters(
+    shapes: Iterable[tuple[int, ...]], dtype: torch.dtype = torch.float32
+) -> list[Tensor]:
+    """With gradients, and the same on every call."""
+    torch.manual_seed(0)
+    params = [torch.randn(shape, dtype=dtype, device=DEVICE) * 0.02 for shape in shapes]
+    for param in params:
+        param.requires_grad_().grad = torch.randn_like(param)
+    return params
+
+
 def _joined(params: list[Tensor]) -> Tensor:
     return torch.cat([param.detach().flatten() for param in params]).double()
 
@@ -81,17 +92,10 @@ class Contest:
     share: float | None = None
     moves_all: bool = False
 
-    def parameters(self, shapes: Iterable[tuple[int, ...]]) -> list[Tensor]:
-        torch.manual_seed(0)
-        params = [torch.randn(shape, dtype=self.dtype, device=DEVICE) * 0.02 for shape in shapes]
-        for param in params:
-            param.requires_grad_().grad = torch.randn_like(param)
-        return params
-
     def check(self) -> None:
         """Three steps agree with the first peer's in fp32, as closely as the storage allows."""
         shapes = [shape for shape in shapes_of(self.model) if torch.Size(shape).numel() < 2**22]
-        ours = self.parameters(shapes[:20] or [(4099,)])
+        ours = parameters(shapes[:20] or [(4099,)], self.dtype)
         wide = torch.promote_types(self.dtype, torch.float32)
         theirs = [param.detach().to(wide, copy=True).requires_grad_() for param in ours]
         optimizer, their_step = self.ours(ours), next(iter(self.peers.values()))(theirs)
@@ -113,9 +117,11 @@ class Contest:
 
     def case(self) -> Case:
         self.check()
-        params = self.parameters(shapes_of(self.model))
+        params = parameters(shapes_of(self.model), self.dtype)
         # On a GPU there is room for one copy of a large model. On a CPU it would favour the cache.
-        own = (lambda: params) if ON_GPU else (lambda: self.parameters(shapes_of(self.model)))
+        own = (
+            (lambda: params) if ON_GPU else (lambda: parameters(shapes_of(self.model), self.dtype))
+        )
         optimizer = self.ours(params)
         explanation, size = optimizer.explain(), size_of(self.model)
         held = sum(entry.state_bytes for entry in explanation) / size + 2 * self.dtype.itemsize

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 import fusedopt
 from bench.parameter_lists import shapes_of, size_of
 from bench.race import FULL, GPU, Case, Race
-from bench.steps import DEFAULT, FUSED, Contest, ours, torch_peers
+from bench.steps import DEFAULT, FUSED, parameters
 from bench.timing import DEVICE, Work
 
 Habit = Callable[[Any, list[Tensor]], Work]  # takes a class of AdamW
@@ -98,15 +98,15 @@ HABITS: list[Habit] = [
 @pytest.mark.parametrize("model", ["mlp", "resnet50"])
 @pytest.mark.parametrize("habit", HABITS, ids=lambda habit: habit.__name__)
 def test_habit(race: Race, backend: None, habit: Habit, model: str) -> None:
-    contest = Contest(habit.__name__.replace("_", " "), model, ours("AdamW"), torch_peers("AdamW"))
     classes = fusedopt.AdamW, torch.optim.AdamW, functools.partial(torch.optim.AdamW, fused=True)
-    lists = [contest.parameters(shapes_of(model)) for _ in classes]
+    lists = [parameters(shapes_of(model)) for _ in classes]
     mine, default, fused = map(habit, classes, lists)
     for work in (mine, default) * 3:
         work()
     torch.testing.assert_close(*lists[:2])
     peers, targets = {DEFAULT: default, FUSED: fused}, {DEFAULT: 1.0}
-    race(Case(contest.feature, size_of(model), mine, peers, speedup_targets=targets))
+    feature = habit.__name__.replace("_", " ")
+    race(Case(feature, size_of(model), mine, peers, speedup_targets=targets))
 
 
 @FULL

@@ -19,6 +19,7 @@ from bench.steps import (
     Contest,
     installed,
     ours,
+    parameters,
     peer,
     torch_peers,
 )
@@ -81,7 +82,7 @@ def test_100_groups(race: Race) -> None:
 def test_in_a_graph(race: Race, backend: None, name: str, model: str) -> None:
     contest = plain_step(name, model)
     contest.check()
-    params, (namesake, options) = contest.parameters(shapes_of(model)), EIGHT[name]
+    params, (namesake, options) = parameters(shapes_of(model)), EIGHT[name]
     cls = getattr(torch.optim, namesake)
     quickest = {"fused": True} if FUSED in contest.peers else {}
     if "capturable" in inspect.signature(cls).parameters:

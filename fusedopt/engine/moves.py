@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor, strided
 
-from fusedopt.engine.rows import span_bytes
+from fusedopt.engine.rows import fits_storage, span_bytes
 from fusedopt.engine.walk import PLAIN
 
 
@@ -35,9 +35,8 @@ class Moves:
         addresses = list(map(Tensor.data_ptr, weights))
         if addresses == self.addresses:
             return None
-        for weight, span in zip(weights, self.spans, strict=True):
-            if weight.storage_offset() * weight.itemsize + span > weight.untyped_storage().nbytes():
-                return None
+        if not all(map(fits_storage, weights, self.spans)):
+            return None
         in_order = sorted(zip(addresses, self.spans, strict=True))
         if any(start + span > later for (start, span), (later, _) in itertools.pairwise(in_order)):
             return None  # weights that share memory must take turns

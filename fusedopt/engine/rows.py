@@ -86,6 +86,13 @@ def span_bytes(tensor: Tensor) -> int:
     return (last + 1) * tensor.itemsize if tensor.numel() else 0
 
 
+def fits_storage(tensor: Tensor, span: int) -> bool:
+    """Whether `span` bytes from the first element exist: offloading code frees them in place."""
+    return bool(
+        tensor.storage_offset() * tensor.itemsize + span <= tensor.untyped_storage().nbytes()
+    )
+
+
 def scalar_dtype(device: torch.device) -> torch.dtype:
     """The widest float that a device has."""
     return torch.float32 if device.type == "mps" else torch.float64

@@ -190,12 +190,7 @@ def _with_sound_gradient(y: Tensor, x: Tensor) -> Tensor:
 
 
 def _may_branch_on_values() -> bool:
-    return not (
-        torch.compiler.is_compiling()
-        or torch.jit.is_tracing()
-        or private_autograd.transforming()
-        or private_autograd.watched()
-    )
+    return not (torch.compiler.is_compiling() or private_autograd.intercepted())
 
 
 def _unless_far_from_zero(options: Options, given: Inputs) -> Tensor | None:

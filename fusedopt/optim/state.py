@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fusedopt.engine.program import WEIGHT, Column
-from fusedopt.engine.rows import is_flat, memory_order, span_bytes
+from fusedopt.engine.rows import fits_storage, is_flat, memory_order, span_bytes
 from fusedopt.optim import sharding, storage
 from fusedopt.optim.formats import Coded, CopiedMaster, Format, SplitMaster
 from fusedopt.optim.rule import Rule
@@ -30,7 +30,7 @@ def check_memory(name: str, tensor: Tensor) -> None:
     part = sharding.shard(tensor)
     if part.is_sparse or part.is_meta or not part.numel():
         return
-    if part.storage_offset() * part.itemsize + span_bytes(part) > part.untyped_storage().nbytes():
+    if not fits_storage(part, span_bytes(part)):
         raise MisfitError(f"the memory of {name} has been freed")
 
 

@@ -65,7 +65,7 @@ def _layout_key(inputs: Sequence[Value]) -> tuple[Any, ...] | None:
 
     csrc/layouts.h has the same function.
     """
-    if private_autograd.transforming() or private_autograd.watched() or torch.jit.is_tracing():
+    if private_autograd.intercepted():
         return None
     key: list[Any] = []
     needs_backward = False

@@ -32,6 +32,11 @@ def watched() -> bool:
     return torch._C._len_torch_dispatch_stack() > 0
 
 
+def intercepted() -> bool:
+    """Whether a transform, a dispatch mode or a tracer expects to see every operator."""
+    return transforming() or watched() or torch.jit.is_tracing()
+
+
 def holds_its_values(tensor: torch.Tensor) -> bool:
     """Whether the memory at `data_ptr()` is all there is to a tensor."""
     return (
