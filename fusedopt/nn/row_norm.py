@@ -16,7 +16,6 @@ from fusedopt.runtime import private_autograd
 # Reasoned, not measured: below this torch's kernels finish before the host has issued the next.
 SMALL_NORM = 2**21
 _INTEGERS = int, torch.SymInt
-_AUTOCAST_WIDENS_RMS_NORM = private_autograd.autocast_covers("rms_norm")
 
 
 class Options(NamedTuple):
@@ -108,8 +107,9 @@ NORM, ADD_NORM = _Norm(), _AddNorm()
 
 
 def _out_dtype(x: Tensor, out_dtype: torch.dtype | None, centered: bool) -> torch.dtype | None:
-    widened = out_dtype is None and references.autocasting(x) and x.dtype != torch.float64
-    return torch.float32 if widened and (centered or _AUTOCAST_WIDENS_RMS_NORM) else out_dtype
+    if out_dtype is not None or not references.autocasting(x) or x.dtype == torch.float64:
+        return out_dtype
+    return torch.float32 if centered or private_autograd.autocast_covers("rms_norm") else None
 
 
 def _sizes(shape: Sequence[int]) -> tuple[int, ...]:
