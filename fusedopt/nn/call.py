@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from fusedopt.runtime import launch, private_autograd
+from fusedopt.runtime import fallback, launch, private_autograd
 from fusedopt.runtime.plan import Plan, Run, Scalar, Spec, gpu_of
 from fusedopt.runtime.recording import Input, Recording, specs_of
 
@@ -91,7 +91,12 @@ class Call:
         return lambda values: _PythonNode.apply(self, forward, *values)
 
     def record_backward(self, given: Sequence[Input], needs: Sequence[bool]) -> Any:
-        return launch.executable(self.recording.backward(given, needs), self.device)
+        """The backward plan, ready to run, or None if only PyTorch's operators can serve."""
+        try:
+            return launch.executable(self.recording.backward(given, needs), self.device)
+        except launch.KernelError as error:
+            fallback.note(f"its {self.operator.name} kernels", error)
+            return None
 
     def backward(
         self, given: Sequence[Any], scalars: Sequence[float], needs: Sequence[bool]
@@ -106,7 +111,7 @@ class Call:
             if len(self.backward_plans) >= MOST_BACKWARD_PLANS:
                 self.backward_plans.clear()
             plan = self.backward_plans[key] = self.record_backward(specs_of(values), needs)
-        return tuple(plan.run(values))
+        return tuple(plan.run(values)) if plan else self.retraced_backward(given, scalars, needs)
 
     def retraced_backward(
         self, given: Sequence[Any], scalars: Sequence[float], needs: Sequence[bool]

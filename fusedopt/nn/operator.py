@@ -9,7 +9,7 @@ import torch
 
 from fusedopt.nn import custom_ops
 from fusedopt.nn.call import Call, Retrace
-from fusedopt.runtime import backend, launch, native, private_autograd
+from fusedopt.runtime import backend, fallback, launch, native, private_autograd
 from fusedopt.runtime.backend import forced_backend
 from fusedopt.runtime.plan import gpu_of
 from fusedopt.runtime.private_autograd import PLAIN_TYPES
@@ -135,8 +135,11 @@ class Operator:
         return self.accepts(options, *inputs)
 
     def _record(self, options: Any, values: tuple[Any, ...]) -> Callable[[Any], Any]:
+        def by_reference(values: tuple[Any, ...]) -> Sequence[torch.Tensor]:
+            return self.reference(options, *values[:-1])
+
         if not self._serves(options, values[:-1]):
-            return lambda values: self.reference(options, *values[:-1])
+            return by_reference
         device = values[0].device
         needs_backward = torch.is_grad_enabled() and (
             values[0].requires_grad or any(getattr(v, "requires_grad", False) for v in values)
@@ -144,7 +147,11 @@ class Operator:
         module = launch.replayer()
         specs = module.specs_of(values) if module else specs_of(values)
         recording = Recording(self.request(options, device), specs, needs_backward)
-        return Call(self, recording, device).entry(needs_backward)
+        try:
+            return Call(self, recording, device).entry(needs_backward)
+        except launch.KernelError as error:
+            fallback.note(f"its {self.name} kernels", error)
+            return by_reference
 
     def _traced(self, options: Any, inputs: tuple[Any, ...]) -> Sequence[torch.Tensor]:
         """As one operator that a compiler or a dispatch mode can see."""

@@ -1,15 +1,32 @@
-"""The disk cache of compiled code. It takes no lock, so a killed build blocks nobody."""
+"""Caches of compiled code. The one on disk takes no lock, so a killed build blocks nobody."""
 
 import contextlib
 import functools
 import hashlib
 import os
 import tempfile
+import threading
 import warnings
 from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
 import torch
+
+T = TypeVar("T")
+
+
+def once(function: Callable[..., T]) -> "functools._lru_cache_wrapper[T]":
+    """`functools.cache`, except that threads which miss together share one call."""
+    cached, lock = functools.cache(function), threading.RLock()
+
+    @functools.cache  # a hit takes no lock
+    @functools.wraps(function)
+    def in_turn(*arguments: object) -> T:
+        with lock:
+            return cached(*arguments)
+
+    return in_turn
 
 
 def cache_dir() -> Path:

@@ -1,4 +1,4 @@
-"""NVRTC and the CUDA driver: compile CUDA source, load it on a device and launch it."""
+"""The CUDA driver, through ctypes: load kernels and launch them. Only compiling needs NVRTC."""
 
 import contextlib
 import ctypes
@@ -16,6 +16,9 @@ from fusedopt.runtime import cache
 DEVICE_TYPE = "cuda"
 # The source says where to fuse a multiply and an add, so that every code path rounds alike.
 OPTIONS = b"-std=c++17", b"--fmad=false"
+# From cuda.h. A kernel must ask for more dynamic shared memory than the default.
+_MAX_DYNAMIC_SHARED_BYTES, _PREFER_SHARED, _DEFAULT_SHARED_BYTES = 8, 1, 48 * 1024
+_Handle = ctypes.c_void_p
 
 
 @dataclass(frozen=True)
@@ -27,14 +30,32 @@ class EntryPoints:
     set_context: int  # cuCtxSetCurrent
 
 
-def _bindings(name: str) -> Any:
-    return importlib.import_module(f"cuda.bindings.{name}")
+def _nvrtc() -> Any:
+    return importlib.import_module("cuda.bindings.nvrtc")
 
 
 def _checked(result: tuple[Any, ...]) -> Any:
     if int(result[0]):
-        raise RuntimeError(f"CUDA call failed: {result[0]!r}")
+        raise RuntimeError(f"NVRTC failed: {result[0]!r}")
     return result[-1]
+
+
+def _failure(call: str, status: int) -> RuntimeError:
+    text = ctypes.c_char_p()
+    library().cuGetErrorString(status, ctypes.byref(text))
+    return RuntimeError(f"{call} failed with CUDA error {status}: {(text.value or b'').decode()}")
+
+
+def _call(name: str, *arguments: object) -> None:
+    if status := getattr(library(), name)(*arguments):
+        raise _failure(name, status)
+
+
+def _made_by(name: str, *arguments: object) -> int:
+    """The handle that a driver function writes to its first argument."""
+    handle = _Handle()
+    _call(name, ctypes.byref(handle), *arguments)
+    return handle.value or 0
 
 
 def architecture(device: torch.device) -> int:
@@ -48,7 +69,7 @@ def why_unusable() -> str | None:
     if torch.version.hip or not torch.cuda.is_available():
         return "torch sees no NVIDIA GPU"
     try:
-        supported = _checked(_bindings("nvrtc").nvrtcGetSupportedArchs())
+        supported = _checked(_nvrtc().nvrtcGetSupportedArchs())
         library()
     except (ImportError, OSError, RuntimeError) as error:
         return f"NVRTC or the driver did not load ({error})"
@@ -60,7 +81,7 @@ def why_unusable() -> str | None:
 
 def compile_cuda(source: str, arch: int, output: str = "CUBIN") -> bytes:
     """Compile to a "CUBIN" or to "PTX". Needs no GPU and no toolkit."""
-    nvrtc = _bindings("nvrtc")
+    nvrtc = _nvrtc()
     program = _checked(nvrtc.nvrtcCreateProgram(source.encode(), b"fusedopt.cu", 0, [], []))
 
     def fetch(what: str) -> bytes:
@@ -80,38 +101,46 @@ def compile_cuda(source: str, arch: int, output: str = "CUBIN") -> bytes:
 @functools.cache
 def primary_context(index: int) -> int:
     """The handle of the context in which torch works on a device."""
-    cuda = _bindings("driver")
     torch.cuda.init()
-    return int(_checked(cuda.cuDevicePrimaryCtxRetain(_checked(cuda.cuDeviceGet(index)))))
+    return _made_by("cuDevicePrimaryCtxRetain", _made_by("cuDeviceGet", index))
 
 
 @contextlib.contextmanager
 def on_device(device: torch.device) -> Iterator[None]:
     """Make a device's context current. A new thread, such as autograd's, starts with none."""
-    previous = (ctypes.c_void_p * 1)()
-    context = ctypes.c_void_p(primary_context(device.index))
-    _checked((library().cuCtxGetCurrent(previous),))
-    _checked((library().cuCtxSetCurrent(context),))
+    context, previous = primary_context(device.index), _made_by("cuCtxGetCurrent")
+    _call("cuCtxSetCurrent", _Handle(context))
     try:
         yield
     finally:  # also to none: torch takes the current context for the thread's current device
-        library().cuCtxSetCurrent(ctypes.c_void_p(previous[0]))
+        library().cuCtxSetCurrent(_Handle(previous))
+
+
+@cache.once
+def _module(cubin: bytes, device: torch.device) -> int:
+    return _made_by("cuModuleLoadData", cubin)
+
+
+def load_cubin(cubin: bytes, name: str, device: torch.device, shared_bytes: int = 0) -> int:
+    """The handle of one kernel on a device. It is never unloaded: plans and graphs hold it bare."""
+    with on_device(device):
+        function = _made_by("cuModuleGetFunction", _Handle(_module(cubin, device)), name.encode())
+        if shared_bytes > _DEFAULT_SHARED_BYTES:
+            _call("cuFuncSetCacheConfig", _Handle(function), _PREFER_SHARED)
+            _call("cuFuncSetAttribute", _Handle(function), _MAX_DYNAMIC_SHARED_BYTES, shared_bytes)
+    return function
+
+
+@cache.once
+def _cubin(source: str, arch: int) -> bytes:
+    key = source, arch, OPTIONS, _nvrtc().nvrtcVersion()[1:]
+    return cache.cached_file("kernel.cubin", key, lambda: compile_cuda(source, arch)).read_bytes()
 
 
 @functools.cache
-def _module(source: str, device: torch.device) -> Any:
-    arch = architecture(device)
-    key = source, arch, OPTIONS, _bindings("nvrtc").nvrtcVersion()[1:]
-    cubin = cache.cached_file("kernel.cubin", key, lambda: compile_cuda(source, arch)).read_bytes()
-    with on_device(device):
-        return _checked(_bindings("driver").cuModuleLoadData(cubin))
-
-
 def load_function(source: str, name: str, device: torch.device) -> int:
-    """The handle of one kernel of `source` on a device. It stays loaded for the process's life."""
-    module = _module(source, device)
-    with on_device(device):
-        return int(_checked(_bindings("driver").cuModuleGetFunction(module, name.encode())))
+    """The handle of one kernel of CUDA `source` on a device."""
+    return load_cubin(_cubin(source, architecture(device)), name, device)
 
 
 @functools.cache
@@ -157,7 +186,7 @@ class Launch:
             *self.shape, ctypes.c_void_p(stream), self.pointers, None
         )
         if code:
-            raise RuntimeError(f"a kernel launch failed: {_bindings('driver').CUresult(code)!r}")
+            raise _failure("cuLaunchKernel", code)
 
 
 def capturing() -> bool:

@@ -1,18 +1,29 @@
-"""Carries out plans: from C++ where it can, and through Triton's own launcher elsewhere."""
+"""Carries out plans: from C++ where it can, and through Triton's public launcher elsewhere."""
 
 import ctypes
-import functools
 from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
 import torch
 
-from fusedopt.runtime import backend, driver, native, private_autograd, private_triton
+from fusedopt.runtime import (
+    backend,
+    cache,
+    driver,
+    fallback,
+    native,
+    private_autograd,
+    private_triton,
+)
 from fusedopt.runtime.plan import RANDOM, SEEDS, VECTOR_BYTES, Plan, Scalar, Signature, Spec
 
 Value = torch.Tensor | float | None  # an operator's input
 _known_handles: dict[Any, Any] = {}
+
+
+class KernelError(RuntimeError):
+    """Triton cannot compile or load a kernel for this GPU."""
 
 
 def _stream_getter() -> int:
@@ -20,39 +31,61 @@ def _stream_getter() -> int:
     return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
-def _on_nvidia_gpu() -> bool:
-    return not (backend.interpreting() or torch.version.hip or driver.why_unusable())
-
-
-@functools.cache
+@cache.once
 def replayer() -> ModuleType | None:
     """csrc/replay.cpp, bound to the CUDA driver; None where plans run from Python."""
-    module = native.load("replay") if _on_nvidia_gpu() else None
-    if module:
-        entries = driver.entry_points()
-        module.bind(
-            entries.launch_kernel, entries.get_context, entries.set_context, _stream_getter()
-        )
+    if backend.interpreting() or torch.version.hip or not torch.cuda.is_available():
+        return None
+    try:
+        entries, get_stream = driver.entry_points(), _stream_getter()
+    except (AttributeError, OSError) as error:
+        fallback.note("its C++ launcher", error)
+        return None
+    if module := native.load("replay"):
+        module.bind(entries.launch_kernel, entries.get_context, entries.set_context, get_stream)
     return module
 
 
-# Never evicted: Triton unloads a kernel that is dropped, and plans hold bare handles.
-@functools.cache
-def _compiled(signature: Signature, device: torch.device) -> Any:
-    with torch.cuda.device(device):
-        return private_triton.compile_kernel(signature)
-
-
-@functools.cache
+@cache.once
 def _handle(signature: Signature, device: torch.device) -> tuple[Any, ...] | None:
     """A kernel as csrc/plan.h takes it, or None if only Triton can launch it."""
-    compiled = _compiled(signature, device)
-    if not private_triton.takes_plain_launch(compiled, signature):
+    try:
+        with torch.cuda.device(device):
+            binary = private_triton.plain_binary(
+                private_triton.compile_kernel(signature), signature
+            )
+        function = driver.load_cubin(binary.cubin, binary.name, device, binary.shared_bytes)
+    except Exception as error:  # a private interface can change in any way
+        fallback.note("its C++ launcher", error)
         return None
-    with torch.cuda.device(device), driver.on_device(device):
-        handle = private_triton.load(compiled)
     passed = [position for position, kind in enumerate(signature.kinds) if type(kind) is tuple]
-    return handle.function, handle.threads, handle.shared_bytes, passed
+    return function, binary.threads, binary.shared_bytes, passed
+
+
+def _example(kind: Any, device: torch.device) -> Any:
+    """An argument of one of a signature's kinds."""
+    if type(kind) is not tuple:
+        return kind
+    name, divisor = kind
+    if isinstance(name, torch.dtype):
+        return torch.empty(2, dtype=name, device=device)[int(divisor < VECTOR_BYTES) :]
+    return 1.0 if name == "fp32" else 3 * divisor + 2**40 * (name == "i64")
+
+
+@cache.once
+def _keywords(signature: Signature, device: torch.device) -> dict[str, Any] | KernelError:
+    """What Triton's launcher takes by name, once the kernel is known to compile and load."""
+    keywords = dict(signature.constants)
+    if backend.interpreting():
+        return keywords
+    keywords |= private_triton.OPTIONS | {"num_warps": signature.warps}
+    examples = [_example(kind, device) for kind in signature.kinds]
+    try:
+        with torch.cuda.device(device):
+            signature.kernel.warmup(*examples, grid=(1,), **keywords)[1, 1, 1]  # indexing loads it
+    except Exception as error:  # the compiler, ptxas and the driver each have their own
+        return KernelError(f"Triton failed on the kernel {signature.kernel.__name__}: {error}")
+    return keywords
 
 
 def _layout(tensor: torch.Tensor) -> tuple[Any, ...]:
@@ -97,7 +130,10 @@ class PythonPlan:
 
     def __init__(self, plan: Plan, device: torch.device) -> None:
         self.plan, self.device = plan, device
-        self.launches = [(each.signature, each.grid, each.arguments) for each in plan.launches]
+        self.keywords: list[Any] = [_keywords(each.signature, device) for each in plan.launches]
+        for error in self.keywords:
+            if isinstance(error, KernelError):
+                raise KernelError(*error.args)
 
     def _allocate(self, buffer: Spec, slots: list[Any]) -> torch.Tensor:
         tensor = torch.empty_strided(
@@ -106,14 +142,6 @@ class PythonPlan:
         if buffer.source == RANDOM:
             return tensor.random_(SEEDS)
         return tensor.copy_(slots[buffer.source].detach()) if buffer.source >= 0 else tensor
-
-    def _launch(self, signature: Signature, grid: tuple[int, ...], values: list[Any]) -> None:
-        if backend.interpreting():
-            signature.kernel[grid](*values, **dict(signature.constants))
-            return
-        constants = private_triton.constants_in_order(signature)
-        with torch.cuda.device(self.device):
-            _compiled(signature, self.device)[grid](*values, *constants)
 
     def run(self, inputs: Sequence[Value]) -> list[Any]:
         """The plan's results. Floats among the inputs are its scalars."""
@@ -129,13 +157,17 @@ class PythonPlan:
                 return slots[argument.slot]  # type: ignore[index]
             return scalars[argument.index] if type(argument) is Scalar else argument
 
-        for signature, grid, arguments in self.launches:
-            self._launch(signature, grid, list(map(resolve, arguments)))
+        with torch.cuda.device(self.device if self.device.type == "cuda" else -1):
+            for each, keywords in zip(self.plan.launches, self.keywords, strict=True):
+                each.kernel[each.grid](*map(resolve, each.arguments), **keywords)
         return [slots[slot] if slot >= 0 else None for slot in self.plan.results]
 
 
 def executable(plan: Plan, device: torch.device) -> Any:
-    """An object whose `run(inputs)` carries out the plan. Compiles the plan's kernels."""
+    """An object whose `run(inputs)` carries out the plan.
+
+    Compiles the plan's kernels, so a `KernelError` comes before anything has been launched.
+    """
     module = replayer()
     if module is None:
         return PythonPlan(plan, device)

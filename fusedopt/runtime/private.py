@@ -1,32 +1,52 @@
-"""The optimizers' uses of torch's private API, in one place for the day that it changes."""
+"""The optimizers' uses of torch's private API, in one place for the day that it changes.
+
+Each has a slower substitute that uses only public names, or else refuses clearly.
+"""
 
 import functools
 import weakref
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
 from torch.optim import optimizer as torch_optimizer
 
+from fusedopt.runtime.fallback import or_else
+
 F = TypeVar("F", bound=Callable[..., Any])
 
 
+def _public_stream(device: torch.device) -> int:
+    return torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else 0
+
+
+# Calling it would start CUDA, so the probe only looks it up.
+@or_else(_public_stream, probe=lambda _: torch.version.cuda and torch._C._cuda_getCurrentRawStream)
 def current_stream(device: torch.device) -> int:
     """The raw handle of torch's current stream on a device; 0 off the GPU."""
     return torch._C._cuda_getCurrentRawStream(device.index) if device.type == "cuda" else 0
 
 
 def foreach(name: str) -> Callable[..., Any]:
-    """The form of a torch operator that takes lists of tensors."""
+    """The form of a torch operator that takes lists of tensors. torch documents these."""
     return getattr(torch, f"_foreach_{name}")
 
 
+@or_else(torch.compiler.disable, probe=lambda function: function(lambda: None))
 def never_compiled(function: F) -> F:
     """`torch.compiler.disable`, without its slow import of dynamo until the first call."""
     return torch._disable_dynamo(function)  # type: ignore[return-value]
 
 
+def _probe_hooks(hooked: Callable[[Any], Any]) -> None:
+    """torch's constructor imports Dynamo, which is slow. Its unpickling makes the same tables."""
+    optimizer = object.__new__(type("Probe", (torch.optim.Optimizer,), {}))
+    optimizer.__setstate__({"defaults": {}})
+    hooked(lambda self: None)(optimizer)
+
+
+@or_else(lambda step: step, probe=_probe_hooks)  # torch then wraps `step` itself
 def hooked_step(step: F) -> F:
     """Give an optimizer's `step` torch's hooks and profiler range, only when one is in use.
 
@@ -58,9 +78,21 @@ def mark_stepped(optimizer: Any) -> None:
 
 def scaler_in_use(scaler: torch.amp.GradScaler) -> bool:
     """Whether a gradient scaler has scaled a loss."""
-    return getattr(scaler, "_scale", None) is not None
+    return scaler.is_enabled() and getattr(scaler, "_scale", "unknown") is not None
 
 
+def _no_end_of_backward(callback: Callable[[], None]) -> NoReturn:
+    raise RuntimeError("step_in_backward cannot tell when backward ends in this version of torch")
+
+
+def _probe_engine(_: object) -> object:
+    return (
+        torch.autograd.Variable._execution_engine.queue_callback,
+        torch._C._current_autograd_node(),
+    )
+
+
+@or_else(_no_end_of_backward, probe=_probe_engine)
 def after_backward(callback: Callable[[], None]) -> Callable[[], object]:
     """From inside a backward pass, run `callback` once the outermost pass has ended.
 
@@ -92,12 +124,14 @@ def after_backward(callback: Callable[[], None]) -> Callable[[], object]:
 
 def local_shard(tensor: Any) -> Tensor:
     """A DTensor's own local tensor. `to_local` makes a new view on every call."""
-    return tensor._local_tensor
+    part = getattr(tensor, "_local_tensor", None)
+    return tensor.to_local() if part is None else part
 
 
 def sharding_hash(tensor: Any) -> int:
     """Stands for a DTensor's mesh, placements and global shape."""
-    return hash(tensor._spec)
+    spec = getattr(tensor, "_spec", None)
+    return hash(spec or (tensor.device_mesh, tensor.placements, tensor.shape))
 
 
 def dtensor_like(template: Any, part: Tensor, whole: Tensor) -> Tensor:
@@ -105,19 +139,25 @@ def dtensor_like(template: Any, part: Tensor, whole: Tensor) -> Tensor:
 
     `DTensor.from_local` would move it to the mesh's device, which undoes offloading to the CPU.
     """
-    from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+    layout = template.device_mesh, template.placements
+    try:
+        from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 
-    meta = TensorMeta(whole.shape, whole.stride(), part.dtype)
-    spec = DTensorSpec(template.device_mesh, template.placements, meta)
-    return type(template)(part, spec, requires_grad=False)
+        spec = DTensorSpec(*layout, TensorMeta(whole.shape, whole.stride(), part.dtype))
+        return type(template)(part, spec, requires_grad=False)
+    except (ImportError, TypeError):
+        return type(template).from_local(part, *layout, shape=whole.shape, stride=whole.stride())
 
 
 def shard_start(tensor: Any) -> tuple[int, ...]:
-    """Where this rank's shard starts in a DTensor."""
-    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+    """Where this rank's shard starts in a DTensor. It only seeds the noise of rounding."""
+    try:
+        from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
-    layout = tensor.shape, tensor.device_mesh, tensor.placements
-    return compute_local_shape_and_global_offset(*layout)[1]
+        layout = tensor.shape, tensor.device_mesh, tensor.placements
+        return compute_local_shape_and_global_offset(*layout)[1]
+    except (ImportError, TypeError):
+        return (0,) * tensor.dim()
 
 
 def mesh_names(mesh: Any) -> tuple[str, ...]:
@@ -137,4 +177,4 @@ def is_hidden_shard(param: Tensor) -> bool:
 
 def has_own_dispatch(tensor: Tensor) -> bool:
     """Whether a tensor's class defines `__torch_dispatch__`."""
-    return torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__

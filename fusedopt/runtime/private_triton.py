@@ -1,9 +1,11 @@
-"""Every use of Triton's private API. Triton itself is imported only when a kernel compiles."""
+"""Every use of Triton's private API. Triton itself is imported only when a kernel compiles.
+
+Any of it may raise under a new Triton. `launch.py` then uses Triton's public launcher.
+"""
 
 import functools
 import re
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
@@ -22,13 +24,17 @@ _POINTERS: dict[Any, Any] = {
     torch.uint8: "*u8",
 }
 _SCRATCH_POINTERS = 2  # Triton appends these to every kernel's parameters
+OPTIONS = {
+    "enable_fp_fusion": True,  # Triton's default is about to change
+    "sanitize_overflow": False,  # or a kernel with assertions would check every integer operation
+}
 
 
-@dataclass(frozen=True)
-class Handle:
-    """What cuLaunchKernel needs to know about a loaded kernel."""
+class Binary(NamedTuple):
+    """What the driver needs to load and launch a compiled kernel."""
 
-    function: int
+    cubin: bytes
+    name: str
     threads: int
     shared_bytes: int
 
@@ -46,17 +52,9 @@ def why_driver_fails() -> str | None:
 
 @functools.cache
 def unspecialized(kernel: Any) -> frozenset[int]:
-    """The positions of the parameters named in `do_not_specialize`."""
-    if hasattr(kernel, "params"):
-        return frozenset(param.num for param in kernel.params if param.do_not_specialize)
-    names = kernel.kwargs.get("do_not_specialize") or ()  # as the interpreter keeps them
-    return frozenset(map(kernel.arg_names.index, names))
-
-
-def constants_in_order(signature: "Signature") -> list[Any]:
-    """The values of the `tl.constexpr` parameters, which Triton's launcher takes by position."""
-    constants = dict(signature.constants)
-    return [constants[name] for name in signature.kernel.arg_names[len(signature.kinds) :]]
+    """The positions of the parameters named in `do_not_specialize`. Missing one costs compiles."""
+    params = getattr(kernel, "params", ())
+    return frozenset(at for at, each in enumerate(params) if getattr(each, "do_not_specialize", 0))
 
 
 def compile_kernel(signature: "Signature", target: Any = None) -> Any:
@@ -76,26 +74,23 @@ def compile_kernel(signature: "Signature", target: Any = None) -> Any:
             constants[names[position]] = kind
     limits = {"num_warps": signature.warps, "maxnreg": constants.pop("maxnreg", None)}
     source = triton.compiler.ASTSource(signature.kernel, types, constants, hints)
-    # `debug` is what turns a kernel's assertions on. It would also check every integer operation.
-    checks = {"debug": bool(signature.kernel.debug), "sanitize_overflow": False}
-    return triton.compile(source, target, limits | checks)
+    # `debug` is what turns a kernel's assertions on.
+    return triton.compile(source, target, OPTIONS | limits | {"debug": signature.kernel.debug})
 
 
-def takes_plain_launch(compiled: Any, signature: "Signature") -> bool:
-    """Whether it needs only cuLaunchKernel, with the signature's arguments and null pointers."""
+def plain_binary(compiled: Any, signature: "Signature") -> Binary:
+    """Raises unless cuLaunchKernel is enough, with the signature's arguments and null pointers."""
     facts = compiled.metadata
-    if facts.target.backend != "cuda" or facts.num_ctas != 1:
-        return False
     extras = "global_scratch_size", "profile_scratch_size", "launch_cooperative_grid", "launch_pdl"
-    if any(getattr(facts, name) for name in extras):
-        return False
+    if facts.target.backend != "cuda" or facts.num_ctas != 1:
+        raise ValueError(f"{facts.name} is no plain CUDA kernel")
+    if needed := [name for name in extras if getattr(facts, name)]:
+        raise ValueError(f"{facts.name} has a {needed[0]}")
+    if "ptx" not in compiled.asm:
+        raise ValueError("TRITON_STORE_BINARY_ONLY drops the PTX, which declares the parameters")
     parameters = compiled.asm["ptx"].partition(".entry")[2].partition(")")[0]
     declared = [int(bits) for bits in re.findall(r"\.param \.[a-z](\d+)", parameters)]
     passed = [32 if k[0] in ("i32", "fp32") else 64 for k in signature.kinds if type(k) is tuple]
-    return declared == passed + [64] * _SCRATCH_POINTERS
-
-
-def load(compiled: Any) -> Handle:
-    """Load a kernel on the current device. It stays loaded as long as `compiled` lives."""
-    compiled._init_handles()
-    return Handle(compiled.function, 32 * compiled.metadata.num_warps, compiled.metadata.shared)
+    if declared != passed + [64] * _SCRATCH_POINTERS:
+        raise ValueError(f"{facts.name} has other parameters than its signature gives")
+    return Binary(compiled.asm["cubin"], facts.name, 32 * facts.num_warps, facts.shared)
