@@ -56,7 +56,7 @@ def serves(name: str, device: torch.device) -> bool:
     if name == "cpp" or why_unusable(name):  # for "cpp", see `optimizer_backend_for`
         return False
     if name == "cuda":
-        return device.type == driver.DEVICE_TYPE
+        return device.type == "cuda"
     return device.type == ("cpu" if interpreting() else "cuda")
 
 

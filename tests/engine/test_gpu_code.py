@@ -1,8 +1,6 @@
 """Both GPU back ends compile for real GPUs, with 16-byte accesses and no spills."""
 
 import re
-import subprocess
-import tempfile
 from unittest import mock
 
 import pytest
@@ -13,7 +11,7 @@ from examples.custom_optimizer import Lion
 from fusedopt.engine import cuda_backend, triton_backend
 from fusedopt.optim import routing, stages
 from fusedopt.runtime import driver
-from tests.kernels.gpu_compiler import in_compiling_process
+from tests.kernels.gpu_compiler import registers_and_stack, target
 from tests.optim.harness import EIGHT
 
 pytest.importorskip("triton")
@@ -52,16 +50,6 @@ def programs(variant):
     return found
 
 
-def disassembled(cubin, kernel):
-    import triton
-
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(cubin), file.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-fun", kernel, file.name]
-        usage = subprocess.check_output(command, text=True)
-    return map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
-
-
 def vector_accesses(ptx, opcode):
     found = re.findall(rf"\b{opcode}(?:\.global)?(?:\.nc)?\.v(\d)\.[a-z](\d+)\s", ptx)
     return sum(int(count) * int(bits) == 128 for count, bits in found)
@@ -69,20 +57,20 @@ def vector_accesses(ptx, opcode):
 
 def from_nvrtc(source, kernel, arch):
     ptx, cubin = (driver.compile_cuda(source, arch, output) for output in ("PTX", "CUBIN"))
-    return ptx.decode(), *disassembled(cubin, kernel)
+    return ptx.decode(), *registers_and_stack(cubin, kernel)
 
 
 def from_triton(kernel, arch, types, **constants):
     import triton
-    from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
 
+    gpu = target(arch)
     signature = dict(
         zip(kernel.arg_names, [*types.split(), *["constexpr"] * len(constants)], strict=True)
     )
     source = ASTSource(kernel, signature, constants)
-    compiled = triton.compile(source, GPUTarget("cuda", arch, 32), triton_backend.OPTIONS)
-    return compiled.asm["ptx"], *disassembled(compiled.asm["cubin"], kernel.__name__)
+    compiled = triton.compile(source, gpu, triton_backend.OPTIONS)
+    return compiled.asm["ptx"], *registers_and_stack(compiled.asm["cubin"], kernel.__name__)
 
 
 def compile_update(backend, variant, arch):
@@ -110,7 +98,7 @@ def compile_square_sums(backend, dtype):
 @pytest.mark.parametrize("backend", ["cuda", "triton"])
 @pytest.mark.parametrize(("variant", "arch"), CASES)
 def test_updates_stream_every_column(backend, variant, arch):
-    compiled = in_compiling_process(compile_update, backend, variant, arch)
+    compiled = compile_update(backend, variant, arch)
     for program, (ptx, registers, spilled) in zip(programs(variant), compiled, strict=False):
         narrowest = 1 if backend == "cuda" else 2  # Triton's threads take 8 bytes of 8-bit codes
         wide = [c for c in program.columns if c.per == "element" and c.dtype.itemsize >= narrowest]
@@ -122,18 +110,15 @@ def test_updates_stream_every_column(backend, variant, arch):
 @pytest.mark.parametrize("backend", ["cuda", "triton"])
 @pytest.mark.parametrize("dtype", [torch.float64, F32, BF16, torch.float16], ids=str)
 def test_the_norm_streams(backend, dtype):
-    ptx, _, spilled = in_compiling_process(compile_square_sums, backend, dtype)
+    ptx, _, spilled = compile_square_sums(backend, dtype)
     assert vector_accesses(ptx, "ld") >= 8 and spilled == 0
 
 
-def compile_for_debugging():
+def test_tritons_debug_mode_lets_the_noise_wrap():
     (program,) = programs("bf16")
     with mock.patch.dict(triton_backend.OPTIONS, debug=True):
-        return from_triton(triton_backend.kernels(program).update, 90, "*i64 *i32 *i64")[0]
-
-
-def test_tritons_debug_mode_lets_the_noise_wrap():
-    assert "assertfail" not in in_compiling_process(compile_for_debugging)
+        ptx, *_ = from_triton(triton_backend.kernels(program).update, 90, "*i64 *i32 *i64")
+    assert "assertfail" not in ptx
 
 
 def test_the_upload_reads_its_argument_in_place():

@@ -17,35 +17,39 @@ from tests.optim import harness as h
 from tests.optim.conftest import running_on
 
 SANITIZED = """
-import sys, torch, fusedopt
+import torch, fusedopt
 from fusedopt.runtime import native
-from tests import cuda_shim
 
 native.load = lambda name: None
-cuda_shim.FLAGS += ["-fsanitize=address", "--param=asan-stack=0"]  # fibers have their own stacks
 native._LOOP_FLAGS = ("-O1", "-fsanitize=address")
-with cuda_shim.installed():
-    for backend in ("cuda", "cpp"):
-        params = [torch.randn(s).bfloat16() for s in [(1,), (0,), (3, 5471), (4097,), (64, 64)]]
-        options = dict(max_grad_norm=1.0, max_weight_norm=1.0, ema_decay=0.5, master_weights=True)
-        optimizer = fusedopt.AdamW(params, state_dtype=torch.int8, **options)
-        with fusedopt.use_backend(backend):
-            for offset in (0, 1):
-                for param in params:
-                    padded = torch.ones(offset + param.numel()).bfloat16()
-                    param.grad = padded[offset:].view_as(param)
-                optimizer.step()
+params = [torch.randn(s).bfloat16() for s in [(1,), (0,), (3, 5471), (4097,), (64, 64)]]
+options = dict(max_grad_norm=1.0, max_weight_norm=1.0, ema_decay=0.5, master_weights=True)
+optimizer = fusedopt.AdamW(params, state_dtype=torch.int8, **options)
+for offset in (0, 1):
+    for param in params:
+        param.grad = torch.ones(offset + param.numel()).bfloat16()[offset:].view_as(param)
+    optimizer.step()
 print("clean", flush=True)
-with cuda_shim.installed(), fusedopt.use_backend("cuda"):  # the sanitizer does see a fault
-    optimizer.step()
-    tables = optimizer._stepper.plan.devices[0].engine.memory.kept
-    tables[0].rows[0, 0] = 4000
-    optimizer.step()
+optimizer._stepper.plan.devices[0].engine.memory.kept[0].rows[0, 0] = 4000  # a wrong size
+optimizer.step()
 """
 
 
-def test_address_sanitizer_finds_only_the_planted_fault():
-    pytest.importorskip("cuda.bindings")
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["cuda", "triton"])
+def test_ragged_and_unaligned_tensors_stay_in_bounds(name, own_allocations):
+    options = {"max_weight_norm": 1.0, "ema_decay": 0.5, "master_weights": True}
+    with running_on(name):
+        params = h.parameters([(1,), (0,), (3, 5471), (4097,), (64, 64)], torch.bfloat16)
+        optimizer = fusedopt.AdamW(params, state_dtype=torch.int8, max_grad_norm=1.0, **options)
+        for offset in (0, 1):
+            for param in params:
+                param.grad = param.new_ones(offset + param.numel())[offset:].view_as(param)
+            optimizer.step()
+    assert all(param.isfinite().all() for param in params)
+
+
+def test_address_sanitizer_finds_only_the_planted_fault_in_the_cpus_loops():
     libraries = [
         subprocess.check_output(["c++", f"-print-file-name={name}"], text=True).strip()
         for name in ("libasan.so", "libstdc++.so")
@@ -75,7 +79,7 @@ def test_tables_are_under_half_a_percent_plus_256_bytes_a_tensor(shapes, dtype):
     assert used < 0.005 * sum(param.nbytes for param in params) + 256 * len(params)
 
 
-@pytest.mark.parametrize("name", ["torch", "cuda" if torch.cuda.is_available() else "cpp"])
+@pytest.mark.parametrize("name", ["torch", "cuda"])
 def test_10_000_steps_with_changing_shapes_and_addresses_leak_nothing(name):
     def run(steps):
         for step in steps:

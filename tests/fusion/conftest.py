@@ -9,7 +9,7 @@ import torch
 import fusedopt
 from fusedopt.fusion import losses
 from fusedopt.nn.operator import Operator
-from tests.nn.conftest import backend, kernels, launcher  # noqa: F401
+from tests.nn.conftest import backend, device, kernels, launcher  # noqa: F401
 
 
 @pytest.fixture(autouse=True)

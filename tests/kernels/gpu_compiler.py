@@ -1,24 +1,14 @@
-"""Compiles an operator's kernels for real GPUs, with none present.
+"""Compiles an operator's kernels for any card, at sizes that are too large to run here."""
 
-That takes a second process, because under TRITON_INTERPRET=1 nothing can be compiled.
-"""
-
-import atexit
-import functools
-import importlib
-import os
-import pickle
 import re
 import subprocess
-import sys
-import traceback
+import tempfile
 from dataclasses import dataclass
-from pathlib import Path
 
 import pytest
 import torch
 
-from fusedopt.runtime import private_triton
+from fusedopt.runtime import backend, private_triton
 from fusedopt.runtime.plan import Gpu
 from fusedopt.runtime.recording import Recording, specs_of
 
@@ -34,7 +24,6 @@ class Compiled:
     registers: int
     spilled_bytes: int
     shared_bytes: int
-    replayable: bool
 
     def widest(self, access):
         """The bytes of the widest global "load" or "store"; 0 if there is none."""
@@ -73,10 +62,8 @@ def compile_all(operator, options, *inputs, arch=90):
     """Each launch's kernel, checked to fit the GPU and to be one that C++ can launch."""
     kernels = []
     for launch in launches(operator, options, *inputs, arch=arch):
-        function = launch.signature.kernel.fn
-        named = launch.signature._replace(kernel=(function.__module__, function.__name__))
-        kernel = in_compiling_process(_compile, named, arch)
-        assert kernel.replayable and kernel.shared_bytes <= (GPUS | SMALL_GPU)[arch].shared_bytes
+        kernel = _compile(launch.signature, arch)
+        assert kernel.shared_bytes <= (GPUS | SMALL_GPU)[arch].shared_bytes
         assert launch.grid[0] < 2**31 and max(launch.grid[1:]) < 2**16
         kernels.append(kernel)
     return kernels
@@ -87,51 +74,28 @@ def assert_streams(kernel):
     assert (kernel.widest("load"), kernel.spilled_bytes) == (16, 0), kernel.name
 
 
-def _compile(signature, arch):
+def target(arch):
+    """What Triton compiles for."""
+    compiler = pytest.importorskip("triton.backends.compiler")
+    if backend.interpreting():
+        pytest.skip("nothing compiles in Triton's interpreter")
+    return compiler.GPUTarget("cuda", arch, 32)
+
+
+def registers_and_stack(cubin, kernel):
+    """What each thread of a kernel uses. The stack holds the registers that spilled."""
     import triton
-    from triton.backends.compiler import GPUTarget
 
-    module, name = signature.kernel
-    signature = signature._replace(kernel=getattr(importlib.import_module(module), name))
-    compiled = private_triton.compile_kernel(signature, GPUTarget("cuda", arch, 32))
-    cubin = compiled.metadata_group[f"{name}.cubin"]
-    usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin])
-    registers, stack = map(int, re.search(rb"REG:(\d+) STACK:(\d+)", usage).groups())
-    replayable = private_triton.takes_plain_launch(compiled, signature)
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(cubin), file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-fun", kernel, file.name]
+        usage = subprocess.check_output(command, text=True)
+    return map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
+
+
+def _compile(signature, arch):
+    compiled = private_triton.compile_kernel(signature, target(arch))
+    binary = private_triton.plain_binary(compiled, signature)
     text = compiled.asm["ptx"], compiled.asm["ttgir"]
-    return Compiled(name, *text, registers, stack, compiled.metadata.shared, replayable)
-
-
-@functools.cache
-def _process():
-    process = subprocess.Popen(
-        [sys.executable, "-c", "from tests.kernels.gpu_compiler import serve; serve()"],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        cwd=Path(__file__).parents[2],
-        env={**os.environ, "TRITON_INTERPRET": "0"},
-    )
-    atexit.register(process.communicate)
-    return process
-
-
-def in_compiling_process(function, *arguments):
-    process = _process()
-    pickle.dump((function, arguments), process.stdin)
-    process.stdin.flush()
-    result, error = pickle.load(process.stdout)
-    assert error is None, error
-    return result
-
-
-def serve():
-    replies = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # whatever a compiler prints must stay out of the replies
-    while sys.stdin.buffer.peek(1):
-        function, arguments = pickle.load(sys.stdin.buffer)
-        try:
-            reply = function(*arguments), None
-        except Exception:
-            reply = None, traceback.format_exc()
-        pickle.dump(reply, replies)
-        replies.flush()
+    usage = registers_and_stack(binary.cubin, binary.name)
+    return Compiled(binary.name, *text, *usage, binary.shared_bytes)

@@ -70,7 +70,7 @@ def test_ragged_tiles_stay_in_bounds(bounds_checked, device, name):
     assert all(t.isfinite().all() for t in oracle.outputs_and_grads(*RAGGED[name](device)))
 
 
-@pytest.mark.gpu
+@pytest.mark.real_gpu("compute-sanitizer runs the machine code")
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs the CUDA toolkit")
 def test_compute_sanitizer_finds_nothing():
     tests = f"{__file__}::test_ragged_tiles_stay_in_bounds"
@@ -92,7 +92,7 @@ fusedopt.nn.functional.cross_entropy(logits, target).item()
     assert result.returncode and "a target is out of range" in result.stdout + result.stderr
 
 
-@pytest.mark.gpu
+@pytest.mark.real_gpu("the simulator would take many minutes and 30 GiB")
 @pytest.mark.parametrize(
     ("width", "layer"),
     [

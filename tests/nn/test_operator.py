@@ -4,13 +4,11 @@ import contextlib
 import gc
 import subprocess
 import sys
-import threading
 from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
-from torch._subclasses import FakeTensorMode
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -24,7 +22,6 @@ from fusedopt.runtime import backend, launch, native
 from fusedopt.runtime.backend import why_unusable
 from fusedopt.runtime.plan import Plan
 from tests.nn.oracle import assert_matches, assert_same_bits, randn
-from tests.runtime import fake_launcher
 
 
 def norm(x):
@@ -43,21 +40,13 @@ def recorded():
         yield spy.call_args_list
 
 
-@pytest.fixture
-def fake_driver():
-    pytest.importorskip("triton")
-    if torch.cuda.is_available():
-        pytest.skip("the fake driver runs kernels in the interpreter")
-    with fusedopt.use_backend("triton"), fake_launcher.replaying() as driver:
-        yield driver
-
-
 def test_each_direction_is_recorded_once_for_each_layout(launcher, recorded, device):
     for rows, plans in [(3, 2), (3, 2), (4, 4), (3, 4)]:
         assert_matches(norm, torch_norm, randn(rows, 16, device=device))
         assert len(recorded) == plans
 
 
+@pytest.mark.gpu
 def test_the_autograd_node_is_the_one_in_cpp(kernels, device):
     assert "Replay" in norm(randn(3, 16, device=device)).grad_fn.name()
 
@@ -112,6 +101,7 @@ def test_a_saved_weight_that_shrank_is_not_read(launcher, device):
         torch.autograd.grad(y.sum(), x)
 
 
+@pytest.mark.gpu
 def test_a_plan_refuses_a_tensor_of_another_device(kernels, device):
     plan = launch.executable(Plan([], [], []), device)
     with pytest.raises(RuntimeError, match="found one on meta"):
@@ -155,39 +145,6 @@ def test_an_error_in_a_saved_tensor_hook_keeps_its_type(launcher, device):
 
     with torch.autograd.graph.saved_tensors_hooks(refuse, refuse), pytest.raises(KeyError):
         norm(randn(3, 16, device=device))
-
-
-def test_a_new_thread_needs_no_context(kernels, device):
-    x, results = randn(3, 16, device=device), []
-    norm(x)
-    thread = threading.Thread(target=lambda: results.append(norm(x)))
-    thread.start(), thread.join()
-    torch.testing.assert_close(results, [torch_norm(x)])
-
-
-def test_a_context_that_was_current_comes_back(fake_driver):
-    fake_driver.thread.context = 1234
-    norm(torch.randn(3, 16))
-    assert fake_driver.launched and fake_driver.thread.context == 1234
-
-
-def test_a_failed_launch_raises(fake_driver):
-    fake_driver.status = 700
-    with pytest.raises(RuntimeError, match="cuLaunchKernel failed with CUDA error 700"):
-        norm(torch.randn(3, 16))
-
-
-@pytest.mark.parametrize("refused", ["normalize", "input_grad"])
-def test_a_kernel_that_cannot_be_replayed_goes_through_triton(fake_driver, recorded, refused):
-    def handle(signature, device):
-        return (
-            None if signature.kernel.__name__ == refused else fake_driver.handle(signature, device)
-        )
-
-    with mock.patch.object(launch, "_handle", handle):
-        assert_matches(norm, torch_norm, randn(3, 16, device="cpu"))
-    names = {signature.kernel.__name__ for signature in fake_driver.launched}
-    assert names == {"normalize", "input_grad"} - {refused}
 
 
 class Subclass(torch.Tensor):
@@ -247,20 +204,16 @@ def test_a_compiled_checkpoint_redraws_the_same_mask(kernels, device):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("name", ["layer_norm", "rms_norm", "cross_entropy"])
-@pytest.mark.skipif(not torch.version.cuda, reason="needs a CUDA build of torch")
+@pytest.mark.gpu
 def test_a_gpus_autocast_gives_the_types_that_it_gives_torch(name, dtype):
-    with FakeTensorMode():  # GPU tensors that need no GPU
-        x, weight = torch.empty(4, 8, dtype=dtype, device="cuda"), torch.empty(8, device="cuda")
-        target = torch.empty(4, dtype=torch.int64, device="cuda")
-        second, fusion = (8,), {"activation": "relu"}
-        if name == "cross_entropy":
-            second, fusion = target, {"mix_target": target, "mix_weight": 0.5}
-        torch.set_autocast_enabled("cuda", True)
-        try:
-            got = getattr(fused, name)(x, second, weight, **fusion)
-            assert got.dtype == getattr(F, name)(x, second, weight).dtype
-        finally:
-            torch.set_autocast_enabled("cuda", False)
+    x, weight = torch.ones(4, 8, dtype=dtype, device="cuda"), torch.ones(8, device="cuda")
+    target = torch.zeros(4, dtype=torch.int64, device="cuda")
+    second, fusion = (8,), {"activation": "relu"}
+    if name == "cross_entropy":
+        second, fusion = target, {"mix_target": target, "mix_weight": 0.5}
+    with torch.autocast("cuda", torch.bfloat16):
+        got = getattr(fused, name)(x, second, weight, **fusion)
+        assert got.dtype == getattr(F, name)(x, second, weight).dtype
 
 
 def test_where_triton_cannot_start_the_layers_warn_and_take_the_references():

@@ -11,7 +11,7 @@ EVERYTHING = {"max_grad_norm": 1.0, "ema_decay": 0.9, "max_weight_norm": 5.0, "f
 
 
 @pytest.mark.parametrize("name", h.EIGHT)
-def test_no_step_waits_for_the_gpu(backend, name):
+def test_no_step_waits_for_the_gpu(gpu_backend, name):
     lr = torch.tensor(0.01, device=h.DEVICE)
     optimizer = h.ours(name, h.parameters(h.CODED_SHAPES), lr=lr, **EVERYTHING)
     optimizer.grad_scale, optimizer.found_inf = lr * 100, lr * 0
@@ -55,6 +55,7 @@ def test_every_device_and_the_cpu_share_one_group_and_one_norm(kernels):
     h.assert_follows(optimizer, reference)
 
 
+@pytest.mark.real_gpu("the simulator would take many minutes")
 def test_a_tensor_past_2_to_the_31_elements(kernels):
     size = 2**31 + 4099
     if torch.cuda.mem_get_info()[0] < 8 * size:

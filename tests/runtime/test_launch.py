@@ -1,102 +1,73 @@
-"""The code that only a GPU reaches: real compiled kernels, over a fake of Triton's driver."""
+"""Kernels are launched from C++, or else by Triton's public launcher, or else left to torch."""
 
-import contextlib
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
+import torch.nn.functional as F
 
+from fusedopt.nn import functional as fused
 from fusedopt.nn import row_norm
-from fusedopt.runtime import driver, launch, native, plan, private_triton
+from fusedopt.runtime import cache, driver, fallback, launch, native, plan, private_triton
 from fusedopt.runtime.recording import Recording, specs_of
-from tests.kernels.gpu_compiler import in_compiling_process
+from tests.nn.oracle import assert_matches, randn
 
-pytest.importorskip("triton")
-CPU, FUNCTION = torch.device("cpu"), 0xF00D
+pytestmark = pytest.mark.gpu
+triton = pytest.importorskip("triton")
+GPU = torch.device("cuda", 0)
 
 
-@contextlib.contextmanager
-def fake_gpu():
-    """Gives the list of (grid, function, kernel arguments) that Triton's launcher receives."""
-    import triton
-    from triton.backends.compiler import GPUTarget
+def norm(x):
+    return fused.layer_norm(x, x.shape[-1:], activation="silu")
 
-    received = []
 
-    def launcher(x, y, z, stream, function, metadata, launch_metadata, enter, leave, *arguments):
-        received.append(((x, y, z), function, arguments))
-
-    fake = SimpleNamespace(
-        get_current_target=lambda: GPUTarget("cuda", 90, 32),
-        get_current_device=lambda: 0,
-        get_current_stream=lambda device: 0,
-        launcher_cls=lambda source, metadata: launcher,
-        utils=SimpleNamespace(
-            load_binary=lambda *arguments: (None, FUNCTION, 32, 0, 1024),
-            get_device_properties=lambda device: {"max_shared_mem": 2**18},
-        ),
-    )
-    triton.runtime.driver.set_active(fake)
-    with (
-        mock.patch.object(torch.cuda, "device", contextlib.nullcontext),
-        mock.patch.object(driver, "on_device", contextlib.nullcontext),
-    ):
-        yield received
+def torch_norm(x):
+    return F.silu(F.layer_norm(x, x.shape[-1:]))
 
 
 def norm_plan(rows=6):
     x, weight = torch.zeros(rows, 768), torch.zeros(768)
     options = row_norm.Options((768,), True, 1e-5, None, None, 0.1, True)
     values = x, x, weight, None, torch.zeros(1, dtype=torch.int64)
-    return Recording(row_norm.ADD_NORM.request(options, CPU), specs_of(values)).plan, values
+    return Recording(row_norm.ADD_NORM.request(options, GPU), specs_of(values)).plan
 
 
-def launch_both_ways():
-    forward, values = norm_plan()
-    signature = forward.launches[0].signature
-    with fake_gpu() as received:
-        launch.PythonPlan(forward, CPU).run(values)
-        ((grid, function, arguments),) = received
-        constants = dict(signature.constants)
-        theirs = signature.kernel[grid](
-            *arguments[: len(signature.kinds)], **constants, num_warps=signature.warps
-        )
-        ours, handle = launch._compiled(signature, CPU), launch._handle(signature, CPU)
-    same_call = received[1][:2] == (grid, function) and all(
-        mine is other for mine, other in zip(arguments, received[1][2], strict=True)
-    )
-    code = [kernel.asm["ttgir"] for kernel in (ours, theirs)]
-    return same_call, code, handle, (32 * signature.warps, ours.metadata.shared)
+@pytest.fixture
+def first_use(monkeypatch):
+    """As in a new process, nothing has been loaded, recorded or warned about."""
+    for name in ("replayer", "_handle", "_keywords"):
+        monkeypatch.setattr(launch, name, cache.once(getattr(launch, name).__wrapped__.__wrapped__))
+    monkeypatch.setattr(launch, "_known_handles", {})
+    monkeypatch.setattr(row_norm.NORM, "calls", {})
+    monkeypatch.setattr(fallback, "REASONS", {})
 
 
-def test_a_plan_compiles_and_launches_what_tritons_own_launcher_would():
-    same_call, (ours, theirs), handle, sizes = in_compiling_process(launch_both_ways)
-    assert same_call and ours == theirs
-    assert handle == (FUNCTION, *sizes, [0, 1, 2, 4, 5, 6, 7, 8, 9, 10, 11, 12])  # no bias
-
-
-def takes_plain_launch(changed_facts, dropped_arguments):
-    signature = norm_plan()[0].launches[0].signature
-    with fake_gpu():
-        real = launch._compiled(signature, CPU)
-    changed = SimpleNamespace(metadata=real.metadata._replace(**changed_facts), asm=real.asm)
-    shorter = signature._replace(kinds=signature.kinds[dropped_arguments:])
-    return private_triton.takes_plain_launch(changed, shorter)
+def test_a_plan_compiles_what_tritons_own_launcher_would():
+    signature = norm_plan().launches[0].signature
+    examples = [launch._example(kind, GPU) for kind in signature.kinds]
+    theirs = signature.kernel.warmup(*examples, grid=(1,), **launch._keywords(signature, GPU))
+    assert private_triton.compile_kernel(signature).asm["ttgir"] == theirs.asm["ttgir"]
 
 
 @pytest.mark.parametrize(
-    ("facts", "dropped", "plain"),
+    ("facts", "dropped", "complaint"),
     [
-        ({}, 0, True),
-        ({}, 1, False),
-        ({"global_scratch_size": 128}, 0, False),
-        ({"num_ctas": 2}, 0, False),
-        ({"target": SimpleNamespace(backend="hip")}, 0, False),
+        ({}, 1, "other parameters"),
+        ({"global_scratch_size": 128}, 0, "global_scratch_size"),
+        ({"num_ctas": 2}, 0, "no plain CUDA kernel"),
+        ({"target": SimpleNamespace(backend="hip")}, 0, "no plain CUDA kernel"),
     ],
 )
-def test_only_a_plain_kernel_with_the_expected_parameters_is_replayed(facts, dropped, plain):
-    assert in_compiling_process(takes_plain_launch, facts, dropped) == plain
+def test_only_a_plain_kernel_with_the_expected_parameters_is_replayed(facts, dropped, complaint):
+    signature = norm_plan().launches[0].signature
+    real = private_triton.compile_kernel(signature)
+    changed = SimpleNamespace(metadata=real.metadata._replace(**facts), asm=real.asm)
+    with pytest.raises(ValueError, match=complaint):
+        private_triton.plain_binary(changed, signature._replace(kinds=signature.kinds[dropped:]))
 
 
 def test_the_cpp_key_tells_apart_all_arguments_that_compile_differently():
@@ -107,12 +78,91 @@ def test_the_cpp_key_tells_apart_all_arguments_that_compile_differently():
     for value in [*numbers, *specs, None, 1.0, plan.Scalar(0)]:
         key, kind = native.build("replay").argument_kinds((value,)), plan._kind(value, False)
         assert kinds_by_key.setdefault(key, kind) == kind
+        example = launch._example(kind, GPU)
+        example = specs_of([example])[0] if torch.is_tensor(example) else example
+        assert plan._kind(example, False) == kind
 
 
 def test_no_row_count_needs_a_kernel_of_its_own():
-    assert len({norm_plan(rows)[0].launches[0].signature for rows in (1, 2, 16, 17, 4096)}) == 1
+    assert len({norm_plan(rows).launches[0].signature for rows in (1, 2, 16, 17, 4096)}) == 1
 
 
-@pytest.mark.skipif(not torch.version.cuda, reason="needs a CUDA build of torch")
-def test_torch_exports_its_current_stream():
-    assert launch._stream_getter()
+def test_threads_that_first_use_a_kernel_together_compile_it_once(first_use):
+    inputs = [torch.randn(rows, 16, device=GPU) for rows in range(2, 6)]
+    spy = mock.patch.object(private_triton, "compile_kernel", wraps=private_triton.compile_kernel)
+    with spy as compile_kernel, ThreadPoolExecutor(4) as threads:
+        first = list(threads.map(norm, inputs))
+    assert compile_kernel.call_count == 1
+    for results in (first, list(map(norm, inputs))):
+        torch.testing.assert_close(results, list(map(torch_norm, inputs)))
+
+
+def test_a_launch_on_another_gpu_leaves_the_current_one_current():
+    assert_matches(norm, torch_norm, randn(3, 16, device=torch.cuda.device_count() - 1))
+    assert torch.cuda.current_device() == 0
+
+
+def test_a_failed_launch_raises():
+    recorded = norm_plan()
+    recorded.launches[0].grid = 1, 2**16, 1
+    x, seed = torch.zeros(6, 768, device=GPU), torch.zeros(1, dtype=torch.int64, device=GPU)
+    with pytest.raises(RuntimeError, match="cuLaunchKernel failed with CUDA error 1"):
+        launch.executable(recorded, GPU).run((x, x, x[0], None, seed))
+
+
+def test_replay_needs_neither_nvrtc_nor_cuda_bindings(first_use, monkeypatch):
+    for name in ("nvrtc", "driver"):
+        monkeypatch.setitem(sys.modules, f"cuda.bindings.{name}", None)
+    assert "NVRTC" in driver.why_unusable()
+    assert "Replay" in norm(randn(3, 16, device=GPU)).grad_fn.name()
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [(triton.compiler, "ASTSource"), (private_triton, "_SCRATCH_POINTERS"), (launch, "ctypes")],
+    ids=["a private class", "the parameters", "torch's stream"],
+)
+def test_a_changed_private_interface_costs_only_speed(first_use, owner, name):
+    x = randn(3, 16, device=GPU)
+    with mock.patch.object(launch, "replayer", lambda: None):
+        assert_matches(norm, torch_norm, x)  # Triton's own launcher has now found its classes
+    row_norm.NORM.calls.clear()
+    with mock.patch.object(owner, name, None), pytest.warns(match="C.. launcher") as warnings:
+        assert_matches(norm, torch_norm, x)
+        assert "PythonNode" in norm(x).grad_fn.name()
+    assert len(warnings) == 1
+
+
+@pytest.mark.parametrize(
+    ("broken", "node"), [("normalize", "SiluBackward"), ("input_grad", "Replay")]
+)
+def test_a_kernel_that_triton_cannot_build_is_left_to_torch(first_use, broken, node):
+    from fusedopt.kernels import row_norm_kernels
+
+    @triton.jit
+    def other_parameters(pointer):
+        pass
+
+    x = randn(3, 16, device=GPU)
+    with mock.patch.object(row_norm_kernels, broken, other_parameters), pytest.warns() as warnings:
+        assert_matches(norm, torch_norm, x)
+        assert node in norm(x).grad_fn.name()
+    assert "row_norm kernels" in str(warnings[-1].message)
+
+
+@pytest.mark.parametrize("binary_only", [False, True])
+def test_a_program_starts_and_ends_in_silence(binary_only, tmp_path, monkeypatch):
+    """With no PTX to check the parameters against, there is one warning."""
+    script = """
+import torch, fusedopt
+x = torch.randn(3, 16, device="cuda", requires_grad=True)
+fusedopt.nn.functional.layer_norm(x, (16,), activation="silu").sum().backward()
+assert x.grad.isfinite().all()
+"""
+    if binary_only:
+        monkeypatch.setenv("TRITON_STORE_BINARY_ONLY", "1")
+        monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert len(result.stderr.splitlines()) == 2 * binary_only, result.stderr
+    assert ("TRITON_STORE_BINARY_ONLY" in result.stderr) == binary_only

@@ -1,0 +1,60 @@
+"""A torch that has lost its private names costs speed, and changes no result."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from fusedopt.runtime import fallback, private
+
+# torch needs these names itself, so they are gone only while the probes run.
+WITHOUT_PRIVATE_NAMES = """
+import importlib.util, sys, warnings, torch, torch._dynamo
+
+names = [(torch, "_disable_dynamo"), (torch.autograd.profiler, "_is_profiler_enabled")]
+names += [(torch._C._functorch, "is_legacy_batchedtensor")]
+for name in '''dispatch_has_kernel_for_dispatch_key are_functorch_transforms_active has_storage
+        len_torch_dispatch_stack current_autograd_node cuda_getCurrentRawStream'''.split():
+    names += [(torch._C, f"_{name}")] * hasattr(torch._C, f"_{name}")
+kept = [getattr(*pair) for pair in names]
+spec = importlib.util.find_spec("fusedopt")
+fusedopt = sys.modules["fusedopt"] = importlib.util.module_from_spec(spec)
+for pair in names:
+    delattr(*pair)
+with warnings.catch_warnings(record=True) as caught:
+    from fusedopt.runtime import fallback, private, private_autograd
+for pair, value in zip(names, kept):
+    setattr(*pair, value)
+assert len(fallback.REASONS) == len(names) <= len(caught), fallback.REASONS
+spec.loader.exec_module(fusedopt)
+
+results, hooks = [], []
+for layers, optimizers in [(fusedopt.nn, fusedopt), (torch.nn, torch.optim)]:
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(8, 8), layers.BatchNorm1d(8)).to(sys.argv[1])
+    optimizer = optimizers.SGD(model.parameters(), lr=0.1)
+    optimizer.register_step_post_hook(lambda *_: hooks.append(1))
+    x, target = torch.randn(4, 8).to(sys.argv[1]), torch.arange(4, device=sys.argv[1])
+    layers.CrossEntropyLoss()(model(x), target).backward()
+    optimizer.step()
+    results.append(model.state_dict())
+torch.testing.assert_close(*results)
+assert len(hooks) == 2
+"""
+
+
+def test_this_torch_passes_every_probe():
+    assert not [what for what in fallback.REASONS if "private interface" in what]
+
+
+def test_training_goes_on_without_the_private_names(device):
+    command = [sys.executable, "-c", WITHOUT_PRIVATE_NAMES, str(device)]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.gpu
+def test_both_ways_find_the_current_stream(device):
+    with torch.cuda.stream(side := torch.cuda.Stream()):
+        assert private.current_stream(device) == private._public_stream(device) == side.cuda_stream
