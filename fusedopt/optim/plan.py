@@ -18,7 +18,7 @@ from fusedopt.optim import sharding, stages
 from fusedopt.optim.projection import UnitFactors
 from fusedopt.optim.routing import CPU, Group
 from fusedopt.optim.survey import Batch, Survey
-from fusedopt.runtime import driver, native, private
+from fusedopt.runtime import native, private
 
 if TYPE_CHECKING:
     from fusedopt.optim.base import FusedOptimizer
@@ -111,7 +111,7 @@ class Plan:
         if self.clips:
             devices.insert(0, optimizer.clipping.move_beside(survey.params))
         self.devices = [_DevicePlan(d, survey, words, groups) for d in dict.fromkeys(devices)]
-        self.gpus = [plan for plan in self.devices if plan.device.type == driver.DEVICE_TYPE]
+        self.gpus = [plan for plan in self.devices if plan.device.type == "cuda"]
         self.delegated = dict(survey.delegated)
         self.ordinals = {row.ordinal for rows in batches.values() for row in rows}
         self.ordinals.update(*self.delegated.values())

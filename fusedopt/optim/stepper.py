@@ -91,10 +91,8 @@ class Stepper:
         # State and tables outlive the step, so they must not be inference tensors.
         with torch.inference_mode(False), torch.no_grad():
             survey = Survey(optimizer, groups, gate, self.positions, stepped_before)
-            on_gpu = any(batch.device.type == driver.DEVICE_TYPE for batch in survey.batches)
-            new_reports = (
-                gate.clips and optimizer.clipping.grad_norm.device.type != driver.DEVICE_TYPE
-            )
+            on_gpu = any(batch.device.type == "cuda" for batch in survey.batches)
+            new_reports = gate.clips and optimizer.clipping.grad_norm.device.type != "cuda"
             if on_gpu and driver.capturing() and (survey.new_states or new_reports):
                 raise RuntimeError(f"each replay would make the optimizer's state anew. {_WARM_UP}")
             self.plan = Plan(survey, groups)

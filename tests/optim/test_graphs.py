@@ -1,4 +1,4 @@
-"""A captured step replays as the eager step would run. Without a GPU the shim records it."""
+"""A captured step replays as the eager step would run."""
 
 import contextlib
 import gc
@@ -8,28 +8,15 @@ import pytest
 import torch
 
 import fusedopt
-from fusedopt.runtime import driver
 from tests.optim import harness as h
-from tests.optim.conftest import running_on
 
-ON_GPU = torch.cuda.is_available()
-
-
-@pytest.fixture(autouse=True, params=["cuda", "triton", "torch"] if ON_GPU else ["cuda"])
-def capturable_backend(request):
-    with running_on(request.param):
-        yield
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("gpu_backend")]
 
 
 @contextlib.contextmanager
 def capture():
-    if ON_GPU:
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            yield graph.replay
-    else:
-        with driver.library().capture() as replay:
-            yield replay
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        yield graph.replay
 
 
 @pytest.mark.parametrize("name", h.EIGHT)
@@ -68,7 +55,6 @@ def test_a_graph_keeps_the_weights_that_it_was_captured_with():
     assert captured.tolist() == [-1] * 5 and weight.tolist() == [-2] * 5
 
 
-@pytest.mark.gpu
 def test_a_graph_follows_a_schedule_and_clips():
     both = [
         h.ours("AdamW", h.parameters(), lr=torch.tensor(0.1, device=h.DEVICE), max_grad_norm=1.0)
