@@ -68,10 +68,9 @@ class Memory:
         on_gpu = self.device.type == "cuda"
         source = torch.from_numpy(array)
         # A fresh buffer each time: the host runs ahead, so an earlier copy may still be pending.
+        # torch never reuses one that a graph copies from.
         staging = torch.empty(array.shape, dtype=source.dtype, device="cpu", pin_memory=on_gpu)
         staging.numpy()[:] = array
-        if on_gpu and torch.cuda.is_current_stream_capturing():
-            self.kept.append(staging)  # every replay reads it again
         if target is None:
             target = torch.empty_like(staging, device=self.device)
         return target.copy_(staging, non_blocking=True)

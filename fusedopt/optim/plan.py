@@ -17,6 +17,7 @@ from fusedopt.engine.walk import NO_WORD, UNPLANNED, Walk, Watched
 from fusedopt.optim import sharding, stages
 from fusedopt.optim.projection import UnitFactors
 from fusedopt.optim.routing import CPU, Group
+from fusedopt.optim.state import STEP
 from fusedopt.optim.survey import Batch, Survey
 from fusedopt.runtime import native, private
 
@@ -99,7 +100,7 @@ class _DevicePlan:
 class Plan:
     """Holds addresses and tiny tensors, but no parameter, gradient or moment."""
 
-    def __init__(self, survey: Survey, groups: Sequence[Group]) -> None:
+    def __init__(self, survey: Survey, groups: Sequence[Group], in_capture: bool) -> None:
         optimizer, batches = survey.optimizer, survey.batches
         rule, self.norm_groups = optimizer.fused_rule, survey.scope.groups
         on_kernels = [
@@ -124,7 +125,9 @@ class Plan:
         special = any(sharding.is_dtensor(p) or p.is_complex() for p in survey.params)
         self.unwrap = sharding.local if special else None
         self.sent: bytes | None = None  # the words that the devices hold
-        self.in_graph = False
+        self.in_graph, self.made_in_capture = False, in_capture
+        counts = [row.cells.get(STEP) for rows in batches.values() for row in rows]
+        self.counters = counts, optimizer.clipping.grad_norm, optimizer.clipping.skipped_steps
 
         survey.commit()
         unplanned = dict.fromkeys(self.ordinals, NO_WORD) | words.places
@@ -151,10 +154,14 @@ class Plan:
         return all(plan.stream == private.current_stream(plan.device) for plan in self.gpus)
 
     def enter_graph(self, groups: Sequence[Group]) -> None:
-        """Keep the tables for as long as the weights exist: a graph can outlive its optimizer."""
-        self.in_graph = True
+        """Keep what replays use while the weights exist: a graph can outlive its optimizer.
+
+        Tables that were made in the capture are the graph's own temporaries, which each replay
+        fills. To keep one would keep the graph's memory after the graph is gone.
+        """
+        self.in_graph, kept = True, self.counters if self.made_in_capture else self
         for param in (p for group in groups for p in group["params"] if p.grad is not None):
-            weakref.finalize(sharding.shard(param).untyped_storage(), lambda plan: None, self)
+            weakref.finalize(sharding.shard(param).untyped_storage(), lambda kept: None, kept)
 
     def run(
         self, optimizer: "FusedOptimizer", groups: Sequence[Group], scaler: dict[str, Tensor]

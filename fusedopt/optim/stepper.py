@@ -42,6 +42,7 @@ class Stepper:
         self.positions = positions
         self.plan: Plan | None = None
         self.key: object = None
+        self.stepped: set[int] = set()  # the ordinals that the last plan had
         self.swaps_gradients = False
 
     def step(self, optimizer: "FusedOptimizer", groups: Sequence[Group]) -> None:
@@ -61,10 +62,13 @@ class Stepper:
             if key != self.key or not self._repeat(optimizer, groups, scaler):
                 self.key = None
                 plan = self._replan(optimizer, groups, gate)
-                if not self._repeat(optimizer, groups, scaler):
-                    raise RuntimeError("the parameters or their state changed during the step")
-                # Only a replay fills the tables of a plan that was made in a capture.
-                self.key = None if plan.in_graph else key
+                try:
+                    if not self._repeat(optimizer, groups, scaler):
+                        raise RuntimeError("the parameters or their state changed during the step")
+                finally:
+                    if plan.made_in_capture:  # only a replay fills its tables
+                        self.plan = None
+                self.key = key if self.plan else None
 
     def _repeat(
         self, optimizer: "FusedOptimizer", groups: Sequence[Group], scaler: dict[str, Tensor]
@@ -86,14 +90,15 @@ class Stepper:
         return plan.run(optimizer, groups, scaler)
 
     def _replan(self, optimizer: "FusedOptimizer", groups: Sequence[Group], gate: Gate) -> Plan:
-        stepped_before = self.plan.ordinals if self.plan else ()
         self.plan = None
         # State and tables outlive the step, so they must not be inference tensors.
         with torch.inference_mode(False), torch.no_grad():
-            survey = Survey(optimizer, groups, gate, self.positions, stepped_before)
+            survey = Survey(optimizer, groups, gate, self.positions, self.stepped)
             on_gpu = any(batch.device.type == "cuda" for batch in survey.batches)
             new_reports = gate.clips and optimizer.clipping.grad_norm.device.type != "cuda"
-            if on_gpu and driver.capturing() and (survey.new_states or new_reports):
+            in_capture = on_gpu and driver.capturing()
+            if in_capture and (survey.new_states or new_reports):
                 raise RuntimeError(f"each replay would make the optimizer's state anew. {_WARM_UP}")
-            self.plan = Plan(survey, groups)
+            self.plan = Plan(survey, groups, in_capture)
+        self.stepped = self.plan.ordinals
         return self.plan

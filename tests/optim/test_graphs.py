@@ -112,8 +112,26 @@ def test_a_plan_from_a_refused_capture_is_not_used_again():
     optimizer.max_grad_norm = None
     with pytest.raises(RuntimeError, match="freeze"), capture():
         optimizer.step()
-    unfilled = optimizer._stepper.plan
     del optimizer.param_groups[0]["initial_lr"]
-    with capture():
+    with capture() as replay:
         optimizer.step()
-    assert optimizer._stepper.plan is not unfilled
+    replay()
+    assert [state["step"] for state in optimizer.state.values()] == [3] * len(h.SHAPES)
+
+
+def test_a_plan_made_in_a_capture_lives_and_dies_with_its_graph():
+    weight = torch.zeros(5, device=h.DEVICE)
+    weight.grad = torch.ones_like(weight)
+    optimizer = fusedopt.SGD([weight], lr=1.0, max_grad_norm=9.0)
+    optimizer.step()
+    optimizer.param_groups[0]["maximize"] = True  # this calls for a new plan
+    with capture() as replay:
+        optimizer.step()
+        torch.full((64,), -1, device=h.DEVICE)  # over the tables, which are free by now
+    pool = replay.__self__.pool()
+    del optimizer
+    weight.zero_(), replay(), replay()
+    assert weight.tolist() == [2] * 5
+    del replay
+    torch.cuda.empty_cache()
+    assert pool not in [segment["segment_pool_id"] for segment in torch.cuda.memory_snapshot()]
