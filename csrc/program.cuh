@@ -32,11 +32,22 @@ DEVICE double where(Truth condition, double a, double b) {
 }
 #endif
 #if APPROXIMATE
-DEVICE float sqrt(float x) { return approximate_sqrt(x); }
-DEVICE float div(float a, float b) { return approximate_div(a, b); }
+#define APPROXIMATION(name, instruction) \
+  DEVICE float name(float x) { float y; asm(instruction " %0, %1;" : "=f"(y) : "f"(x)); return y; }
+// ".ftz" saves instructions by reading a subnormal number as zero, and a step is divided by a root.
+APPROXIMATION(sqrt, "sqrt.approx.f32")
+APPROXIMATION(normal_sqrt, "sqrt.approx.ftz.f32")
+APPROXIMATION(normal_rsqrt, "rsqrt.approx.ftz.f32")
+APPROXIMATION(normal_reciprocal, "rcp.approx.ftz.f32")
+DEVICE float div(float a, float b) {
+  const float lift = fabsf(b) < 0x1p-126f ? 0x1p24f : 1;  // a tiny eps is a subnormal divisor
+  return a * lift * normal_reciprocal(b * lift);
+}
 #else
 DEVICE float sqrt(float x) { return sqrtf(x); }
 DEVICE float div(float a, float b) { return a / b; }
+DEVICE REAL normal_sqrt(REAL x) { return ::sqrt(x); }
+DEVICE REAL normal_rsqrt(REAL x) { return 1 / ::sqrt(x); }
 #endif
 DEVICE double sqrt(double x) { return ::sqrt(x); }
 DEVICE double div(double a, double b) { return a / b; }

@@ -267,6 +267,16 @@ def shift_right_logical(x: Value, count: int) -> Value:
     return _combine("shift_right_logical", x, count)
 
 
+def normal_sqrt(x: Value) -> Value:
+    """The root of a number that is not subnormal, which a GPU approximates in one instruction."""
+    return node("normal_sqrt", x)
+
+
+def normal_rsqrt(x: Value) -> Value:
+    """1 over `normal_sqrt`, also in one instruction."""
+    return node("normal_rsqrt", x)
+
+
 def bits(x: Value) -> Value:
     """The bit pattern of x as an fp32 number."""
     return node("bits", x, kind=Kind.INT)

@@ -13,6 +13,7 @@ METHODS = {name: name for name in ("add", "sub", "mul", "div", "lerp")} | {
     **{name: f"bitwise_{name}" for name in ("and", "or", "xor")},
     **{"shift_left": "bitwise_left_shift", "shift_right": "bitwise_right_shift"},
     **{"maximum": "clamp_min", "minimum": "clamp_max"},
+    **{"normal_sqrt": "sqrt", "normal_rsqrt": "rsqrt"},
 }
 
 

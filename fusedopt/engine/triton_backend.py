@@ -1,9 +1,9 @@
 """The Triton back end: a program becomes a module with a `prepare` and an `update` kernel."""
 
-import functools
 import importlib
 import importlib.util
 import sys
+import threading
 from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
@@ -20,6 +20,8 @@ from fusedopt.runtime import cache
 # The program says where to fuse a multiply and an add, so that every code path rounds alike.
 OPTIONS = {"num_warps": THREADS // 32, "enable_fp_fusion": False}
 OPTIONS["sanitize_overflow"] = False  # integers wrap on purpose, also under TRITON_DEBUG=1
+# Threads that compile one kernel together each load a copy, and Triton unloads all but the last.
+_FIRST_USE = threading.Lock()
 
 _MODULE = """\
 import triton
@@ -93,6 +95,8 @@ def _expression(program: Program, value: Value, real: torch.dtype, approximate: 
         return f"tl.full([], {number}, {_type(value, real)})"
     special = {name: f"tl.{name}({{}})" for name in ("exp", "log", "abs")} | {
         "where": "tl.where({}, {}, {})",
+        "normal_sqrt": "tl.sqrt({})",
+        "normal_rsqrt": "tl.rsqrt({})",
         "int maximum": "tl.maximum({}, {})",
         "int minimum": "tl.minimum({}, {})",
         "block_max": "op.block_max({}, inside)",
@@ -103,7 +107,7 @@ def _expression(program: Program, value: Value, real: torch.dtype, approximate: 
         "round_float16": f"{{}}.to(tl.float16).to({_dtype(real)})",
     }
     if approximate:
-        special |= {"sqrt": "tl.sqrt({})", "div": "{} / {}"}
+        special |= {"sqrt": "op.approximate_sqrt({})", "div": "{} / {}"}
     return spell(value, [program.names[arg] for arg in value.args], special, "op.")
 
 
@@ -185,7 +189,7 @@ def source(program: Program) -> str:
     )
 
 
-@functools.cache
+@cache.once
 def kernels(program: Program) -> ModuleType:
     """The program's module. Triton reads a kernel's source from its file, so it needs one."""
     text = source(program)
@@ -200,11 +204,12 @@ def kernels(program: Program) -> ModuleType:
 def _launch(kernel: Any, blocks: int, *args: Any) -> Launch:
     device = args[0].device
 
-    def launch(stream: int, warmup: bool = False) -> None:
+    def launch(stream: int, blocks: int = blocks) -> None:
         with torch.cuda.device(device.index if device.type == "cuda" else -1):
-            kernel.run(*args, grid=(blocks,), warmup=warmup, **OPTIONS)
+            kernel[blocks,](*args, **OPTIONS)
 
-    launch(0, warmup=True)  # a failure to compile must come before the step changes anything
+    with _FIRST_USE:  # an empty grid compiles and loads, so a failure comes before any change
+        launch(0, blocks=0)
     return launch
 
 

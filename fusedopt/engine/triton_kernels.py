@@ -50,6 +50,12 @@ def sqrt(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def approximate_sqrt(x: tl.tensor) -> tl.tensor:
+    subnormal = tl.abs(x) < 2.0**-126  # which tl.sqrt reads as zero
+    return tl.sqrt(x * tl.where(subnormal, 2.0**24, 1.0)) * tl.where(subnormal, 2.0**-12, 1.0)
+
+
+@triton.jit
 def div(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return tl.div_rn(a, b) if a.dtype == tl.float32 else a / b
 

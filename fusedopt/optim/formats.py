@@ -13,9 +13,10 @@ from fusedopt.engine.language import (
     block_max,
     from_bits,
     maximum,
+    normal_rsqrt,
+    normal_sqrt,
     rounded,
     shift_right_logical,
-    sqrt,
     to_int,
     where,
 )
@@ -199,7 +200,8 @@ class CodedSquares(Coded):
         cut = to_int(span >= 253 << 18) + to_int(span >= 253 << 19) + to_int(span >= 253 << 20)
         shift = 18 + cut
         ceiling = (top >> shift) + 1
-        level = maximum((noise * (4 << cut) + pattern) >> shift, ceiling - 254)
+        lowest = maximum(ceiling, 255) - 254  # of code 1, or of the least number above zero
+        level = maximum((noise * (4 << cut) + pattern) >> shift, lowest)
         code = where(positive, level - (ceiling - 255), 0)
         kept = from_bits(where(positive, level << shift, 0))
         return Written(self.stores(code, (ceiling << (shift - 16)) | cut), kept, in_range)
@@ -214,12 +216,12 @@ class CodedRatio(Coded):
 
     def decode(self, code: Value, header: Value) -> Value:
         level = from_bits(0x43800000 + (code << 15)) - 384  # from 256 to 512, fp32 is fixed point
-        return level * header * sqrt(self.squares.read() + _TINY)
+        return level * header * normal_sqrt(self.squares.read() + _TINY)
 
     def write(self, value: Value, noise: Operand, earlier: Mapping[str, Written]) -> Written:
         squares = earlier[self.squares.name]
         assert squares.value is not None and squares.in_range is not None
-        ratio = where(squares.in_range, value * (1 / sqrt(squares.value + _TINY)), 0)
+        ratio = where(squares.in_range, value * normal_rsqrt(squares.value + _TINY), 0)
         scale = _scale_for(abs(ratio), 127)
         fixed = bits(ratio * (1 / scale) + 384)
         return Written(self.stores((fixed * 2 + noise) >> 16, scale))

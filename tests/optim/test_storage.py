@@ -170,6 +170,27 @@ def test_a_nan_spares_the_rest_of_its_block(backend, name):
     assert (weight - h.held(full)[0]).nan_to_num()[:32].abs().max() < 0.02
 
 
+@pytest.mark.parametrize("name", ["Adagrad", "Adadelta", "RMSprop", "Adam"])
+@pytest.mark.parametrize("eps", [1e-30, 1e-39])
+def test_8_bit_state_takes_subnormal_squares(backend, name, eps):
+    """Each block has one size of gradient, whose square may be subnormal, and some zeros."""
+    options = {"eps": eps} | ({"initial_accumulator_value": 0} if name == "Adagrad" else {})
+    # These change nothing here, and make it the program that an earlier test has compiled.
+    extras = {"max_grad_norm": 50.0, "ema_decay": 0.5, "l1_decay": 1e-44, **INT8}
+    coded = h.ours(name, [constant(0.0, 4096, torch.float32)], **options, **extras)
+    exact = h.theirs(name, [constant(0.0, 4096, torch.float64)], **options)
+    grad = torch.logspace(-21, -17, 128, device=h.DEVICE).repeat_interleave(32)
+    grad[::5] = 0
+    for size in (1, 1, 0):
+        for optimizer in (coded, exact):
+            (weight,) = h.held(optimizer)
+            weight.grad = size * grad.to(weight)
+            optimizer.step()
+    got, wanted = (h.held(optimizer)[0].detach().double() for optimizer in (coded, exact))
+    assert (got.abs() <= 1.25 * wanted.abs() + wanted.abs().max() / 20).all()
+    torch.testing.assert_close(got[-1024:], wanted[-1024:], rtol=0.25, atol=0)
+
+
 def test_squares_are_never_rounded_to_zero_and_zero_is_exact():
     (param,) = h.parameters([(4096,)])
     values = torch.logspace(-37, 37, 32, device=h.DEVICE).repeat(128)

@@ -91,3 +91,21 @@ def test_the_cache_builds_once_for_each_key(tmp_path, monkeypatch):
 def test_a_failed_build_shows_the_compilers_words():
     with pytest.raises(native.BuildError, match="undeclared_name"):
         native.cpu_library("int x = undeclared_name;")
+
+
+@pytest.mark.gpu
+def test_triton_serves_threads_in_silence_and_needs_only_its_binaries(tmp_path):
+    script = """
+import concurrent.futures, gc, torch, fusedopt
+def stepped(size):
+    weight = torch.zeros(size, device="cuda")
+    weight.grad, optimizer = torch.ones_like(weight), fusedopt.SGD([weight], lr=1.0)
+    optimizer.step()
+    return weight, optimizer
+results = list(concurrent.futures.ThreadPoolExecutor(4).map(stepped, range(64, 68)))
+gc.collect()
+print([(optimizer.step(), weight.mean().item())[1] for weight, optimizer in results])
+"""
+    triton = {"TRITON_STORE_BINARY_ONLY": "1", "TRITON_CACHE_DIR": str(tmp_path)}
+    process = start(cache.cache_dir(), script, FUSEDOPT_BACKEND="triton", **triton)
+    assert process.communicate() == ("[-2.0, -2.0, -2.0, -2.0]\n", "")
