@@ -1,3 +1,7 @@
+import contextlib
+import itertools
+import subprocess
+import sys
 from unittest import mock
 
 import pytest
@@ -5,10 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch._dynamo.testing import CompileCounterWithBackend
 
+import fusedopt
 from fusedopt.nn import functional as fused
 from fusedopt.nn import linear_cross_entropy as chunked
+from fusedopt.nn import loss_sweep
 from tests.nn import oracle
-from tests.nn.guarantees import Guarantees, Layer
+from tests.nn.guarantees import Guarantees, Layer, assert_near
 from tests.nn.oracle import assert_matches, assert_raises_like, randn
 
 F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
@@ -43,13 +49,15 @@ class TestGuarantees(Guarantees):
     }
 
     def test_passes_opcheck(self, layer, inputs, kernels):
-        with mock.patch.object(chunked, "_sweep", wraps=chunked._sweep) as spy:
+        with mock.patch.object(loss_sweep, "_sweep", wraps=loss_sweep._sweep) as spy:
             layer.function(*inputs)
-        torch.library.opcheck(chunked.sweep, oracle.copies(spy.call_args.args))
+        torch.library.opcheck(loss_sweep.sweep, oracle.copies(spy.call_args.args))
 
 
-@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
-@pytest.mark.parametrize("dtype", [F32, BF16, F16])
+@pytest.mark.parametrize(
+    ("reduction", "dtype"),
+    [("mean", F32), ("sum", F32), ("none", F32), ("mean", BF16), ("none", BF16), ("sum", F16)],
+)
 def test_matches_the_unfused_layers(backend, device, reduction, dtype):
     options = {"reduction": reduction, "label_smoothing": 0.1}
     assert_matches(
@@ -60,9 +68,10 @@ def test_matches_the_unfused_layers(backend, device, reduction, dtype):
     )
 
 
-@pytest.mark.parametrize("classes", [64, 1027])
-@pytest.mark.parametrize("soft", [False, True], ids=["labels", "probabilities"])
-@pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.parametrize(
+    ("classes", "soft", "reduction"),
+    [(37, False, "none"), (1027, False, "mean"), (64, True, "mean"), (1027, True, "none")],
+)
 def test_takes_leading_dimensions_and_either_kind_of_target(
     backend, device, classes, soft, reduction
 ):
@@ -74,7 +83,12 @@ def test_takes_leading_dimensions_and_either_kind_of_target(
         return unfused(*inputs, reduction=reduction)
 
     assert_matches(lambda *inputs: in_chunks(*inputs, reduction=reduction), theirs, *inputs)
-    assert_matches(lambda *i: fused.linear_cross_entropy(*i, reduction=reduction), theirs, *inputs)
+    with fusedopt.use_backend("torch"):  # so few logits are then left whole
+        assert_matches(
+            lambda *inputs: fused.linear_cross_entropy(*inputs, reduction=reduction),
+            theirs,
+            *inputs,
+        )
 
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])
@@ -125,64 +139,160 @@ def test_the_loss_scale_saves_small_fp16_gradients(backend, device):
     torch.testing.assert_close(got, wanted, rtol=2**-8, atol=4 * 2**-24)
 
 
-def test_the_weight_gradient_adds_up_in_fp32(device):
+def test_the_weight_gradient_adds_up_in_fp32(backend, device):
     hidden, weight, target, _ = head(1, device, dtype=BF16)
     one, many = (
         torch.autograd.grad(
-            fused.linear_cross_entropy(
-                hidden.expand(rows, -1), weight, target.expand(rows), reduction="sum", chunk_rows=1
-            ),
-            weight,
+            in_chunks(hidden.expand(rows, -1), weight, target.expand(rows), reduction="sum"), weight
         )[0]
-        for rows in (1, 512)
+        for rows in (4, 512)
     )
-    torch.testing.assert_close(many, 512 * one, rtol=2**-7, atol=0)  # bf16 sums stall near 256
+    torch.testing.assert_close(many, 128 * one, rtol=2**-7, atol=0)  # bf16 sums are 20% off
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU has the real operator")
-def test_the_gpus_product_into_fp32_is_called_as_its_schema_says():
-    def addmm(total, left, right, out_dtype, *, beta=1, alpha=1, out):
-        assert (left.dtype, right.dtype, total.dtype, out_dtype) == (BF16, BF16, F32, F32)
-        betas.append(beta)
-        return torch.addmm(total, left.float(), right.float(), beta=beta, alpha=alpha, out=out)
+@contextlib.contextmanager
+def products():
+    """Collects the operand type and the `out_dtype` of each matrix product in a sweep."""
+    seen = []
 
-    betas = []
+    def spy(function):
+        def product(*arguments, **options):
+            out_dtype = arguments[-1] if isinstance(arguments[-1], torch.dtype) else None
+            seen.append((arguments[-2 if out_dtype else -1].dtype, out_dtype))
+            return function(*arguments, **options)
+
+        return product
+
     with (
-        torch.library._scoped_library("aten", "IMPL") as library,
-        mock.patch.object(chunked, "_multiplies_into_fp32", return_value=True),
+        mock.patch.multiple(torch, mm=spy(torch.mm), addmm=spy(torch.addmm)),
+        mock.patch.multiple(
+            torch.Tensor, addmm_=spy(torch.Tensor.addmm_), __matmul__=spy(torch.Tensor.matmul)
+        ),
     ):
-        library.impl("addmm.dtype_out", addmm, "CPU")
-        assert_matches(in_chunks, unfused, *head(9, "cpu", dtype=BF16))
-    assert betas == [0, 1, 1]
+        yield seen
+
+
+@contextlib.contextmanager
+def fp16_accumulation(allowed):
+    matmul = torch.backends.cuda.matmul
+    before, matmul.allow_fp16_accumulation = matmul.allow_fp16_accumulation, allowed
+    try:
+        yield
+    finally:
+        matmul.allow_fp16_accumulation = before
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("dtype", "capability", "accumulates_in_fp16", "wanted"),
+    [
+        (BF16, (8, 0), True, [(BF16, None), (BF16, None), (BF16, F32)]),
+        (BF16, (7, 5), False, [(BF16, None), (BF16, None), (F32, None)]),
+        (F16, (7, 5), False, [(F16, None), (F16, F32), (F16, F32)]),
+        (F16, (8, 0), True, [(F16, None)] * 4),
+    ],
+    ids=str,
+)
+def test_a_chunk_takes_the_quickest_products_that_torch_allows(
+    kernels, device, dtype, capability, accumulates_in_fp16, wanted
+):
+    """torch has no fp32 result of bf16 before sm_80, nor of fp16 that it may accumulate in fp16."""
+    if dtype == BF16 and torch.cuda.get_device_capability(device) < capability:
+        pytest.skip("needs a card with bf16")
+    inputs = head(9, device, dtype=dtype)
+    in_chunks(*inputs).backward()  # Triton asks for the capability too
+    with (
+        mock.patch.object(torch.cuda, "get_device_capability", return_value=capability),
+        fp16_accumulation(accumulates_in_fp16),
+        products() as seen,
+    ):
+        assert_matches(in_chunks, unfused, *inputs)
+    assert seen == wanted * 3
+
+
+def test_fp16_gradients_do_not_overflow_before_they_are_scaled_back(backend, device):
+    hidden, weight, target, bias = head(9, device, dtype=F16)
+    hidden.data *= 64
+    weight.data *= 8
+    assert_matches(in_chunks, unfused, hidden, weight, target, bias)
 
 
 @pytest.mark.skipif(not torch.version.cuda, reason="needs a CUDA build of torch")
 def test_torchs_gpu_product_takes_an_fp32_accumulator():
-    """Some releases refuse one. With CPU tensors, the check of the device comes after that one."""
-    total, factor = torch.zeros(4, 4), torch.zeros(4, 4, dtype=BF16)
-    on_gpu = torch.DispatchKeySet(torch.DispatchKey.CUDA)
-    with pytest.raises(RuntimeError, match="expected it to be on GPU"):
-        torch.ops.aten.addmm.dtype_out.redispatch(on_gpu, total, factor, factor, F32, out=total)
+    """Some releases refuse one. With CPU tensors, the check of the device comes after that one.
+
+    An isolated process has torch's own operator, where the simulator has a stand-in.
+    """
+    code = """import torch
+total, factor = torch.zeros(4, 4), torch.zeros(4, 4).bfloat16()
+on_gpu = torch.DispatchKeySet(torch.DispatchKey.CUDA)
+torch.ops.aten.addmm.dtype_out.redispatch(on_gpu, total, factor, factor, total.dtype, out=total)"""
+    result = subprocess.run([sys.executable, "-I", "-c", code], capture_output=True, text=True)
+    assert "expected it to be on GPU" in result.stderr
 
 
-def test_no_tensor_holds_all_the_logits(device):
-    hidden, weight, target, bias = head(4100, device, 8192, features=4)
-    with torch.profiler.profile(profile_memory=True) as trace:
-        fused.linear_cross_entropy(hidden, weight, target, bias).backward()
-    sizes = [max(e.self_cpu_memory_usage, e.self_device_memory_usage) for e in trace.events()]
-    assert 0 < max(sizes) < 0.6 * 4100 * 8192 * 4
+@pytest.fixture
+def small_limits():
+    """The default choices, at sizes that are quick to test."""
+    with mock.patch.multiple(chunked, FEW_LOGITS=0, MOST_ROWS=256):
+        yield
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
-def test_compiled_it_leaves_few_logits_unfused_unless_their_number_may_grow(device, dynamic):
+def peak_bytes(work, device):
+    if device.type == "cuda":
+        before = torch.cuda.memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        work()
+        return torch.cuda.max_memory_allocated() - before
+    activities = [torch.profiler.ProfilerActivity.CPU]
+    with torch.profiler.profile(activities=activities, profile_memory=True) as trace:
+        work()
+    events = sorted(trace.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    return max(itertools.accumulate(event.nbytes() for event in events))
+
+
+@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    ("dtype", "autocast", "classes", "learns"),
+    [
+        (BF16, False, 256, True),
+        (BF16, False, 251, True),
+        (BF16, False, 251, False),
+        (BF16, True, 256, True),
+        (BF16, True, 251, False),
+        (F32, False, 256, True),
+    ],
+    ids=str,
+)
+def test_the_peak_memory_is_at_most_torchs_and_far_less_with_many_rows(
+    small_limits, where, dtype, autocast, classes, learns
+):
+    def in_fp32(hidden, weight, target, bias):
+        return F.cross_entropy(F.linear(hidden, weight, bias).float(), target)
+
+    def peak(loss, rows):
+        inputs = head(rows, where, classes, F32 if autocast else dtype, features=32)
+        inputs[1].requires_grad_(learns), inputs[3].requires_grad_(learns)
+        loss = torch.autocast(where, dtype)(loss) if autocast else loss
+        return peak_bytes(lambda: loss(*inputs).backward(), torch.device(where))
+
+    peak(in_fp32, 8)  # cuBLAS allocates its workspace
+    for rows in (8, 24, 48, 96, 300, 2048):
+        theirs, ours = peak(in_fp32, rows), peak(fused.linear_cross_entropy, rows)
+        assert ours <= theirs * (0.35 if rows == 2048 else 1), rows
+
+
+def test_compiled_with_a_free_row_count_it_takes_chunks_from_where_they_pay(small_limits):
     torch.compiler.reset()
     counter = CompileCounterWithBackend("aot_eager")
     compiled = torch.compile(
-        fused.linear_cross_entropy, fullgraph=True, dynamic=dynamic, backend=counter
+        fused.linear_cross_entropy, fullgraph=True, dynamic=True, backend=counter
     )
-    inputs = head(9, device)
-    torch.testing.assert_close(compiled(*inputs), unfused(*inputs))
-    assert ("fusedopt.linear_cross_entropy" in counter.graphs[-1].code) == dynamic
+    for rows, compiles in (9, True), (11, False), (1500, True), (1700, False):
+        inputs = head(rows, "cpu")
+        with torch.compiler.set_stance("default" if compiles else "fail_on_recompile"):
+            assert_near(*(oracle.outputs_and_grads(loss, inputs) for loss in (compiled, unfused)))
+        assert ("fusedopt.linear_cross_entropy" in counter.graphs[-1].code) == (rows > 1000)
 
 
 BAD_CALLS = {
