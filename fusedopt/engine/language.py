@@ -7,6 +7,7 @@ computed once, in fp64. Integers have 32 bits and wrap.
 from __future__ import annotations
 
 import enum
+import math
 import weakref
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeAlias
@@ -249,11 +250,19 @@ def where(condition: Value | bool, chosen: Operand, otherwise: Operand) -> Value
     return node("where", lift(condition), *_alike(chosen, otherwise))
 
 
+def _power_of_minus_one(exponent: Value) -> Value:
+    fits = where(abs(exponent) < 2.0**31, exponent, 0.0)  # larger ones count as even
+    whole = to_int(fits)
+    return where(whole == fits, 1.0 - 2.0 * (whole & 1), math.nan)
+
+
 def power(base: Operand, exponent: Operand) -> Value:
-    """base ** exponent. Only a constant whole exponent may have a negative base."""
+    """base ** exponent. As in torch, a negative base gives NaN unless the exponent is whole."""
     base = _as_real(base)
     if isinstance(exponent, Value) or not float(2 * exponent).is_integer():
-        return where(lift(exponent) == 0, 1.0, exp(exponent * log(base)))
+        exponent = _as_real(exponent)
+        magnitude = where(exponent == 0, 1.0, exp(exponent * log(abs(base))))
+        return magnitude * where(base < 0, _power_of_minus_one(exponent), 1.0)
     if exponent <= 0:
         return 1 / power(base, -exponent) if exponent else lift(1.0)
     if exponent <= 1:

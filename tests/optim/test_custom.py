@@ -101,6 +101,22 @@ def test_the_language_means_what_torch_means(backend, expression):
     h.assert_near({0: state["previous"], 1: state["result"]}, dict(enumerate(results)))
 
 
+def test_a_power_takes_any_base_and_exponent(backend):
+    def rule(grad, by_number, by_element, of_numbers, *, lr=1.0, p=2, weight):
+        return 0.0, grad**p, grad**weight, (-2 * lr) ** p
+
+    weight = torch.zeros(7, device=h.DEVICE)
+    weight.grad = weight.new_tensor([-3, -1, -0.5, 0, 0.5, 1, 3])
+    optimizer = optimizer_for(rule, [weight])
+    for p in (2, 3, -1, -2, 0, 0.5, 1.3, 2.0**40):
+        optimizer.param_groups[0]["p"] = p
+        weight.fill_(p)
+        optimizer.step()
+        got = [optimizer.state[weight][key] for key in ("by_number", "by_element", "of_numbers")]
+        wanted = [base**weight for base in (weight.grad, weight.grad, -2)]
+        torch.testing.assert_close(got, wanted, equal_nan=True)
+
+
 @pytest.mark.parametrize(("options", "wanted"), [({}, -1), ({"eps_inside_sqrt": False}, -2)])
 def test_a_rule_sets_its_own_default_for_eps_inside_sqrt(options, wanted):
     def rule(grad, *, lr=1.0, eps_inside_sqrt=True):
