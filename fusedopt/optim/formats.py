@@ -1,6 +1,6 @@
 """How a weight or a moment is stored, in the traced language. Zeroed memory reads as zero."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar
 
@@ -12,6 +12,7 @@ from fusedopt.engine.language import (
     bits,
     block_max,
     from_bits,
+    lift,
     maximum,
     normal_rsqrt,
     normal_sqrt,
@@ -24,7 +25,8 @@ from fusedopt.engine.program import INDEX, OFFSET, POSITION, WEIGHT, Column
 
 VERSION = 1  # of every format here; a checkpoint's groups carry it as "storage_version"
 HALF_DRAW = 0x8000  # the draw that rounds to nearest
-_UPPER_HALF = 0xFFFF0000
+_UPPER_HALF, _SIGN = 0xFFFF0000, 0x80000000
+_GOLDEN = 0x9E3779B1  # 2^32 over the golden ratio, a multiplier that spreads bits well
 _TINY, _HUGE = 2.0**-126, 2.0**126
 
 
@@ -35,15 +37,19 @@ def _mix(x: Value) -> Value:
     return x ^ shift_right_logical(x, 16)
 
 
-def draw(step: Value, use: int) -> Value:
+def draw(step: Value, inputs: Sequence[Value], use: int) -> Value:
     """16 random bits for one use on one element. An element's uses share one hash.
 
-    They depend on no rank, address or generator, so replicas and resumed runs agree.
+    They depend on no rank, address or generator, so replicas and resumed runs agree. Each new
+    optimizer repeats the step counts, so the bits of the element's `inputs` are hashed too.
     """
-    noise = _mix(INDEX + (_mix(_mix(to_int(step)) + POSITION) + OFFSET))
+    key = INDEX + (_mix(_mix(to_int(step)) + POSITION) + OFFSET)
+    for place, value in enumerate(inputs):  # unequal factors, so that no two changes cancel
+        key = key + (bits(value) * pow(_GOLDEN, place, 2**32) if place else bits(value))
+    noise = _mix(key)
     if use == 0:
         return noise & 0xFFFF
-    return shift_right_logical(noise * pow(0x9E3779B1, use - 1, 2**32) if use > 1 else noise, 16)
+    return shift_right_logical(noise * pow(_GOLDEN, use - 1, 2**32) if use > 1 else noise, 16)
 
 
 def _quiet_bits(x: Value) -> Value:
@@ -101,6 +107,22 @@ class Stochastic(Plain):
     def write(self, value: Value, noise: Operand, earlier: Mapping[str, Written]) -> Written:
         kept = from_bits((_quiet_bits(value) + noise) & _UPPER_HALF)
         return Written({self.columns[0]: kept}, kept)
+
+
+@dataclass(frozen=True)
+class StochasticHalf(Plain):
+    """The same for fp16. NaN and what exceeds its largest number round to nearest."""
+
+    dtype: torch.dtype = torch.float16
+    needs_noise: ClassVar[bool] = True
+
+    def write(self, value: Value, noise: Operand, earlier: Mapping[str, Written]) -> Written:
+        limits, magnitude = torch.finfo(self.dtype), abs(value)
+        # Subnormal numbers have the spacing of the least normal ones, so they round among those.
+        shift = where(magnitude < limits.tiny, limits.tiny, 0.0)
+        pattern = (bits(magnitude + shift) + (lift(noise) >> 3)) & ~0x1FFF  # fp32 has 13 more bits
+        signed = from_bits(bits(from_bits(pattern) - shift) | (bits(value) & _SIGN))
+        return super().write(where(magnitude < limits.max, signed, value), noise, earlier)
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ import torch
 from fusedopt.engine.language import Value, clamp, lerp, lift, rounded, sign, sqrt, where
 from fusedopt.engine.program import GRAD, WEIGHT, Cell, Column, Program
 from fusedopt.optim import formats
-from fusedopt.optim.formats import Coded, Format
+from fusedopt.optim.formats import Format
 from fusedopt.optim.rule import Rule, is_on
 from fusedopt.optim.state import STEP
 from fusedopt.optim.storage import Storage
@@ -84,16 +84,26 @@ class Recipe:
 
 
 def _stored(
-    recipe: Recipe, values: dict[str, Value], step: Value, first_use: int = 0
+    recipe: Recipe, values: dict[str, Value], step: Value, inputs: list[Value], first_use: int = 0
 ) -> tuple[dict[Column, Value], Value]:
     """The stores for a new weight and moments, and the weight as it will read back."""
     layout = recipe.storage
+    if layout.weight.needs_noise and not layout.is_coded:  # a 16-bit gradient has few values
+        inputs = [*inputs, layout.weight.read()]
     by_name: dict[str, Format] = {f.name: f for f in (layout.weight, *layout.moments)}
-    noises = {name: formats.draw(step, use) for use, name in enumerate(by_name, first_use)}
+    noises = {name: formats.draw(step, inputs, use) for use, name in enumerate(by_name, first_use)}
     written = formats.write_all(by_name, values, noises)
     kept = written[WEIGHT].value
     assert kept is not None
     return {c: v for name in values for c, v in written[name].stores.items()}, kept
+
+
+def _next_count(recipe: Recipe) -> Value:
+    """An fp32 count stops at 2^24. One that seeds noise goes on, in twos and round in a circle."""
+    count = recipe.step.read()
+    if not recipe.storage.has_noise or recipe.step_dtype is not torch.float32:
+        return count + 1
+    return where(count < 2**24, count + 1, where(count == 2**25, 2.0**24, count + 2))
 
 
 def _averaged(recipe: Recipe, average: Value, weight: Value) -> dict[Column, Value]:
@@ -113,6 +123,7 @@ def update_program(recipe: Recipe) -> Program:
     if recipe.gate.unscales:
         grad = grad * (1 / recipe.control("grad_scale"))
         unscaled[grad_column] = rounded(grad, recipe.grad_dtype)  # as torch's fused steps leave it
+    given = grad  # replicas agree on its bits, whatever the loss scale
     if recipe.gate.clips:
         grad = where(recipe.control("clip") != 1, recipe.control("clip") * grad, grad)
     if recipe.maximize:
@@ -134,18 +145,17 @@ def update_program(recipe: Recipe) -> Program:
     if recipe.proximal:
         threshold = lr * number("l1_decay")
         weight = weight - clamp(weight, -threshold, threshold)
-    stores, kept = _stored(recipe, {**moments, WEIGHT: weight}, step)
+    stores, kept = _stored(recipe, {**moments, WEIGHT: weight}, step, [given])
     if layout.ema:
         # The state may be older than the weights that training starts from.
         average = where(step == 1, old_weight, layout.ema.read())
         later = {layout.ema.columns[0]: average}  # the projection has the final weight
         stores |= later if recipe.projects else _averaged(recipe, average, kept)
 
-    cells = {recipe.step: step} if layout.counts_steps else {}
+    cells = {recipe.step: _next_count(recipe)} if layout.counts_steps else {}
     if "first" in recipe.rule.supplied and layout.moments:
         cells[UNWRITTEN] = lift(0.0)
-    # Decoding 8-bit moments is bound by arithmetic, and far coarser than these approximations.
-    approximate = layout.real is torch.float32 and any(isinstance(f, Coded) for f in layout.moments)
+    approximate = layout.real is torch.float32 and layout.is_coded  # 8 bits are far coarser
     return Program(layout.real, stores | unscaled, cells, recipe.skip, approximate)
 
 
@@ -155,7 +165,7 @@ def projection_program(recipe: Recipe) -> Program:
     layout = recipe.storage
     weight, factor = layout.weight.read(), Column(UNIT_FACTOR, layout.real, "unit").read()
     values = {WEIGHT: where(recipe.rule.number("lr") != 0, weight * factor, weight)}
-    stores, kept = _stored(recipe, values, recipe.step.read(), first_use=1 + len(layout.moments))
+    stores, kept = _stored(recipe, values, recipe.step.read(), [], 1 + len(layout.moments))
     if layout.ema:
         stores |= _averaged(recipe, layout.ema.read(), kept)
     return Program(layout.real, stores, skip=recipe.skip)

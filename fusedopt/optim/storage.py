@@ -37,6 +37,11 @@ class Storage:
         return any(format.needs_noise for format in (self.weight, *self.moments))
 
     @property
+    def is_coded(self) -> bool:
+        """Whether it has 8-bit moments, whose step is bound by arithmetic and not by memory."""
+        return any(isinstance(format, Coded) for format in self.moments)
+
+    @property
     def counts_steps(self) -> bool:
         """Noise is drawn from the step count, and an average starts at the first step."""
         return self.rule_counts_steps or self.has_noise or self.ema is not None
@@ -100,8 +105,9 @@ def storage_for(rule: Rule, group: Mapping[str, Any], param: Tensor) -> Storage:
     master = bool(group.get("master_weights")) and dtype.itemsize == 2 and not simple
 
     def floating(name: str, dtype: torch.dtype) -> Plain:
-        stochastic = dtype is torch.bfloat16 and group.get("rounding") != "nearest"
-        return formats.Stochastic(name) if stochastic else Plain(name, dtype)
+        if dtype.itemsize > 2 or group.get("rounding") == "nearest":
+            return Plain(name, dtype)
+        return formats.Stochastic(name) if dtype is torch.bfloat16 else formats.StochasticHalf(name)
 
     names, wanted = rule.active(group), None if simple else group.get("state_dtype")
     moments: list[Format]

@@ -16,15 +16,25 @@ def constant(value, size=8192, dtype=torch.bfloat16):
     return torch.nn.Parameter(torch.full((size,), value, dtype=dtype, device=h.DEVICE))
 
 
-@pytest.mark.parametrize("start", [1.0, -1.0])
-def test_stochastic_rounding_is_unbiased_and_independent(backend, start):
-    params = [constant(start), constant(start)]
-    optimizer, moved = fusedopt.SGD(params, lr=2**-9), []
+@pytest.mark.parametrize(
+    ("dtype", "start", "gap"),
+    [
+        *((torch.bfloat16, sign, sign * 2**-7) for sign in (1, -1)),
+        *((torch.float16, sign, sign * 2**-10) for sign in (1, -1)),
+        *((torch.float16, start, -(2**-24)) for start in (0, 2**-14, 3 * 2**-24)),  # subnormal
+        (torch.float16, 65472, 32),
+    ],
+    ids=str,
+)
+def test_stochastic_rounding_is_unbiased_and_independent(backend, dtype, start, gap):
+    params = [constant(start, dtype=dtype) for _ in range(2)]
+    optimizer, moved = fusedopt.SGD(params, lr=0.25), []
     for _ in range(2):
         for param in params:
             param.data.fill_(start)
-            param.grad = -param.detach()  # a quarter of the way to the next bf16 number
+            param.grad = torch.full_like(param, -gap)  # to the next number
         optimizer.step()
+        assert set(torch.cat(params).tolist()) == {start, start + gap}
         moved += [(param != start).double() for param in params]
     moved = torch.stack([*moved, moved[0].roll(1)])
     error = 4 / 8192**0.5  # four standard errors
@@ -44,14 +54,42 @@ def test_updates_far_below_one_bf16_step_add_up(rounding, share):
     assert (1.5 - weight.double().mean().item()) / 0.02 == pytest.approx(share, abs=0.03)
 
 
-def test_all_back_ends_draw_the_same_noise():
+def test_fp16_keeps_every_number_and_overflows_only_where_nearest_rounding_does(backend):
+    every = torch.arange(-(2**15), 2**15, dtype=torch.int16, device=h.DEVICE).view(torch.float16)
+    weight, largest = every.clone(), constant(65504, 64, torch.float16).detach()
+    weight.grad, largest.grad = torch.zeros_like(weight), torch.full_like(largest, -15)
+    largest.grad[32:] = -16
+    fusedopt.SGD([weight, largest], lr=1.0).step()
+    h.assert_identical(weight, every)
+    assert largest.tolist() == [65504] * 32 + [torch.inf] * 32
+
+
+@pytest.mark.parametrize("cause", ["new optimizers", "a count of 2^24", "a count of 2^25"])
+def test_noise_does_not_repeat(cause):
+    """Repeated noise would move a few weights in every step, and the others never."""
+    weight = constant(1.5, 2048)
+    optimizer, weight.grad = fusedopt.SGD([weight], lr=2**-10), torch.ones_like(weight)
+    if cause != "new optimizers":
+        optimizer.state[weight]["step"] = torch.tensor(2.0 ** int(cause[-2:]) - 2)
+    for _ in range(64):
+        if cause == "new optimizers":
+            optimizer = fusedopt.SGD([weight], lr=2**-10)
+            weight.grad = (0.5 + torch.rand(2048)).to(weight)
+        optimizer.step()
+    independent = 2**-7 * (64 * 1 / 8 * 7 / 8) ** 0.5
+    error = (weight.double() - (1.5 - 64 * 2**-10)).square().mean().sqrt()
+    assert error.item() == pytest.approx(independent, rel=0.1)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_all_back_ends_draw_the_same_noise(dtype):
     results = []
-    for name in ("torch", "torch-device-scalars", "triton", "cuda"):
+    for name in ("torch", "torch-device-scalars", "cpp", "triton", "cuda"):
         with running_on(name):
-            params = h.parameters([(5,), (4, 3, 20, 20)], torch.bfloat16)
+            params = h.parameters([(5,), (4, 3, 20, 20)], dtype)
             params[1].data = params[1].data.contiguous(memory_format=torch.channels_last)
             h.train(fusedopt.SGD(params, lr=2**-6))  # a power of two: the product is exact
-            results.append(params)
+            results.append([param.cpu() for param in params])
     for other in results[1:]:
         h.assert_identical(other, results[0])
 
