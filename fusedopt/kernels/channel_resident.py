@@ -226,7 +226,8 @@ def resident_backward(
             lanes, piece = _held(number, sizes, TILE)
             affine = saved_affine(means, variances, None, None, eps, lanes)
             # The registers are full of gradients, so x comes from the cache that it just went
-            # through. The policy also stops the compiler from merging this load with the first.
-            again = tl.load(x + piece.offset, piece.mask, 0.0, eviction_policy="evict_first")
+            # through. Naming the default cache mode stops the compiler from merging this load with
+            # the first. An eviction policy would too, but cards below sm_70 have none.
+            again = tl.load(x + piece.offset, piece.mask, 0.0, cache_modifier=".ca")
             centred, direct = widen(again) - affine.mean, directs[number]
             write_input_grad(x_grad, direct, centred, piece, affine, mean_grad, mean_product)
