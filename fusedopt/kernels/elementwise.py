@@ -11,9 +11,10 @@ import torch
 import triton
 import triton.language as tl
 
+from fusedopt.kernels.layouts import sum_strides
 from fusedopt.kernels.masks import drop, dropout_of, keep_runs
 from fusedopt.kernels.numerics import activate, activation_grad, load, store
-from fusedopt.runtime.plan import Run, Shape, Spec, ceil_div, promoted
+from fusedopt.runtime.plan import Run, Spec, ceil_div, promoted
 from fusedopt.runtime.recording import Forward
 
 # Two 16-byte accesses to each 16-bit tensor for each of 128 threads. Reasoned, not measured: one
@@ -162,7 +163,7 @@ def _launch(run: Run, like: Spec, activation: str | None, p: float, *tensors: Sp
 
 
 def forward(run: Run, options: Any, x: Spec, up: Spec | None, residual: Spec | None) -> Forward:
-    out = run.empty(x.shape, promoted(x, up, residual), x.dense_strides())
+    out = run.empty(x.shape, promoted(x, up, residual), sum_strides(x, residual))
     x, up = _readable(run, x, out), _readable(run, up, out)
     if not run.shapes_only:
         residual = residual and run.with_strides(residual, out.strides)
@@ -176,9 +177,8 @@ def backward(
     (x, up), (grad,) = saved, grads
     if grad is None:
         return ()
-    strides: Shape = inputs[0].dense_strides()
     x_grad, up_grad = (
-        run.empty(spec.shape, spec.dtype, strides) if spec and spec.needs_grad else None
+        run.empty(spec.shape, spec.dtype, grad.strides) if spec and spec.needs_grad else None
         for spec in inputs[:2]
     )
     if (x_grad or up_grad) and not run.shapes_only:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fusedopt.kernels import row_norm_kernels as kernels
+from fusedopt.kernels.layouts import MOST_LEVELS, Level, row_levels, sum_strides
 from fusedopt.kernels.masks import dropout_of
 from fusedopt.runtime.plan import Gpu, Run, Spec, ceil_div, next_power_of_2, promoted
 from fusedopt.runtime.recording import Forward
@@ -64,30 +65,58 @@ def backward_tiling(width: int, vectors: bool, loaded_bytes: int, gpu: Gpu) -> T
     return tiling._replace(stages=ahead + 1, rereads=rereads, programs=programs)
 
 
-def _vector(width: int, *tensors: Spec | None) -> int:
+Levels = list[Level] | None  # None for rows that follow one another
+_NO_LEVELS = (None,) * (2 * MOST_LEVELS - 1)
+
+
+def _levels(tensor: Spec | None, options: Any) -> Levels:
+    """Where the rows lie, if they are contiguous but out of order or with gaps between them."""
+    if tensor is None or tensor.is_contiguous():
+        return None
+    return row_levels(tensor.shape, tensor.strides, len(options.shape))
+
+
+def _level_arguments(levels: Levels, vector: int) -> tuple[int | None, ...]:
+    """The two inner sizes, and the three strides in vectors."""
+    if not levels:
+        return _NO_LEVELS
+    sizes, strides = zip(*[Level(1, 0)] * (MOST_LEVELS - len(levels)), *levels, strict=True)
+    return *sizes[1:], *(stride // vector for stride in strides)
+
+
+def _vector(width: int, levels: Levels, *tensors: Spec | None) -> int:
     """How many elements, up to 8, every row can be read in at a time."""
     for tensor in tensors:
         if tensor and not tensor.aligned:
             return 1
-    return math.gcd(width, 8)
+    return math.gcd(width, 8, *(level.stride for level in levels)) if levels else math.gcd(width, 8)
 
 
 def forward(run: Run, options: Any, x: Spec, residual: Any, weight: Any, bias: Any) -> Forward:
     dtype = promoted(x, residual)
     width, rows = math.prod(options.shape), math.prod(x.shape[: -len(options.shape)])
-    x, residual, weight, bias = map(run.contiguous, (x, residual, weight, bias))
-    y = run.empty(x.shape, options.out_dtype or dtype, x.strides)
-    total = run.empty(x.shape, dtype, x.strides) if options.returns_sum else None
+    y = run.empty(x.shape, options.out_dtype or dtype)
+    total = run.empty(x.shape, dtype, sum_strides(x, residual)) if options.returns_sum else None
     statistics = run.empty((rows, 2), torch.float32) if run.needs_backward else None
+    weight, bias = run.contiguous(weight), run.contiguous(bias)
     if not run.shapes_only:
-        vector = _vector(width, x, residual)
+        # A launch takes one layout besides the contiguous one. An input in any other is copied.
+        found = [_levels(tensor, options) for tensor in (total, x, residual)]
+        levels = found[0] or found[1] or found[2]
+        scattered = [bool(levels) and own == levels for own in found]
+        x = x if scattered[1] else run.contiguous(x)
+        residual = residual if scattered[2] else run.contiguous(residual)
+        vector = _vector(width, levels, x, residual)
         tiling, dropout = forward_tiling(width, vector == 8), dropout_of(options.p)
         run.launch(
             kernels.normalize if tiling.eighths else kernels.normalize_wide,
             ceil_div(rows, tiling.rows),
             *(x, residual, weight, bias, y, total, statistics, run.seed, rows, width),
-            *(options.eps, dropout.threshold, dropout.scale),
+            *(options.eps, dropout.threshold, dropout.scale, *_level_arguments(levels, vector)),
             warps=tiling.warps,
+            SCATTERED_TOTAL=scattered[0],
+            SCATTERED_X=scattered[1],
+            SCATTERED_RESIDUAL=scattered[2],
             CENTERED=options.centered,
             ACTIVATION=options.activation,
             FINE=dropout.fine,
@@ -130,15 +159,17 @@ def _launch_backward(
     x_grad, residual_grad, weight_grad, bias_grad = results
     rows, width = statistics.shape[0], math.prod(options.shape)
     loaded = sum(tensor.dtype.itemsize for tensor in (source, *grads) if tensor)
-    vector = _vector(width, source, *grads)
+    levels = _levels(source, options)  # the sum's gradient has them too
+    vector = _vector(width, levels, source, *grads)
+    where = _level_arguments(levels, vector)
     tiling = backward_tiling(width, vector == 8, loaded, run.gpu)
     kind = {"CENTERED": options.centered, "ACTIVATION": options.activation, "VECTOR": vector}
 
     row_sums = None
     if not tiling.eighths and y_grad and (x_grad or residual_grad):
         row_sums = run.empty((rows, 2), torch.float32)
-        tensors = source, y_grad, weight, bias, statistics, row_sums
-        run.launch(kernels.wide_row_sums, rows, *tensors, width, warps=8, BLOCK=LOOP_BLOCK, **kind)
+        arguments = source, y_grad, weight, bias, statistics, row_sums, width, *where
+        run.launch(kernels.wide_row_sums, rows, *arguments, warps=8, BLOCK=LOOP_BLOCK, **kind)
 
     programs = min(tiling.programs, ceil_div(rows, tiling.rows))
     sums = [grad for grad in (weight_grad, bias_grad) if grad]
@@ -149,6 +180,7 @@ def _launch_backward(
         (ceil_div(width, tiling.block), programs),
         *(source, y_grad, total_grad, weight, bias, statistics, row_sums, run.seed),
         *(x_grad, residual_grad, partials, rows, width, dropout.threshold, dropout.scale),
+        *where,
         warps=tiling.warps,
         FINE=dropout.fine,
         ROWS=tiling.rows,
@@ -166,5 +198,5 @@ def _launch_backward(
         lines = 8 if tiling.programs <= 32 else 128 if tiling.programs <= 1024 else 512
         columns = SUM_TILE // lines
         grid = ceil_div(width, columns), len(sums)
-        arguments = partials, *outputs, programs, width
-        run.launch(kernels.column_sums, grid, *arguments, ROWS=lines, BLOCK=columns)
+        tensors = partials, *outputs
+        run.launch(kernels.column_sums, grid, *tensors, programs, width, ROWS=lines, BLOCK=columns)

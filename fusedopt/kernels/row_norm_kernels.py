@@ -4,6 +4,9 @@ A tile is ROWS rows by BLOCK columns of contiguous tensors. Each kernel moves it
 tile by one 64-bit offset, so the offsets of its elements stay 32-bit. An optional part is absent
 when its pointer is None. `statistics` holds each row's mean and reciprocal deviation. VECTOR
 elements divide the start of every row, and EIGHTHS is None where a row is several blocks.
+
+A scattered tensor's rows are contiguous, but out of order or with gaps between them, as in a
+transposed view. `_shifts` makes it look contiguous.
 """
 
 import triton
@@ -19,6 +22,24 @@ from fusedopt.kernels.numerics import (
     store,
     widen,
 )
+
+# Sequence lengths are among these, so a new value must not compile anything.
+LEVELS = ["middle", "inner", "outer_step", "middle_step", "inner_step"]
+
+
+@triton.jit
+def _shifts(row: tl.tensor, width: tl.tensor, levels: tl.tuple, VECTOR: tl.constexpr) -> tl.tensor:
+    """How far some rows of a scattered tensor lie from where a contiguous one has them.
+
+    The rows count through `[outer, middle, inner]`, and the steps are in vectors.
+    """
+    middle, inner, outer_step, middle_step, inner_step = levels
+    index = row.to(tl.uint32)  # a 64-bit division is several times slower
+    inner, middle = inner.to(tl.uint32), middle.to(tl.uint32)
+    start = (index % inner).to(tl.int64) * inner_step
+    start += (index // inner % middle).to(tl.int64) * middle_step
+    start += (index // inner // middle).to(tl.int64) * outer_step
+    return (start - row * (width // VECTOR)) * VECTOR
 
 
 @triton.jit
@@ -92,7 +113,7 @@ def _affine(
     return normed
 
 
-@triton.jit(do_not_specialize=["rows", "threshold"])
+@triton.jit(do_not_specialize=["rows", "threshold", *LEVELS])
 def normalize(
     x: tl.tensor,
     residual: tl.tensor,
@@ -107,6 +128,14 @@ def normalize(
     eps: tl.tensor,
     threshold: tl.tensor,
     scale: tl.tensor,
+    middle: tl.tensor,
+    inner: tl.tensor,
+    outer_step: tl.tensor,
+    middle_step: tl.tensor,
+    inner_step: tl.tensor,
+    SCATTERED_X: tl.constexpr,
+    SCATTERED_RESIDUAL: tl.constexpr,
+    SCATTERED_TOTAL: tl.constexpr,
     CENTERED: tl.constexpr,
     ACTIVATION: tl.constexpr,
     FINE: tl.constexpr,
@@ -121,6 +150,15 @@ def normalize(
     column = _columns(BLOCK, VECTOR)
     present = _present(top, rows, ROWS)
     first, at, inside = top * width, line[:, None] * width + column, present & (column < width)
+    if inner is not None:
+        levels = middle, inner, outer_step, middle_step, inner_step
+        shifts = _shifts(top + line[:, None], width, levels, VECTOR)
+        if SCATTERED_X:
+            x += shifts
+        if SCATTERED_RESIDUAL:
+            residual += shifts
+        if SCATTERED_TOTAL:
+            total += shifts
     value = load(x + first + at, inside)
     if seed is not None:
         value = _dropped(value, tl.load(seed), first + line * width, threshold, scale, FINE, VECTOR)
@@ -146,7 +184,7 @@ def normalize(
         tl.store(statistics + 2 * top + 2 * line[:, None], mean, present)
 
 
-@triton.jit(do_not_specialize=["rows", "threshold"])
+@triton.jit(do_not_specialize=["rows", "threshold", *LEVELS])
 def normalize_wide(
     x: tl.tensor,
     residual: tl.tensor,
@@ -161,6 +199,14 @@ def normalize_wide(
     eps: tl.tensor,
     threshold: tl.tensor,
     scale: tl.tensor,
+    middle: tl.tensor,
+    inner: tl.tensor,
+    outer_step: tl.tensor,
+    middle_step: tl.tensor,
+    inner_step: tl.tensor,
+    SCATTERED_X: tl.constexpr,
+    SCATTERED_RESIDUAL: tl.constexpr,
+    SCATTERED_TOTAL: tl.constexpr,
     CENTERED: tl.constexpr,
     ACTIVATION: tl.constexpr,
     FINE: tl.constexpr,
@@ -171,6 +217,15 @@ def normalize_wide(
 ) -> None:
     """Forward for one row of several blocks. Each lane keeps Welford's moments of its columns."""
     row, lane = tl.program_id(0).to(tl.int64), _columns(BLOCK, VECTOR)
+    if inner is not None:
+        levels = middle, inner, outer_step, middle_step, inner_step
+        shifts = _shifts(row, width, levels, VECTOR)
+        if SCATTERED_X:
+            x += shifts
+        if SCATTERED_RESIDUAL:
+            residual += shifts
+        if SCATTERED_TOTAL:
+            total += shifts
     blocks = tl.cdiv(width, BLOCK)
     means, squares = tl.zeros([1, BLOCK], tl.float32), tl.zeros([1, BLOCK], tl.float32)
     for block in range(blocks):
@@ -269,7 +324,7 @@ def _row_sums(
     return tl.sum(plain), tl.sum(weighted)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=LEVELS)
 def wide_row_sums(
     source: tl.tensor,
     y_grad: tl.tensor,
@@ -278,12 +333,19 @@ def wide_row_sums(
     statistics: tl.tensor,
     row_sums: tl.tensor,
     width: tl.tensor,
+    middle: tl.tensor,
+    inner: tl.tensor,
+    outer_step: tl.tensor,
+    middle_step: tl.tensor,
+    inner_step: tl.tensor,
     CENTERED: tl.constexpr,
     ACTIVATION: tl.constexpr,
     VECTOR: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
+    if inner is not None:
+        source += _shifts(row, width, (middle, inner, outer_step, middle_step, inner_step), VECTOR)
     plain, weighted = _row_sums(
         source, y_grad, weight, bias, statistics, row, width, CENTERED, ACTIVATION, VECTOR, BLOCK
     )
@@ -291,7 +353,7 @@ def wide_row_sums(
     tl.store(row_sums + 2 * row + 1, weighted)
 
 
-@triton.jit(do_not_specialize=["rows", "threshold"])
+@triton.jit(do_not_specialize=["rows", "threshold", *LEVELS])
 def input_grad(
     source: tl.tensor,
     y_grad: tl.tensor,
@@ -308,6 +370,11 @@ def input_grad(
     width: tl.tensor,
     threshold: tl.tensor,
     scale: tl.tensor,
+    middle: tl.tensor,
+    inner: tl.tensor,
+    outer_step: tl.tensor,
+    middle_step: tl.tensor,
+    inner_step: tl.tensor,
     CENTERED: tl.constexpr,
     ACTIVATION: tl.constexpr,
     FINE: tl.constexpr,
@@ -322,9 +389,10 @@ def input_grad(
 ) -> None:
     """Backward. A program walks down one block of columns, and sums its parameters' gradients.
 
-    `source` is what was normalized. Wide rows come with their `row_sums`. With REREAD the
-    registers have no room to keep a row while it is summed, so it is read again from the cache.
-    A loop of one stage asks the cache for its next tile, since it has no loads in flight.
+    `source` is what was normalized. If it is scattered, so is `total_grad`. Wide rows come with
+    their `row_sums`. With REREAD the registers have no room to keep a row while it is summed, so it
+    is read again from the cache. A loop of one stage over contiguous tensors asks the cache for
+    its next tile, since it has no loads in flight.
     """
     left, line = 0, tl.arange(0, ROWS)
     if EIGHTHS is None:
@@ -343,7 +411,14 @@ def input_grad(
         present = _present(top, rows, ROWS)
         first, inside = top * width, present & (column < width)
         pair = 2 * top + 2 * line[:, None]
-        if STAGES == 1:
+        sources, total_grads = source, total_grad
+        if inner is not None:
+            levels = middle, inner, outer_step, middle_step, inner_step
+            shifts = _shifts(top + line[:, None], width, levels, VECTOR)
+            sources += shifts
+            if total_grad is not None:
+                total_grads += shifts
+        elif STAGES == 1:
             following = tl.minimum(top + programs * ROWS, rows - 1)
             start = following * width + left
             count = tl.minimum(rows - following, ROWS).to(tl.int32) * width - left
@@ -354,13 +429,13 @@ def input_grad(
         if y_grad is not None:
             if REREAD:
                 # fmt: off
-                plain, weighted = _row_sums(source, y_grad, weight, bias, statistics, top, width,
+                plain, weighted = _row_sums(sources, y_grad, weight, bias, statistics, top, width,
                                             CENTERED, ACTIVATION, VECTOR, BLOCK // 4)
                 # fmt: on
                 gain, shift = _gain_and_shift(weight, bias, column, width)
             # fmt: off
             normed, grad, rstd = _normed_and_grad(
-                source + first + at, y_grad + first + at, statistics + pair,
+                sources + first + at, y_grad + first + at, statistics + pair,
                 present, inside, gain, shift, CENTERED, ACTIVATION,
             )
             # fmt: on
@@ -382,7 +457,7 @@ def input_grad(
                 grad -= plain * (1.0 / width)
             result = grad * rstd
         if total_grad is not None:
-            result += load(total_grad + first + at, inside)
+            result += load(total_grads + first + at, inside)
         if residual_grad is not None:
             store(residual_grad + first + at, result, inside)
         if x_grad is not None:

@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fusedopt.kernels.layouts import suggests_channels_last
 from fusedopt.nn.call import Retrace
-from fusedopt.nn.channel_reference import is_channels_last
 from fusedopt.nn.operator import FLOATS, Operator, torch_is_quicker
 
 # Reasoned, not measured: below this torch's kernels finish before the host has issued the next.
@@ -36,7 +36,7 @@ class _MaxPool(Operator):
         return (
             x.dim() == 4
             and x.dtype in FLOATS
-            and is_channels_last(x)
+            and suggests_channels_last(x.shape, x.stride())
             and 0 < window <= LARGEST_WINDOW
             and 0 <= 2 * padding <= window
             and stride > 0

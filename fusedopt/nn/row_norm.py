@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fusedopt.kernels import layouts
 from fusedopt.nn import references
 from fusedopt.nn.call import Retrace
 from fusedopt.nn.operator import FLOATS, Operator, torch_is_quicker
@@ -57,6 +58,22 @@ def _normalize(options: Options, x: Tensor, weight: Any, bias: Any) -> Tensor:
     return references.cast(references.activate(y, options.activation), dtype)
 
 
+def _has_torchs_strides(options: Options, x: Tensor, residual: Tensor | None) -> bool:
+    """Whether the kernels can lay out their results as torch would.
+
+    They write the norm contiguous, and the sum in contiguous rows. torch's norms are contiguous
+    too, except that RMSNorm keeps a channels-last layout.
+    """
+    if (x if residual is None else residual).is_contiguous():
+        return True
+    shape, strides = tuple(x.shape), x.stride()
+    if options.returns_sum:
+        strides = layouts.sum_strides(x, residual)
+        if layouts.row_levels(shape, strides, len(options.shape)) is None:
+            return False
+    return options.centered or not layouts.suggests_channels_last(shape, strides)
+
+
 class _Norm(Operator):
     """`activation(norm(x))`."""
 
@@ -81,6 +98,7 @@ class _Norm(Operator):
             and whole[-len(row) :] == row
             and (options.out_dtype is None or options.out_dtype in FLOATS)
             and references.known_activation(options.activation)
+            and _has_torchs_strides(options, inputs[0], inputs[1])
         )
 
 

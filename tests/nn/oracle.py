@@ -1,5 +1,7 @@
 """Compares a layer with torch in float64, allowing a small multiple of torch's own error."""
 
+import itertools
+
 import torch
 
 MULTIPLE = 4
@@ -8,6 +10,20 @@ MULTIPLE = 4
 def randn(*shape, device, dtype=torch.float32, mean=0.0, std=1.0):
     """A leaf that needs a gradient."""
     return (torch.randn(shape, device=device) * std + mean).to(dtype).requires_grad_()
+
+
+def laid_out(tensor, order):
+    """The same values, with the dimensions in memory in this order, outermost first."""
+    ordered = tensor.permute(order).clone(memory_format=torch.contiguous_format)
+    return ordered.permute([order.index(dim) for dim in range(tensor.dim())])
+
+
+def every_order(tensor):
+    return [laid_out(tensor, order) for order in itertools.permutations(range(tensor.dim()))]
+
+
+def strides_that_matter(tensor):
+    return [step for size, step in zip(tensor.shape, tensor.stride(), strict=True) if size > 1]
 
 
 def as_tuple(outputs):

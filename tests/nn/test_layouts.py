@@ -1,0 +1,129 @@
+"""Every layer's result has torch's strides, for inputs in any order of strides."""
+
+import itertools
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from fusedopt.kernels import layouts
+from fusedopt.nn import functional as fused
+from fusedopt.nn import pooling, row_norm
+from fusedopt.runtime.recording import Recording, specs_of
+from tests.nn import oracle
+from tests.nn.guarantees import assert_near
+from tests.nn.oracle import every_order, laid_out, strides_that_matter
+
+SHAPE = 2, 3, 5, 24
+
+
+def odd_views(x):
+    """With gaps, with elements that repeat, and with dimensions of size 1."""
+    return [x[:, ::2], x[:1].expand_as(x), x[..., :1].expand_as(x), x[:1], x[:, :1], x[:, :, :1]]
+
+
+def test_a_sums_strides_and_the_suggested_format_are_torchs():
+    for shape in (2, 3, 4, 5), (2, 1, 3, 1), (1, 3, 1, 1):
+        dense = every_order(torch.empty(shape))
+        views = [*dense, *(view for x in dense[::5] for view in odd_views(x))]
+        for x, residual in itertools.product(views, repeat=2):
+            if x.shape == residual.shape:
+                got = torch.empty_strided(x.shape, layouts.sum_strides(x, residual))
+                assert strides_that_matter(got) == strides_that_matter(residual + x.relu())
+        for x in views:
+            kept = F.max_pool2d(x, 1).stride() != torch.empty(x.shape).stride()
+            same = torch.empty(x.shape).is_contiguous(memory_format=torch.channels_last)
+            assert same or layouts.suggests_channels_last(x.shape, x.stride()) == kept
+
+
+def added(norm):
+    return lambda x, residual: (norm(residual + x, (24,)), residual + x)
+
+
+# Ours and torch's. torch's CPU operators give the strides that its CUDA ones do.
+LAYERS = {
+    "layer_norm": (lambda x, _: fused.layer_norm(x, (24,)), lambda x, _: F.layer_norm(x, (24,))),
+    "rms_norm": (lambda x, _: fused.rms_norm(x, (24,)), lambda x, _: F.rms_norm(x, (24,))),
+    "add_rms_norm": (fused.dropout_add_rms_norm, added(F.rms_norm)),
+    "activation": (
+        lambda x, residual: fused.dropout(x, 0, activation="silu", residual=residual),
+        lambda x, residual: residual + F.silu(x),
+    ),
+    "gate": (fused.gated_activation, lambda gate, up: F.silu(gate) * up),
+}
+
+
+def assert_same_results_and_strides(ours, theirs, x, other, device):
+    def results(function, device):
+        inputs = [t.new_empty_strided(t.shape, t.stride(), device=device) for t in (x, other)]
+        inputs = [mine.copy_(t) for mine, t in zip(inputs, (x, other), strict=True)]
+        found = oracle.outputs_and_grads(function, [inputs[0].requires_grad_(), inputs[1]])
+        return [t.cpu() for t in found], [strides_that_matter(y) for y in found[:-1]]
+
+    (got, strides), (wanted, torchs) = results(ours, device), results(theirs, "cpu")
+    assert strides == torchs, (x.stride(), other.stride())
+    assert_near(got, wanted)
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_any_order_of_strides_gives_torchs_strides_and_values(bounds_checked, device, name):
+    inputs, others = (every_order(torch.randn(SHAPE)) for _ in range(2))
+    for at, x in enumerate(inputs):
+        for other in others[0], others[at], others[(at + 6) % 24]:
+            assert_same_results_and_strides(*LAYERS[name], x, other, device)
+
+
+@pytest.mark.parametrize("name", ["rms_norm", "add_rms_norm", "activation"])
+def test_compiled_layers_give_torchs_strides(kernels, device, name):
+    torch.compiler.reset()
+    ours, theirs = LAYERS[name]
+    compiled = torch.compile(
+        ours, fullgraph=True, dynamic=name == "add_rms_norm", backend="aot_eager"
+    )
+    for order in (0, 2, 1, 3), (0, 2, 3, 1):
+        x, other = (laid_out(torch.randn(SHAPE), order) for _ in range(2))
+        assert_same_results_and_strides(compiled, theirs, x, other, device)
+
+
+def test_max_pooling_keeps_channels_last_only_where_torch_does(kernels, device):
+    for x in every_order(torch.randn(2, 8, 5, 6)):
+        got = pooling.max_pool(torch.nn.MaxPool2d(3, 2, 1), x.to(device))
+        assert got.stride() == F.max_pool2d(x, 3, 2, 1).stride()
+
+
+VIEWS = {
+    "heads": lambda new, width: new(2, 5, 3, width).transpose(1, 2),
+    "positions first": lambda new, width: new(5, 2, width).transpose(0, 1),
+    "a third of a projection": lambda new, width: new(2, 5, 3, 2, width)[:, :, 1].transpose(1, 2),
+}
+
+
+@pytest.mark.parametrize("view", VIEWS)
+@pytest.mark.parametrize("adds", [False, True])
+def test_contiguous_rows_are_read_where_they_lie(view, adds):
+    pytest.importorskip("triton")
+    x = VIEWS[view](torch.empty, 24)
+    operator = row_norm.ADD_NORM if adds else row_norm.NORM
+    options = row_norm.Options((24,), False, 1e-5, None, None, returns_sum=adds)
+    inputs = x, torch.empty(x.shape) if adds else None, None, None
+    plan = Recording(operator.request(options, x.device), specs_of((*inputs, None))).plan
+    assert operator.accepts(options, *inputs)
+    assert len(plan.buffers) == operator.outputs + 1  # and the statistics
+
+
+@pytest.mark.parametrize(
+    ("view", "width"),
+    [("a third of a projection", 24), ("heads", 27), ("heads", 8200), ("positions first", 16392)],
+)
+def test_scattered_rows_match_torch_in_every_tiling(bounds_checked, device, view, width):
+    def new(*shape):
+        return torch.randn(shape, device=device)
+
+    x, residual = (VIEWS[view](new, width).requires_grad_() for _ in range(2))
+    noise = oracle.dropout_noise(x.contiguous(), 0.25)
+
+    def theirs(x, residual):
+        total = residual + (x * noise).to(x.dtype)
+        return F.layer_norm(total, (width,)), total
+
+    oracle.assert_matches(lambda *i: fused.dropout_add_layer_norm(*i, p=0.25), theirs, x, residual)
