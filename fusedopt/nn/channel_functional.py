@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusedopt.nn import channel_reference, references
-from fusedopt.nn.channel_operator import CHANNEL_NORM
-from fusedopt.nn.channel_reference import Inputs, Options, is_channels_last, is_one_image
+from fusedopt.nn.channel_operator import CHANNEL_NORM, tracked_instance_norm
+from fusedopt.nn.channel_reference import Inputs, Options, is_channels_last
 from fusedopt.nn.operator import may_use_kernels
 from fusedopt.runtime.backend import forced_backend
 
@@ -36,9 +36,7 @@ def _only_torch_is_needed(
         return False
     if use_input_stats and channel_reference.may_lose_digits(norm, input):
         return False
-    if is_channels_last(input):
-        return norm == "batch" and input.dim() > 3
-    return norm == "group" or not is_one_image(input)
+    return not is_channels_last(input) or (norm == "batch" and input.dim() > 3)
 
 
 def tracking_norm(
@@ -53,10 +51,12 @@ def tracking_norm(
     x, weight, bias, residual, mean, variance, counter, momentum = given
     if not cumulative and _only_torch_is_needed(norm, x, use_input_stats, residual, tail):
         function = F.batch_norm if norm == "batch" else F.instance_norm
-        arguments = x, mean, variance, weight, bias, use_input_stats, momentum, eps
-        return channel_reference.counted(counter, function, *arguments)
+        arguments = norm, function, x, mean, variance, weight, bias, use_input_stats, momentum, eps
+        return channel_reference.counted(counter, channel_reference.soundly, *arguments)
     last = is_channels_last(x)
     options = Options(norm, 0, last, bool(use_input_stats), cumulative, float(eps), *tail, False)
+    if norm == "instance" and mean is not None:
+        return tracked_instance_norm(options, given._replace(momentum=float(momentum)))
     return CHANNEL_NORM(options, *given[:-1], float(momentum))[0]
 
 

@@ -1,17 +1,41 @@
-"""The one operator behind BatchNorm, GroupNorm and InstanceNorm."""
+"""The one operator behind BatchNorm, GroupNorm and InstanceNorm.
+
+A non-reentrant checkpoint ends its recomputation by raising, as soon as the last tensor has been
+saved again. Whether a buffer then advances a second time depends on whether it is updated before
+that. In torch it is, except by an instance norm after which nothing is saved.
+"""
 
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.module_tracker import ModuleTracker
 
+from fusedopt.kernels import layouts
 from fusedopt.nn import channel_reference, references
 from fusedopt.nn.call import Retrace
 from fusedopt.nn.channel_reference import Inputs, Options
 from fusedopt.nn.operator import FLOATS, Operator
+from fusedopt.runtime import private_autograd
 
+_TRACKER = ModuleTracker()  # only for `is_bw`, torch's public way to tell a backward pass
 _BUFFERS = tuple(map(Inputs._fields.index, ("running_mean", "running_var", "num_batches_tracked")))
+
+
+def _has_torchs_strides(options: Options, x: Tensor) -> bool:
+    """Whether the kernels' layout suits. A batch norm may keep any order, as cuDNN decides."""
+    if options.channels_last:
+        return channel_reference.stays_channels_last(x)
+    return options.norm != "batch" or x.is_contiguous() or layouts.in_order(x, range(x.dim()))
+
+
+def _recomputing() -> bool:
+    return not torch.compiler.is_compiling() and _TRACKER.is_bw
+
+
+def _torch_updates_after_saving(options: Options) -> bool:
+    return options.norm == "instance" and options.activation is None and not options.p
 
 
 class _ChannelNorm(Operator):
@@ -40,12 +64,16 @@ class _ChannelNorm(Operator):
             and (residual is None or residual.shape == x.shape)
             and (counter is None or (counter.dtype == torch.int64 and counter.numel() == 1))
             and (options.out_dtype is None or options.out_dtype in FLOATS)
+            and _has_torchs_strides(options, x)
         )
 
     def mutated(self, options: Options) -> Sequence[int]:
-        return _BUFFERS if options.use_input_stats else ()
+        return _BUFFERS if options.use_input_stats and not options.in_place else ()
 
     def _traced(self, options: Any, inputs: tuple[Any, ...]) -> Sequence[Tensor]:
+        if _recomputing() and not _torch_updates_after_saving(options):
+            # Otherwise the operator would update copies, and the copying back might not be reached.
+            options = options._replace(in_place=True)
         compiling = torch.compiler.is_compiling()
         if not (compiling and self.mutated(options) and self._serves(options, inputs)):
             return super()._traced(options, inputs)
@@ -74,8 +102,8 @@ class _ChannelNorm(Operator):
         if options.use_input_stats:
             mean = variance = None
         bare = options._replace(activation=None, p=0.0, out_dtype=None, autocast=False)
-        if options.norm == "group":  # torch's channels-last backward cannot always be batched
-            x, bare = x.contiguous(), bare._replace(channels_last=False)
+        # torch's channels-last backward cannot always be batched.
+        x, bare = x.contiguous(), bare._replace(channels_last=False)
         given = Inputs(x, weight, bias, residual, mean, variance, None, 0.0)
         y = channel_reference.channel_norm(bare, given)
         if signs is None:
@@ -97,3 +125,17 @@ def _unpacked(signs: Tensor, x: Tensor, options: Options) -> Tensor:
 
 
 CHANNEL_NORM = _ChannelNorm()
+
+
+def tracked_instance_norm(options: Options, given: Inputs) -> Tensor:
+    """An instance norm with running statistics, which a recomputation advances as in torch."""
+    updates_last = options.use_input_stats and _torch_updates_after_saving(options)
+    # Under a dispatch mode the operator works on copies anyway.
+    if not (updates_last and _recomputing()) or private_autograd.watched():
+        return CHANNEL_NORM(options, *given)[0]
+    buffers: Any = given.running_mean, given.running_var
+    mean, variance = copies = [buffer.clone() for buffer in buffers]
+    y = CHANNEL_NORM(options, *given._replace(running_mean=mean, running_var=variance))[0]
+    for buffer, updated in zip(buffers, copies, strict=True):
+        buffer.data.copy_(updated)
+    return y

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fusedopt.kernels import layouts
 from fusedopt.nn import references
 from fusedopt.runtime import private_autograd
 from fusedopt.runtime.plan import channels_last_strides
@@ -34,6 +35,7 @@ class Options(NamedTuple):
     p: float
     out_dtype: torch.dtype | None
     autocast: bool  # which makes a group norm's result fp32
+    in_place: bool = False  # even under a dispatch mode, the kernels write to the real buffers
 
 
 class Inputs(NamedTuple):
@@ -54,9 +56,33 @@ def is_channels_last(x: Tensor) -> bool:
     return isinstance(x, Tensor) and x.dim() > 2 and not x.is_contiguous() and x.stride(1) == 1
 
 
-def is_one_image(x: Tensor) -> bool:
-    """With one, torch's batch and instance norms can misread a channels-last gradient."""
-    return isinstance(x, Tensor) and x.dim() > 3 and x.shape[0] == 1
+def stays_channels_last(x: Tensor) -> bool:
+    """Whether its other dimensions are in order too, so that a norm's result gets its layout."""
+    return layouts.in_order(x, layouts.channels_last_order(x.dim()))
+
+
+def soundly(norm: str, function: Callable[..., Any], x: Tensor, *arguments: Any) -> Any:
+    """`function(x, *arguments)`, for a function that ends in torch's batch-norm kernel.
+
+    A dimension of size 1 may have any stride. On a CPU, that kernel's backward then mistakes
+    channels-last for contiguous. So it gets the usual strides, in the input and in the gradient.
+    An instance norm always has such a dimension, since torch makes one sample of its batch.
+    """
+    ambiguous = isinstance(x, Tensor) and x.dim() > 3 and (norm == "instance" or 1 in x.shape)
+    if not (ambiguous and torch.is_grad_enabled()):
+        return function(x, *arguments)
+    result = function(x if x.is_contiguous() else _through_flat_view(x), *arguments)
+    if isinstance(result, tuple):
+        return _through_flat_view(result[0]), *result[1:]
+    return _through_flat_view(result)
+
+
+def _through_flat_view(tensor: Tensor) -> Tensor:
+    """A view with the usual strides of its layout, whose gradient is given them too."""
+    if tensor.is_contiguous():
+        return tensor.view(-1).view(tensor.shape)
+    moved = tensor.movedim(1, -1)
+    return _through_flat_view(moved).movedim(-1, 1) if moved.is_contiguous() else tensor
 
 
 def may_lose_digits(norm: str, x: Tensor) -> bool:
@@ -101,7 +127,10 @@ def channel_norm(options: Options, given: Inputs) -> Tensor:
         _check_addable(x, residual)
     if options.cumulative and counter is not None:
         given = given._replace(momentum=1 / (float(counter) + 1))
-    y = counted(counter, _in_channels_last if options.channels_last else _norm, options, given)
+    keeps_layout = options.channels_last and stays_channels_last(x)
+    if options.norm == "group" and options.channels_last and not keeps_layout:
+        given = given._replace(x=x.contiguous())  # or centring could make it channels-last
+    y = counted(counter, _in_channels_last if keeps_layout else _norm, options, given)
     if residual is not None:
         y = y + residual
     y = references.dropout(references.activate(y, options.activation), options.p)
@@ -169,11 +198,12 @@ def _by_torch(options: Options, given: Inputs) -> Tensor:
     # Given statistics with gaps, cuDNN would update a copy and drop it.
     dense = [s.contiguous() if _has_gaps(s) else s for s in (mean, variance)]
     norm = F.batch_norm if options.norm == "batch" else F.instance_norm
-    y = norm(x, dense[0], dense[1], weight, bias, options.use_input_stats, momentum, options.eps)
+    settings = options.use_input_stats, momentum, options.eps
+    y = soundly(options.norm, norm, x, *dense, weight, bias, *settings)
     for buffer, updated in zip((mean, variance), dense, strict=True):
         if options.use_input_stats and updated is not None and _has_gaps(buffer):
             buffer.copy_(updated)
-    return _with_sound_gradient(y, x)
+    return y
 
 
 def _has_gaps(buffer: Tensor | None) -> TypeGuard[Tensor]:
@@ -182,11 +212,6 @@ def _has_gaps(buffer: Tensor | None) -> TypeGuard[Tensor]:
 
 def _mixed_on_a_gpu(x: Tensor, weight: Tensor | None) -> bool:
     return isinstance(x, Tensor) and x.is_cuda and weight is not None and weight.dtype != x.dtype
-
-
-def _with_sound_gradient(y: Tensor, x: Tensor) -> Tensor:
-    """Going through a flat view makes the gradient contiguous."""
-    return y.view(-1).view(y.shape) if is_one_image(x) and y.is_contiguous() else y
 
 
 def _may_branch_on_values() -> bool:
@@ -211,10 +236,8 @@ def _unless_far_from_zero(options: Options, given: Inputs) -> Tensor | None:
             return None
         y, mean, rstd = torch.native_group_norm(x, weight, bias, *sizes, options.eps)
     else:
-        y, mean, rstd = torch.native_batch_norm(
-            x, weight, bias, running_mean, running_var, True, momentum, options.eps
-        )
-        y = _with_sound_gradient(y, x)
+        arguments = weight, bias, running_mean, running_var, True, momentum, options.eps
+        y, mean, rstd = soundly("batch", torch.native_batch_norm, x, *arguments)
     if (mean.data * rstd.data).abs_().max().item() <= far:
         return y
     for buffer, old in before:

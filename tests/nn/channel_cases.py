@@ -70,7 +70,7 @@ class Case:
             vector().detach().abs() + 0.5 if tracked else None,
         ]
 
-    def _norm(self, library, x, weight, bias, mean, variance, **fusions):
+    def norm_by(self, library, x, weight, bias, mean, variance, **fusions):
         if isinstance(self.norm, int):
             return library.group_norm(x, self.norm, weight, bias, **fusions)
         norm = library.batch_norm if self.norm == "batch" else library.instance_norm
@@ -78,7 +78,7 @@ class Case:
 
     def ours(self, x, weight, bias, residual, mean, variance):
         fusions = {"residual": residual, "activation": self.activation, "dropout_p": self.p}
-        return self._norm(functional, x, weight, bias, mean, variance, **fusions)
+        return self.norm_by(functional, x, weight, bias, mean, variance, **fusions)
 
     def theirs(self, *inputs, noise=None):
         """torch on contiguous data, in at least fp32 and rounded once: the strictest rival."""
@@ -86,7 +86,7 @@ class Case:
         x, weight, bias, residual, mean, variance = wide
         if weight is None and bias is not None:  # some of torch's backward kernels need both
             weight = torch.ones_like(bias)
-        y = self._norm(
+        y = self.norm_by(
             F, x.contiguous() if self.contiguous_rival else x, weight, bias, mean, variance
         )
         y = references.activate(y if residual is None else y + residual, self.activation)

@@ -17,8 +17,7 @@ from fusedopt.nn import functional as fused
 from fusedopt.nn import references
 from tests.nn import oracle
 from tests.nn.channel_cases import Case, channels_last, streaming
-from tests.nn.guarantees import assert_near
-from tests.nn.oracle import assert_same_bits, randn
+from tests.nn.oracle import assert_same_bits, randn, strides_that_matter
 
 F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
 NORMS = "batch", "instance", 2
@@ -54,10 +53,6 @@ def path(request):
         yield
 
 
-def strides_that_matter(tensor):
-    return [step for size, step in zip(tensor.shape, tensor.stride(), strict=True) if size > 1]
-
-
 def check_with_layout(case, device):
     inputs = case.inputs(device)
     y, x_grad, *_ = case.check(device, inputs)
@@ -73,16 +68,6 @@ def test_every_shape_matches_torch_in_its_layout_and_in_bounds(bounds_checked, p
 @pytest.mark.parametrize("case", SHAPES, ids=str)
 def test_the_reference_matches_torch_and_keeps_the_layout(case):
     check_with_layout(replace(case, activation="silu", residual=F32, contiguous_rival=False), "cpu")
-
-
-@pytest.mark.parametrize("last", [False, True])
-@pytest.mark.parametrize("norm", NORMS)
-def test_one_image_takes_a_channels_last_gradient(backend, device, norm, last):
-    case = Case(norm, (1, 4, 3, 5), last)
-    inputs = case.inputs(device)
-    upstream = channels_last(torch.randn(case.shape, device=device)).view(case.shape)
-    wanted = torch.autograd.grad(case.theirs(*inputs), inputs[:3], upstream.contiguous())
-    assert_near(torch.autograd.grad(case.ours(*inputs), inputs[:3], upstream), wanted)
 
 
 @pytest.mark.parametrize("activation", [None, *references.ACTIVATIONS])

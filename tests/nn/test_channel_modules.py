@@ -1,6 +1,7 @@
 """The seven modules, and `apply_channel_norm` on torch's own."""
 
 import copy
+import functools
 import pickle
 from unittest import mock
 
@@ -8,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import fx, nn
+from torch.utils import checkpoint as checkpointing
 from torch.utils.checkpoint import checkpoint
 
 import fusedopt.nn
@@ -101,6 +103,42 @@ def test_a_checkpoints_recomputation_is_tracked_as_in_torch(backend, device, sha
         for norm in ours, theirs:
             checkpoint(norm, x, use_reentrant=False).sum().backward()
     assert_near(ours.state_dict(), theirs.state_dict())
+
+
+def without_early_stop(function, x):
+    with checkpointing.set_checkpoint_early_stop(False):
+        return checkpoint(function, x, use_reentrant=False)
+
+
+def selective(function, x):
+    contexts = functools.partial(checkpointing.create_selective_checkpoint_contexts, [])
+    return checkpoint(function, x, use_reentrant=False, context_fn=contexts)
+
+
+CHECKPOINTS = {
+    "reentrant": functools.partial(checkpoint, use_reentrant=True),
+    "non-reentrant": functools.partial(checkpoint, use_reentrant=False),
+    "no early stop": without_early_stop,
+    "selective": selective,
+}
+# What follows the norm: fused, and by torch.
+ENDINGS = {
+    "nothing": (apply_channel_norm, lambda y: y),
+    "a layer that saves": (lambda norm, x: norm(x).sin(), torch.sin),
+    "a fused add": (lambda norm, x: apply_channel_norm(norm, x, residual=x), lambda y: y + 1),
+    "a fused relu": (functools.partial(apply_channel_norm, activation="relu"), F.relu),
+}
+
+
+@pytest.mark.parametrize("kind", CHECKPOINTS)
+@pytest.mark.parametrize("name", ["BatchNorm1d", "InstanceNorm1d"])
+def test_each_kind_of_checkpoint_advances_the_buffers_as_in_torch(backend, device, name, kind):
+    for ending, (fused, after) in ENDINGS.items():
+        ours, theirs = twins(name, 4, **TRACKED, device=device)
+        x = randn(3, 4, 5, device=device, mean=1.0)
+        for region in functools.partial(fused, ours), lambda x: after(theirs(x)):  # noqa: B023
+            CHECKPOINTS[kind](region, x).sum().backward()
+        torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), msg=ending)
 
 
 def test_settings_changed_between_calls_are_followed(backend, device):
