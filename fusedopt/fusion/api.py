@@ -1,12 +1,13 @@
 """`fuse`, `unfuse` and the report."""
 
+import contextlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from torch import nn
 
-from fusedopt.fusion import classes
+from fusedopt.fusion import classes, patches, subclasses
 from fusedopt.fusion.source import Unreadable
 
 NOTHING = "nothing to fuse"
@@ -38,27 +39,66 @@ class Report:
 def fuse(model: nn.Module, *, linear_loss: bool = False) -> Report:
     """Make a model run its norms, activations, dropouts and loss on fused kernels, in place.
 
-    Only classes change: parameters, children, hooks and `state_dict` keys stay as they are.
+    Parameters, children, hooks and `state_dict` keys stay as they are, and so does any module that
+    cannot be fused safely: the report says why.
     With `linear_loss`, a language model that is in training mode and is given labels never holds
     all of its logits, and returns None for them.
     """
-    modules = list(_children_first("", _checked(model), set()))
-    before, report = [type(module) for _, module in modules], Report()
+    modules = dict(_children_first("", _checked(model), set()))
+    before = [(module, classes.fusion_of(module)) for module in modules.values()]
     try:
-        for name, module in modules:
-            report.class_names[name] = type(module).__name__
-            try:
-                if chains := classes.fuse_module(module, linear_loss):
-                    report.fused[name] = chains
-                else:
-                    report.left[name] = NOTHING
-            except Unreadable as reason:
-                report.left[name] = str(reason)
+        return _fuse_all(modules, linear_loss)
     except BaseException:
-        for (_, module), cls in zip(modules, before, strict=True):
-            classes.set_class(module, cls)
+        for module, fusion in before:
+            classes.set_fusion(module, fusion)
         raise
+
+
+def _fuse_all(modules: dict[str, nn.Module], linear_loss: bool) -> Report:
+    report, compared = Report(), _compared_classes(modules.values())
+
+    def fuse_one(name: str) -> None:
+        module = modules[name]
+        report.class_names[name] = type(module).__name__
+        try:
+            if subclasses.original_class(module) in compared:
+                classes.unfuse_module(module)
+                raise Unreadable("the model's code tests for its exact class")
+            if chains := classes.fuse_module(module, linear_loss):
+                report.fused[name] = chains
+            else:
+                report.left[name] = NOTHING
+        except Unreadable as reason:
+            report.fused.pop(name, None)
+            report.left[name] = str(reason)
+
+    for name in modules:
+        fuse_one(name)
+    changed = _share_classes(modules.values())
+    for name in list(report.fused):
+        if any(id(inner) in changed for inner in modules[name].modules()):
+            fuse_one(name)  # its guards name the classes of the modules inside it
     return report
+
+
+def _compared_classes(modules: Iterable[nn.Module]) -> set[type]:
+    compared: set[type] = set()
+    for cls in {subclasses.original_class(module) for module in modules}:
+        with contextlib.suppress(Exception):  # the module's own analysis reports it
+            compared.update(patches.compared_classes(cls))
+    return compared
+
+
+def _share_classes(modules: Collection[nn.Module]) -> set[int]:
+    """Modules that shared a class still must, since wrap policies find layers by it.
+
+    So those with nothing to fuse get their relatives' class. Returns their ids.
+    """
+    fused = {subclasses.original_class(m): type(m) for m in modules if subclasses.is_fused(m)}
+    idle = [m for m in modules if type(m) in fused]
+    for module in idle:
+        classes.set_fusion(module, classes.Fusion(fused[type(module)], {}))
+    return set(map(id, idle))
 
 
 def unfuse(model: nn.Module) -> None:

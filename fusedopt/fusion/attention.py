@@ -6,13 +6,15 @@ from types import FunctionType
 
 from torch import nn
 
-from fusedopt.fusion import calls, flow, guards, narrowing, probing, tails
-from fusedopt.fusion.edits import Edit, Edits, all_of
-from fusedopt.fusion.scope import Found, Scope, seen_from, unchanged
-from fusedopt.fusion.source import constant
+from fusedopt.fusion import calls, flow, guards, narrowing, probing, syntax
+from fusedopt.fusion.edits import Edit, Edits
+from fusedopt.fusion.scope import Found, Scope, as_matmul
+from fusedopt.fusion.syntax import all_of, assign, call, expression, same, statements, variable
 from fusedopt.nn import rotary
 
-_SDPA = "self.config._attn_implementation == 'sdpa'"  # transformers' choice of attention
+_SDPA = expression(
+    "self.config._attn_implementation == 'sdpa'"
+)  # transformers' choice of attention
 
 
 def share_casts(scope: Scope, edits: Edits) -> None:
@@ -22,11 +24,10 @@ def share_casts(scope: Scope, edits: Edits) -> None:
     for name in scope.source.parameters[1:]:
         readers = narrowing.matmul_readers(scope, scope.body, -1, name)
         if readers and readers.matmuls > 1:
-            wide = [
-                f"{constant(check)}({name})" for check in (guards.ready_in_eager, calls.narrows)
-            ]
-            cast = f"{name} = {constant(calls.cast_once)}({name})"
-            edits.prologue.append(f"if {all_of(wide + readers.conditions)}: {cast}")
+            x = variable(name)
+            wide = [call(check, x) for check in (guards.ready_in_eager, calls.narrows)]
+            test, cast = all_of(wide + readers.conditions), call(calls.cast_once, x)
+            edits.prologue += statements("if {}: {} = {}", test, x, cast)
             edits.labels.append("shared cast")
 
 
@@ -45,21 +46,23 @@ def merge_projections(scope: Scope, edits: Edits) -> None:
         merged = {at: projection for at, projection in found.items() if projection}
         if len(merged) < 2 or not all(map(_only_views, _others(region, list(merged)))):
             continue
-        linears = ", ".join(linear.text for linear, _, _ in merged.values())
-        conditions = [f"{constant(guards.ready_in_eager)}({name})"]
-        conditions += region.assumed(min(merged), max(merged))
+        x, linears = variable(name), [linear.code for linear, _, _ in merged.values()]
+        conditions = [call(guards.ready_in_eager, x), *region.assumed(min(merged), max(merged))]
         conditions += [condition for _, _, checks in merged.values() for condition in checks]
-        conditions.append(f"{constant(calls.worth_merging)}({name}, {linears})")
+        conditions.append(call(calls.worth_merging, x, *linears))
         flag = edits.new_flag("merged projections")
-        before = f"{flag} = {all_of(conditions)}\n"
-        before += f"if {flag}: {flag}y = {constant(calls.merged_linear)}({name}, {linears})"
-        for number, (at, (_, view, _)) in enumerate(merged.items()):
-            step, call = region.steps[at], region.steps[view].value
-            edits.steps[step] = Edit(flag, f"{flow.target_of(step)} = {flag}y[{number}]", before)
+        test, results = variable(flag), variable(f"{flag}y")
+        before = assign(flag, all_of(conditions))
+        before += statements(
+            "if {}: {} = {}", test, results, call(calls.merged_linear, x, *linears)
+        )
+        for number, (at, (_, viewed_at, _)) in enumerate(merged.items()):
+            step, view = region.steps[at], region.steps[viewed_at]
+            result = flow.assigning(step, expression("{}[{}]", results, number))
+            edits.steps[step], before = Edit(test, result, before), ()
             # Each result is now some columns of a wider matrix, which not every view allows.
-            reshaped = f"{call.func.value.id}.reshape({tails.arguments_of(call)})"
-            target = flow.target_of(region.steps[view])
-            edits.steps[region.steps[view]], before = Edit(flag, f"{target} = {reshaped}"), ""
+            reshape = syntax.attribute(view.value.func.value, "reshape")
+            edits.steps[view] = Edit(test, flow.assigning(view, call(reshape, *view.value.args)))
 
 
 def _others(region: flow.Region, positions: list[int]) -> list[ast.stmt]:
@@ -70,7 +73,7 @@ def _only_views(step: ast.stmt) -> bool:
     return flow.is_inert(step) or flow.method_called(step) in ("view", "transpose")
 
 
-def _projection(scope: Scope, at: int, name: str) -> tuple[Found, int, list[str]] | None:
+def _projection(scope: Scope, at: int, name: str) -> tuple[Found, int, list[ast.expr]] | None:
     """For `linear(name).view(...).transpose(...)`: the layer, the view's step, and conditions."""
     region = scope.body
     match region.steps[at]:
@@ -78,10 +81,9 @@ def _projection(scope: Scope, at: int, name: str) -> tuple[Found, int, list[str]
             linear = scope.find(function)
         case _:
             return None
-    if linear is None or type(linear.value) is not nn.Linear:
+    conditions = as_matmul(linear) if linear and type(linear.value) is nn.Linear else None
+    if linear is None or conditions is None:
         return None
-    conditions = [*linear.conditions]
-    conditions += seen_from(linear.text, unchanged(linear.value, guards.casts_input))
     path = [at]
     for method in ("view", "transpose"):
         value = flow.target_of(region.steps[path[-1]])
@@ -91,6 +93,8 @@ def _projection(scope: Scope, at: int, name: str) -> tuple[Found, int, list[str]
         step = region.steps[uses.positions[0]]
         if flow.method_called(step) != method or flow.name_of(step.value.func.value) != value:
             return None
+        if step.value.keywords and method == "view":  # `reshape` has other names for them
+            return None
         path, conditions = path + uses.positions, conditions + uses.assumed
     last = _only_attention_reads(scope, region, path[-1], str(flow.target_of(step)))
     return None if last is None else (linear, path[1], conditions + last)
@@ -99,22 +103,19 @@ def _projection(scope: Scope, at: int, name: str) -> tuple[Found, int, list[str]
 def fuse_rotary(scope: Scope, region: flow.Region, at: int, edits: Edits) -> None:
     step = region.steps[at]
     match step:
-        case ast.Assign(_, ast.Call(ast.Name(), [ast.Name(q), k, cos, sin], []) as call):
-            found = scope.find(call.func) if all(map(flow.name_of, (k, cos, sin))) else None
+        case ast.Assign(_, ast.Call(ast.Name(), [ast.Name(q), k, cos, sin], []) as rotation):
+            found = scope.find(rotation.func) if all(map(flow.name_of, (k, cos, sin))) else None
         case _:
             return
     formula = _function_behind(found.value) if found else None
-    if not (found and formula and flow.target_of(step) and probing.is_rotary(formula)):
+    is_rotary = probing.rotary_conditions(formula) if formula else None
+    if found is None or is_rotary is None or not flow.target_of(step):
         return
     flag, narrow = edits.new_flag("rotary embedding"), _narrow_pair(scope, region, at + 1)
-    given = f"{found.text}, {narrow}, {tails.arguments_of(call)}"
-    conditions = [f"{constant(guards.ready_in_eager)}({q})", *probing.same_function(formula)]
-    conditions.append(f"{found.text} is {constant(found.value)}")
-    edits.steps[step] = Edit(
-        flag,
-        f"{flow.target_of(step)} = {constant(rotary.rotate)}({given})",
-        f"{flag} = {all_of(conditions)}",
-    )
+    conditions = [call(guards.ready_in_eager, variable(q)), same(found.code, found.value)]
+    fused = call(rotary.rotate, found.code, narrow, *rotation.args)
+    decision = assign(flag, all_of(conditions + is_rotary))
+    edits.steps[step] = Edit(variable(flag), flow.assigning(step, fused), decision)
 
 
 def _function_behind(value: object) -> FunctionType | None:
@@ -124,19 +125,19 @@ def _function_behind(value: object) -> FunctionType | None:
     return value if isinstance(value, FunctionType) else None
 
 
-def _narrow_pair(scope: Scope, region: flow.Region, at: int) -> str:
+def _narrow_pair(scope: Scope, region: flow.Region, at: int) -> ast.expr:
     """An expression for whether the q and k that this step unpacks may be 16-bit."""
     match region.steps[at : at + 1]:
         case [ast.Assign([ast.Tuple([ast.Name(q), ast.Name(k)])], ast.Name(pair))]:
             first, second = (_only_attention_reads(scope, region, at, name) for name in (q, k))
             if first and second and pair.startswith(flow.TEMPORARY):
                 return all_of(first + second)
-    return "False"
+    return syntax.node_for(False)
 
 
 def _only_attention_reads(
     scope: Scope, region: flow.Region, at: int, name: str
-) -> list[str] | None:
+) -> list[ast.expr] | None:
     """When the value goes straight to `scaled_dot_product_attention`, and into no cache."""
     uses = region.uses(at, name)
     if uses is None or not hasattr(vars(scope.module).get("config"), "_attn_implementation"):
@@ -147,7 +148,7 @@ def _only_attention_reads(
             case ast.Assign(_, ast.Call(ast.Name("attention_interface"))):
                 pass
             case ast.If(orelse=[]) as branch if cache := flow.optional(scope.source, branch):
-                conditions.append(f"{cache} is None")
+                conditions.append(same(variable(cache), None))
             case _:
                 return None
     return conditions

@@ -9,7 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusedopt.nn import functional, references
+from fusedopt.nn.elementwise import DROPOUT, Options
 from fusedopt.nn.operator import FLOATS
+from fusedopt.runtime.backend import backend_for
 from fusedopt.runtime.private_autograd import PLAIN_TYPES
 
 # Reasoned, not measured: up to here a projection's kernels take less time than their launches.
@@ -79,6 +81,8 @@ def _alike(x: Any, other: Any, combine: Combine) -> bool:
     """Whether a kernel gives the shape, type and layout that `combine` would."""
     if type(other) not in PLAIN_TYPES or type(x) is not Tensor or other.is_nested:
         return False
+    if other.dtype not in FLOATS or x.dtype not in FLOATS:
+        return False
     if combine is operator.iadd:
         return other.shape == x.shape and other.dtype == x.dtype
     leads = combine is add_to or combine is multiply_into  # the left operand sets the layout
@@ -90,14 +94,49 @@ def widened(x: Tensor) -> Tensor:
     return x.float() if x.dtype in FLOATS and references.autocasting(x) else x
 
 
+def _laid_out_like(x: Tensor, y: Tensor) -> Tensor:
+    """`y`, with the strides that an elementwise operation on `x` gives its result."""
+    if y.stride() == torch.empty_like(x, device="meta").stride():
+        return y
+    return torch.empty_like(x, dtype=y.dtype).copy_(y)
+
+
+def _dropped(x: Any, activation: str | None, p: float, residual: Any = None) -> Tensor:
+    """`dropout(activation(x)) + residual`, with the mask that any chain would draw for `x`.
+
+    A kernel numbers its output's elements in memory order. A row norm's output is contiguous, so
+    rows that lie in another order are numbered as if they did not.
+    """
+    options = Options(activation, p)
+    if type(x) is not Tensor or x.is_contiguous() or not _drops_by_rows(x):
+        return DROPOUT(options, x, None, residual)[0]
+    return _laid_out_like(x, DROPOUT(options, x.contiguous(), None, residual)[0])
+
+
+def _drops_by_rows(x: Tensor) -> bool:
+    if x.is_nested or torch.compiler.is_compiling():
+        return False
+    return x.stride(-1) == 1 and backend_for(x.device) != "torch"
+
+
+def dropout(x: Tensor, p: float, training: bool, inplace: bool) -> Tensor:
+    """A chain's dropout while the chain is off. However small `x` is, the mask is the kernels'."""
+    if not (p := references.active_p(p, training)):
+        return x
+    return x.copy_(_dropped(x, None, p)) if inplace else _dropped(x, None, p)
+
+
 def elementwise(
     x: Any, activation: str | None, p: float, residual: Any = None, add: Combine | None = None
 ) -> Any:
     """`dropout(activation(x)) + residual`."""
     if add is not None and (p or activation) and _alike(x, residual, add):
+        if p:
+            return _dropped(x, activation, p, residual)
         return functional.dropout(x, p, activation=activation, residual=residual)
-    y = functional.dropout(x, p, activation=activation) if p or activation else x
-    return y if add is None else add(y, residual)
+    if p or activation:
+        x = _dropped(x, activation, p) if p else references.activate(x, activation)
+    return x if add is None else add(x, residual)
 
 
 def gated(gate: Tensor, activation: str, up: Any, multiply: Combine) -> Any:
@@ -158,23 +197,36 @@ def row_norm(style: RowNorm, norm: Any, x: Tensor, activation: str | None, narro
         parts = norm.normalized_shape, norm.weight, norm.bias
         return functional.layer_norm(x, *parts, eps, activation=activation, out_dtype=dtype)
     if not style.spelled:
-        shape, weight = norm.normalized_shape, norm.weight
-    elif serves_spelled(style, norm, x):
-        weight, own = _spelled_parts(style, norm, x.dtype)
-        shape, dtype = weight.shape, dtype or own
-    else:
+        parts = norm.normalized_shape, norm.weight, eps
+        return functional.rms_norm(x, *parts, activation=activation, out_dtype=dtype)
+    if not serves_spelled(style, norm, x):
         return references.activate(norm(x), activation)
-    return functional.rms_norm(x, shape, weight, eps, activation=activation, out_dtype=dtype)
+    weight, own = _spelled_parts(style, norm, x.dtype)
+    rows, back = (x, None) if x.is_contiguous() else _in_memory_order(x)
+    y = functional.rms_norm(
+        rows, weight.shape, weight, eps, activation=activation, out_dtype=dtype or own
+    )
+    # Elementwise operations keep their input's order of strides, and `rms_norm` does not.
+    return y if back is None else _laid_out_like(x, y.permute(back))
 
 
-def _in_rows(left: Tensor, right: Tensor) -> bool:
+def _in_memory_order(x: Tensor) -> tuple[Tensor, list[int]]:
+    """`x` with the dimensions before the last sorted by stride, and the way back."""
+    strides, last = x.stride(), x.dim() - 1
+    order = [*sorted(range(last), key=lambda dim: -strides[dim]), last]
+    return x.permute(order), [order.index(dim) for dim in range(last + 1)]
+
+
+def _in_rows(left: Tensor, right: Tensor, after_attention: bool) -> bool:
     """Whether `left + right` may be contiguous, as the kernel makes it.
 
     `MultiheadAttention` swaps the first two strides in training and not in its inference path, so
     no model can rely on either layout.
     """
+    if left.is_contiguous():
+        return True
     swapped = left.dim() == 3 and left.stride(0) == left.shape[2] and left.stride(2) == 1
-    return left.is_contiguous() or (swapped and right.is_contiguous())
+    return after_attention and swapped and right.is_contiguous()
 
 
 def add_row_norm(
@@ -186,13 +238,14 @@ def add_row_norm(
     narrow: bool,
     residual: Any,
     add: Combine,
+    after_attention: bool,
 ) -> tuple[Any, Any]:
     """`activation(norm(s)), s` for `s = dropout(x) + residual`."""
+    left, right = (residual, x) if add is add_to else (x, residual)
     if not (
         _alike(x, residual, operator.add if add is add_to else add)
-        and (_in_rows(residual, x) if add is add_to else _in_rows(x, residual))
-        and x.dtype in FLOATS
-        and residual.dtype in FLOATS
+        and _in_rows(left, right, after_attention)
+        and (not p or x.is_contiguous() or x.stride(-1) == 1)  # see `_dropped`
         and (
             serves_spelled(style, norm, x if x.dtype == residual.dtype else residual)
             if style.spelled

@@ -7,14 +7,15 @@ fused call. Otherwise the original statements run, in their original order.
 import ast
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from torch import nn
 
-from fusedopt.fusion import calls, flow, guards, links, narrowing, tails
-from fusedopt.fusion.edits import Edit, Edits, all_of
+from fusedopt.fusion import calls, flow, guards, links, narrowing, syntax
+from fusedopt.fusion.edits import Edit, Edits
 from fusedopt.fusion.links import Link
 from fusedopt.fusion.scope import Scope
-from fusedopt.fusion.source import constant
+from fusedopt.fusion.syntax import Statements, all_of, assign, call, expression, variable
 from fusedopt.nn import functional, references
 
 Chain = list[Link]
@@ -24,9 +25,13 @@ def _first(chain: Chain, kind: str) -> Link | None:
     return next((link for link in chain if link.kind == kind), None)
 
 
-def _activation(chain: Chain) -> str:
+def _activation(chain: Chain) -> str | None:
     link = _first(chain, "activation")
-    return repr(link and link.layer.label)
+    return link.layer.label if link else None
+
+
+def _dropout_p(chain: Chain, flag: str) -> Any:
+    return variable(f"{flag}p") if _first(chain, "dropout") else 0.0
 
 
 class Chains:
@@ -67,7 +72,7 @@ class Chains:
         steps = [self.region.steps[at] for at in range(min(own), max(own)) if at not in own]
         return [step for step in steps if not flow.is_inert(step)]
 
-    def _safety(self, chain: Chain) -> list[str] | None:
+    def _safety(self, chain: Chain) -> list[ast.expr] | None:
         """When nobody can tell that the chain runs late and out of place. None if they can."""
         head, between = chain[0], self._between(chain)
         if any(map(flow.may_exit, between)) or any(map(self._reaches_self, between)):
@@ -79,12 +84,13 @@ class Chains:
         for link in chain:  # up to the first link that is sure to make a new tensor
             private |= link.in_place
             if link.module and "inplace" in vars(link.module.value):
-                conditions.append(f"not {link.module.text}.inplace")
+                conditions.append(expression("not {}.inplace", link.module.code))
             if link.kind not in ("identity", "dropout"):
                 break
-        # A residual waits too, from its add to the end, and others may hold it.
-        add = _first(chain, "add")
-        if add and self._between(chain[chain.index(add) :]):
+        # A residual waits too, from its add to the end, and others may hold it. A dropout that
+        # waited would draw its mask at another point than when the chain is off.
+        waiting = [link for link in chain if link.kind in ("add", "dropout")]
+        if waiting and self._between(chain[chain.index(waiting[0]) :]):
             return None
         return links.privacy(self.scope, self.region, head) if private else conditions
 
@@ -109,67 +115,87 @@ class Chains:
         places = sum(module is norm for _, module in root.named_modules(remove_duplicate=False))
         return places > 1 or any(norm in other.modules() for other in others if other is not root)
 
-    def _narrow(self, last: Link) -> str:
-        """An expression for whether only matmuls will read the result."""
+    def _narrow(self, last: Link) -> ast.expr | None:
+        """An expression for whether only matmuls will read the result. None if they never do."""
         readers = narrowing.matmul_readers(self.scope, self.region, last.at, last.target)
-        return all_of(readers.conditions) if readers and readers.matmuls else "False"
+        return all_of(readers.conditions) if readers and readers.matmuls else None
 
-    def _emit(self, chain: Chain, code: dict[int, str], safety: list[str], cast: bool) -> None:
-        """`code` replaces the steps at these positions, with `{flag}` for a unique name."""
-        head, names = chain[0], [link.layer.label for link in chain if link.kind != "identity"]
-        flag = self.edits.new_flag(" + ".join(names + ["cast"] * cast))
+    def _new_flag(self, chain: Chain, narrow: ast.expr | None) -> str:
+        names = [link.layer.label for link in chain if link.kind != "identity"]
+        return self.edits.new_flag(" + ".join(names + ["cast"] * bool(narrow)))
+
+    def _emit(
+        self, chain: Chain, flag: str, code: dict[int, Statements], safety: list[ast.expr] | None
+    ) -> None:
+        """`code` replaces the steps at these positions. The others hand their operand on."""
+        head = chain[0]
         ready = guards.ready if head.kind == "channel_norm" else guards.ready_in_eager
-        conditions = [f"{constant(ready)}({head.operand})"]
+        conditions = [call(ready, variable(head.operand))]
         conditions += self.region.assumed(head.at, chain[-1].at)
-        conditions += [condition for link in chain for condition in link.conditions] + safety
+        conditions += [condition for link in chain for condition in link.conditions]
+        decision = assign(flag, all_of(conditions + (safety or [])))
         for link in chain:
             if link.layer is links.UNPACKING:
                 continue
-            text = code.get(link.at, f"{link.target} = {link.call or link.operand}")
+            lines = code.get(link.at) or assign(link.target, link.call or variable(link.operand))
+            otherwise = None
             if link.kind == "dropout":
-                text = f"{flag}p = {constant(references.active_p)}({link.other}); {text}"
-            before = f"{flag} = {all_of(conditions)}" if link is head else ""
-            edit = Edit(flag, text.replace("{flag}", flag), before)
+                lines = assign(f"{flag}p", call(references.active_p, *link.other)) + lines
+                otherwise = self._dropout_alone(link)
+            edit = Edit(variable(flag), lines, decision if link is head else (), otherwise)
             self.edits.steps[self.region.steps[link.at]] = edit
+
+    def _dropout_alone(self, link: Link) -> Edit | None:
+        """While the chain is off, its dropout must still draw the chain's mask.
+
+        A hook may turn a chain off in a forward pass and be gone when a checkpoint repeats that.
+        """
+        if link.module:
+            self.scope.dropouts.append(link.module.value)
+            return None
+        assert link.callee is not None
+        x = variable(link.operand)
+        test = all_of([call(guards.draws_own_masks, x), link.callee])
+        return Edit(test, assign(link.target, call(calls.dropout, x, *link.other, link.in_place)))
 
     def _channel_norm(self, head: Link) -> None:
         chain = self._grown(head, "add", "activation", "dropout")
         # Backward would read the residual, which torch leaves callers free to overwrite.
-        if _first(chain, "add") and _activation(chain) not in ("'relu'", "'leaky_relu'"):
+        if _first(chain, "add") and _activation(chain) not in ("relu", "leaky_relu"):
             chain = self._grown(head, "add", "dropout")
         last, add = chain[-1], _first(chain, "add")
         # Only a group norm's result is wider than its input under autocast.
-        narrow = self._narrow(last) if head.layer.label == "group_norm" else "False"
-        if len(chain) == 1 and narrow == "False" and head.module:
+        narrow = self._narrow(last) if head.layer.label == "group_norm" else None
+        if len(chain) == 1 and not narrow and head.module:
             return
-        steps: dict[int, list[str]] = {link.at: [] for link in chain}
+        flag = self._new_flag(chain, narrow)
+        code: dict[int, Statements] = {link.at: () for link in chain}
+        norm: tuple[Any, Any]
         if head.module:
-            norm = f"{constant(functional.apply_channel_norm)}, {head.module.text}"
+            norm = functional.apply_channel_norm, head.module.code
         else:
-            given = tails.arguments_of(self.region.steps[head.at].value)
-            function = constant(getattr(functional, head.layer.label))
-            steps[head.at].append(f"{{flag}}n = {constant(calls.arguments)}({function}, {given})")
-            norm = f"{constant(calls.apply_function)}, {{flag}}n"
+            given = syntax.arguments_of(self.region.steps[head.at].value)
+            function = getattr(functional, head.layer.label)
+            code[head.at] += assign(f"{flag}n", call(calls.arguments, function, *given))
+            norm = calls.apply_function, variable(f"{flag}n")
+        options = [_activation(chain), _dropout_p(chain, flag), narrow or False]
         if add:
-            steps[add.at].append(f"{{flag}}r = {add.other}")
-        p = "{flag}p" if _first(chain, "dropout") else "0.0"
-        given = f"{norm}, {last.operand}, {_activation(chain)}, {p}, {narrow}"
-        fused = f"{constant(calls.channel_norm)}({given}{', *{flag}r' if add else ''})"
+            code[add.at] += assign(f"{flag}r", add.other[0])
+            options += [variable(f"{flag}r"), add.other[1]]
+        fused = call(calls.channel_norm, *norm, variable(last.operand), *options)
         for link in chain:
-            steps[link.at].append(f"{link.target} = {fused if link is last else link.operand}")
-        steps[last.at] += ["{flag}r = None"] if add else []
-        code = {at: "; ".join(lines) for at, lines in steps.items()}
-        self._emit(chain, code, self._safety(chain) or [], narrow != "False")
+            code[link.at] += assign(link.target, fused if link is last else variable(link.operand))
+        code[last.at] += assign(f"{flag}r", None) if add else ()
+        self._emit(chain, flag, code, self._safety(chain))
 
     def _row_norm(self, head: Link) -> None:
         assert head.module is not None
         chain = self._grown(head, "activation")
         last, narrow = chain[-1], self._narrow(chain[-1])
-        if len(chain) > 1 or narrow != "False":
-            given = f"{head.module.text}, {last.operand}, {_activation(chain)}, {narrow}"
-            fused = f"{constant(calls.row_norm)}({constant(head.layer.style)}, {given})"
-            code = {last.at: f"{last.target} = {fused}"}
-            self._emit(chain, code, self._safety(chain) or [], narrow != "False")
+        if len(chain) > 1 or narrow:
+            given = head.module.code, variable(last.operand), _activation(chain), narrow or False
+            code = {last.at: assign(last.target, call(calls.row_norm, head.layer.style, *given))}
+            self._emit(chain, self._new_flag(chain, narrow), code, self._safety(chain))
 
     def _norm_after(self, add: Link) -> Link | None:
         """The row norm that reads the sum before anything else is done."""
@@ -177,7 +203,7 @@ class Chains:
         for at in range(add.at + 1, len(self.region.steps)):
             step = self.region.steps[at]
             if (argument := flow.optional(self.scope.source, step)) and not step.orelse:
-                skipped.append(f"{argument} is None")  # such as cross-attention
+                skipped.append(syntax.same(variable(argument), None))  # such as cross-attention
             elif not flow.is_inert(step):
                 link = links.link_at(self.scope, self.region, at)
                 if link is None or link.kind != "row_norm" or link.operand not in names:
@@ -197,17 +223,24 @@ class Chains:
             return False
         back = self._grown(norm, "activation")
         back = [norm] if self._between(back) else back
-        narrow, p = self._narrow(back[-1]), "0.0" if head is add else "{flag}p"
-        given = (
-            f"{norm.module.text}, {add.operand}, {_activation(back)}, {p}, {narrow}, {add.other}"
+        narrow = self._narrow(back[-1])
+        flag = self._new_flag(front + back, narrow)
+        fused = call(
+            calls.add_row_norm,
+            *(norm.layer.style, norm.module.code, variable(add.operand), _activation(back)),
+            *(_dropout_p(front, flag), narrow or False, *add.other, self._has_attention()),
         )
-        fused = f"{constant(calls.add_row_norm)}({constant(norm.layer.style)}, {given})"
+        normed = f"{flag}y"
         code = {
-            add.at: f"{{flag}}y, {add.target} = {fused}",
-            norm.at: f"{norm.target} = {{flag}}y; {{flag}}y = None",
+            add.at: syntax.statements("{}, {} = {}", variable(normed), variable(add.target), fused),
+            norm.at: assign(norm.target, variable(normed)) + assign(normed, None),
         }
-        self._emit(front + back, code, safety, narrow != "False")
+        self._emit(front + back, flag, code, safety)
         return True
+
+    def _has_attention(self) -> bool:
+        children = self.scope.module.children()
+        return any(isinstance(c, nn.MultiheadAttention) and c.batch_first for c in children)
 
     def _elementwise(self, head: Link) -> None:
         activates = head.kind == "activation"
@@ -215,17 +248,15 @@ class Chains:
         if len(chain) == 1:
             chain = self._grown(head, *["dropout"] * activates, "add")
         last, safety = chain[-1], self._safety(chain)
-        narrow = self._narrow(last) if head.layer.widens else "True"
-        if safety is None or (len(chain) == 1 and (not head.layer.widens or narrow == "False")):
+        narrow = self._narrow(last) if head.layer.widens else None
+        if safety is None or (len(chain) == 1 and not narrow):
             return
-        x = last.operand
+        flag, x = self._new_flag(chain, narrow), variable(last.operand)
         if head.layer.widens:
-            x = f"({x} if {narrow} else {constant(calls.widened)}({x}))"
+            x = expression("{} if {} else {}", x, narrow or False, call(calls.widened, x))
         if last.kind == "multiply":
-            fused = f"{constant(calls.gated)}({x}, {_activation(chain)}, {last.other})"
+            fused = call(calls.gated, x, _activation(chain), *last.other)
         else:
-            p = "{flag}p" if _first(chain, "dropout") else "0.0"
-            other = last.other if last.kind == "add" else ""
-            fused = f"{constant(calls.elementwise)}({x}, {_activation(chain)}, {p}, {other})"
-        cast = head.layer.widens and narrow != "False"
-        self._emit(chain, {last.at: f"{last.target} = {fused}"}, safety, cast)
+            other = last.other if last.kind == "add" else ()
+            fused = call(calls.elementwise, x, _activation(chain), _dropout_p(chain, flag), *other)
+        self._emit(chain, flag, {last.at: assign(last.target, fused)}, safety)

@@ -1,137 +1,122 @@
-"""Fused classes: subclasses of the same name, which hold all of a fusion and no state."""
+"""Gives one module its fused class and its edited methods, also as it is copied or loaded."""
 
+import contextlib
 import copyreg
-import dis
 import functools
-import inspect
-from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
 from torch import nn
-from torch.nn.utils import parametrize
 
-from fusedopt.fusion import planning
-from fusedopt.fusion.scope import BASE, original_class
+from fusedopt.fusion import planning, subclasses
 from fusedopt.fusion.source import Unreadable
+from fusedopt.fusion.subclasses import BASE, Rewritten, original_class
+from fusedopt.fusion.syntax import PREFIX
+from fusedopt.runtime import private_modules
 
-_LINEAR_LOSS = "_fusedopt_linear_loss"
-_ACTS_ONCE = "GradientCheckpointingLayer."  # of its wrappers, only the outermost does anything
-Methods = tuple[tuple[str, FunctionType], ...]
+_LINEAR_LOSS = f"{PREFIX}linear_loss"  # set only while a module waits for its state
+_CHAINED = f"{PREFIX}chained"  # set on a dropout that is part of another module's chain
+
+
+class Fusion(NamedTuple):
+    """All that `fuse` changes in a module."""
+
+    cls: type
+    attributes: dict[str, Any]
+
+
+def fusion_of(module: nn.Module) -> Fusion:
+    own = {name: value for name, value in vars(module).items() if name.startswith(PREFIX)}
+    return Fusion(type(module), own)
+
+
+def set_fusion(module: nn.Module, fusion: Fusion) -> None:
+    """Not by assignment, which a wrapper may pass on to the module inside it."""
+    for name in fusion_of(module).attributes:
+        del vars(module)[name]
+    vars(module).update(fusion.attributes)
+    object.__setattr__(module, "__class__", fusion.cls)
 
 
 def fuse_module(module: nn.Module, linear_loss: bool) -> list[str]:
-    """Give one module its fused class, or its own. Returns what was fused, or says why not."""
-    base = original_class(module)
-    if hasattr(base, BASE):
-        raise Unreadable("it was fused, and then another library changed its class")
-    cls = base
+    """Returns what was fused, or raises `Unreadable` to say why the module runs its own code.
+
+    A module that has a fused class keeps it in either case, as its relatives do.
+    """
     try:
-        _check_subclassable(module)
-        plan = planning.plan_module(module, linear_loss)
-        if methods := tuple(plan.methods.items()):
-            cls = _fused_class(base, methods, "linear + cross_entropy" in plan.labels)
-    finally:
-        set_class(module, cls)
+        return _fuse(module, linear_loss, _CHAINED in vars(module))
+    except Exception as error:  # no fault in one module's analysis may fail the model
+        if subclasses.is_fused(module):
+            set_fusion(module, Fusion(type(module), {}))
+        if isinstance(error, Unreadable):
+            raise
+        raise Unreadable(f"its analysis failed with {error!r}") from error
+
+
+def _check_fusable(base: type) -> None:
+    if reason := private_modules.why_unusable():
+        raise Unreadable(reason)
+    subclasses.check_subclassable(base)
+
+
+def _fuse(module: nn.Module, linear_loss: bool, chained: bool) -> list[str]:
+    _check_fusable(base := original_class(module))
+    plan = planning.plan_module(module, linear_loss, chained)
+    for dropout in plan.dropouts:
+        _fuse(dropout, False, True)
+    cls = _fused_class(base) if plan.methods else type(module)
+    attributes: dict[str, Any] = {_CHAINED: True} if chained else {}
+    for name, function in plan.methods.items():
+        subclasses.add_override(cls, name)
+        original, linear_loss = getattr(base, name), "linear + cross_entropy" in plan.labels
+        edited = Rewritten(function, original, original.__code__, linear_loss)
+        attributes[subclasses.attribute_for(name)] = edited
+    set_fusion(module, Fusion(cls, attributes))
     return plan.labels
 
 
 def unfuse_module(module: nn.Module) -> None:
-    set_class(module, _unfused_class(type(module)))
-
-
-def set_class(module: nn.Module, cls: type) -> None:
-    """Not by assignment, which a wrapper may pass on to the module inside it."""
-    object.__setattr__(module, "__class__", cls)
-
-
-def _unfused_class(cls: Any) -> Any:
-    """FSDP and parametrizations subclass whatever class they find, so theirs are made again."""
-    if BASE in vars(cls) or not hasattr(cls, BASE):
-        return getattr(cls, BASE, cls)
-    return type(cls)(cls.__name__, tuple(map(_unfused_class, cls.__bases__)), dict(vars(cls)))
-
-
-def _check_subclassable(module: nn.Module) -> None:
-    base = original_class(module)
-    if isinstance(module, torch.jit.ScriptModule | torch.fx.GraphModule):
-        raise Unreadable("its code is generated")
-    # These libraries count on their own class being the last one in.
-    sharded = any(cls.__name__ == "FSDPModule" for cls in base.__mro__)
-    if sharded or parametrize.is_parametrized(module):
-        raise Unreadable("another library has changed its class; call fuse first")
-    if base.__reduce__ is not object.__reduce__ or base.__reduce_ex__ is not object.__reduce_ex__:
-        raise Unreadable("it has its own way of being pickled")
-    if _recurses_in_a_subclass(base):
-        raise Unreadable("it calls `super(type(self), self)`")
+    set_fusion(module, Fusion(subclasses.without_fused_classes(type(module)), {}))
 
 
 @functools.cache
-def _recurses_in_a_subclass(cls: Any) -> bool:
-    methods = [m for name, m in vars(cls).items() if inspect.isfunction(m) and name != "__init__"]
-    for method in map(inspect.unwrap, methods):
-        if inspect.isfunction(method) and "super" in method.__code__.co_names:
-            names = " ".join(str(step.argval) for step in dis.get_instructions(method))
-            if "super type self" in names or "super self __class__" in names:
-                return True
-    return False
+def _fused_class(base: Any) -> Any:
+    return subclasses.make_subclass(base, __reduce_ex__=_reduce, __setstate__=_set_state)
 
 
-@functools.cache
-def _fused_class(base: Any, methods: Methods, linear_loss: bool) -> Any:
-    # transformers looks classes up by their module and name.
-    namespace = {name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")}
-    namespace |= {name: _override(base, name, function) for name, function in methods}
-    namespace |= {BASE: base, _LINEAR_LOSS: linear_loss}
-    namespace |= {"__reduce_ex__": _reduce, "__setstate__": _set_state}
-    try:
-        cls = type(base)(base.__name__, (base,), dict(namespace))
-    except Exception as error:  # from a metaclass or `__init_subclass__`
-        raise Unreadable("its class cannot be subclassed") from error
-    for name, value in vars(cls).items():
-        added = inspect.isfunction(value) and value is not namespace.get(name)
-        if added and not value.__code__.co_qualname.startswith(_ACTS_ONCE):
-            raise Unreadable("a subclass would have its methods wrapped a second time")
-    return cls
-
-
-def _override(base: Any, name: str, fused: FunctionType) -> Any:
-    """The fused method, for as long as nobody patches the original class."""
-    original = inspect.getattr_static(base, name)
-    code = original.__code__  # which IPython's autoreload swaps in place
-
-    def method(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        current = getattr(base, name)
-        # Accelerate and other wrappers keep the function that they found, also after `unfuse`.
-        live = current is original and original.__code__ is code and hasattr(type(self), BASE)
-        return (fused if live else current)(self, *args, **kwargs)
-
-    # Dynamo allows eight compilations for each code object, so classes must not share one.
-    method.__code__ = method.__code__.replace(co_name=f"{base.__name__}_{name}")
-    return functools.wraps(original)(method)  # Trainer reads the signature
+def _has_linear_loss(module: nn.Module) -> bool:
+    attributes = fusion_of(module).attributes
+    edited = [value for value in attributes.values() if isinstance(value, Rewritten)]
+    return attributes.get(_LINEAR_LOSS) or any(method.linear_loss for method in edited)
 
 
 def _reduce(self: Any, protocol: int) -> tuple[Any, ...]:
     """Pickles and copies hold the original class and state, and are fused again on loading."""
     reduced: Any = object.__reduce_ex__(self, 2)
     make, given, *rest = reduced
-    if make is not copyreg.__newobj__ or BASE not in vars(type(self)):  # type: ignore[attr-defined]
+    if make is not copyreg.__newobj__ or not subclasses.is_fused(self):  # type: ignore[attr-defined]
         return make, given, *rest
-    return restore, (getattr(self, BASE), getattr(self, _LINEAR_LOSS), *given[1:]), *rest
+    return restore, (getattr(self, BASE), _has_linear_loss(self), *given[1:]), *rest
 
 
 def restore(base: Any, linear_loss: bool, *args: Any) -> nn.Module:
     """An empty module that fuses itself once it has its state. Pickles refer to this name."""
-    return base.__new__(_fused_class(base, (), linear_loss), *args)
+    try:
+        _check_fusable(base)
+        module = base.__new__(_fused_class(base), *args)
+    except Unreadable:
+        return base.__new__(base, *args)
+    vars(module)[_LINEAR_LOSS] = linear_loss
+    return module
 
 
 def _set_state(self: Any, state: Any) -> None:
-    linear_loss = getattr(self, _LINEAR_LOSS)
+    linear_loss = _has_linear_loss(self)
     getattr(self, BASE).__setstate__(self, state)
-    try:
-        fuse_module(self, linear_loss) if _is_whole(self) else unfuse_module(self)
-    except Unreadable:
-        unfuse_module(self)
+    if subclasses.is_fused(self):
+        set_fusion(self, Fusion(type(self), {}))
+    if _is_whole(self):
+        with contextlib.suppress(Unreadable):
+            fuse_module(self, linear_loss)
 
 
 def _is_whole(module: nn.Module) -> bool:

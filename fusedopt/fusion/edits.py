@@ -3,24 +3,22 @@
 import ast
 import copy
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from types import FunctionType
 from typing import Any, NamedTuple
 
 from fusedopt.fusion import flow
-from fusedopt.fusion.source import PREFIX, Source, rebuild
+from fusedopt.fusion.source import Source, rebuild
+from fusedopt.fusion.syntax import PREFIX, Statements, assign, copied
 
 
 class Edit(NamedTuple):
-    """`before`, and then `instead` of the step if `flag` is set."""
+    """`before`, and then `instead` of the step if `test` holds, or else the `otherwise` edit."""
 
-    flag: str
-    instead: str | None
-    before: str = ""
-
-
-def all_of(conditions: Iterable[str]) -> str:
-    return " and ".join(dict.fromkeys(conditions)) or "True"
+    test: ast.expr
+    instead: Statements
+    before: Statements = ()
+    otherwise: "Edit | None" = None
 
 
 class Edits:
@@ -29,16 +27,15 @@ class Edits:
     def __init__(self, source: Source) -> None:
         self.source = source
         self.steps: dict[ast.stmt, Edit] = {}
-        self.prologue: list[str] = []
+        self.prologue: list[ast.stmt] = []
         self.labels: list[str] = []
-        self._flags = 0
 
-    def new_flag(self, label: str | None) -> str:
+    def new_flag(self, label: str) -> str:
         """A variable that is False until a chain's first step sets it."""
-        self._flags += 1
-        self.labels += [label] if label else []
-        self.prologue.append(f"{PREFIX}f{self._flags} = False")
-        return f"{PREFIX}f{self._flags}"
+        self.labels.append(label)
+        flag = f"{PREFIX}f{len(self.labels)}"
+        self.prologue += assign(flag, False)
+        return flag
 
     def function(self) -> FunctionType:
         """The edited method. Modules that need the same edits share one."""
@@ -47,10 +44,10 @@ class Edits:
 
 @functools.cache
 def _compiled(
-    source: Source, prologue: tuple[str, ...], steps: tuple[tuple[ast.stmt, Edit], ...]
+    source: Source, prologue: Statements, steps: tuple[tuple[ast.stmt, Edit], ...]
 ) -> FunctionType:
     body = _edited(source.tree.body, flow.pieces_of(source), dict(steps))
-    return rebuild(source, _parsed("\n".join(prologue), source.tree.body[0]) + body)
+    return rebuild(source, _placed(prologue, source.tree.body[0]) + body)
 
 
 def _edited(
@@ -64,28 +61,30 @@ def _edited(
                 setattr(statement, field, _edited(getattr(statement, field), pieces, edits))
         steps = pieces.get(statement, [statement])
         if any(step in edits for step in steps):
-            result += [line for step in steps for line in _step(step, edits.get(step))]
+            for step in steps:
+                result += _choice(step, edits.get(step)) + _releases(step)
         else:
             result.append(statement)
     return result
 
 
-def _step(step: ast.stmt, edit: Edit | None) -> list[ast.stmt]:
-    lines = _parsed(edit.before, step) if edit else []
-    if edit and edit.instead:
-        (choice,) = _parsed(f"if {edit.flag}: {edit.instead}", step)
-        choice.orelse = [step]
-        lines.append(choice)
-    else:
-        lines.append(step)
-    # A temporary must not keep a tensor alive for longer than Python's stack did.
+def _choice(step: ast.stmt, edit: Edit | None) -> list[ast.stmt]:
+    if edit is None:
+        return [step]
+    lines = _placed([*edit.before, ast.If(edit.test, list(edit.instead), [])], step)
+    lines[-1].orelse = _choice(step, edit.otherwise)
+    return lines
+
+
+def _releases(step: ast.stmt) -> list[ast.stmt]:
+    """A temporary must not keep a tensor alive for longer than Python's stack did."""
     spent = [name for name in flow.reads(step) if name.startswith(flow.TEMPORARY)]
-    return lines + _parsed("".join(f"{name} = None\n" for name in spent), step)
+    return _placed([line for name in spent for line in assign(name, None)], step)
 
 
-def _parsed(text: str, place: ast.stmt) -> list[Any]:
-    """Statements that a traceback shows as the line which they stand for."""
-    tree, line = ast.parse(text), ast.Pass(lineno=place.lineno, col_offset=0)
+def _placed(lines: Sequence[ast.stmt], place: ast.stmt) -> list[Any]:
+    """Copies that a traceback shows as the line which they stand for."""
+    tree, line = ast.Module(copied(list(lines)), []), ast.Pass(lineno=place.lineno, col_offset=0)
     line.end_lineno, line.end_col_offset = place.lineno, 0
     for node in ast.walk(tree):
         ast.copy_location(node, line)

@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from fusedopt.fusion.source import PREFIX, Source
+from fusedopt.fusion.source import Source
+from fusedopt.fusion.syntax import PREFIX, Statements, assign, expression
 
 TEMPORARY = f"{PREFIX}t"  # such a name is written once and read once
 BRANCHES = ast.If, ast.For, ast.While, ast.With  # not `try`: a handler could see half a chain
@@ -89,6 +90,13 @@ def target_of(node: ast.AST) -> str | None:
     if isinstance(node, ast.Assign) and len(node.targets) == 1:
         return name_of(node.targets[0])
     return name_of(node.target) if isinstance(node, ast.AugAssign) else None
+
+
+def assigning(step: ast.stmt, value: Any) -> Statements:
+    """The step with another value for its one target."""
+    target = target_of(step)
+    assert target is not None
+    return assign(target, value)
 
 
 def name_of(node: ast.AST | None) -> str | None:
@@ -172,7 +180,7 @@ class Uses:
     """Where one value is read."""
 
     positions: list[int]
-    assumed: list[str]  # the tests that must hold for that to be all
+    assumed: list[ast.expr]  # the tests that must hold for that to be all
 
 
 class Region:
@@ -183,14 +191,14 @@ class Region:
     ) -> None:
         self.source, self.decide, self.nested = source, decide, nested
         self.steps: list[Any] = []
-        self._tests: list[tuple[str, ...]] = []
+        self._tests: list[tuple[ast.expr, ...]] = []
         self._extend(body, ())
 
-    def _extend(self, body: Sequence[ast.stmt], tests: tuple[str, ...]) -> None:
+    def _extend(self, body: Sequence[ast.stmt], tests: tuple[ast.expr, ...]) -> None:
         for statement in body:
             taken = self.decide(statement.test) if isinstance(statement, ast.If) else None
             if isinstance(statement, ast.If) and taken is not None:
-                inner = (*tests, f"{'' if taken else 'not '}({ast.unparse(statement.test)})")
+                inner = (*tests, statement.test if taken else expression("not {}", statement.test))
                 self.steps.append(_MARK)  # so that a branch with no steps is assumed too
                 self._tests.append(inner)
                 self._extend(statement.body if taken else statement.orelse, inner)
@@ -206,7 +214,7 @@ class Region:
                 for body in (step.body, getattr(step, "orelse", [])):
                     yield from Region(self.source, body, self.decide, True).with_inner_regions()
 
-    def assumed(self, first: int, last: int) -> list[str]:
+    def assumed(self, first: int, last: int) -> list[ast.expr]:
         """The tests that make these steps, and no others, run."""
         return [test for tests in self._tests[max(first, 0) : last + 1] for test in tests]
 

@@ -27,6 +27,13 @@ def ready_in_eager(x: Any) -> bool:
     return ready(x) and (not is_compiling() or forced_backend() is not None)
 
 
+def draws_own_masks(x: Any) -> bool:
+    """`ready_in_eager` but for hooks, which must not change a dropout's mask."""
+    if type(x) is not Tensor or x.is_nested:
+        return False
+    return forced_backend() is not None or (x.is_cuda and not is_compiling())
+
+
 def casts_input(module: Any, cls: type) -> bool:
     """Whether autocast is what first touches this matmul's input."""
     return plain(module, cls) and type(module._parameters.get("weight")) is torch.nn.Parameter

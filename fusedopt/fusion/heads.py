@@ -1,22 +1,25 @@
 """Finds a model's cross-entropy, and the projection that feeds it."""
 
 import ast
+import dataclasses
+from collections import OrderedDict
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch.nn.functional as F
 from torch import nn
 
-from fusedopt.fusion import flow, guards, losses, tails
-from fusedopt.fusion.edits import Edit, Edits, all_of
-from fusedopt.fusion.scope import Scope, seen_from, unchanged
-from fusedopt.fusion.source import constant
+from fusedopt.fusion import flow, guards, losses, syntax, tails
+from fusedopt.fusion.edits import Edit, Edits
+from fusedopt.fusion.scope import Scope, as_matmul
+from fusedopt.fusion.syntax import all_of, assign, expression, same, variable
 
 
 class Loss(NamedTuple):
     region: flow.Region
     at: int
     logits: str
-    function: str  # an expression for the loss
+    function: ast.expr  # an expression for the loss
 
 
 def find_loss(scope: Scope, region: flow.Region, at: int) -> Loss | None:
@@ -29,8 +32,8 @@ def find_loss(scope: Scope, region: flow.Region, at: int) -> Loss | None:
         return None
     keywords = {keyword.arg: keyword.value for keyword in call.keywords}
     logits = flow.name_of(call.args[0] if call.args else keywords.get("logits"))
-    function = ast.unparse(call.func)
-    if function == "self.loss_function":
+    function = call.func
+    if flow.is_lookup(function) and ast.unparse(function) == "self.loss_function":
         named = "vocab_size" in keywords or len(call.args) > 2
         known = named and losses.knows_transformers_losses()
     elif (name := flow.name_of(call.func)) and scope.source.is_local(name):
@@ -40,23 +43,21 @@ def find_loss(scope: Scope, region: flow.Region, at: int) -> Loss | None:
         untouched = known and region.definition(at, name) is not None
         if found and untouched and not (made[-1].args or made[-1].keywords or call.keywords):
             # Dynamo turns a loss module that is made on the spot into something opaque.
-            is_torch = f"{found.text} is {constant(nn.CrossEntropyLoss)}"
-            function = f"({constant(F.cross_entropy)} if {is_torch} else {name})"
+            is_torch = all_of([same(found.code, found.value), syntax.call(losses.is_stock)])
+            function = expression("{} if {} else {}", losses.TORCH_FUNCTION, is_torch, function)
     else:
         found = scope.find(call.func)
-        known = found is not None and found.value is F.cross_entropy
+        known = found is not None and found.value is F.cross_entropy and losses.is_stock()
     return Loss(region, at, logits, function) if known and logits else None
 
 
 def fuse_loss(loss: Loss, edits: Edits, skipped: str | None) -> None:
     """`skipped` is the flag that says that there are no logits, so that only we can go on."""
     step, flag = loss.region.steps[loss.at], edits.new_flag("cross_entropy")
-    call = f"{loss.function}, {tails.arguments_of(step.value)}"
-    edits.steps[step] = Edit(
-        flag,
-        f"{flow.target_of(step)} = {constant(losses.call_loss)}({call})",
-        f"{flag} = {skipped or False} or {constant(guards.ready_in_eager)}({loss.logits})",
-    )
+    fused = syntax.call(losses.call_loss, loss.function, *syntax.arguments_of(step.value))
+    ready = syntax.call(guards.ready_in_eager, variable(loss.logits))
+    decision = assign(flag, expression("{} or {}", variable(skipped), ready) if skipped else ready)
+    edits.steps[step] = Edit(variable(flag), flow.assigning(step, fused), decision)
 
 
 def _before_view(loss: Loss) -> tuple[int, str]:
@@ -87,26 +88,37 @@ def fuse_projection(
     hidden = flow.name_of(step.value.args[0]) if step.value.args else None
     if tail is None or tail.element is not None or hidden is None or step in edits.steps:
         return None
-    head, at = tail.layer, writers[-1]
-    checks = [*head.conditions, *seen_from(head.text, unchanged(head.value, guards.casts_input))]
+    head, at, checks = tail.layer, writers[-1], as_matmul(tail.layer)
+    if checks is None:
+        return None
     exits = _other_readers(scope, loss, at, holders[0]) if skip_logits else None
-    padded = f"{name} = {constant(losses.aligned_projection)}({head.text}, {tail.call})"
-    aligned = all_of([f"{constant(guards.ready_in_eager)}({hidden})", *checks])
     if exits is None:
-        if head.value.out_features % 8 and tail.call == hidden:
+        if head.value.out_features % 8 and flow.name_of(tail.call) == hidden:
             flag = edits.new_flag("aligned projection")
-            edits.steps[step] = Edit(flag, padded, f"{flag} = {aligned}")
+            padded = assign(name, syntax.call(losses.aligned_projection, head.code, tail.call))
+            aligned = all_of([syntax.call(guards.ready_in_eager, variable(hidden)), *checks])
+            edits.steps[step] = Edit(variable(flag), padded, assign(flag, aligned))
         return None
     conditions, outputs = exits
     if any(output in edits.steps for output in outputs):
         return None
     flag = edits.new_flag("linear + cross_entropy")
-    conditions = ["self.training", f"{constant(losses.can_skip_logits)}({hidden})", *conditions]
-    deferred = f"{name} = {constant(losses.Unprojected)}({head.text}, {tail.call})"
-    edits.steps[step] = Edit(flag, deferred, f"{flag} = {all_of(conditions + checks)}")
-    for output in outputs:
-        edits.steps[output] = Edit(flag, None, f"if {flag}: {name} = None")
+    can_skip = [expression("self.training"), syntax.call(losses.can_skip_logits, variable(hidden))]
+    deferred = assign(name, syntax.call(losses.Unprojected, head.code, tail.call))
+    decision = assign(flag, all_of(can_skip + conditions + checks))
+    edits.steps[step] = Edit(variable(flag), deferred, decision)
+    for output, cls in outputs.items():
+        edits.steps[output] = Edit(variable(flag), _without_logits(output, cls, name))
     return flag
+
+
+def _without_logits(output: Any, cls: type, logits: str) -> syntax.Statements:
+    """The step that makes the model's output, with None in the place of the logits."""
+    if not issubclass(cls, dict):
+        return (*assign(logits, None), output)
+    # transformers leaves out a field that is given as None, which would move all later ones up.
+    cleared = syntax.statements("{}['logits'] = None", variable(output.targets[0].id))
+    return (*assign(logits, False), output, *cleared)
 
 
 def _holds(scope: Scope, step: ast.stmt, inner: ast.stmt) -> bool:
@@ -125,8 +137,8 @@ def _only_prepares(scope: Scope, step: ast.stmt) -> bool:
 
 def _other_readers(
     scope: Scope, loss: Loss, at: int, holder: int
-) -> tuple[list[str], list[ast.stmt]] | None:
-    """When the loss is computed, and the steps that put the logits in the output.
+) -> tuple[list[ast.expr], dict[ast.stmt, type]] | None:
+    """When the loss is computed, and the steps that put the logits in an output, with its class.
 
     None if anything else reads the logits, as a soft cap or a second loss would.
     """
@@ -144,19 +156,31 @@ def _other_readers(
         rebound = any(labels in flow.writes(step) for step in body.steps[at:holder])
         if rebound or loss.region.steps[reader] not in taken:
             return None
-        conditions.append(f"{labels} is not None")
+        conditions.append(expression("{} is not None", variable(labels)))
     # The head's input waits for the loss, so nothing may run that could change it.
     waiting = body.steps[at + 1 : holder] + loss.region.steps[: loss.at] * (loss.region is not body)
     waiting += body.steps[holder : loss.at] * (loss.region is body)
     if not all(flow.is_inert(step) or _only_prepares(scope, step) for step in waiting):
         return None
-    outputs = [body.steps[position] for position in uses.positions[1:]]
-    for step in outputs:
-        call = step.value if isinstance(step, ast.Assign) else None
+    outputs = {}
+    for step in (body.steps[position] for position in uses.positions[1:]):
+        call = step.value if isinstance(step, ast.Assign) and flow.target_of(step) else None
         if not isinstance(call, ast.Call) or flow.reads(step).count(name) != 1:
             return None
         made = scope.find(call.func)
         as_field = any(k.arg == "logits" and flow.name_of(k.value) == name for k in call.keywords)
-        if not (as_field and made and isinstance(made.value, type)):
+        if not (as_field and made and _only_stores(made.value)):
             return None
+        outputs[step] = made.value
+        conditions += [*made.conditions, same(made.code, made.value)]
     return conditions, outputs
+
+
+def _only_stores(cls: Any) -> bool:
+    """Whether this is a class that keeps its arguments without computing anything from them."""
+    if not isinstance(cls, type):
+        return False
+    if dataclasses.is_dataclass(cls):
+        after = getattr(cls, "__post_init__", None)
+        return after is None or after.__qualname__ == "ModelOutput.__post_init__"
+    return cls in (dict, OrderedDict, SimpleNamespace) or hasattr(cls, "_fields")

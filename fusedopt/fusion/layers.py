@@ -9,23 +9,25 @@ import torch.nn.functional as F
 from torch import nn
 
 import fusedopt.nn
-from fusedopt.fusion import flow, probing
+from fusedopt.fusion import flow, patches, probing, subclasses
 from fusedopt.fusion.calls import RowNorm
-from fusedopt.fusion.scope import Scope, original_class
+from fusedopt.fusion.scope import Scope, is_called_plainly
 from fusedopt.fusion.source import Unreadable
+from fusedopt.fusion.subclasses import original_class
+from fusedopt.fusion.syntax import expression
 
 
 @dataclass(frozen=True)
 class Layer:
     kind: str  # "activation", "channel_norm", "dropout", "identity", "loss", "pool", "row_norm"
     label: str  # for the report; an activation's is its name in `fusedopt.nn.functional`
-    conditions: tuple[str, ...] = ()  # on the layer, as `self`
+    conditions: tuple[ast.expr, ...] = ()  # on the layer, as `self`
     style: RowNorm | None = None
     spelled: bool = False  # an activation of several ops
     widens: bool = False  # ...of which autocast on a GPU runs one in fp32
 
 
-def _activation(name: str, *conditions: str) -> Layer:
+def _activation(name: str, *conditions: ast.expr) -> Layer:
     return Layer("activation", name, conditions)
 
 
@@ -47,30 +49,50 @@ _CLASSES: dict[type, Layer] = {
     nn.ReLU: _activation("relu"),
     nn.SiLU: _activation("silu"),
 }
-FUNCTIONS: dict[Any, Layer] = {
-    F.relu: _activation("relu"),
-    torch.relu: _activation("relu"),
-    F.leaky_relu: _activation("leaky_relu"),
-    F.gelu: _activation("gelu"),
-    F.silu: _activation("silu"),
-    F.dropout: Layer("dropout", "dropout"),
-    F.batch_norm: Layer("channel_norm", "batch_norm"),
-    F.group_norm: Layer("channel_norm", "group_norm"),
-    F.instance_norm: Layer("channel_norm", "instance_norm"),
+_BY_FUNCTION = {
+    **{name: _activation(name) for name in ("relu", "leaky_relu", "gelu", "silu")},
+    **{name: Layer("channel_norm", name) for name in ("batch_norm", "group_norm", "instance_norm")},
+    "dropout": Layer("dropout", "dropout"),
 }
 _LAYER_NORM_ARGUMENTS = ["self.normalized_shape", "self.weight", "self.bias", "self.eps"]
 
 
-def recognize(module: nn.Module) -> Layer | None:
+def of_function(function: Any) -> Layer | None:
+    """The layer that one of torch's own functions computes. A patch may compute anything."""
+    if not patches.is_torchs(function):
+        return None
+    name = function.__name__
+    known = function is vars(F).get(name) or (name == "relu" and function is torch.relu)
+    return _BY_FUNCTION.get(name) if known else None
+
+
+def is_listed(module: nn.Module) -> bool:
+    """Whether the module is known by its class, and not by reading its code."""
+    return original_class(module) in (*_CLASSES, nn.GELU, nn.LeakyReLU)
+
+
+def is_stock(module: nn.Module) -> bool:
+    """Whether the module's class and the functions that it calls are free of patches."""
+    own = is_called_plainly(module) and not subclasses.is_patched(type(module), "forward")
+    return own and patches.stock_layer(original_class(module)) is not None
+
+
+def _listed(module: Any) -> Layer | None:
     cls = original_class(module)
-    if cls in _CLASSES:
-        return _CLASSES[cls]
     if cls is nn.GELU and module.approximate in ("none", "tanh"):
         name = "gelu" if module.approximate == "none" else "gelu_tanh"
-        return _activation(name, f"self.approximate == {module.approximate!r}")
-    if cls is nn.LeakyReLU and module.negative_slope == 0.01:
-        return _activation("leaky_relu", "self.negative_slope == 0.01")
-    if module._modules or cls.__call__ is not nn.Module.__call__:
+        return _activation(name, expression("self.approximate == {}", module.approximate))
+    if cls is nn.LeakyReLU and isinstance(slope := module.negative_slope, float) and slope == 0.01:
+        return _activation("leaky_relu", expression("self.negative_slope == 0.01"))
+    return _CLASSES.get(cls)
+
+
+def recognize(module: nn.Module) -> Layer | None:
+    if is_listed(module):
+        layer = _listed(module) if is_stock(module) else None
+        stock = patches.stock_layer(original_class(module)) or ()
+        return layer and replace(layer, conditions=(*stock, *layer.conditions))
+    if module._modules or not is_called_plainly(module):
         return None
     try:
         scope = Scope(module)
@@ -82,11 +104,12 @@ def recognize(module: nn.Module) -> Layer | None:
 
 
 def _from_formula(scope: Scope) -> Layer | None:
-    found = probing.settings(scope)
-    if found is None:
+    formula = probing.formula_of(scope)
+    if formula is None:
         return None
+    found, helpers = formula
     if _only_calls_layer_norm(scope):
-        return _LAYER_NORM
+        return replace(_LAYER_NORM, conditions=tuple(helpers))
     weights = [name for name, value in found.items() if isinstance(value, torch.Tensor)]
     if not weights:
         conditions = probing.conditions_for(found)
@@ -95,14 +118,17 @@ def _from_formula(scope: Scope) -> Layer | None:
             return None
         name, operations = match
         spelled, widens = len(operations) > 1, "pow" in operations
-        return Layer("activation", name, tuple(conditions), None, spelled, widens)
-    floats = [name for name, value in found.items() if type(value) is float]
+        return Layer("activation", name, (*conditions, *helpers), None, spelled, widens)
+    floats = [name for name, value in found.items() if isinstance(value, float)]
     if len(weights) != 1 or len(floats) != 1:
         return None
     rest = {name: value for name, value in found.items() if name not in weights + floats}
     conditions = probing.conditions_for(rest)
     style = conditions is not None and probing.rms_norm(scope.module, weights[0], floats[0])
-    return Layer("row_norm", "rms_norm", tuple(conditions or ()), style) if style else None
+    if not style or conditions is None:
+        return None
+    conditions.append(probing.same_type(floats[0], found[floats[0]]))
+    return Layer("row_norm", "rms_norm", (*conditions, *helpers), style)
 
 
 def _only_calls_layer_norm(scope: Scope) -> bool:

@@ -1,7 +1,6 @@
 """Steps of a method as links that a chain can be made of."""
 
 import ast
-import inspect
 import operator
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -9,10 +8,10 @@ from typing import Any
 import torch.nn.functional as F
 from torch import nn
 
-from fusedopt.fusion import calls, flow, guards, layers
+from fusedopt.fusion import calls, flow, guards, layers, patches, subclasses, syntax
 from fusedopt.fusion.layers import Layer
-from fusedopt.fusion.scope import Found, Scope, seen_from, unchanged
-from fusedopt.fusion.source import constant
+from fusedopt.fusion.scope import Found, Scope, unchanged
+from fusedopt.fusion.syntax import attribute, same, seen_from, variable
 
 _ALIAS, _ADD, _MULTIPLY = Layer("identity", ""), Layer("add", "add"), Layer("multiply", "multiply")
 UNPACKING = Layer("identity", "unpacking")  # of a tuple; the step itself stays as it is
@@ -30,11 +29,14 @@ class Link:
     layer: Layer
     target: str
     operand: str
-    conditions: list[str] = field(default_factory=list)
+    conditions: list[ast.expr] = field(default_factory=list)
     module: Found | None = None
-    other: str = ""  # the second operand, then how it is combined; or dropout's p and training
+    other: tuple[
+        Any, ...
+    ] = ()  # the second operand and how it is combined; or dropout's p and training
     in_place: bool = False
-    call: str | None = None  # a callee's copy that stops short of this layer, and the arguments
+    call: ast.expr | None = None  # of a callee's copy that stops short of this layer
+    callee: ast.expr | None = None  # that the step still calls torch's function
     element: int | None = None  # where the value is, if that copy returns a tuple
 
     @property
@@ -51,7 +53,7 @@ def link_at(scope: Scope, region: flow.Region, at: int, operand: str | None = No
     link, value = None, step.value
     if isinstance(step, ast.AugAssign):
         if isinstance(step.op, ast.Add) and flow.name_of(value):
-            other = f"{value.id}, {constant(operator.iadd)}"
+            other = variable(value.id), operator.iadd
             link = Link(at, _ADD, target, target, other=other, in_place=True)
     elif isinstance(value, ast.Name):
         link = Link(at, _ALIAS, target, value.id)
@@ -61,7 +63,7 @@ def link_at(scope: Scope, region: flow.Region, at: int, operand: str | None = No
         if operand == second:
             first, second, combine = second, first, reflected
         if first and second:
-            link = Link(at, layer, target, first, other=f"{second}, {constant(combine)}")
+            link = Link(at, layer, target, first, other=(variable(second), combine))
     elif isinstance(value, ast.Call) and value.args and (first := flow.name_of(value.args[0])):
         found = scope.find(value.func)
         link = _call(found, value, Link(at, _ALIAS, target, first)) if found else None
@@ -74,13 +76,16 @@ def of_module(found: Found, link: Link) -> Link | None:
     layer = layers.recognize(found.value)
     if layer is None:
         return None
-    checks = seen_from(found.text, [*unchanged(found.value), *layer.conditions])
+    drops = layer.kind == "dropout"
+    if drops and not subclasses.is_edited(found.value):
+        return None  # alone it would draw another mask than in the chain
+    checks = seen_from(found.code, [*unchanged(found.value), *layer.conditions])
     return replace(
         link,
         layer=layer,
         conditions=[*found.conditions, *checks],
         module=found,
-        other=f"{found.text}.p, {found.text}.training" if layer.kind == "dropout" else "",
+        other=(attribute(found.code, "p"), attribute(found.code, "training")) if drops else (),
         in_place=bool(vars(found.value).get("inplace")),
     )
 
@@ -88,14 +93,11 @@ def of_module(found: Found, link: Link) -> Link | None:
 def _call(found: Found, call: ast.Call, link: Link) -> Link | None:
     if isinstance(found.value, nn.Module):
         return of_module(found, link) if len(call.args) == 1 and not call.keywords else None
-    layer = layers.FUNCTIONS.get(found.value) if inspect.isroutine(found.value) else None
+    layer = layers.of_function(found.value)
     if layer is None or any(isinstance(argument, ast.Starred) for argument in call.args):
         return None
-    link = replace(
-        link,
-        layer=layer,
-        conditions=[*found.conditions, f"{found.text} is {constant(found.value)}"],
-    )
+    conditions = [*found.conditions, same(found.code, found.value)]
+    link = replace(link, layer=layer, conditions=conditions, callee=syntax.all_of(conditions))
     if layer.kind == "channel_norm":
         return link
     names = ("p", "training", "inplace") if found.value is F.dropout else ()
@@ -104,8 +106,8 @@ def _call(found: Found, call: ast.Call, link: Link) -> Link | None:
         return None
     given |= {keyword.arg: keyword.value for keyword in call.keywords}
     if found.value is F.dropout:
-        p, training = (given.pop(k, ast.Constant(v)) for k, v in (("p", 0.5), ("training", True)))
-        link = replace(link, other=f"{ast.unparse(p)}, {ast.unparse(training)}")
+        p, training = given.pop("p", 0.5), given.pop("training", True)
+        link = replace(link, other=(p, training))
     if not all(isinstance(value, ast.Constant) for value in given.values()):
         return None
     options = {name: value.value for name, value in given.items()}
@@ -136,7 +138,7 @@ def _unpacking(region: flow.Region, link: Link, element: int) -> Link | None:
     return None
 
 
-def privacy(scope: Scope, region: flow.Region, link: Link) -> list[str] | None:
+def privacy(scope: Scope, region: flow.Region, link: Link) -> list[ast.expr] | None:
     """When the link's operand is a new tensor that nothing else can reach. None if it never is."""
     at = None if link.call else region.definition(link.at, link.operand)
     if at is None or not isinstance(region.steps[at], ast.Assign):
@@ -145,4 +147,8 @@ def privacy(scope: Scope, region: flow.Region, link: Link) -> list[str] | None:
     found = scope.find(value.func) if isinstance(value, ast.Call) else None
     if not (found and uses and guards.makes_new_tensor(found.value)):
         return None
-    return [*uses.assumed, *found.conditions, f"{constant(guards.makes_new_tensor)}({found.text})"]
+    cls = type(found.value)
+    if guards.is_matmul(cls) and patches.stock_layer(cls) is None:
+        return None
+    makes_new = syntax.call(guards.makes_new_tensor, found.code)
+    return [*uses.assumed, *found.conditions, makes_new, *patches.same_method(cls, "forward")]

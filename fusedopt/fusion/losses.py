@@ -1,26 +1,47 @@
 """What rewritten code calls in place of a loss, and of the projection before it."""
 
+import dis
 import functools
 import inspect
 import sys
 from collections.abc import Callable
-from typing import Any
+from types import CodeType
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fusedopt.fusion import calls, guards
+from fusedopt.fusion import calls, guards, patches
 from fusedopt.nn import functional
 from fusedopt.nn.linear_cross_entropy import PADDING
 
 # Reasoned, not measured: from here up, a projection with unaligned rows loses more to cuBLAS's
 # slower kernels than padding costs in launches and in one copy of the logits each way.
 MANY_LOGITS = 2**28
-_TORCH_CROSS_ENTROPY = F.cross_entropy
+TORCH_FUNCTION, _TORCH_FORWARD = F.cross_entropy, nn.CrossEntropyLoss.forward
+_WERE_STOCK = patches.is_torchs(TORCH_FUNCTION) and patches.is_torchs(_TORCH_FORWARD)
+_LIBRARY = "transformers.loss.loss_utils"
 _HELPER = "fixed_cross_entropy"  # what transformers' losses end in, and users patch
 _HELPER_TAKES = ["source", "target", "num_items_in_batch", "ignore_index", "kwargs"]
-_REPLACEMENTS: dict[Any, tuple[Callable[..., Tensor], Any]] = {}  # ours, and their helper
+
+
+class _Replacement(NamedTuple):
+    """Our version of a library's loss, and the code that it was found to agree with."""
+
+    ours: Callable[..., Tensor]
+    code: CodeType
+    helper: Any
+    helper_code: CodeType
+
+
+_REPLACEMENTS: dict[Any, _Replacement] = {}
+
+
+def is_stock() -> bool:
+    """Whether torch's cross-entropy is free of patches."""
+    same = F.cross_entropy is TORCH_FUNCTION and nn.CrossEntropyLoss.forward is _TORCH_FORWARD
+    return same and _WERE_STOCK
 
 
 class Unprojected:
@@ -67,14 +88,16 @@ def _computed(value: Any) -> Any:
 
 def call_loss(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """`function(*args, **kwargs)`, fused if it is a loss that we know."""
-    if guards.plain(function, nn.CrossEntropyLoss) and len(args) == 2 and not kwargs:
-        return of_module(function, *args)
-    if function is _TORCH_CROSS_ENTROPY and len(args) == 2:
-        return _cross_entropy(*args, **kwargs)
-    if inspect.isfunction(function) and function in _REPLACEMENTS:
-        ours, helper = _REPLACEMENTS[function]
-        if function.__globals__[_HELPER] is helper:
-            return ours(*args, **kwargs)
+    if is_stock():
+        if guards.plain(function, nn.CrossEntropyLoss) and len(args) == 2 and not kwargs:
+            return of_module(function, *args)
+        if function is TORCH_FUNCTION and len(args) == 2:
+            return _cross_entropy(*args, **kwargs)
+        if inspect.isfunction(function) and function in _REPLACEMENTS:
+            ours, code, helper, helper_code = _REPLACEMENTS[function]
+            reloaded = function.__code__ is not code or helper.__code__ is not helper_code
+            if function.__globals__[_HELPER] is helper and not reloaded:
+                return ours(*args, **kwargs)
     return function(*map(_computed, args), **{k: _computed(v) for k, v in kwargs.items()})
 
 
@@ -143,21 +166,30 @@ def _takes(function: Any) -> list[str]:
     return list(inspect.signature(function).parameters)
 
 
+def _uses_of_kwargs(function: Any) -> int:
+    named = [step.argval for step in dis.get_instructions(function) if "LOAD_" in step.opname]
+    return sum("kwargs" in (name if isinstance(name, tuple) else (name,)) for name in named)
+
+
 @functools.cache
 def _adopt(theirs: Any, helper: Any, ours: Callable[..., Tensor]) -> bool:
     """Replace a library's loss only if this version of it takes and gives what ours does."""
-    if not helper or (_takes(theirs), _takes(helper)) != (_takes(ours), _HELPER_TAKES):
+    # A patch may agree on the trial below and on nothing else.
+    own = [getattr(f, "__globals__", {}).get("__name__") == _LIBRARY for f in (theirs, helper)]
+    if not all(own) or (_takes(theirs), _takes(helper)) != (_takes(ours), _HELPER_TAKES):
+        return False
+    if _uses_of_kwargs(theirs) > 1 or _uses_of_kwargs(helper):  # ours ignores them
         return False
     logits = torch.arange(30, dtype=torch.float64, device="cpu").sin().view(2, 3, 5)
     labels = torch.tensor([[1, 4, -100], [0, 2, 3]], device="cpu")
     trials = (logits, labels, 5), (logits, labels, 5, 7)
     if all(torch.allclose(theirs(*trial), ours(*trial)) for trial in trials):
-        _REPLACEMENTS[theirs] = ours, helper
+        _REPLACEMENTS[theirs] = _Replacement(ours, theirs.__code__, helper, helper.__code__)
     return theirs in _REPLACEMENTS
 
 
 def knows_transformers_losses() -> bool:
-    library = sys.modules.get("transformers.loss.loss_utils")
+    library = sys.modules.get(_LIBRARY) if is_stock() else None
     pairs = ("ForCausalLMLoss", _causal_lm_loss), ("ForMaskedLMLoss", _masked_lm_loss)
     adopted = [
         _adopt(theirs, theirs.__globals__.get(_HELPER), ours)

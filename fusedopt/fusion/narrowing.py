@@ -3,17 +3,16 @@
 import ast
 from typing import Any, NamedTuple
 
-from torch import nn
-
-from fusedopt.fusion import flow, guards
-from fusedopt.fusion.scope import MISSING, Scope, seen_from, unchanged
+from fusedopt.fusion import flow
+from fusedopt.fusion.scope import MISSING, Scope, as_matmul
+from fusedopt.fusion.syntax import attribute, expression, same, seen_from
 
 _UNTYPED = {"shape", "size", "dim", "ndim", "device"}  # the same for a tensor of any dtype
 _DEEPEST = 3  # calls to follow: enough for block, attention, inner attention
 
 
 class Readers(NamedTuple):
-    conditions: list[str]
+    conditions: list[ast.expr]
     matmuls: int
 
 
@@ -57,14 +56,14 @@ def _as_argument(scope: Scope, call: ast.Call, argument: ast.expr, depth: int) -
     if found is None or any(isinstance(other, ast.Starred) for other in call.args):
         return None
     if found.value is None:  # an optional child, in a branch that cannot be running
-        return Readers([*found.conditions, f"{found.text} is None"], 0)
+        return Readers([*found.conditions, same(found.code, None)], 0)
     if found.value is MISSING:
-        parent, _, name = found.text.rpartition(".")
-        absent = [f"{name!r} not in {parent}.{table}" for table in ("_modules", "__dict__")]
+        assert isinstance(found.code, ast.Attribute)
+        tables = [attribute(found.code.value, table) for table in ("_modules", "__dict__")]
+        absent = [expression("{} not in {}", found.code.attr, table) for table in tables]
         return Readers([*found.conditions, *absent], 0)
-    if isinstance(found.value, nn.Module) and guards.is_matmul(type(found.value)):
-        checks = seen_from(found.text, unchanged(found.value, guards.casts_input))
-        return Readers([*found.conditions, *checks], 1)
+    if conditions := as_matmul(found):
+        return Readers(conditions, 1)
     callee = scope.callee(call.func)
     if callee is None:
         return None
@@ -75,4 +74,4 @@ def _as_argument(scope: Scope, call: ast.Call, argument: ast.expr, depth: int) -
     readers = matmul_readers(inner, inner.body, -1, parameter, depth + 1) if parameter else None
     if readers is None:
         return None
-    return Readers([*owner.conditions, *seen_from(owner.text, readers.conditions)], readers.matmuls)
+    return Readers([*owner.conditions, *seen_from(owner.code, readers.conditions)], readers.matmuls)

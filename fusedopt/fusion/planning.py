@@ -9,10 +9,12 @@ from torch import nn
 
 from fusedopt.fusion import attention, calls, flow, guards, heads, layers, links, losses, tails
 from fusedopt.fusion.chains import Chains
-from fusedopt.fusion.edits import Edits, all_of
+from fusedopt.fusion.edits import Edits
 from fusedopt.fusion.layers import Layer
-from fusedopt.fusion.scope import Scope, original_class
-from fusedopt.fusion.source import Unreadable, constant
+from fusedopt.fusion.scope import Scope
+from fusedopt.fusion.source import Unreadable
+from fusedopt.fusion.subclasses import original_class
+from fusedopt.fusion.syntax import SELF, all_of, attribute, call, statements, variable
 from fusedopt.nn import functional, pooling, references
 
 
@@ -20,24 +22,31 @@ from fusedopt.nn import functional, pooling, references
 class Plan:
     methods: dict[str, FunctionType] = field(default_factory=dict)
     labels: list[str] = field(default_factory=list)
+    dropouts: list[nn.Module] = field(default_factory=list)  # the modules that are in chains
 
 
-def plan_module(module: nn.Module, linear_loss: bool) -> Plan:
-    """Raises `Unreadable` if `forward` cannot be read. Children must have been fused first."""
+def plan_module(module: nn.Module, linear_loss: bool, chained: bool) -> Plan:
+    """Raises `Unreadable` if `forward` cannot be read. Children must have been fused first.
+
+    `chained` is for a dropout that is part of another module's chain.
+    """
     plan, layer = Plan(), layers.recognize(module)
+    if layer is None and layers.is_listed(module) and not layers.is_stock(module):
+        raise Unreadable("its class, or a function of torch's that it calls, has been patched")
     if layer is None and not module._modules:
         return plan
     scopes, seen = [Scope(module)], {"forward"}
     for scope in scopes:  # which grows by the helper methods that are met
         edits = Edits(scope.source)
         if layer:
-            _plan_layer(scope, layer, edits)
+            _plan_layer(scope, layer, edits, chained)
         else:
             plan_method(scope, edits, linear_loss)
             scopes += _helpers(scope, seen)
         if edits.labels:
             plan.methods[scope.name] = edits.function()
             plan.labels += edits.labels
+            plan.dropouts += scope.dropouts
     return plan
 
 
@@ -55,9 +64,9 @@ def _helpers(scope: Scope, seen: set[str]) -> list[Scope]:
 
 def plan_method(scope: Scope, edits: Edits, linear_loss: bool = False) -> None:
     if scope.conditions:
-        original = constant(getattr(original_class(scope.module), scope.name))
-        given = ", ".join(scope.source.parameters)
-        edits.prologue.append(f"if not ({all_of(scope.conditions)}): return {original}({given})")
+        original = getattr(original_class(scope.module), scope.name)
+        unedited = call(original, *map(variable, scope.source.parameters))
+        edits.prologue += statements("if not {}: return {}", all_of(scope.conditions), unedited)
     attention.share_casts(scope, edits)
     attention.merge_projections(scope, edits)
     for region in scope.body.with_inner_regions():
@@ -88,37 +97,39 @@ def _dropout_inside(scope: Scope, region: flow.Region, at: int) -> links.Link | 
     given = [*step.value.args, *(keyword.value for keyword in step.value.keywords)]
     first = flow.name_of(given[0]) if given else None
     tail = tails.tail_of(scope, step.value, _drops, plan_method) if first else None
-    if tail is None or first is None or tail.call == first:
+    if tail is None or first is None or flow.name_of(tail.call) == first:
         return None
     link = links.Link(at, links.UNPACKING, target, first, call=tail.call, element=tail.element)
     return links.of_module(tail.layer, link)
 
 
-def _plan_layer(scope: Scope, layer: Layer, edits: Edits) -> None:
+def _plan_layer(scope: Scope, layer: Layer, edits: Edits, chained: bool) -> None:
     """A layer that is called alone. Its own code stays behind the fused call."""
-    if original_class(scope.module).__module__.startswith("fusedopt."):
+    is_ours = original_class(scope.module).__module__.startswith("fusedopt.")
+    if is_ours and layer.kind != "dropout":  # which a chain may need to edit
         return
-    x, *others = scope.source.parameters[1:]
-    ready = f"{constant(guards.ready_in_eager)}({x})"
+    x, *others = map(variable, scope.source.parameters[1:])
+    ready = [call(guards.ready_in_eager, x)]
     if layer.kind == "channel_norm":
-        ready = f"{constant(guards.ready)}({x})"
-        fused = f"{constant(functional.apply_channel_norm)}(self, {x})"
+        ready, fused = [call(guards.ready, x)], call(functional.apply_channel_norm, SELF, x)
     elif layer.style:
         if layer.style.spelled:  # or `row_norm` would come back here
-            ready += f" and {constant(calls.serves_spelled)}({constant(layer.style)}, self, {x})"
-        fused = f"{constant(calls.row_norm)}({constant(layer.style)}, self, {x}, None, False)"
+            ready.append(call(calls.serves_spelled, layer.style, SELF, x))
+        fused = call(calls.row_norm, layer.style, SELF, x, None, False)
     elif layer.kind == "dropout":
-        fused = f"{constant(functional.dropout)}({x}, self.p, self.training, self.inplace)"
+        settings = [attribute(SELF, name) for name in ("p", "training", "inplace")]
+        ready = [call(guards.draws_own_masks, x)]
+        fused = call(calls.dropout if chained else functional.dropout, x, *settings)
     elif layer.kind == "pool":
-        ready += f" and {constant(pooling.serves)}(self, {x})"
-        fused = f"{constant(pooling.max_pool)}(self, {x})"
+        ready.append(call(pooling.serves, SELF, x))
+        fused = call(pooling.max_pool, SELF, x)
     elif layer.kind == "loss":
-        fused = f"{constant(losses.of_module)}(self, {x}, {others[0]})"
+        fused = call(losses.of_module, SELF, x, others[0])
     elif layer.spelled:
-        operand = f"{constant(calls.widened)}({x})" if layer.widens else x
-        ready = f"{constant(calls.is_float_tensor)}({x})"  # one op is quicker on a CPU too
-        fused = f"{constant(references.activate)}({operand}, {layer.label!r})"
+        ready = [call(calls.is_float_tensor, x)]  # one op is quicker on a CPU too
+        operand = call(calls.widened, x) if layer.widens else x
+        fused = call(references.activate, operand, layer.label)
     else:
         return
-    edits.prologue.append(f"if {all_of([ready, *layer.conditions])}: return {fused}")
+    edits.prologue += statements("if {}: return {}", all_of([*ready, *layer.conditions]), fused)
     edits.labels.append(layer.label)

@@ -10,17 +10,19 @@ import itertools
 import math
 from collections.abc import Callable, Iterable
 from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from fusedopt.fusion import flow
+from fusedopt.fusion import flow, patches
 from fusedopt.fusion.calls import RowNorm
-from fusedopt.fusion.scope import SETTINGS, Found, Scope, original_class
-from fusedopt.fusion.source import Source, Unreadable, constant, read
+from fusedopt.fusion.scope import Found, Scope
+from fusedopt.fusion.source import Source, Unreadable, read
+from fusedopt.fusion.subclasses import original_class
+from fusedopt.fusion.syntax import LITERALS, SELF, attribute, expression, same
 from fusedopt.nn import references, rotary
 from fusedopt.nn.operator import FLOATS
 
@@ -91,7 +93,10 @@ def _is_formula(source: Source, steps: Iterable[ast.stmt], callers: tuple[Any, .
             known = source.is_local(name) or any(value is library for library in _LIBRARIES)
             if not (known or _is_formula_function(value, callers)):
                 return False
-    return not source.wrappers and not source.function.__closure__
+    library = [found for found in patches.lookups(source.function) if found.owner in _LIBRARIES]
+    functions = [found for found in library if callable(found.value)]
+    unpatched = all(patches.is_torchs(f.value) or isinstance(f.value, type) for f in functions)
+    return unpatched and not source.wrappers and not source.function.__closure__
 
 
 def _is_formula_function(value: Any, callers: tuple[Any, ...] = ()) -> bool:
@@ -105,53 +110,69 @@ def _is_formula_function(value: Any, callers: tuple[Any, ...] = ()) -> bool:
 
 
 def _is_torch_function(value: Any) -> bool:
-    return any(
-        value is getattr(library, getattr(value, "__name__", ""), 0) for library in (F, torch)
+    return patches.is_torchs(value) and any(
+        value is getattr(library, value.__name__, None) for library in (F, torch)
     )
 
 
-def settings(scope: Scope) -> dict[str, Any] | None:
-    """The attributes that a formula reads, through helper methods too. None if it is no formula."""
+class Formula(NamedTuple):
+    settings: dict[str, Any]  # the attributes that it reads, through helper methods too
+    helpers: list[ast.expr]  # that the functions which it calls stay the same
+
+
+def formula_of(scope: Scope) -> Formula | None:
+    """What a method depends on, other than its positional arguments. None if it is no formula."""
     steps = scope.body.steps
     found: dict[str, Any] = {}
     if not _is_formula(scope.source, steps):
         return None
     nodes = [node for step in steps for node in flow.nodes_in(step)]
+    names, signature = [flow.name_of(node) for node in nodes], scope.source.tree.args
+    others = [*signature.kwonlyargs, signature.vararg, signature.kwarg]
+    if any(other and other.arg in names for other in others):
+        return None  # probing would see only their defaults
     reads = [n for n in nodes if isinstance(n, ast.Attribute) and flow.name_of(n.value) == "self"]
-    if len(reads) != [flow.name_of(node) for node in nodes].count("self"):
+    if len(reads) != names.count("self") or any(flow.is_mangled(node.attr) for node in reads):
         return None
-    if any(flow.is_mangled(node.attr) for node in reads):
-        return None
+    helpers = patches.same_helpers(scope.source.function)
     for node in reads:
         helper = scope.callee(node) if scope.is_helper(node) else None
         if helper:
             inner, owner = helper
-            more = settings(inner)
+            more = formula_of(inner)
             if more is None or inner.body.assumed(0, len(inner.body.steps)):
                 return None
-            found |= more | {node.attr: owner}
+            found |= more.settings | {node.attr: owner}
+            helpers += more.helpers
         else:
             found[node.attr] = getattr(scope.module, node.attr, None)
-    return found
+    return Formula(found, helpers)
 
 
-def conditions_for(found: dict[str, Any]) -> list[str] | None:
+def same_type(name: str, value: Any) -> ast.expr:
+    """A parameter that takes a number's place would compare equal to it, and must be trained."""
+    return expression("{}({}) is {}", type, attribute(SELF, name), type(value))
+
+
+def conditions_for(found: dict[str, Any]) -> list[ast.expr] | None:
     """That these settings keep their values. None if one is of a kind that cannot be checked."""
-    conditions: list[str] = []
+    conditions: list[ast.expr] = []
     for name, value in found.items():
-        text = f"self.{name}"
-        if isinstance(value, SETTINGS) and name != "training":
-            # A parameter that takes a number's place would compare equal to it.
-            conditions.append(f"{constant(type)}({text}) is {constant(type(value))}")
-            conditions.append(f"{text} == {value!r}")
+        setting = attribute(SELF, name)
+        if isinstance(value, LITERALS) and name != "training":
+            conditions += [same_type(name, value), expression("{} == {}", setting, value)]
         elif _is_torch_function(value):
-            conditions.append(f"{text} is {constant(value)}")
+            conditions.append(same(setting, value))
         elif type(value) is functools.partial and _is_torch_function(value.func):
-            if value.args or not all(isinstance(v, SETTINGS) for v in value.keywords.values()):
+            if value.args or not all(isinstance(v, LITERALS) for v in value.keywords.values()):
                 return None
-            conditions.append(f"{text}.__class__ is {constant(functools.partial)}")
-            conditions.append(f"{text}.func is {constant(value.func)} and not {text}.args")
-            conditions.append(f"{text}.keywords == {value.keywords!r}")
+            pairs = itertools.chain(*value.keywords.items())
+            keywords = expression("{{" + "{}: {}, " * len(value.keywords) + "}}", *pairs)
+            conditions += [
+                same(attribute(setting, "__class__"), functools.partial),
+                expression("{0}.func is {1} and not {0}.args", setting, value.func),
+                expression("{}.keywords == {}", setting, keywords),
+            ]
         elif isinstance(value, Found):  # a helper method
             conditions += value.conditions
         else:
@@ -199,17 +220,20 @@ def rms_norm(module: nn.Module, weight: str, eps: str) -> RowNorm | None:
     # Autocast on a GPU would widen these, and with them the result.
     steps = [seen[name] for _, seen in runs for name in seen.keys() & {"mean", "pow", "rsqrt"}]
     widens = set(steps) == {torch.float32}
-    return _style(False, eps, weight, True, offset, promotes, widens)
+    return RowNorm(False, eps, weight, True, offset, promotes, widens)
 
 
-_style = functools.cache(RowNorm)  # one object for each style, so that classes are shared
+def rotary_conditions(function: FunctionType) -> list[ast.expr] | None:
+    """When `function(q, k, cos, sin)` is the rotary embedding that pairs the two halves."""
+    if not _is_formula_function(function):
+        return None
+    conditions = patches.same_code(function) + patches.same_helpers(function)
+    return conditions if _is_rotary(function, *conditions) else None
 
 
 @functools.cache
-def is_rotary(function: FunctionType) -> bool:
-    """Whether `function(q, k, cos, sin)` is the rotary embedding that pairs the two halves."""
-    if not _is_formula_function(function):
-        return False
+def _is_rotary(function: FunctionType, *conditions: ast.expr) -> bool:
+    """The conditions are in the cache's key, so a helper that is defined again is probed again."""
     for width in (4, rotary.WIDEST_HEAD):  # a slice of fixed size shows in one of these
         q, k = _values(2, 3, 5, width), _values(2, 1, 5, width)
         cos, sin = _values(2, 2, 5, width)
@@ -220,13 +244,3 @@ def is_rotary(function: FunctionType) -> bool:
         if not all(map(_agree, results, wanted, (1e-12, 1e-12))):
             return False
     return True
-
-
-def same_function(function: FunctionType) -> list[str]:
-    """That the globals which a formula calls, such as `rotate_half`, have not been patched."""
-    conditions = []
-    for name in function.__code__.co_names:
-        if isinstance(value := function.__globals__.get(name), FunctionType):
-            conditions.append(f"{constant(function)}.__globals__[{name!r}] is {constant(value)}")
-            conditions += same_function(value)
-    return conditions

@@ -3,48 +3,40 @@
 import ast
 import functools
 import inspect
-import re
-from collections.abc import Iterable
 from dataclasses import dataclass
-from types import FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from torch import nn
 
-from fusedopt.fusion import flow, guards
-from fusedopt.fusion.source import Source, Unreadable, constant, from_text, read
+from fusedopt.fusion import flow, guards, patches, subclasses, syntax
+from fusedopt.fusion.source import Source, Unreadable, from_tree, read
+from fusedopt.fusion.subclasses import original_class
+from fusedopt.fusion.syntax import LITERALS, SELF, attribute, expression, same, seen_from
 
-BASE = "_fusedopt_base"  # the attribute of a fused class that names the class it came from
 MISSING = object()
-SETTINGS = bool, int, float, str, type(None)
-_SELF = re.compile(r"""(?<![\w.'"])self\b""")
 _IN_TESTS = (
     *(ast.Attribute, ast.Constant, ast.Load, ast.Name),
     *(ast.BoolOp, ast.boolop, ast.Compare, ast.cmpop, ast.UnaryOp, ast.Not),
 )
 
 
-def original_class(module: nn.Module) -> Any:
-    return vars(type(module)).get(BASE, type(module))
+def is_called_plainly(module: nn.Module) -> bool:
+    """Whether calling the module is what torch makes of it: the hooks, and `forward`."""
+    return type(module).__call__ is nn.Module.__call__ and patches.is_torchs(nn.Module.__call__)
 
 
-def seen_from(owner: str, conditions: Iterable[str]) -> list[str]:
-    """Conditions on `self`, restated for code in which that module is `owner`."""
-    return [_SELF.sub(owner, condition) for condition in conditions]
-
-
-def unchanged(module: nn.Module, check: Any = guards.plain) -> list[str]:
+def unchanged(module: nn.Module, check: Any = guards.plain) -> list[ast.expr]:
     """That calling this module, as `self`, still does only what its class did at fusion."""
-    is_plain = f"{constant(check)}(self, {constant(type(module))})"
-    return [is_plain, *_same_method(original_class(module), "forward")]
+    cls = type(module)
+    called = same(attribute(cls, "__call__"), cls.__call__)
+    return [syntax.call(check, SELF, cls), called, *_same_method(module, "forward")]
 
 
-def _same_method(cls: type, name: str) -> list[str]:
-    """That it has not been patched, nor reloaded in place as IPython's autoreload does."""
-    method = getattr(cls, name)
-    conditions = [f"{constant(cls)}.{name} is {constant(method)}"]
-    if isinstance(method, FunctionType) and not cls.__module__.startswith("torch."):
-        conditions.append(f"{constant(method)}.__code__ is {constant(method.__code__)}")
+def _same_method(module: nn.Module, name: str) -> list[ast.expr]:
+    cls, conditions = type(module), patches.same_method(original_class(module), name)
+    if subclasses.is_fused(module) and name in vars(cls):  # which can be patched on its own
+        conditions.append(same(attribute(cls, name), getattr(cls, name)))
     return conditions
 
 
@@ -53,14 +45,51 @@ class Found:
     """What an expression stands for."""
 
     value: Any
-    text: str  # a quick way to evaluate it
-    conditions: tuple[str, ...] = ()  # under which `text` is safe to evaluate
+    code: ast.expr  # a quick way to evaluate it
+    conditions: tuple[ast.expr, ...] = ()  # under which `code` is safe to evaluate
+
+
+def as_matmul(found: Found) -> list[ast.expr] | None:
+    """That this is still a linear or convolution layer, with a cast by autocast as its first act.
+
+    None if it is not one now.
+    """
+    module = found.value
+    if not (guards.is_matmul(type(module)) and is_called_plainly(module)):
+        return None
+    stock = patches.stock_layer(type(module))
+    if stock is None:
+        return None
+    checks = seen_from(found.code, unchanged(module, guards.casts_input) + stock)
+    return [*found.conditions, *checks]
+
+
+def _child(owner: ast.expr, name: Any) -> ast.expr:
+    return expression("{}._modules.get({})", owner, name)
 
 
 @functools.cache
 def _unrolled(names: tuple[str, ...]) -> Source:
-    steps = "".join(f"    input = self._modules[{name!r}](input)\n" for name in names)
-    return from_text(f"def forward(self, input):\n{steps}    return input\n")
+    """`nn.Sequential.forward` with a statement for each child."""
+    (tree,) = syntax.statements("def forward(self, input): return input")
+    steps = [syntax.statements("input = self._modules[{}](input)", name)[0] for name in names]
+    function = syntax.copied(tree)
+    function.body[:0] = syntax.copied(steps)
+    return from_tree(function)
+
+
+def _is_sequential(cls: Any) -> bool:
+    """Whether the class runs its children in turn, by torch's own code."""
+    return all(
+        getattr(cls, name, None) is getattr(nn.Sequential, name)
+        and patches.is_own_method(nn.Sequential, name)
+        for name in ("forward", "__iter__")
+    )
+
+
+@functools.cache
+def _compiled(test: ast.expr) -> CodeType:
+    return compile(ast.Expression(test), "<fusedopt>", "eval")
 
 
 class Scope:
@@ -68,14 +97,19 @@ class Scope:
 
     def __init__(self, module: nn.Module, name: str = "forward") -> None:
         self.module, self.name = module, name
-        self.conditions: list[str] = []  # under which `source` stands for the method
+        self.conditions: list[ast.expr] = []  # under which `source` stands for the method
+        self.dropouts: list[nn.Module] = []  # those in chains, also in a callee's
         base = original_class(module)
         if name in vars(module):
             raise Unreadable(f"`{name}` was replaced on the instance")
+        if subclasses.is_patched(type(module), name):
+            raise Unreadable(f"`{name}` was replaced on its fused class")
         method = inspect.getattr_static(base, name)
-        if method is nn.Sequential.forward and base.__iter__ is nn.Sequential.__iter__:
-            self.source = _unrolled(tuple(module._modules))
-            self.conditions = [f"(*self._modules,) == {tuple(module._modules)!r}"]
+        if name == "forward" and _is_sequential(base):
+            names = tuple(map(str.__str__, module._modules))  # a key may be NumPy's string
+            self.source = _unrolled(names)
+            self.conditions = [expression("(*self._modules,) == {}", names)]
+            self.conditions += patches.same_method(base, "__iter__")
         elif isinstance(method, FunctionType):
             self.source = read(method)
         else:
@@ -92,10 +126,10 @@ class Scope:
                 found = self.find(node) if flow.name_of(node.value) else None
                 if not found or node.attr == "training":
                     return None
-                if not isinstance(found.value, (*SETTINGS, nn.Module)):
+                if not isinstance(found.value, (*LITERALS, nn.Module)):
                     return None
         try:
-            return bool(eval(ast.unparse(test), {"self": self.module}))
+            return bool(eval(_compiled(test), {"self": self.module}))
         except TypeError:  # such as None < 1, in a branch that is never reached
             return None
 
@@ -103,14 +137,14 @@ class Scope:
         """The object behind `self.a.b` or a global, if that can be known without running code."""
         if isinstance(node, ast.Name):
             if node.id == "self":
-                return Found(self.module, "self")
+                return Found(self.module, SELF)
             value = self.source.function.__globals__.get(node.id, MISSING)
             hidden = self.source.is_local(node.id) or flow.is_mangled(node.id)
-            return None if hidden or value is MISSING else Found(value, node.id)
+            return None if hidden or value is MISSING else Found(value, syntax.variable(node.id))
         match node:
             case ast.Subscript(ast.Attribute(ast.Name("self"), "_modules"), ast.Constant(key)):
                 child = self.module._modules.get(key)  # type: ignore[arg-type]
-                return child if child is None else Found(child, f"self._modules.get({key!r})")
+                return child if child is None else Found(child, _child(SELF, key))
             case ast.Attribute(value, name) if not (name in self._stored or flow.is_mangled(name)):
                 owner = self.find(value)
                 return owner and _attribute(owner, name)
@@ -127,17 +161,18 @@ class Scope:
             return None
         try:
             if isinstance(found.value, nn.Module):
-                if type(found.value).__call__ is not nn.Module.__call__:
+                if not is_called_plainly(found.value):
                     return None
-                scope, owner, checks = Scope(found.value), found.text, unchanged(found.value)
+                scope, owner, checks = Scope(found.value), found.code, unchanged(found.value)
             elif isinstance(node, ast.Attribute) and self.is_helper(node):
-                scope, owner = Scope(self.module, node.attr), "self"
-                checks = [f"{node.attr!r} not in self.__dict__"]
-                checks += _same_method(original_class(self.module), node.attr)
+                scope, owner = Scope(self.module, node.attr), SELF
+                checks = [patches.not_on_instance(node.attr), *_same_method(self.module, node.attr)]
             else:
                 return None
         except Unreadable:
             return None
+        scope.dropouts = self.dropouts
+        checks += patches.same_code(scope.source.function) if scope.source.wrappers else []
         conditions = (*found.conditions, *seen_from(owner, [*checks, *scope.conditions]))
         usable = scope.source.transparent and scope.source is not self.source
         return (scope, Found(scope.module, owner, conditions)) if usable else None
@@ -159,19 +194,18 @@ def _attributes_stored(source: Source) -> set[str]:
 
 
 def _attribute(owner: Found, name: str) -> Found | None:
-    parent, text = owner.value, f"{owner.text}.{name}"
+    parent, code, conditions = owner.value, attribute(owner.code, name), owner.conditions
     if isinstance(parent, ModuleType):
-        return Found(vars(parent)[name], text) if name in vars(parent) else None
+        return Found(vars(parent)[name], code, conditions) if name in vars(parent) else None
     if not isinstance(parent, nn.Module):
         return None
-    conditions = owner.conditions
-    if owner.text != "self":
-        conditions += (f"{owner.text}.__class__ is {constant(type(parent))}",)
+    if owner.code is not SELF:
+        conditions += (same(attribute(owner.code, "__class__"), type(parent)),)
     on_class = inspect.getattr_static(original_class(parent), name, MISSING)
     if name in vars(parent) and not inspect.isdatadescriptor(on_class):
-        return Found(vars(parent)[name], text, conditions)
+        return Found(vars(parent)[name], code, conditions)
     if on_class is not MISSING:
-        return None if inspect.isdatadescriptor(on_class) else Found(on_class, text, conditions)
+        return None if inspect.isdatadescriptor(on_class) else Found(on_class, code, conditions)
     if name in parent._modules:  # `Module.__getattr__` takes ten times as long
-        return Found(parent._modules[name], f"{owner.text}._modules.get({name!r})", conditions)
-    return None if hasattr(parent, name) else Found(MISSING, text, conditions)
+        return Found(parent._modules[name], _child(owner.code, name), conditions)
+    return None if hasattr(parent, name) else Found(MISSING, code, conditions)

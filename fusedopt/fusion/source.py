@@ -6,17 +6,13 @@ import copy
 import dis
 import functools
 import inspect
-import itertools
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
-PREFIX = "_fusedopt_"  # of every name that generated code adds
-_NAMES: dict[int, str] = {}
-_CONSTANTS: dict[str, Any] = {}
-_SERIAL = itertools.count()
+from fusedopt.fusion.syntax import BOUND, PREFIX
+
 # Wrappers that hand arguments and results on untouched.
 _TRANSPARENT = "deprecate_kwarg.", "use_kernelized_func."
 _PADDING = "PUSH_NULL", "EXTENDED_ARG", "NOP"
@@ -50,15 +46,6 @@ class Source:
         return own or name.startswith(PREFIX)
 
 
-def constant(value: Any) -> str:
-    """The name by which generated code refers to an object. It stays alive for good."""
-    if id(value) not in _NAMES:
-        label = re.sub(r"\W", "", getattr(value, "__name__", ""))
-        _NAMES[id(value)] = name = f"{PREFIX}c{next(_SERIAL)}_{label}"
-        _CONSTANTS[name] = value
-    return _NAMES[id(value)]
-
-
 def read(function: FunctionType) -> Source:
     """The source of a function, under any decorators that used `functools.wraps`."""
     return _read(function, function.__code__)
@@ -83,12 +70,10 @@ def _read(function: Any, code: CodeType) -> Source:
     return Source(function, tree, tuple(wrappers))
 
 
-def from_text(text: str) -> Source:
+def from_tree(tree: ast.FunctionDef) -> Source:
     """A function written here, which refers to nothing but its arguments."""
     scope: dict[str, Any] = {"__name__": __name__}
-    exec(compile(text, "<fusedopt>", "exec"), scope)
-    (tree,) = ast.parse(text).body
-    assert isinstance(tree, ast.FunctionDef)
+    exec(compile(ast.fix_missing_locations(ast.Module([tree], [])), "<fusedopt>", "exec"), scope)
     return Source(scope[tree.name], tree)
 
 
@@ -97,7 +82,7 @@ def rebuild(source: Source, body: list[ast.stmt]) -> FunctionType:
     original, tree = source.function, copy.copy(source.tree)
     tree.body = body
     names = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
-    cells = {name: CellType(_CONSTANTS[name]) for name in sorted(names & _CONSTANTS.keys())}
+    cells = {name: CellType(BOUND[name]) for name in sorted(names) if name in BOUND}
     code = _compile(original, tree, list(cells))
     cells |= dict(zip(original.__code__.co_freevars, original.__closure__ or (), strict=True))
     function = _copy(original, code, [cells[name] for name in code.co_freevars])

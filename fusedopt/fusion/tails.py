@@ -11,22 +11,18 @@ from typing import NamedTuple
 
 from torch import nn
 
-from fusedopt.fusion import flow
+from fusedopt.fusion import flow, syntax
 from fusedopt.fusion.edits import Edit, Edits
-from fusedopt.fusion.scope import Found, Scope, seen_from
-from fusedopt.fusion.source import constant
+from fusedopt.fusion.scope import Found, Scope
+from fusedopt.fusion.syntax import seen_from
 
 Planner = Callable[[Scope, Edits], None]  # adds a method's own fusions
 
 
 class Tail(NamedTuple):
     layer: Found  # as the caller sees it
-    call: str  # gives what would have been the layer's input
+    call: ast.expr  # gives what would have been the layer's input
     element: int | None  # where that is, if the call returns a tuple
-
-
-def arguments_of(call: ast.Call) -> str:
-    return ", ".join(map(ast.unparse, [*call.args, *call.keywords]))
 
 
 def tail_of(
@@ -36,7 +32,7 @@ def tail_of(
     found = scope.member(call.func)
     if found and isinstance(found.value, nn.Module) and wanted(found.value):
         operand = flow.name_of(call.args[0]) if len(call.args) == 1 and not call.keywords else None
-        return Tail(found, operand, None) if operand else None
+        return Tail(found, syntax.variable(operand), None) if operand else None
     callee = scope.callee(call.func) if depth else None
     ending = callee and _last_call(callee[0])
     if not callee or not ending:
@@ -47,12 +43,13 @@ def tail_of(
     if tail is None or tail.element is not None:
         return None
     edits = Edits(inner.source)
-    edits.steps[step] = Edit("True", f"{flow.target_of(step)} = {tail.call}")
+    edits.steps[step] = Edit(syntax.node_for(True), flow.assigning(step, tail.call))
     plan(inner, edits)
     inside = [*inner.body.assumed(0, len(inner.body.steps)), *tail.layer.conditions]
-    conditions = (*owner.conditions, *seen_from(owner.text, inside))
-    layer = Found(tail.layer.value, seen_from(owner.text, [tail.layer.text])[0], conditions)
-    return Tail(layer, f"{constant(edits.function())}({owner.text}, {arguments_of(call)})", element)
+    conditions = (*owner.conditions, *seen_from(owner.code, inside))
+    layer = Found(tail.layer.value, seen_from(owner.code, [tail.layer.code])[0], conditions)
+    shortened = syntax.call(edits.function(), owner.code, *syntax.arguments_of(call))
+    return Tail(layer, shortened, element)
 
 
 def _last_call(scope: Scope) -> tuple[int, int | None] | None:

@@ -1,6 +1,9 @@
 """Small blocks that are put together from a `forward` function."""
 
+from typing import NamedTuple
+
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import fusedopt
@@ -34,6 +37,25 @@ class OptionalKernel(nn.Module):
         return fast_kernel(x) if self.fast else self.linear(x)
 
 
+class Scores(NamedTuple):
+    loss: torch.Tensor
+    logits: torch.Tensor
+
+
+class Tagger(nn.Module):
+    """`first_release.pickle` names this class."""
+
+    def __init__(self):
+        super().__init__()
+        self.stem = nn.Sequential(nn.Conv1d(4, 4, 1), nn.BatchNorm1d(4), nn.ReLU())
+        self.norm, self.head = nn.LayerNorm(6), nn.Linear(6, 5)
+
+    def forward(self, x, labels):
+        logits = self.head(self.norm(x + self.stem(x)))
+        loss = F.cross_entropy(logits.view(-1, 5), labels)
+        return Scores(loss=loss, logits=logits)
+
+
 def doubled_in_place(x):
     return x.mul_(2)
 
@@ -45,6 +67,18 @@ def block(forward):
 
 def inputs():
     return torch.randn(3, 4, 6), torch.randn(3, 4, 6)
+
+
+def formula(function, **attributes):
+    """A module with no children, this forward and these attributes."""
+    module = type("Formula", (nn.Module,), {"forward": function})()
+    for name, value in attributes.items():
+        setattr(module, name, value)
+    return module
+
+
+def rms(self, x):
+    return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + self.tiny) * self.gain
 
 
 def chains(model):

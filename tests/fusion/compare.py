@@ -1,12 +1,26 @@
 """Runs a model and its fused twin, and compares all that a training step leaves behind."""
 
 import copy
+import math
 
 import torch
+from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 import fusedopt
 from tests.nn import oracle
+
+
+class Calls(TorchFunctionMode):
+    """Notes the arguments of a torch function's calls. A mock would turn its chains off."""
+
+    def __init__(self, function):
+        super().__init__()
+        self.function, self.arguments = function, []
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        self.arguments += [args] if func is self.function else []
+        return func(*args, **(kwargs or {}))
 
 
 def shaken(model):
@@ -21,6 +35,10 @@ def fused_copy(model, **options):
     twin = copy.deepcopy(model)
     fusedopt.fuse(twin, **options)
     return twin
+
+
+def is_fused(module):
+    return hasattr(module, "_fusedopt_base")
 
 
 def moved(inputs, device=None, dtype=None):
@@ -55,23 +73,35 @@ def step(model, inputs, autocast=None):
 
 
 def assert_as_accurate(model, inputs, autocast=None, twin=None):
-    """The fused model is about as near to the model in float64 as the unfused one is."""
+    """Each tensor of the fused step is about as near to float64's as torch's own tensor is."""
     twin = twin or fused_copy(model)
-    exact = step(copy.deepcopy(model).double(), moved(inputs, dtype=torch.float64))
-    rival, got = step(model, inputs, autocast), step(twin, inputs, autocast)
+    exact = step(copy.deepcopy(model).cpu().double(), moved(inputs, "cpu", torch.float64))
+    got, rival = step(twin, inputs, autocast), step(model, inputs, autocast)
+    assert_steps_as_accurate(got, rival, exact, autocast)
+
+
+def assert_steps_as_accurate(got, rival, exact, autocast=None):
     assert {k: (t.dtype, t.shape) for k, t in got.items()} == {
         k: (t.dtype, t.shape) for k, t in rival.items()
     }
-    # Errors pass from layer to layer, so torch's own is a matter of luck in any one small tensor.
-    # Each is held to torch's worst relative error in the step.
-    floats = [name for name, t in got.items() if t.is_floating_point()]
-    scales = {name: _scale(name, exact) for name in floats}
-    worst = max((rival[name].double() - exact[name]).abs().max() / scales[name] for name in floats)
-    for name in floats:
-        error = (got[name].double() - exact[name]).abs().max() / scales[name]
-        assert error <= oracle.MULTIPLE * worst, f"{name}: {error:.3g}; torch's worst {worst:.3g}"
-    for name in got.keys() - floats:
-        assert torch.equal(got[name], rival[name]), name
+    dtypes = [autocast or torch.float32, *(t.dtype for t in got.values() if t.is_floating_point())]
+    # torch can be exact by luck, which no other arithmetic can be held to.
+    least = max(torch.finfo(torch.float32).eps, *(torch.finfo(dtype).eps / 64 for dtype in dtypes))
+    for name, tensor in got.items():
+        if not tensor.is_floating_point():
+            assert torch.equal(tensor, rival[name]), name
+            continue
+        ours, theirs = ((t.cpu().double() - exact[name]).abs() for t in (tensor, rival[name]))
+        floor = least * _scale(name, exact)
+        # Two roundings' errors are alike on average, and differ more the fewer elements they have.
+        luck = 8 / math.sqrt(tensor.numel())
+        for measure, multiple in ((torch.max, oracle.MULTIPLE), (_root_mean_square, 2)):
+            error, allowed = measure(ours), (multiple + luck) * measure(theirs).clamp(min=floor)
+            assert error <= allowed, f"{name}: off by {error:.3g}, torch by {measure(theirs):.3g}"
+
+
+def _root_mean_square(errors):
+    return errors.square().mean().sqrt()
 
 
 def _scale(name, exact):

@@ -1,4 +1,8 @@
-"""A tiny model of each family that `fuse` covers, with a batch and the chains it must find."""
+"""A tiny model of each family that `fuse` covers, with a batch and the chains it must find.
+
+Each shape needs its own compilation of a kernel, so all rows have 16 features, and all that reaches
+a channel norm has 8 channels and 4 x 4 pixels.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,6 +12,9 @@ import torch
 from torch import nn
 
 VOCABULARY = 37
+# Rounding flips a ReLU here and there, and each flip shows in the gradients. Among fewer images,
+# torch may have none by luck.
+IMAGES = 16
 
 
 @dataclass
@@ -27,16 +34,20 @@ def tokens():
     return {"input_ids": ids, "labels": ids.masked_fill(ids % 5 == 0, -100)}
 
 
-def images(size=16, channels=3):
-    return (torch.randn(4, channels, size, size).to(memory_format=torch.channels_last),)
+def images(size=4, channels=3):
+    return (torch.randn(IMAGES, channels, size, size).to(memory_format=torch.channels_last),)
+
+
+def conv(channels=8):
+    return nn.Conv2d(channels, 8, 3, padding=1)
 
 
 def sequential(p):
     return nn.Sequential(
-        *(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(inplace=True), nn.Dropout(p)),
-        *(nn.Conv2d(8, 8, 3), nn.GroupNorm(2, 8), nn.SiLU(), nn.Conv2d(8, 4, 1)),
-        *(nn.InstanceNorm2d(4, affine=True), nn.LeakyReLU(), nn.Flatten()),
-        *(nn.Linear(64, 16), nn.LayerNorm(16), nn.GELU(), nn.Linear(16, 16)),
+        *(conv(3), nn.BatchNorm2d(8), nn.ReLU(inplace=True), nn.Dropout(p)),
+        *(conv(), nn.GroupNorm(2, 8), nn.SiLU(), conv()),
+        *(nn.InstanceNorm2d(8, affine=True), nn.LeakyReLU(), nn.Flatten()),
+        *(nn.Linear(128, 16), nn.LayerNorm(16), nn.GELU(), nn.Linear(16, 16)),
         *(nn.ReLU(inplace=True), nn.Dropout(p), nn.Linear(16, 16), nn.RMSNorm(16)),
     )
 
@@ -45,34 +56,40 @@ def torch_layer(cls, **options):
     return lambda p: cls(16, 2, 32, dropout=p, batch_first=True, **options)
 
 
+def shrunk(resnet, first_block, second_block):
+    """A library's ResNet with two blocks, of which the first has a norm in its shortcut."""
+    resnet.conv1, resnet.bn1, resnet.maxpool = conv(3), nn.BatchNorm2d(8), nn.MaxPool2d(3, 1, 1)
+    first_block.downsample = nn.Sequential(conv(), nn.BatchNorm2d(8))
+    resnet.layer1, resnet.fc = nn.Sequential(first_block, second_block), nn.Linear(8, 5)
+    resnet.layer2, resnet.layer3, resnet.layer4 = nn.Identity(), nn.Identity(), nn.Identity()
+    return resnet
+
+
 def torchvision_resnet(p):
     resnet = library("torchvision").models.resnet
-    model = resnet.ResNet(resnet.Bottleneck, [1, 1, 1, 1], num_classes=5, width_per_group=8)
-    model.layer1.append(resnet.BasicBlock(256, 256))
-    model.layer2, model.layer3, model.layer4 = nn.Identity(), nn.Identity(), nn.Identity()
-    model.fc = nn.Linear(256, 5)
-    return model
+    with torch.device("meta"):  # all of its weights are replaced
+        model = resnet.ResNet(resnet.BasicBlock, [1, 1, 1, 1])
+    return shrunk(model, resnet.Bottleneck(8, 2, base_width=256), resnet.BasicBlock(8, 8))
 
 
 def torchvision_vit(p):
     vit = library("torchvision").models.VisionTransformer
-    return vit(16, 8, 2, 2, 16, 32, dropout=p, num_classes=5)
+    return vit(4, 2, 2, 2, 16, 32, dropout=p, num_classes=5)
 
 
 def timm_resnet(p):
     resnet = library("timm").models.resnet
     model = resnet.ResNet(resnet.BasicBlock, (1, 1, 1, 1), num_classes=5, channels=(8, 8, 8, 8))
-    model.layer3 = model.layer4 = nn.Identity()
-    return model
+    return shrunk(model, resnet.BasicBlock(8, 8), resnet.BasicBlock(8, 8))
 
 
 def timm_vit(p):
     vit = library("timm").models.VisionTransformer
-    return vit(16, 8, num_classes=5, embed_dim=16, depth=2, num_heads=2, proj_drop_rate=p)
+    return vit(4, 2, num_classes=5, embed_dim=16, depth=2, num_heads=2, proj_drop_rate=p)
 
 
 def timm_norm_act(p):
-    return nn.Sequential(nn.Conv2d(3, 8, 3), library("timm").layers.BatchNormAct2d(8))
+    return nn.Sequential(conv(3), library("timm").layers.BatchNormAct2d(8))
 
 
 def gpt2(p):
@@ -116,7 +133,7 @@ def decoder(name, **options):
 
 def diffusers_block(p):
     block = library("diffusers.models.resnet").ResnetBlock2D
-    return block(in_channels=8, out_channels=16, temb_channels=8, groups=4, dropout=p)
+    return block(in_channels=8, temb_channels=8, groups=2, dropout=p, use_in_shortcut=True)
 
 
 def sequences(count):
@@ -128,7 +145,7 @@ LLAMA_CHAINS = {"add + rms_norm + cast", "rms_norm + cast", "rotary embedding", 
 FAMILIES = {
     "sequential": Family(
         sequential,
-        lambda: images(8),
+        images,
         {
             "batch_norm + relu + dropout",
             "group_norm + silu + cast",
@@ -168,7 +185,7 @@ FAMILIES = {
     "timm_vit": Family(
         timm_vit, images, {"layer_norm + cast", "dropout + add + layer_norm + cast"}, {ADD_NORM}
     ),
-    "timm_norm_act": Family(timm_norm_act, lambda: images(8), {"batch_norm + relu"}, {CHANNEL}),
+    "timm_norm_act": Family(timm_norm_act, images, {"batch_norm + relu"}, {CHANNEL}),
     "gpt2": Family(
         gpt2,
         tokens,
@@ -201,7 +218,7 @@ FAMILIES = {
     ),
     "diffusers": Family(
         diffusers_block,
-        lambda: (*images(4, 8), torch.randn(4, 8)),
+        lambda: (*images(4, 8), torch.randn(IMAGES, 8)),
         {"group_norm + silu + cast", "group_norm + silu + dropout + cast"},
         {CHANNEL},
     ),

@@ -73,7 +73,7 @@ def test_a_change_to_the_model_takes_effect(forward, change, when):
         fusedopt.fuse(twin)
     compare.assert_same_step(model, twin, inputs())
     fusedopt.unfuse(twin)
-    assert not any(hasattr(module, "_fusedopt_base") for module in twin.modules())
+    assert not any(map(compare.is_fused, twin.modules()))
     compare.assert_same_step(model, twin, inputs())
 
 
@@ -118,11 +118,11 @@ def test_hooks_fire_in_their_order_and_fusion_resumes_without_them(launched):
 
 def test_a_watched_matmul_gets_its_input_in_fp32():
     model, seen = compare.fused_copy(block(transformer_block)), []
-    with torch.autocast("cpu"), mock.patch.object(F, "linear", wraps=F.linear) as linear:
+    with torch.autocast("cpu"), compare.Calls(F.linear) as linear:
         model(*inputs())
         model.linear.register_forward_pre_hook(lambda _, args: seen.append(args[0].dtype))
         model(*inputs())
-    assert linear.call_args_list[0].args[0].dtype == torch.bfloat16 and seen == [torch.float32]
+    assert linear.arguments[0][0].dtype == torch.bfloat16 and seen == [torch.float32]
 
 
 def test_keyword_calls_and_errors_are_the_originals():
@@ -166,13 +166,36 @@ def test_a_fused_model_can_be_traced_and_exported(trace):
     torch.testing.assert_close(trace(compare.fused_copy(model))(*given), model(*given))
 
 
-def test_a_failure_leaves_nothing_half_fused():
+def test_an_interrupt_leaves_nothing_half_fused():
     model = block(residual_block)
-    before = [type(module) for module in model.modules()]
+    before = [dict(vars(module)) for module in model.modules()]
     failing = mock.patch("fusedopt.fusion.planning.plan_method", side_effect=KeyboardInterrupt)
     with failing, pytest.raises(KeyboardInterrupt):
         fusedopt.fuse(model)
-    assert [type(module) for module in model.modules()] == before
+    assert [vars(module) for module in model.modules()] == before
+    assert not any(map(compare.is_fused, model.modules()))
+
+
+class Touchy(nn.Module):
+    """Its setting cannot be compared, which its own code finds out only if it is given no `x`."""
+
+    def __init__(self):
+        super().__init__()
+        self.inner = nn.Tanh()
+        self.size = type("Size", (int,), {"__bool__": lambda self: 1 / 0})()
+
+    def forward(self, x):
+        if x is not None:
+            return self.inner(x)
+        if self.size:
+            return None
+
+
+def test_a_fault_in_one_modules_analysis_leaves_only_that_module():
+    model = nn.ModuleList([Touchy(), block(residual_block)])
+    report = fusedopt.fuse(model)
+    assert "ZeroDivisionError" in report.left["0"] and not compare.is_fused(model[0])
+    assert report.fused["1"] == ["batch_norm + add + relu"]
 
 
 @pytest.mark.parametrize("function", [fusedopt.fuse, fusedopt.unfuse])

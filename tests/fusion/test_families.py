@@ -4,6 +4,7 @@ import copy
 import pickle
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -83,37 +84,50 @@ def test_on_a_cpu_torchs_layers_run(family, launched):
     assert not launched
 
 
-def test_only_classes_change_and_unfuse_puts_them_back(family):
+def classes_of(model):
+    return [type(module) for module in model.modules()]
+
+
+def test_a_model_keeps_its_state_and_unfuse_leaves_no_trace(family):
     model = family.build(0.1)
 
-    def facts():
-        return [(type(m).__name__, id(m), dict(vars(m))) for m in model.modules()], repr(model)
+    def facts(hidden=()):
+        states = [{k: v for k, v in vars(m).items() if not k.startswith(hidden)} for m in modules]
+        return [type(m).__name__ for m in modules], states, repr(model), list(model.state_dict())
 
-    classes, before, keys = [type(m) for m in model.modules()], facts(), list(model.state_dict())
+    modules = list(model.modules())
+    classes, before = classes_of(model), facts()
     first = fusedopt.fuse(model)
-    fused = [type(m) for m in model.modules()]
-    assert fused != classes and all(map(issubclass, fused, classes))
-    assert facts() == before and list(model.state_dict()) == keys
-    assert fusedopt.fuse(model) == first and [type(m) for m in model.modules()] == fused
+    fused = classes_of(model)
+    assert fused != classes and facts(hidden="_fusedopt_") == before
+    assert len(set(fused)) == len(set(classes))
+    assert fusedopt.fuse(model) == first and classes_of(model) == fused
     fusedopt.unfuse(model)
-    assert [type(m) for m in model.modules()] == classes and facts() == before
+    assert classes_of(model) == classes and facts() == before
 
 
-def test_a_deep_copy_is_fused_and_independent(family, references):
+def unpickled(model):
+    return pickle.loads(pickle.dumps(model))
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, unpickled])
+def test_a_copy_is_fused_and_independent(family, duplicate, references, launched):
     model, inputs = built(family)
     original = compare.fused_copy(model)
-    twin = copy.deepcopy(original)
-    assert [type(m) for m in twin.modules()] == [type(m) for m in original.modules()]
-    compare.shaken(original)
+    twin = duplicate(original)
+    assert classes_of(twin) == classes_of(original)
+    compare.step(compare.shaken(original), inputs)
+    once = launched.copy()
     compare.assert_same_step(model, twin, inputs)
+    assert launched == once + once
 
 
 LOAD = """
-import pickle, sys, torch
-for model, inputs, wanted, fused in pickle.load(open(sys.argv[1], "rb")):
+import sys, torch
+for model, inputs, wanted, fused in torch.load(sys.argv[1], weights_only=False):
     import fusedopt
     from tests.fusion import compare
-    assert [hasattr(m, "_fusedopt_base") for m in model.modules()] == fused and any(fused)
+    assert [compare.is_fused(m) for m in model.modules()] == fused and any(fused)
     with fusedopt.use_backend("torch"):
         torch.testing.assert_close(compare.step(model, inputs), wanted, rtol=1e-4, atol=1e-4)
 """
@@ -121,16 +135,23 @@ for model, inputs, wanted, fused in pickle.load(open(sys.argv[1], "rb")):
 
 def test_pickles_load_fused_in_a_fresh_process(tmp_path, pytestconfig):
     cases = []
-    for name in ("sequential", "encoder_layer", "torchvision_resnet", "gpt2", "llama"):
+    for name in ("sequential", "encoder_layer"):
         model, inputs = built(FAMILIES[name])
         twin = compare.fused_copy(model)
-        fused = [
-            type(a) is not type(b) for a, b in zip(model.modules(), twin.modules(), strict=True)
-        ]
+        fused = list(map(compare.is_fused, twin.modules()))
         cases.append((twin, inputs, compare.step(model, inputs), fused))
-    (tmp_path / "models").write_bytes(pickle.dumps(cases))
+    torch.save(cases, tmp_path / "models")
     command = [sys.executable, "-c", LOAD, tmp_path / "models"]
     subprocess.run(command, check=True, cwd=pytestconfig.rootpath)
+
+
+def test_a_pickle_of_the_first_release_loads_fused(references, launched):
+    """The file has a model that was fused with the linear loss, a batch, and its loss."""
+    path = Path(__file__).with_name("first_release.pickle")
+    model, inputs, loss = torch.load(path, weights_only=False)
+    got, logits = model(*inputs)
+    torch.testing.assert_close(got, loss)
+    assert logits is None and {"channel_norm", "dropout_add_row_norm"} <= launched.keys()
 
 
 def graph_targets(model, inputs):

@@ -184,6 +184,11 @@ def no_grad_starts_inside_the_chain(self, x, y):
 
 
 @case()
+def another_mask_is_drawn_while_a_dropout_waits(self, x, y):
+    return self.drop(self.conv(x)) + torch.rand_like(y)
+
+
+@case()
 def adds_a_value_to_itself(self, x, y):
     dropped = self.drop(x)
     return dropped + dropped

@@ -11,7 +11,7 @@ from torch import nn
 
 import fusedopt
 from fusedopt.fusion import losses
-from tests.fusion import compare, models
+from tests.fusion import blocks, compare, models
 from tests.fusion.models import FAMILIES
 
 transformers = pytest.importorskip("transformers")
@@ -82,6 +82,39 @@ def test_logits_stay_without_labels_in_eval_and_under_a_hook(model):
     assert twin(**batch).logits is not None
 
 
+def test_the_linear_loss_keeps_the_positions_in_an_output(decoder):
+    twin, batch = compare.fused_copy(decoder, linear_loss=True), models.tokens()
+    for as_dict in (False, True):
+        options = {"use_cache": True, "output_hidden_states": True, "return_dict": as_dict}
+        got, wanted = (each(**batch, **options)[:] for each in (twin, decoder))
+        assert got[1] is None and list(map(type, got[2:])) == list(map(type, wanted[2:]))
+        torch.testing.assert_close((got[0], got[-1]), (wanted[0], wanted[-1]), **NEAR)
+
+
+def test_an_output_class_that_reads_its_logits_gets_them():
+    class Scores:
+        def __init__(self, logits):
+            self.best = logits.argmax(-1)
+
+    def forward(self, x, labels):
+        logits = self.linear(x)
+        loss = F.cross_entropy(logits, labels)
+        return loss, blocks.Scores(logits=logits).best
+
+    model, inputs = blocks.block(forward), (torch.randn(4, 6), torch.arange(4))
+    with mock.patch.object(blocks, "Scores", Scores):
+        compare.assert_same_step(model, compare.fused_copy(model, linear_loss=True), inputs)
+
+
+def test_layers_that_differ_in_their_settings_still_share_a_class(references, launched):
+    model = compare.shaken(models.decoder("SmolLM3", no_rope_layer_interval=2)(0.0))
+    twin = compare.fused_copy(model)
+    first, second = twin.model.layers
+    assert all(type(a) is type(b) for a, b in zip(first.modules(), second.modules(), strict=True))
+    compare.assert_same_step(model, twin, models.tokens())
+    assert (launched["rotary"], launched["dropout_add_row_norm"]) == (2, 2)
+
+
 def test_logits_that_are_capped_before_the_loss_are_still_made(references):
     model = compare.shaken(models.decoder("Gemma2", head_dim=8, final_logit_softcapping=1.0)(0.0))
     compare.assert_same_step(model, compare.fused_copy(model, linear_loss=True), models.tokens())
@@ -98,6 +131,33 @@ def test_a_patch_to_the_helper_of_transformers_losses_takes_effect(decoder, refe
     twin, batch = compare.fused_copy(decoder), models.tokens()
     with mock.patch("transformers.loss.loss_utils.fixed_cross_entropy", return_value=7):
         assert twin(**batch).loss == 7
+
+
+def test_an_earlier_patch_that_reads_the_losss_keywords_takes_effect(decoder, references):
+    def smoothed(source, target, num_items_in_batch=None, ignore_index=-100, **kwargs):
+        total = F.cross_entropy(source, target, reduction="sum", **kwargs)
+        return total / (num_items_in_batch or (target != ignore_index).sum())
+
+    batch = models.tokens() | {"label_smoothing": 0.5}
+    with mock.patch("transformers.loss.loss_utils.fixed_cross_entropy", smoothed):
+        compare.assert_same_step(decoder, compare.fused_copy(decoder), batch)
+
+
+@pytest.mark.parametrize("how", ["by name", "in place"])
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_a_rotary_helper_that_is_defined_again_takes_effect(how, when, references, monkeypatch):
+    def rotate_pairs(x):
+        return torch.stack((-x[..., 1::2], x[..., ::2]), -1).flatten(-2)
+
+    model, home = compare.shaken(FAMILIES["llama"].build(0.0)), transformers.models.llama
+    twin = compare.fused_copy(model)
+    if how == "by name":
+        monkeypatch.setattr(home.modeling_llama, "rotate_half", rotate_pairs)
+    else:
+        monkeypatch.setattr(home.modeling_llama.rotate_half, "__code__", rotate_pairs.__code__)
+    if when == "before":
+        fusedopt.fuse(twin)
+    compare.assert_same_step(model, twin, models.tokens())
 
 
 class Classifier(nn.Module):
@@ -122,9 +182,9 @@ def test_an_odd_vocabulary_is_padded_for_the_matmul_alone(decoder, references):
     twin, batch = compare.fused_copy(decoder), models.tokens()
     with mock.patch.object(losses, "MANY_LOGITS", 0):
         compare.assert_as_accurate(decoder, batch, torch.bfloat16, twin)
-        with torch.autocast("cpu"), mock.patch.object(F, "linear", wraps=F.linear) as linear:
+        with torch.autocast("cpu"), compare.Calls(F.linear) as linear:
             logits = twin(**batch).logits
-    assert len(linear.call_args.args[1]) == 64
+    assert len(linear.arguments[-1][1]) == 64
     assert logits.shape[-1] == models.VOCABULARY and logits.is_contiguous()
 
 
@@ -223,6 +283,6 @@ def test_berts_projections_are_one_matmul_when_they_can_be(change, projections, 
     for each in (model, twin):
         change(attention := each.bert.encoder.layer[0].attention.self)
     compare.assert_same_step(model, twin, models.tokens())
-    with mock.patch.object(F, "linear", wraps=F.linear) as linear:
+    with compare.Calls(F.linear) as linear:
         attention(torch.randn(2, 6, 16))
-    assert linear.call_count == projections
+    assert len(linear.arguments) == projections

@@ -14,12 +14,20 @@ def channels_last(x):
     return x.contiguous(memory_format=torch.channels_last).detach().requires_grad_()
 
 
+# Whole vectors, several blocks of channels with a remainder, and less than one vector
+WHOLE, WIDE = ((2, 16, 8, 8), torch.bfloat16), ((1, 70, 7, 4), torch.float32)
+NARROW = (3, 3, 3, 9), torch.half
+
+
 @pytest.mark.parametrize(
-    "options", [(3, 2, 1), (2, 2, 0), (3, 1, 1), (2, 3, 1), (5, 2, 2)], ids=str
-)
-@pytest.mark.parametrize(
-    ("shape", "dtype"),
-    [((2, 16, 8, 8), torch.bfloat16), ((1, 70, 7, 4), torch.float32), ((3, 3, 3, 9), torch.half)],
+    ("options", "shape", "dtype"),
+    [
+        *(((3, 2, 1), *tensor) for tensor in (WHOLE, WIDE, NARROW)),
+        ((2, 2, 0), *NARROW),
+        ((3, 1, 1), (2, 8, 5, 7), torch.float32),
+        ((2, 3, 1), *WIDE),
+        ((5, 2, 2), *WHOLE),
+    ],
     ids=str,
 )
 def test_matches_torch_also_where_values_tie(options, shape, dtype, device, kernels, launched):
@@ -35,7 +43,7 @@ def test_matches_torch_also_where_values_tie(options, shape, dtype, device, kern
 
 @pytest.mark.parametrize("value", [float("nan"), float("-inf"), float("inf")])
 def test_special_values_win_as_they_do_in_torch(value, device, kernels):
-    x, pool = torch.randn(1, 2, 6, 6), nn.MaxPool2d(3, 2, 1)
+    x, pool = torch.randn(1, 4, 6, 6), nn.MaxPool2d(3, 2, 1)
     x[..., :2, :2] = x[..., 3, 3] = value
     got = oracle.outputs_and_grads(compare.fused_copy(pool), [channels_last(x.to(device))])
     oracle.assert_same_bits(

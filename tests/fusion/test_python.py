@@ -4,7 +4,9 @@ import copy
 import functools
 import importlib.util
 import inspect
+from collections import OrderedDict
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -32,40 +34,6 @@ def test_private_names_and_super_work():
     twin = copy.deepcopy(model)
     assert chains(twin) == ["batch_norm + silu"]
     compare.assert_same_step(model, twin, inputs(), torch.bfloat16)
-
-
-class Searching(Parts):
-    def forward(self, x, y):
-        return self.silu(self.bn(x))
-
-    def train(self, mode=True):
-        return super(self.__class__, self).train(mode)
-
-
-def test_a_class_whose_super_would_recurse_in_a_subclass_is_left():
-    model = Searching()
-    assert "super" in fusedopt.fuse(model).left[""] and not model.eval().training
-
-
-def refuse_a_second(cls):
-    if cls.__name__ == cls.__base__.__name__:
-        raise ValueError(f"{cls.__name__} is already registered")
-
-
-def double_the_result(cls):
-    forward = cls.forward
-    cls.forward = functools.wraps(forward)(lambda *args: forward(*args) * 2)
-
-
-@pytest.mark.parametrize(
-    ("hook", "reason"), [(refuse_a_second, "cannot be"), (double_the_result, "second time")]
-)
-def test_a_class_that_acts_on_its_subclasses_is_left(hook, reason):
-    parent = type("Parent", (Parts,), {"__init_subclass__": classmethod(hook)})
-    model = type("Block", (parent,), {"forward": residual_block})()
-    twin = copy.deepcopy(model)
-    assert reason in fusedopt.fuse(twin).left[""]
-    compare.assert_same_step(model, twin, inputs())
 
 
 def test_a_wrapper_that_outlives_unfuse_runs_the_original_code(launched):
@@ -181,6 +149,40 @@ def test_code_that_is_reloaded_in_place_takes_effect(whose):
     function.__code__, function.__defaults__ = edited.__code__, edited.__defaults__
     compare.assert_same_step(model, twin, inputs())
     assert not chains(twin)
+
+
+class Chooses(nn.Module):
+    def __init__(self, kind):
+        super().__init__()
+        self.kind, self.first, self.second = kind, nn.Linear(6, 6), nn.Linear(6, 6)
+
+    def forward(self, x):
+        if self.kind == "causal-self {flag} {0} \\1 'x\"":
+            return self.first(x)
+        else:
+            return self.second(x).exp() * x
+
+
+def test_strings_in_a_childs_code_stay_as_they_are():
+    def forward(self, x, y):
+        return self.child(self.norm(x))
+
+    model = block(forward)
+    model.child = Chooses("causal-self {flag} {0} \\1 'x\"")
+    twin = copy.deepcopy(model)
+    assert chains(twin) == ["layer_norm + cast"]
+    with torch.autocast("cpu"), compare.Calls(F.linear) as linear:
+        got, wanted = (each(*[torch.ones(2, 6).cumsum(1)] * 2) for each in (twin, model))
+    assert torch.equal(got, wanted) and linear.arguments[0][0].dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize("name", ["self", "{flag} \\g<0>", 'it\'s "so"\n', np.str_("numpy")])
+def test_a_sequentials_children_may_have_any_name(name):
+    parts = {name: nn.BatchNorm1d(4), f"{name}!": nn.SiLU()}
+    model = nn.Sequential(OrderedDict(parts))
+    twin = copy.deepcopy(model)
+    assert chains(twin) == ["batch_norm + silu"]
+    compare.assert_same_step(model, twin, inputs()[:1])
 
 
 def test_each_class_has_its_own_allowance_of_compilations():

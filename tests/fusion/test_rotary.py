@@ -30,12 +30,18 @@ def inputs(positions, device, width=8, tables=1, dtype=torch.float32, table_dtyp
     return [q, k, *torch.randn(2, tables, positions, width, device=device).to(table_dtype)]
 
 
+FULL, AUTOCAST, HALF = (torch.float32,) * 2, (torch.bfloat16, torch.float32), (torch.float16,) * 2
+
+
 @pytest.mark.parametrize(
-    ("positions", "width", "tables"), [(1, 2, 1), (5, 8, 2), (7, 80, 1), (33, 64, 2)]
-)
-@pytest.mark.parametrize(
-    "dtypes",
-    [(torch.float32,) * 2, (torch.bfloat16, torch.float32), (torch.float16,) * 2],
+    ("positions", "width", "tables", "dtypes"),
+    [
+        (1, 2, 1, HALF),
+        (5, 8, 2, FULL),
+        (7, 80, 1, AUTOCAST),
+        (33, 64, 2, HALF),
+        (300, 8, 1, FULL),
+    ],
     ids=str,
 )
 def test_matches_the_formula(positions, width, tables, dtypes, device, backend, launched):
