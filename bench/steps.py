@@ -36,6 +36,9 @@ LIBRARIES = {
     "AdamW, 8 bits": ["flashoptim.FlashAdamW", "bitsandbytes.optim.AdamW8bit"],
 }
 
+# The error that moments of each dtype leave in a step: in one element, and on average.
+STATE_ERROR, MOST_BIAS = {torch.bfloat16: 2**-7, torch.int8: 2**-3}, 2**-5
+
 
 def peer(
     cls: Any, before: Sequence[Builder] = (), after: Sequence[Builder] = (), **options: Any
@@ -79,6 +82,16 @@ def _joined(params: list[Tensor]) -> Tensor:
     return torch.cat([param.detach().flatten() for param in params]).double()
 
 
+def _assert_same_move(got: Tensor, wanted: Tensor, share: float, rounding: Tensor) -> None:
+    """Coarse state scatters each element by `share`, but that averages out along the move."""
+    error, size = got - wanted, wanted.norm()
+    assert error.norm() <= share * size + rounding, f"off by {error.norm() / size:.2g} of the move"
+    excess = error @ wanted / size
+    assert excess.abs() <= min(share, MOST_BIAS) * size + rounding, (
+        f"moved {1 + excess / size:.3g} times as far"
+    )
+
+
 @dataclass
 class Contest:
     """One model's parameters, stepped by each contender with gradients that move."""
@@ -93,27 +106,36 @@ class Contest:
     moves_all: bool = False
 
     def check(self) -> None:
-        """Three steps agree with the first peer's in fp32, as closely as the storage allows."""
+        """Three steps agree with the first peer's in fp32, as closely as the storage allows.
+
+        Ordinary weights show decay and projection, but in 16 bits their rounding is as large as a
+        step. Weights that start at zero are the sum of their steps, so they show its size.
+        """
         shapes = [shape for shape in shapes_of(self.model) if torch.Size(shape).numel() < 2**22]
-        ours = parameters(shapes[:20] or [(4099,)], self.dtype)
+        ordinary = parameters(shapes[:20] or [(4099,)], self.dtype)
+        for weights in (ordinary, [torch.zeros_like(p, requires_grad=True) for p in ordinary]):
+            self._check_from(weights)
+
+    def _check_from(self, ours: list[Tensor]) -> None:
         wide = torch.promote_types(self.dtype, torch.float32)
         theirs = [param.detach().to(wide, copy=True).requires_grad_() for param in ours]
         optimizer, their_step = self.ours(ours), next(iter(self.peers.values()))(theirs)
         decay = optimizer.defaults.get("ema_decay")
         start = average = _joined(theirs)
+        facts, rounding = torch.finfo(self.dtype), 0.0
         for scale in (10, 1, 0.1):  # at one scale, clipping would not change Adam's steps
             for mine, other in zip(ours, theirs, strict=True):
                 mine.grad = torch.randn_like(mine) * scale
                 other.grad = mine.grad.to(wide, copy=True)
             optimizer.step(), their_step()
             average = average.lerp(_joined(theirs), 1 - (decay or 0))
-        coarse = {torch.bfloat16: 2**-7, torch.int8: 2**-3}
-        share = coarse.get(optimizer.defaults.get("state_dtype"), 1e-4)
-        rounding = 3 * torch.finfo(self.dtype).eps * start.norm()
-        assert _joined(ours).dist(_joined(theirs)) <= share * start.dist(_joined(theirs)) + rounding
+            # Each step can leave a weight off by the spacing of its dtype.
+            rounding += facts.eps * _joined(theirs).abs().clamp(min=facts.tiny).norm()
+        share = STATE_ERROR.get(optimizer.defaults.get("state_dtype") or self.dtype, 1e-4)
+        _assert_same_move(_joined(ours) - start, _joined(theirs) - start, share, rounding)
         if decay:
             with optimizer.ema_weights():
-                assert _joined(ours).dist(average) <= share * start.dist(average) + rounding
+                _assert_same_move(_joined(ours) - start, average - start, share, rounding)
 
     def case(self) -> Case:
         self.check()
