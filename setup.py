@@ -9,5 +9,4 @@ setup(
         "fusedopt": ["py.typed"],
         "fusedopt.csrc": ["*.cu", "*.cuh", "*.cpp", "*.h", "*.hpp"],
     },
-    exclude_package_data={"fusedopt.csrc": ["cpu_shim.cuh"]},
 )

@@ -1,6 +1,7 @@
 """A wheel, an sdist and a git URL each install, and run outside the checkout."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -17,6 +18,10 @@ def run(*command, **options):
     result = subprocess.run(command, capture_output=True, text=True, **options)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
+
+
+def modules_of(folder):
+    return {path.relative_to(folder): path.read_text() for path in folder.glob("fusedopt/**/*.py")}
 
 
 @pytest.fixture(scope="module")
@@ -38,11 +43,13 @@ def test_an_installed_package_is_whole_and_checks_itself(sources, kind, tmp_path
     site = tmp_path / "site"
     offline = "--no-deps", "--no-build-isolation", "--no-index"
     run(sys.executable, "-m", "pip", "install", *offline, "--target", site, sources[kind])
-    wanted = {path.name for path in (ROOT / "csrc").iterdir()} - {"cpu_shim.cuh"}
+    wanted = {path.name for path in (ROOT / "csrc").iterdir()}
     assert {path.name for path in (site / "fusedopt/csrc").iterdir()} == wanted
     assert (site / "fusedopt/py.typed").exists()
-    script = "import fusedopt.__main__ as m; print(m.__file__); m.TIMED_SHAPES = [8]; m.main()"
-    environment = os.environ | {"PYTHONPATH": str(site), "TRITON_INTERPRET": "0"}
-    output = run(sys.executable, "-c", script, cwd=tmp_path, env=environment)
-    assert output.startswith(str(site)) and "cpp     matches torch" in output
-    assert "MISMATCH" not in output
+    assert modules_of(site) == modules_of(ROOT)
+    if kind == "wheel":  # the others have the same files
+        script = "import fusedopt.__main__ as m; print(m.__file__); raise SystemExit(m.main())"
+        plain = {"PYTHONPATH": str(site), "TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": ""}
+        output = run(sys.executable, "-c", script, cwd=tmp_path, env=os.environ | plain)
+        assert output.startswith(str(site)) and "ok, on compiled CPU loops" in output
+        assert re.search(r"AdamW step .* us.*\n\nPASSED .* No GPU kernel was checked.\n$", output)
