@@ -1,17 +1,14 @@
-"""Fine-tuning real pretrained models on the kernels follows the loss curve of plain torch."""
+"""Fine-tuning a pretrained ResNet on the kernels follows the loss curve of plain torch."""
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 import fusedopt
+from tests.frameworks.hub import fetch
 from tests.fusion import compare
 
 STEPS = 3
-TEXT = [
-    "The harbour froze early that winter, and the boats stayed in.",
-    "She added the flour slowly so that the sauce would not thicken.",
-]
 
 
 def curve(model, loss, fused):
@@ -34,8 +31,8 @@ def curve(model, loss, fused):
     return losses
 
 
-def assert_same_curve(model, loss, **options):
-    twin = compare.fused_copy(model, **options)
+def assert_same_curve(model, loss):
+    twin = compare.fused_copy(model)
     wanted, got = curve(model, loss, False), curve(twin, loss, True)
     fall = wanted[0] - wanted[-1]
     assert fall > 0.3
@@ -45,28 +42,6 @@ def assert_same_curve(model, loss, **options):
 @pytest.fixture(autouse=True)
 def needs_triton():
     pytest.importorskip("triton")
-
-
-def fetch(name):
-    """The model's name, once its weights are in Hugging Face's cache."""
-    hub = pytest.importorskip("huggingface_hub")
-    try:
-        hub.hf_hub_download(name, "model.safetensors")
-    except hub.errors.LocalEntryNotFoundError:
-        pytest.skip("Hugging Face cannot be reached, and the model is not in its cache")
-    return name
-
-
-@pytest.mark.parametrize("linear_loss", [False, pytest.param(True, marks=pytest.mark.gpu)])
-def test_distilgpt2(linear_loss, device, launched):
-    transformers, name = pytest.importorskip("transformers"), fetch("distilbert/distilgpt2")
-    no_dropout = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
-    model = transformers.AutoModelForCausalLM.from_pretrained(name, **no_dropout).to(device).train()
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    ids = tokenizer(TEXT, return_tensors="pt", truncation=True, max_length=8).input_ids.to(device)
-    assert_same_curve(model, lambda run: run(ids, labels=ids).loss, linear_loss=linear_loss)
-    assert launched["dropout_add_row_norm"] == 6 * STEPS
-    assert launched["cross_entropy_chunk" if linear_loss else "cross_entropy"] == STEPS
 
 
 def test_resnet18(device, launched):
