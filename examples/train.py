@@ -100,8 +100,7 @@ def measure(start: nn.Module, batches: Tensor, lr: float, fused: bool) -> Run:
         return Run(run.losses, run.seconds, torch.cuda.max_memory_allocated())
     # On a CPU only the profiler sees each allocation. It is slow, so it gets two steps of its own.
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler prints its own progress
-    cpu = [torch.profiler.ProfilerActivity.CPU]
-    with torch.profiler.profile(activities=cpu, profile_memory=True) as profile:
+    with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
         train(start, batches[:2], lr, fused)
         gc.collect()
     with tempfile.TemporaryDirectory() as folder:

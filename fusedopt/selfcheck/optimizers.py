@@ -15,8 +15,9 @@ from fusedopt.selfcheck.compare import Check, CheckFailed, expect_close, precisi
 SHAPES = (129, 131), (7,)
 GRADIENT_SCALES = 3, 1, 0.3  # at one scale, clipping would not change Adam's steps
 # The steps are as large as the weights, so that a wrong step cannot hide in their rounding.
-WEIGHT_SCALE, SETTINGS = 0.1, {"lr": 0.1, "weight_decay": 0.5}
-EPS = {"eps": 1e-2}  # a tiny one would magnify the rounding of a tiny gradient
+WEIGHT_SCALE = 0.1
+SETTINGS: dict[str, Any] = {"lr": 0.1, "weight_decay": 0.5}
+EPS: dict[str, Any] = {"eps": 1e-2}  # a tiny one would magnify a tiny gradient's rounding
 INT8_PRECISION = 2**-5  # of a step: a code of 3 mantissa bits or more, under a square root
 
 

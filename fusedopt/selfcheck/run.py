@@ -2,6 +2,7 @@
 
 import contextlib
 import textwrap
+import warnings
 from collections.abc import Iterator
 
 import torch
@@ -72,23 +73,25 @@ def _print_times(name: str, device: torch.device) -> None:
     try:
         with _working_on(device):
             print(f"  {machine.step_times(device)}")
-    except torch.OutOfMemoryError:
-        print("  Not timed, since too little memory is free.")
+    except RuntimeError as error:  # such as too little free memory
+        print(f"  Not timed: {_describe(error)}")
 
 
 def check_machine() -> bool:
     """Print the whole report, which ends with the verdict. True if every check passed."""
     print(machine.versions())
-    if forced := backend.forced_backend():
-        try:
-            backend.require(forced)
-        except (RuntimeError, ValueError) as error:
-            print(f"\nFAILED: nothing was checked, because of FUSEDOPT_BACKEND: {error}")
-            return False
+    try:
+        backend.require(backend.forced_backend() or "torch")
+        devices = machine.devices()
+    except (RuntimeError, ValueError) as error:  # a bad FUSEDOPT_BACKEND, or CUDA does not start
+        print(f"\nFAILED: nothing was checked: {error}")
+        return False
     failed, total, with_kernels, slower = [], 0, [], False
-    for name, device in machine.devices().items():
+    for name, device in devices.items():
         print(f"\nChecking on {device}: {name}. A first run is slow, because it compiles.")
-        results = check_device(device)
+        with warnings.catch_warnings():  # the fallbacks are listed below
+            warnings.filterwarnings("ignore", "fusedopt (could not build|cannot use)")
+            results = check_device(device)
         total += len(results)
         failed += [f"{check} on {device}" for check, ran_on in results.items() if ran_on is None]
         if device.type == "cuda" and {"cuda", "triton"} & set(results.values()):

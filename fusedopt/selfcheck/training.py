@@ -7,19 +7,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import fusedopt
-from fusedopt.selfcheck.compare import (
-    CheckFailed,
-    expect_close,
-    layer_backend,
-    on_kernels,
-    precision,
-    randn,
-)
+from fusedopt.selfcheck import compare
+from fusedopt.selfcheck.compare import CheckFailed, expect_close, layer_backend, on_kernels, randn
 from fusedopt.selfcheck.layers import CLASSES, DROP, MATRIX, ROWS, WIDTH
 from fusedopt.selfcheck.optimizers import EPS, SETTINGS
 
 OPERATORS = "activation", "dropout_add_row_norm", "cross_entropy"
-STEPS = 3
+STEPS, PRECISION = 3, compare.precision(torch.float32)
 
 
 class Block(nn.Module):
@@ -58,7 +52,7 @@ def fused_model(device: torch.device) -> str:
     (model, exact), (x, labels) = _models(device), _batch()
     with on_kernels(device, *OPERATORS):
         got = _loss_and_gradients(model, x.to(device), labels.to(device))
-    expect_close(got, _loss_and_gradients(exact, x.double(), labels), precision(torch.float32))
+    expect_close(got, _loss_and_gradients(exact, x.double(), labels), PRECISION)
     return layer_backend(device)
 
 
@@ -90,11 +84,11 @@ def cuda_graph(device: torch.device) -> str:
     if torch.equal(*masks):
         raise CheckFailed("dropout drew the same mask in two replays")
 
-    reference = torch.optim.AdamW(exact.parameters(), **arguments)  # type: ignore[arg-type]
+    reference = torch.optim.AdamW(exact.parameters(), **arguments)
     for inputs, targets in batches:
         reference.zero_grad()
         exact(inputs.double(), targets).backward()
         nn.utils.clip_grad_norm_(exact.parameters(), 1.0)
         reference.step()
-    expect_close(model.state_dict(), exact.state_dict(), STEPS * precision(torch.float32))
+    expect_close(model.state_dict(), exact.state_dict(), STEPS * PRECISION)
     return layer_backend(device)
