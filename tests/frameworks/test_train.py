@@ -68,13 +68,11 @@ def test_the_default_model_trains_on_the_kernels(run, launched, only_kernels):
 
 @pytest.mark.gpu
 def test_distilgpt2_trains_on_the_kernels(run, launched, only_kernels, monkeypatch):
-    # A batch this small would not be worth the chunked loss that the default batch gets.
-    monkeypatch.setattr("fusedopt.nn.linear_cross_entropy._worth_chunks", lambda *_: True)
     # In fp32, as on a T4: over so few tokens, bf16's noise could hide a wrong step.
     monkeypatch.setattr(train, "uses_bf16", lambda device: False)
     output = run(f"--model {fetch('distilgpt2')} --steps 2 --length 13")
     assert_same_fall(output, 0.5)
-    assert launched == {"dropout_add_row_norm": 12, "cross_entropy_chunk": 2}
+    assert launched == {"dropout_add_row_norm": 12, "cross_entropy": 2}
 
 
 def test_a_wrong_learning_rate_parts_the_curves(run, monkeypatch, capsys, tmp_path):
