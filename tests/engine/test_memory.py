@@ -89,6 +89,7 @@ def test_10_000_steps_with_changing_shapes_and_addresses_leak_nothing(name):
             param.grad = torch.ones_like(param)
             optimizer.step()
         gc.collect()
+        sys._clear_type_cache()  # it holds up to 4,096 names that C code has looked up
         return tracemalloc.get_traced_memory()[0], torch.cuda.memory_allocated()
 
     with running_on(name):

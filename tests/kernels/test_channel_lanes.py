@@ -39,5 +39,5 @@ def test_the_last_programs_end_at_the_last_element_past_2_to_the_31(device, shap
     sweep = channel_tiling.for_passes(tiling, GPUS[90])
     out = torch.zeros(3, dtype=torch.int64, device=device)
     arguments = sweep.programs - 3, sweep.splits, sweep.steps, *tiling.sizes
-    highest_offset[3,](out, *arguments, tiling.tile)
+    highest_offset[3,](out, *arguments, tiling.tile, enable_fp_fusion=False)
     assert sweep.programs < 2**31 and out.max() == geometry.elements - 1

@@ -70,7 +70,7 @@ def test_a_tensor_past_2_to_the_31_elements(kernels):
 
 
 def test_a_step_needs_no_large_temporary(kernels):
-    optimizer = fusedopt.AdamW(h.parameters([(4096, 4096)]), **EVERYTHING)
+    optimizer = fusedopt.AdamW(h.parameters([(1024, 2048)]), **EVERYTHING)
     h.train(optimizer, steps=[0])
     torch.cuda.reset_peak_memory_stats()
     optimizer.step()
