@@ -41,7 +41,7 @@ def never_compiled(function: F) -> F:
 
 def _probe_hooks(hooked: Callable[[Any], Any]) -> None:
     """torch's constructor imports Dynamo, which is slow. Its unpickling makes the same tables."""
-    optimizer = object.__new__(type("Probe", (torch.optim.Optimizer,), {}))
+    optimizer: Any = object.__new__(type("Probe", (torch.optim.Optimizer,), {}))
     optimizer.__setstate__({"defaults": {}})
     hooked(lambda self: None)(optimizer)
 
