@@ -22,7 +22,7 @@ def active() -> bool:
     return package is not None and package.active()
 
 
-def start() -> str | None:
+def start(*, even_with_a_gpu: bool = False) -> str | None:
     """Give this process and its Python children a simulated GPU, unless there is a real one.
 
     Call it before torch is imported. Returns None if there is now a GPU of either kind.
@@ -35,7 +35,7 @@ def start() -> str | None:
     version = _torch_cuda_version()
     if version is None:
         return "this build of torch has no CUDA"
-    if _has_real_gpu():
+    if not even_with_a_gpu and _has_real_gpu():
         return None
     if "torch" in sys.modules:
         return "torch was imported before the simulator started"

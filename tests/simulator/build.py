@@ -12,10 +12,14 @@ from pathlib import Path
 
 CSRC = Path(__file__).parent / "csrc"
 NAME = "libcuda.so.1"
+NO_SOURCE = "-xc++", os.devnull
 FLAGS = [
-    *("-std=c++20", "-O3", "-march=native", "-fPIC", "-fno-strict-aliasing", "-fno-math-errno"),
+    *("-std=c++20", "-march=native", "-fPIC", "-fvisibility=hidden"),
+    *("-fno-strict-aliasing", "-fno-math-errno"),
     *("-frounding-math", "-ffp-contract=off"),  # PTX says how each operation rounds
 ]
+# Each folder compiles as one unit, which reads the standard headers once. The slowest is first.
+FOLDERS = {"steps": "-O3", "ptx": "-O3", "api": "-O1"}
 
 
 class BuildError(RuntimeError):
@@ -27,8 +31,8 @@ def cached_library(home: Path) -> Path:
     import fcntl  # Windows has none, and must get as far as the reason
 
     # The compiler's macros name its version and this CPU's instructions.
-    key = hashlib.sha256(_run_compiler(*FLAGS, "-dM", "-E", "-xc++", os.devnull).encode())
-    for path in (Path(__file__), *sorted(CSRC.iterdir())):
+    key = hashlib.sha256(_run_compiler(*FLAGS, "-dM", "-E", *NO_SOURCE).encode())
+    for path in (Path(__file__), *sorted(CSRC.rglob("*.?pp"))):
         key.update(path.read_bytes())
     library = home / f"library-{key.hexdigest()[:16]}" / NAME
     library.parent.mkdir(parents=True, exist_ok=True)
@@ -47,13 +51,16 @@ def _build(library: Path) -> None:
     ]
     with tempfile.TemporaryDirectory(dir=library.parent) as folder:
 
-        def compile_one(source: Path) -> str:
-            target = f"{folder}/{source.stem}.o"
-            _run_compiler(*FLAGS, *includes, "-c", str(source), "-o", target)
+        def compile_one(name: str) -> str:
+            sources = [f"-include{path}" for path in sorted(CSRC.glob(f"{name}/*.cpp"))]
+            target = f"{folder}/{name}.o"
+            _run_compiler(
+                *FLAGS, FOLDERS[name], *includes, *sources, "-c", *NO_SOURCE, "-o", target
+            )
             return target
 
         with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-            objects = list(pool.map(compile_one, sorted(CSRC.glob("*.cpp"))))
+            objects = list(pool.map(compile_one, FOLDERS))
         _run_compiler("-shared", f"-Wl,-soname,{NAME}", *objects, "-o", f"{folder}/{NAME}")
         Path(folder, NAME).replace(library)
 

@@ -1,7 +1,8 @@
 """Counts what a call asks of the simulated GPU."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -9,7 +10,8 @@ class Launch:
     """A kernel, copy or fill.
 
     For our kernels, `bytes` is the distinct 32-byte sectors read plus those written. For an
-    operator of torch's it is the size of its operands. No cache is modelled.
+    operator of torch's it is the size of its operands, and all on its first launch. No cache
+    is modelled.
     """
 
     name: str
@@ -30,18 +32,38 @@ class Counts:
 def count(function: Callable[[], object]) -> Counts:
     """The launches and waits of one call, which runs as it always does."""
     from simulated_gpu.device import library
-    from simulated_gpu.stand_ins import configure
 
-    configure(True)
+    library.simgpu_set_counting(True)
     try:
         function()
     finally:
-        lines = [line.split("\t") for line in library.simgpu_take_log().decode().splitlines()]
-        configure()
-    launches = []
-    for kind, *fields in lines:
-        if kind == "kernel":
-            launches.append(Launch(fields[0], int(fields[-2]), True))
-        elif kind != "wait":
-            launches.append(Launch(fields[0] if kind == "torch" else kind, int(fields[-1]), False))
-    return Counts(launches, lines.count(["wait"]))
+        log = library.simgpu_set_counting(False).decode()
+    launches, waits = [], 0
+    operators = [[]]  # for each that is running, the places of the launches that it made itself
+    for kind, name, size in (line.split("\t") for line in log.splitlines()):
+        if kind == "wait":
+            waits += 1
+        elif kind == "start":
+            operators.append([])
+        elif kind == "end":
+            for order, place in enumerate(operators.pop()):
+                launches[place] = replace(
+                    launches[place], name=name, bytes=0 if order else int(size)
+                )
+        else:
+            if kind == "torch":
+                operators[-1].append(len(launches))
+            launches.append(Launch(name, int(size), ours=kind == "kernel"))
+    return Counts(launches, waits)
+
+
+@contextlib.contextmanager
+def kernels_skipped() -> Iterator[None]:
+    """Our kernels are compiled and loaded, but not run: a quick warm-up with wrong results."""
+    from simulated_gpu.device import library
+
+    library.simgpu_skip_kernels(True)
+    try:
+        yield
+    finally:
+        library.simgpu_skip_kernels(False)

@@ -1,100 +1,99 @@
 """The simulator shows each fault that it claims to."""
 
-import subprocess
-import sys
+import ctypes
+import os
 
 import pytest
 import torch
-import triton
-import triton.language as tl
 
 from tests import simulator
 
-pytestmark = pytest.mark.skipif(not simulator.active(), reason="tests the simulated GPU")
+pytestmark = pytest.mark.skipif(not simulator.active(), reason="the simulated GPU is not in use")
+triton = pytest.importorskip("triton")
+tl = triton.language
+WIDTH = 1024
 
 
 @triton.jit
-def add_one(source, target, count, N: tl.constexpr, HINT: tl.constexpr = 1):
-    at = tl.arange(0, N)
-    tl.store(target + at, tl.load(tl.multiple_of(source + at, HINT), at < count) + 1, at < count)
+def add_one_kernel(source, target, WIDTH: tl.constexpr, ALIGNMENT: tl.constexpr):
+    at = tl.arange(0, WIDTH)
+    tl.store(target + at, tl.load(tl.multiple_of(source + at, ALIGNMENT)) + 1)
 
 
 @triton.jit
-def reverse_through_memory(x, scratch, N: tl.constexpr, BARRIER: tl.constexpr):
-    at = tl.arange(0, N)
+def reverse_through_memory(x, scratch, WIDTH: tl.constexpr, BARRIER: tl.constexpr):
+    at = tl.arange(0, WIDTH)
     tl.store(scratch + at, tl.load(x + at))
     if BARRIER:
         tl.debug_barrier()
-    tl.store(x + at, tl.load(scratch + N - 1 - at))
+    tl.store(x + at, tl.load(scratch + WIDTH - 1 - at))
 
 
-def ones(count=1024):
+def add_one(source, target, alignment=1, grid=(1,)):
+    add_one_kernel[grid](source, target, WIDTH, alignment, enable_fp_fusion=False)
+
+
+def ones(count=WIDTH):
     return torch.ones(count, device="cuda")
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.float64])
-def test_inductors_kernels_agree_with_the_cpu(dtype):
-    def function(x, w):
-        y = torch.nn.functional.layer_norm(x, w.shape, w).tanh() + x.t().contiguous().t().erf()
-        return (
-            y.log_softmax(0).sum(1),
-            (x.abs() + 1).pow(w).cumsum(1),
-            x.argmax(1) % 7,
-            (x * 3).floor().sin(),
-        )
-
-    x, w = torch.randn(67, 130, dtype=dtype), torch.rand(130, dtype=dtype)
-    tolerance = 30 * torch.finfo(dtype).eps
-    for got, wanted in zip(
-        torch.compile(function)(x.cuda(), w.cuda()), function(x.double(), w.double()), strict=True
-    ):
-        torch.testing.assert_close(
-            got.cpu().double(), wanted.double(), rtol=tolerance, atol=tolerance
-        )
+def assert_faults(capfd, reason):
+    with pytest.raises(RuntimeError, match="illegal memory access"):
+        torch.cuda.synchronize()
+    message = capfd.readouterr().err
+    assert reason in message and "test_faults.py:" in message
 
 
 def test_the_host_cannot_read_device_memory():
-    code = (
-        "import ctypes, torch; x = torch.ones(1, device='cuda'); ctypes.string_at(x.data_ptr(), 4)"
-    )
-    assert subprocess.run([sys.executable, "-c", code]).returncode == -11
+    x, write = ones(), ctypes.CDLL(None).write
+    reader, writer = os.pipe()  # the system refuses where the process itself would crash
+    assert write(writer, ctypes.c_void_p(x.data_ptr()), 4) == -1
+    assert write(writer, b"host", 4) == 4
+    os.close(reader)
+    os.close(writer)
 
 
-def test_a_read_past_an_allocation_is_caught():
-    x = ones(2**23)  # large enough to have an allocation of its own
-    add_one[(1,)](x[-512:], ones(), 1024, 1024)
-    with pytest.raises(RuntimeError, match="illegal memory access"):
-        torch.cuda.synchronize()
+def test_new_memory_reads_as_nan(own_allocations):
+    assert torch.empty(100, device="cuda").isnan().all()
 
 
-def test_a_misaligned_vector_is_caught():
-    add_one[(1,)](ones(2048)[1:], ones(), 1024, 1024, 16)
-    with pytest.raises(RuntimeError, match="illegal memory access"):
-        torch.cuda.synchronize()
+def test_a_read_past_an_allocation_is_caught(own_allocations, capfd):
+    add_one(ones(WIDTH - 4), ones())
+    assert_faults(capfd, "illegal address")
 
 
-def test_another_devices_memory_is_caught():
-    add_one[(1,)](ones().to("cuda:1"), ones(), 1024, 1024)
-    with pytest.raises(RuntimeError, match="illegal memory access"):
-        torch.cuda.synchronize()
+def test_a_misaligned_vector_is_caught(capfd):
+    add_one(ones(2 * WIDTH)[1:], ones(), alignment=16)
+    assert_faults(capfd, "misaligned address")
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two devices")
+def test_another_devices_memory_is_caught(capfd):
+    add_one(ones().to("cuda:1"), ones())
+    assert_faults(capfd, "another device's memory")
+
+
+def test_a_grid_out_of_range_is_refused():
+    with pytest.raises(RuntimeError, match="invalid argument"):
+        add_one(ones(), ones(), grid=(1, 65536))
 
 
 @pytest.mark.parametrize("waits", [True, False])
 def test_a_missing_stream_wait_reads_old_values(waits):
     x, side = ones(), torch.cuda.Stream()
     with torch.cuda.stream(side):
-        add_one[(1,)](x, x, 1024, 1024)
+        add_one(x, x)
     if waits:
         torch.cuda.current_stream().wait_stream(side)
-    assert x.sum().item() == 1024 * (1 + waits)
-    torch.cuda.synchronize()
+    assert x.sum().item() == WIDTH * (1 + waits)
 
 
 @pytest.mark.parametrize("barrier", [True, False])
 def test_a_missing_barrier_reads_old_values(barrier):
-    x = torch.arange(1024.0, device="cuda")
-    reverse_through_memory[(1,)](x, ones(), 1024, barrier)
-    assert torch.equal(x.cpu(), torch.arange(1024.0).flip(0)) == barrier
+    x = torch.arange(WIDTH, device="cuda").float()
+    wanted = x.flip(0)
+    reverse_through_memory[(1,)](x, ones(), WIDTH, barrier, enable_fp_fusion=False)
+    assert torch.equal(x, wanted) == barrier
 
 
 def test_a_pinned_buffer_is_read_late():
@@ -105,21 +104,24 @@ def test_a_pinned_buffer_is_read_late():
 
 
 def test_a_graph_does_nothing_until_it_is_replayed():
-    x, graph = ones(), torch.cuda.CUDAGraph()
-    add_one[(1,)](x, x, 1024, 1024)
+    x, count, graph = ones(), ones(1), torch.cuda.CUDAGraph()
+    add_one(x, x)
     with torch.cuda.graph(graph):
-        add_one[(1,)](x, x, 1024, 1024)
+        add_one(x, x)
+        count += 1
         y, noise = x * 2, torch.rand_like(x)
-    assert x[0] == 2
+    assert (x[0], count) == (2, 1)
     graph.replay()
     first = noise.clone()
     graph.replay()
-    assert (x[0], y[0]) == (4, 8) and not torch.equal(first, noise)
+    assert (x[0], count, y[0]) == (4, 3, 8) and not torch.equal(first, noise)
 
 
 def test_a_wait_breaks_a_capture():
-    code = "import torch\nx = torch.ones(1, device='cuda')\nwith torch.cuda.graph(torch.cuda.CUDAGraph()): x.item()"
-    assert (
-        "capturing"
-        in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
-    )
+    """Through the runtime itself, since torch does not recover from a failed capture."""
+    runtime, stream = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p(torch.cuda.Stream().cuda_stream)
+    unsupported, invalidated = 900, 901
+    assert runtime.cudaStreamBeginCapture(stream, 0) == 0
+    assert runtime.cudaStreamSynchronize(stream) == unsupported
+    assert runtime.cudaStreamEndCapture(stream, ctypes.byref(ctypes.c_void_p())) == invalidated
+    assert runtime.cudaGetLastError() == invalidated

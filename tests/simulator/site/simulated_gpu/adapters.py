@@ -8,7 +8,7 @@ PTX_MARK = b"//simgpu\n"  # the PTX follows the machine code, where the library 
 
 
 def adapt_torch(torch: ModuleType) -> None:
-    importlib.import_module("simulated_gpu.stand_ins").install()
+    importlib.import_module("simulated_gpu.operators").install()
 
 
 def adapt_triton(compiler: ModuleType) -> None:
