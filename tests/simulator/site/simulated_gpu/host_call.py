@@ -97,7 +97,7 @@ class Operator:
         written = [each for each in arguments if each.alias_info and each.alias_info.is_write]
         self.written = [argument.name for argument in written]
         self.outs = [argument.name for argument in written if argument.kwarg_only]
-        self.writes_first = self.argument_names[:1] == self.written[:1] and not self.outs
+        self.writes_first = bool(written) and self.written[0] == self.argument_names[0]
         tags = self.overload.tags
         self.random = torch.Tag.nondeterministic_seeded in tags
         self.shape_needs_values = (
