@@ -26,7 +26,7 @@ CSRC = _PACKAGE / "csrc" if (_PACKAGE / "csrc").is_dir() else _PACKAGE.parent / 
 
 
 class BuildError(RuntimeError):
-    """A host module did not compile."""
+    """Some C++ did not compile."""
 
 
 def module_names() -> list[str]:
@@ -35,7 +35,10 @@ def module_names() -> list[str]:
 
 
 def _compiler() -> list[str]:
-    return shlex.split(os.environ.get("CXX", "c++"))
+    try:
+        return shlex.split(os.environ.get("CXX", "")) or ["c++"]
+    except ValueError as error:
+        raise BuildError(f"CXX is not a command: {error}") from error
 
 
 def _compile(name: str) -> bytes:
@@ -58,7 +61,7 @@ def _run_compiler(arguments: Sequence[str], source: str = "") -> bytes:
         rule = shlex.join(command).replace("$", "$$")
         Path(folder, "build.ninja").write_text(f"rule c\n command = {rule}\nbuild module.so: c\n")
         result = subprocess.run(
-            [Path(ninja.BIN_DIR, "ninja")], cwd=folder, capture_output=True, text=True
+            [Path(ninja.BIN_DIR, "ninja")], cwd=folder, capture_output=True, errors="replace"
         )
         if result.returncode:
             raise BuildError(result.stdout + result.stderr)
