@@ -12,7 +12,7 @@ UPDATE_SLICE;
 DEVICE void prepare_at(Word index, const Word* rows, const double* words, const Word* grads, Word* all_scalars) {
   const Word* row = rows + index * ROW_WORDS;
   Word* scalars = all_scalars + index * SCALAR_WORDS;
-  const Word grad = grads[index];
+  const Word grad = IDLE ? !grads[index] : grads[index];  // such a program reads no gradient
   scalars[0] = grad && prepare_row(row, words + row[HYPERS], scalars) ? grad : 0;
 }
 

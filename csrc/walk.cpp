@@ -30,46 +30,54 @@ class Walk {
     for (const py::object& param : params_) {
       Description& layout = grads_.emplace_back();
       const at::Tensor& grad = THPVariable_Unpack(param.ptr()).grad();
-      describe(grad.defined() ? grad : THPVariable_Unpack(param.ptr()), layout);
+      if (planned(grads_.size() - 1)) describe(grad.defined() ? grad : THPVariable_Unpack(param.ptr()), layout);
     }
-    params_.clear();
+    release();
   }
 
-  bool read(py::handle groups, py::handle state, py::handle /* live */) {
-    struct Release {
-      std::vector<py::object>& held;
-      ~Release() { held.clear(); }
-    } release{params_};
+  std::optional<std::vector<size_t>> read(py::handle groups, py::handle state, py::handle /* live */) {
     visit(groups, state);
-    if (found_ != expected_) return false;
+    if (found_ != expected_ || params_.size() != places_.size()) return {};
     for (size_t i = 0; i < found_switches_.size(); ++i)
-      if (!found_switches_[i].is(expected_switches_[i]) && !found_switches_[i].equal(expected_switches_[i])) return false;
+      if (!found_switches_[i].is(expected_switches_[i]) && !found_switches_[i].equal(expected_switches_[i])) return {};
+    std::vector<size_t> unplanned;
+    idle = false;
     for (size_t i = 0; i < params_.size(); ++i) {
       const at::Tensor& grad = THPVariable_Unpack(params_[i].ptr()).grad();
       int64_t address = 0;
-      if (grad.defined()) {
+      if (!planned(i)) {
+        if (grad.defined()) unplanned.push_back(i);
+      } else if (grad.defined()) {
         layout_.clear();
-        address = std::max<int64_t>(describe(grad, layout_), 16);  // an empty tensor's address is 0
-        if (places_[i] == UNPLANNED || layout_ != grads_[i]) return false;
+        address = std::max<int64_t>(describe(grad, layout_, /*holds=*/true), 16);  // an empty tensor's address is 0
+        if (layout_ != grads_[i]) return {};
+      } else {
+        idle = true;
       }
       if (places_[i] >= 0) words_[places_[i]] = address;
     }
-    for (const py::object& param : params_) {
-      const at::Tensor& tensor = THPVariable_Unpack(param.ptr());
-      if (tensor.grad().defined() && !tensor.is_inference()) tensor.unsafeGetTensorImpl()->bump_version();
+    for (size_t i = 0; i < params_.size(); ++i) {
+      const at::Tensor& tensor = THPVariable_Unpack(params_[i].ptr());
+      if (planned(i) && tensor.grad().defined() && !tensor.is_inference()) tensor.unsafeGetTensorImpl()->bump_version();
     }
-    return true;
+    return unplanned;
   }
 
+  void release() { params_.clear(), held_.clear(); }
+
   void expect(const std::vector<int64_t>& addresses) {
-    for (size_t i = 0; i < addresses.size(); ++i) expected_[address_places_.at(i)] = addresses[i];
+    for (const auto& [ordinal, place] : address_places_) expected_[place] = addresses.at(ordinal);
   }
+
+  bool idle = false;
 
  private:
   struct Hyper {
     py::object key;
     std::optional<int> item;
   };
+
+  bool planned(size_t ordinal) const { return ordinal < places_.size() && places_[ordinal] != UNPLANNED; }
 
   static py::object get(py::handle mapping, py::handle key) {
     if (!PyDict_Check(mapping.ptr())) return FIELD(mapping, get)(key);
@@ -78,15 +86,25 @@ class Walk {
     return py::reinterpret_borrow<py::object>(value ? value : Py_None);
   }
 
-  // Appends everything but the address, which it returns.
-  int64_t describe(const at::Tensor& outer, Description& out) const {
-    if (!outer.key_set().has(c10::DispatchKey::Python)) return describe_plain(outer, out);
-    const auto [inner, tag] = unwrap_(outer).cast<std::pair<at::Tensor, int64_t>>();
-    out.push_back(tag);
-    return inner.key_set().has(c10::DispatchKey::Python) ? 0 : describe_plain(inner, out);
+  // A tensor's hash is a Python call. States are mostly in their parameters' order, which needs none.
+  static py::object state_of(py::handle state, py::handle param, Py_ssize_t& cursor) {
+    Py_ssize_t next = cursor;
+    PyObject *key, *value;
+    if (!PyDict_Check(state.ptr()) || !PyDict_Next(state.ptr(), &next, &key, &value) || key != param.ptr()) return get(state, param);
+    cursor = next;
+    return py::reinterpret_borrow<py::object>(value);
   }
 
-  static int64_t describe_plain(const at::Tensor& tensor, Description& out) {
+  // Appends everything but the address, which it returns. It holds the memory if asked to, and
+  // always on a CPU, whose loops run for long without the GIL.
+  int64_t describe(const at::Tensor& outer, Description& out, bool holds = false) {
+    if (!outer.key_set().has(c10::DispatchKey::Python)) return describe_plain(outer, out, holds);
+    const auto [inner, tag] = unwrap_(outer).cast<std::pair<at::Tensor, int64_t>>();
+    out.push_back(tag);
+    return inner.key_set().has(c10::DispatchKey::Python) ? 0 : describe_plain(inner, out, holds);
+  }
+
+  int64_t describe_plain(const at::Tensor& tensor, Description& out, bool holds) {
     const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
     const bool strided = impl.layout() == at::kStrided && impl.has_storage();
     const int64_t start = strided ? impl.storage_offset() * impl.itemsize() : 0;
@@ -97,6 +115,7 @@ class Walk {
                   int64_t(impl.is_conj()) << 50);
     for (int64_t size : impl.sizes()) out.push_back(size);
     if (!strided) return 0;
+    if (holds || device.is_cpu()) held_.push_back(impl.storage());
     for (int64_t stride : impl.strides()) out.push_back(stride);
     return impl.numel() ? reinterpret_cast<int64_t>(impl.storage().data()) + start : 0;
   }
@@ -122,11 +141,12 @@ class Walk {
   }
 
   void visit(py::handle groups, py::handle state) {
-    found_.clear(), found_switches_.clear(), params_.clear();
+    found_.clear(), found_switches_.clear(), release();
     const size_t count = py::len(groups);
     found_.push_back(count);
     if (!expected_.empty() && expected_[0] != found_[0]) return;  // the words have room for no more
     double* numbers = reinterpret_cast<double*>(words_);
+    Py_ssize_t cursor = 0;
     for (py::handle group : groups) {
       for (const py::object& key : switches_) found_switches_.push_back(get(group, key));
       for (const Hyper& hyper : hypers_) *numbers++ = visit_hyper(group, hyper);
@@ -135,9 +155,10 @@ class Walk {
       for (py::handle param : params) {
         if (!THPVariable_Check(param.ptr())) throw py::type_error("an optimizer can only optimize Tensors");
         params_.push_back(py::reinterpret_borrow<py::object>(param));
+        if (!planned(params_.size() - 1)) continue;
         visit_value(param);
-        if (expected_.empty()) address_places_.push_back(found_.size() - 1);
-        const py::object entries = get(state, param);
+        if (expected_.empty()) address_places_.emplace_back(params_.size() - 1, found_.size() - 1);
+        const py::object entries = state_of(state, param, cursor);
         const int64_t size = entries.is_none() ? 0 : py::len(entries);
         found_.push_back(2 * size + THPVariable_Unpack(param.ptr()).requires_grad());
         if (size)
@@ -150,7 +171,8 @@ class Walk {
   py::str params_key_{"params"};
   std::vector<py::object> switches_, state_keys_;
   std::vector<int64_t> places_;
-  std::vector<size_t> address_places_;  // of each parameter, in a description
+  std::vector<std::pair<size_t, size_t>> address_places_;  // a parameter's ordinal, and its place in a description
+  std::vector<c10::Storage> held_;
   int64_t* words_;
   std::vector<Hyper> hypers_;
   Description expected_, found_, layout_;
@@ -164,5 +186,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   py::class_<Walk>(module, "Walk")
       .def(py::init<py::object, py::handle, py::handle>())
       .def("read", &Walk::read)
-      .def("expect", &Walk::expect);
+      .def("release", &Walk::release)
+      .def("expect", &Walk::expect)
+      .def_readonly("idle", &Walk::idle);
 }

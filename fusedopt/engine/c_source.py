@@ -155,6 +155,7 @@ def program_source(program: Program, engine: str, **constants: object) -> str:
         real=program.real,
         ROW_WORDS=tables.row_width(program),
         SCALAR_WORDS=tables.scalar_words(program),
+        IDLE=int(program.idle),
         ADDRESS_BITS=f"({' | '.join(addresses) or 0})",
         **constants,
     )

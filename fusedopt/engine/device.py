@@ -16,6 +16,14 @@ from fusedopt.runtime.plan import ceil_div
 KERNELS: dict[str, Any] = {"cuda": cuda_backend, "triton": triton_backend, "cpp": cpp_backend}
 
 
+class KernelError(RuntimeError):
+    """A back end could not compile or load a kernel."""
+
+    def __init__(self, backend: str, cause: Exception) -> None:
+        super().__init__(f"the {backend} back end could not build a kernel: {cause}")
+        self.backend = backend
+
+
 class Work(NamedTuple):
     """Something to call in each step, with the step's `Live` or else with the current stream."""
 
@@ -27,17 +35,23 @@ class Device:
     """Makes work for one device. Nothing runs until that work is called."""
 
     def __init__(self, device: torch.device, kernel_backend: str | None, words: Words) -> None:
-        self.device, self.words = device, words
-        self.kernels: Any = KERNELS.get(kernel_backend or "")
+        self.device, self.words, self.backend = device, words, kernel_backend or ""
+        self.kernels: Any = KERNELS.get(self.backend)
         self.tables: list[ProgramTable] = []
 
     @functools.cached_property
     def memory(self) -> Memory:
         return Memory(self.device, self.words)
 
+    def _built(self, maker: Callable[..., Any], *arguments: Any) -> Any:
+        try:
+            return maker(*arguments)
+        except Exception as error:  # compilers, loaders and disks each raise their own
+            raise KernelError(self.backend, error) from error
+
     def uploads(self) -> list[Work]:
         """Sends the step's words."""
-        launches = self.kernels.uploads(self.memory) if self.kernels else []
+        launches = self._built(self.kernels.uploads, self.memory) if self.kernels else []
         return [Work(launch, False) for launch in launches]
 
     def update(
@@ -49,8 +63,8 @@ class Device:
             return [Work(kind(program, rows, self.device), True)]
         table = ProgramTable(program, rows, self.memory, self.kernels.chunk(program))
         self.tables.append(table)
-        kernel, words = self.kernels.program_kernel, self.memory.device_words
-        arguments = table.rows, words, table.grads, table.scalars, len(rows)
+        kernel = functools.partial(self._built, self.kernels.program_kernel)
+        arguments = table.rows, self.memory.device_words, table.grads, table.scalars, len(rows)
         launches = [kernel(program, "prepare", ceil_div(len(rows), THREADS), *arguments)]
         if table.chunks:
             tensors = table.rows, table.owners, table.scalars
@@ -82,6 +96,8 @@ class Device:
             elif table.chunks:
                 dtype = rows[0].columns[GRAD].dtype
                 arguments = table.rows, table.owners, table.grads, grad_scale, part, divisor
-                launch = self.kernels.square_sums_kernel(dtype, table.chunks, *arguments)
+                launch = self._built(
+                    self.kernels.square_sums_kernel, dtype, table.chunks, *arguments
+                )
                 work.append(Work(launch, False))
         return [*work, Work(lambda _: torch.sum(sums, 0, out=out), False)]

@@ -96,6 +96,7 @@ class Program:
     cell_stores: Mapping[Cell, Value] = field(default_factory=dict)
     skip: Value | None = None
     approximate: bool = False  # whether roots and quotients may be off by a few last bits
+    idle: bool = False  # whether it runs on the rows without a gradient, in place of the others
 
     @functools.cached_property
     def _element_graph(self) -> list[Value]:

@@ -47,7 +47,7 @@ class Live:
         )
 
     def running(self, ordinal: int) -> bool:
-        """Whether this step updates a row."""
+        """Whether a row has a gradient in this step, or needs none."""
         return ordinal == ALWAYS or self.grads[ordinal] is not None
 
     def column(self, key: str, ordinals: Sequence[int]) -> list[Tensor]:

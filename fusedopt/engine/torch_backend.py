@@ -168,12 +168,12 @@ class HostUpdate:
         for group, whole, cells in self.groups:
             values = [list(map(np.ndarray.item, column)) for column in cells]
             alike = all([column.count(column[0]) == len(column) for column in values])  # noqa: C419
-            if alike and live.has_all_grads and not self.placed:
+            if alike and live.has_all_grads and not (self.placed or self.program.idle):
                 self._run(live, group, whole, cells, [column[0] for column in values])
                 continue
             sets = collections.defaultdict(list)
             for number, row in enumerate(whole.rows):
-                if live.running(row.ordinal):
+                if live.running(row.ordinal) != self.program.idle:
                     inputs = [column[number] for column in values]
                     sets[*inputs, *(row.place if self.placed else ())].append(number)
             for key, numbers in sets.items():
@@ -205,7 +205,7 @@ def _without_branch(program: Program) -> Program:
         {target: where(program.skip, target.read(), value) for target, value in pairs.items()}
         for pairs in (program.stores, program.cell_stores)
     )
-    return Program(program.real, stores, cell_stores)  # type: ignore[arg-type]
+    return Program(program.real, stores, cell_stores, idle=program.idle)  # type: ignore[arg-type]
 
 
 class DeviceUpdate:
@@ -224,7 +224,7 @@ class DeviceUpdate:
     def __call__(self, live: Live) -> None:
         program = self.program
         for group, all_rows in self.groups.items():
-            rows = [row for row in all_rows if live.running(row.ordinal)]
+            rows = [row for row in all_rows if live.running(row.ordinal) != program.idle]
             if not rows:
                 continue
             cells = {cell.key: [row.cells[cell.key] for row in rows] for cell in program.cells}

@@ -50,6 +50,7 @@ class _Writer:
     ) -> None:
         self.program, self.known, self.device = program, known, device
         self.namespace: dict[str, Any] = {"repeat": itertools.repeat, "torch": torch}
+        self.namespace |= {"chain": itertools.chain, "copy": Tensor.copy_}
         self.columns = {column: f"column{i}" for i, column in enumerate(program.columns)}
         self.stores = {column: self.stored(column, v) for column, v in program.stores.items()}
         graph = ordered(self.stores.values(), self.args)
@@ -217,9 +218,10 @@ class _Writer:
         for value in dict.fromkeys(copies.values()):
             if self.homes.get(self.buffer(value)) in copies:  # about to be overwritten
                 yield f"{names[value]} = [tensor.clone() for tensor in {names[value]}]"
-        for column, value in copies.items():
-            self.passes += 1
-            yield f"list(map(torch.Tensor.copy_, {self.columns[column]}, {self.tensors(value)}))"
+        self.passes += len(copies)
+        maps = (f"map(copy, {self.columns[c]}, {self.tensors(v)})" for c, v in copies.items())
+        if copies:  # in one call, so that Ctrl-C cannot part 8-bit codes from their headers
+            yield f"list(chain({', '.join(maps)}))"
 
 
 @functools.cache

@@ -36,7 +36,7 @@ def prepare(rows, words, grads, all_scalars, count):
     inside = index < count
     index = tl.minimum(index, count - 1)
     row, scalars = rows + index * {row_words}, all_scalars + index * {scalar_words}
-    grad = tl.load(grads + index)
+    grad = {grad}
     runs = inside & (grad != 0)
     {prologue}
     tl.store(scalars, tl.where(runs, grad, 0), inside)
@@ -176,6 +176,7 @@ def source(program: Program) -> str:
     """The text of the program's module."""
     tiled = f"tl.arange(0, count // {BLOCK})[:, None] * {BLOCK} + tl.arange(0, {BLOCK})[None, :]"
     addresses = [_address(program, c) for c in program.columns if c.per == "element"]
+    grad = "tl.load(grads + index)"
     return _MODULE.format(
         threads=THREADS,
         chunk=chunk(program),
@@ -184,6 +185,7 @@ def source(program: Program) -> str:
         scalar_words=tables.scalar_words(program),
         within=tiled if program.has_blocks else "tl.arange(0, count)",
         address_bits=" | ".join(addresses) or "0",
+        grad=f"({grad} == 0).to(tl.int64)" if program.idle else grad,
         prologue="\n    ".join(_prologue(program)),
         body="\n    ".join(_body(program)) or "pass",
     )

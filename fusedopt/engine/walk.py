@@ -1,7 +1,7 @@
 """The per-step walk over all parameters, which notices any change to what a plan relies on.
 
-It compares descriptions and holds no tensor: a freed address may come back as something else,
-and users free state between steps. csrc/walk.cpp is the same walk, about ten times faster.
+It compares descriptions and holds no tensor between steps: a freed address may come back as
+something else, and users free state. csrc/walk.cpp is the same walk, about ten times faster.
 """
 
 import itertools
@@ -19,7 +19,8 @@ from fusedopt.engine.program import Hyper, off_host
 from fusedopt.engine.rows import Live
 from fusedopt.runtime.private_autograd import PLAIN_TYPES
 
-UNPLANNED, NO_WORD = -2, -1  # in `Watched.places`, for parameters that no kernel updates
+# In `Watched.places`: a parameter that the plan leaves out, and one that it has but no kernel does.
+UNPLANNED, NO_WORD = -2, -1
 PLAIN = frozenset(PLAIN_TYPES)
 
 
@@ -78,19 +79,27 @@ class Walk:
         self.numbers = None if watched.words is None else watched.words.view(np.float64)
         self.keys = [(hyper.key, hyper.item) for hyper in watched.hypers]
         self.of_tensors, self.of_grads = _FOR_KERNELS if watched.exact else _FOR_OPERATORS
+        self.planned = [place != UNPLANNED for place in watched.places]
+        self.unplanned = [i for i, planned in enumerate(self.planned) if not planned]
+        self.held: list[Any] = []
+        self.idle = False  # whether the last `read` found a planned parameter with no gradient
         live = Live(groups, state)
+        params, states, grads = map(self._planned, (live.params, live.states, live.grads))
         self.groups, self.group_count = self._groups(groups), len(groups)
         self.all_strided = all(
             getattr(tensor, "layout", torch.strided) is torch.strided
-            for tensor in (*self._held(live), *live.grads)
+            for tensor in (*self._held(params, states), *grads)
         )
-        self.tensors = list(self._tensors(live))
+        self.tensors = list(self._tensors(params, states))
         # A gradient that is missing now must, when it comes, be laid out like its parameter.
-        grads = [p if g is None else g for p, g in zip(live.params, live.grads, strict=True)]
+        grads = [p if g is None else g for p, g in zip(params, grads, strict=True)]
         self.grads = list(self._ask(self.of_grads, grads))
-        self.unplanned = [i for i, place in enumerate(watched.places) if place == UNPLANNED]
         self.worded = [i for i, place in enumerate(watched.places) if place >= 0]
         self.words = np.array([watched.places[i] for i in self.worded], np.int64)
+        self.release()
+
+    def _planned(self, items: list[Any]) -> list[Any]:
+        return list(itertools.compress(items, self.planned)) if self.unplanned else items
 
     def _groups(self, groups: Sequence[Mapping[str, Any]]) -> list[Any]:
         found: list[Any] = []
@@ -127,16 +136,16 @@ class Walk:
             return chain.from_iterable(map(map, questions, itertools.repeat(values)))
         return chain(*zip(*[self._answers(questions, value) for value in values], strict=True))
 
-    def _held(self, live: Live) -> list[Any]:
+    def _held(self, params: list[Tensor], states: list[Any]) -> list[Any]:
         if not (keys := self.watched.state_keys):
-            return live.params
-        return live.params + [s[key] for s in live.states if s for key in keys if key in s]
+            return params
+        return params + [s[key] for s in states if s for key in keys if key in s]
 
-    def _tensors(self, live: Live) -> Iterable[object]:
+    def _tensors(self, params: list[Tensor], states: list[Any]) -> Iterable[object]:
         """The keys come first: while they are the same, so is the number of tensors."""
-        keys = (tuple(state or ()) for state in live.states) if self.watched.state_keys else ()
-        trained = map(_REQUIRES_GRAD, live.params)
-        return chain(keys, trained, self._ask(self.of_tensors, self._held(live)))
+        keys = (tuple(state or ()) for state in states) if self.watched.state_keys else ()
+        self.held = self._held(params, states)
+        return chain(keys, map(_REQUIRES_GRAD, params), self._ask(self.of_tensors, self.held))
 
     def _address(self, grad: Tensor | None) -> int:
         if grad is None:
@@ -146,26 +155,39 @@ class Walk:
 
     def expect(self, addresses: list[int]) -> None:
         """Take these as the parameters' addresses from now on."""
+        addresses = self._planned(addresses)
         first = len(addresses) * (2 if self.watched.state_keys else 1)
         self.tensors[first : first + len(addresses)] = addresses
 
-    def read(self, groups: Any, state: Any, live: Live) -> bool:
-        """If nothing changed, fill in the words and bump the versions of what will be written."""
+    def read(self, groups: Any, state: Any, live: Live) -> list[int] | None:
+        """The unplanned parameters that have a gradient, or None if something else has changed.
+
+        It fills in the words, bumps the versions of what will be written, and holds the tensors
+        until `release`: another thread could free one under a running kernel.
+        """
         if len(groups) != self.group_count:  # the words have room for no more
-            return False
-        if self._groups(groups) != self.groups or not _same(self._tensors(live), self.tensors):
-            return False
-        written, grads, expected = live.params, live.grads, self.grads
-        if self.unplanned and any(grads[i] is not None for i in self.unplanned):
-            return False
-        if not live.has_all_grads:
+            return None
+        if self._groups(groups) != self.groups:
+            return None
+        written, states, grads = live.params, live.states, live.grads
+        if self.unplanned:
+            written, states, grads = map(self._planned, (written, states, grads))
+        if not _same(self._tensors(written, states), self.tensors):
+            return None
+        expected = self.grads
+        self.idle = not live.has_all_grads and type(None) in map(type, grads)
+        if self.idle:
             present = [grad is not None for grad in grads]
             written, grads = (list(itertools.compress(each, present)) for each in (written, grads))
             expected = list(itertools.compress(expected, itertools.cycle(present)))
         if not _same(self._ask(self.of_grads, grads), expected):
-            return False
+            return None
         if self.watched.words is not None:
             self.watched.words[self.words] = [self._address(live.grads[i]) for i in self.worded]
         if self.watched.exact:  # torch's operators do this themselves
             torch.autograd.graph.increment_version(written)
-        return True
+        return [i for i in self.unplanned if live.grads[i] is not None]
+
+    def release(self) -> None:
+        """Let go of the tensors that `read` saw."""
+        self.held = []

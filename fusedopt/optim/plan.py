@@ -14,9 +14,10 @@ from fusedopt.engine.program import off_host
 from fusedopt.engine.rows import ALWAYS, Live, Row, scalar_dtype
 from fusedopt.engine.tables import Words
 from fusedopt.engine.walk import NO_WORD, UNPLANNED, Walk, Watched
-from fusedopt.optim import sharding, stages
+from fusedopt.optim import options, sharding, stages
 from fusedopt.optim.projection import UnitFactors
 from fusedopt.optim.routing import CPU, Group
+from fusedopt.optim.skips import TALLY, SkipWatch
 from fusedopt.optim.state import STEP
 from fusedopt.optim.survey import Batch, Survey
 from fusedopt.runtime import native, private
@@ -29,7 +30,12 @@ class _DevicePlan:
     """What one device does in a step, in three phases."""
 
     def __init__(
-        self, device: torch.device, survey: Survey, words: Words, groups: Sequence[Group]
+        self,
+        device: torch.device,
+        survey: Survey,
+        words: Words,
+        groups: Sequence[Group],
+        watch: SkipWatch | None,
     ) -> None:
         batches = {batch: rows for batch, rows in survey.batches.items() if batch.device == device}
         backend = next((batch.backend for batch in batches if batch.backend in KERNELS), None)
@@ -40,8 +46,10 @@ class _DevicePlan:
             cells = torch.zeros(len(stages.CONTROLS), dtype=scalar_dtype(device), device=device)
             self.controls = dict(zip(stages.CONTROLS, cells.unbind(), strict=True))
             self.controls["grad_scale"].fill_(1)
+            self.summed = cells[: len(stages.SUMMED)]
         self.uploads = self.engine.uploads()
         self.updates: list[Work] = []
+        self.idle_updates: list[Work] = []
         self.measures: list[Work] = []
         # Numbers in device tensors go over the uploaded ones without visiting the host.
         self.device_numbers = [
@@ -51,38 +59,46 @@ class _DevicePlan:
             if off_host(hyper.of(group))
         ]
         if survey.gate.clips:
-            self._add_clipping(survey, batches, backend or "torch", len(groups) - 1)
+            parts = [(rows, batch.backend, batch.replicas) for batch, rows in batches.items()]
+            scale, total = self.controls["grad_scale"], self.controls["square_sum"]
+            self.measures = self.engine.square_sum(parts, scale, total)
+            self._add_verdict(survey, backend or "torch", len(groups) - 1, watch)
         for batch in sorted(batches, key=lambda batch: batch.wave):
-            self._add_update(batch, batches[batch], survey.params)
+            self._add_update(batch, batches[batch], survey)
 
-    def _add_clipping(
-        self, survey: Survey, batches: dict[Batch, list[Row]], backend: str, group: int
+    def _add_verdict(
+        self, survey: Survey, backend: str, group: int, watch: SkipWatch | None
     ) -> None:
-        parts = [(rows, batch.backend, batch.replicas) for batch, rows in batches.items()]
-        controls, clipping = self.controls, survey.optimizer.clipping
-        self.measures = self.engine.square_sum(
-            parts, controls["grad_scale"], controls["square_sum"]
-        )
-        reports = {
-            stages.GRAD_NORM.key: clipping.grad_norm,
-            stages.SKIPPED_STEPS.key: clipping.skipped_steps,
-        }
-        if clipping.grad_norm.device != self.device:  # the same verdict, which nobody reads here
-            reports = {k: torch.zeros_like(v, device=self.device) for k, v in reports.items()}
-        program = stages.verdict_program(survey.optimizer.fused_rule, scalar_dtype(self.device))
-        row = Row(ALWAYS, group, {}, controls | reports)
-        self.updates += self.engine.update(program, [row], backend, self.device == CPU)
+        clipping, device = survey.optimizer.clipping, self.device
+        reports = [clipping.grad_norm, clipping.skipped_steps]
+        if watch is None:  # the same verdict, which nobody reads here
+            reports = [torch.zeros_like(report, device=device) for report in reports]
+            tally = reports[1].new_zeros(len(TALLY))
+        else:
+            # After this copy, torch reuses the pinned tally only when the stream is done with it.
+            tally = watch.tally.to(device, non_blocking=True)
+            if backend in KERNELS:  # these write to the host themselves, which saves a launch
+                tally = watch.tally
+        keys = (cell.key for cell in (stages.GRAD_NORM, stages.SKIPPED_STEPS, *TALLY))
+        cells = self.controls | dict(zip(keys, (*reports, *tally), strict=True))
+        program = stages.verdict_program(survey.optimizer.fused_rule, scalar_dtype(device))
+        row = Row(ALWAYS, group, {}, cells)
+        self.updates += self.engine.update(program, [row], backend, device == CPU)
+        if watch and tally is not watch.tally:
+            self.updates.append(Work(lambda _: watch.tally.copy_(tally, non_blocking=True), False))
 
-    def _add_update(self, batch: Batch, rows: list[Row], params: Sequence[Tensor]) -> None:
+    def _add_update(self, batch: Batch, rows: list[Row], survey: Survey) -> None:
         for row in rows:
             row.cells |= self.controls
         where = batch.backend, batch.cell_device == CPU
         self.updates += self.engine.update(stages.update_program(batch.recipe), rows, *where)
         if batch.recipe.projects:
-            self.updates.append(Work(UnitFactors(batch.recipe.storage, rows, params), True))
+            self.updates.append(Work(UnitFactors(batch.recipe.storage, rows, survey.params), True))
             self.updates += self.engine.update(
                 stages.projection_program(batch.recipe), rows, *where
             )
+        if batch.recipe.storage.ema and survey.has_idle_rows:
+            self.idle_updates += self.engine.update(stages.idle_program(batch.recipe), rows, *where)
 
     def perform(self, work: list[Work], live: Live | None) -> None:
         stream = private.current_stream(self.device)
@@ -98,22 +114,26 @@ class _DevicePlan:
 
 
 class Plan:
-    """Holds addresses and tiny tensors, but no parameter, gradient or moment."""
+    """Between steps it holds addresses and tiny tensors, but no parameter, gradient or moment.
 
-    def __init__(self, survey: Survey, groups: Sequence[Group], in_capture: bool) -> None:
+    A plan that clips reports its norm and its skips only if it is given a `watch`.
+    """
+
+    def __init__(
+        self, survey: Survey, groups: Sequence[Group], watch: SkipWatch | None, in_capture: bool
+    ) -> None:
         optimizer, batches = survey.optimizer, survey.batches
-        rule, self.norm_groups = optimizer.fused_rule, survey.scope.groups
+        rule, self.scope, self.watch = optimizer.fused_rule, survey.scope, watch
         on_kernels = [
             r.ordinal for b, rows in batches.items() if b.backend in KERNELS for r in rows
         ]
         words = self.words = Words(len(groups), len(rule.hypers), [*on_kernels, ALWAYS])
-        devices = [batch.device for batch in batches]
+        watches: dict[torch.device, SkipWatch | None] = {watch.device: watch} if watch else {}
+        devices = dict.fromkeys([*watches, *(batch.device for batch in batches)])
+        self.devices = [_DevicePlan(d, survey, words, groups, watches.get(d)) for d in devices]
         self.clips = survey.gate.clips
-        if self.clips:
-            devices.insert(0, optimizer.clipping.move_beside(survey.params))
-        self.devices = [_DevicePlan(d, survey, words, groups) for d in dict.fromkeys(devices)]
         self.gpus = [plan for plan in self.devices if plan.device.type == "cuda"]
-        self.delegated = dict(survey.delegated)
+        self.size, self.delegated = len(survey.params), dict(survey.delegated)
         self.ordinals = {row.ordinal for rows in batches.values() for row in rows}
         self.ordinals.update(*self.delegated.values())
         # A graph would replay the kernels of such a step, but not what its host did.
@@ -128,6 +148,18 @@ class Plan:
         self.in_graph, self.made_in_capture = False, in_capture
         counts = [row.cells.get(STEP) for rows in batches.values() for row in rows]
         self.counters = counts, optimizer.clipping.grad_norm, optimizer.clipping.skipped_steps
+        self.averages = any(batch.recipe.storage.ema for batch in batches)
+        self.needs_gradients = self.averages and not survey.has_idle_rows
+        # The walk lets a number change, and those of our own options have limits.
+        self.checked = [
+            (index, hyper.key, number)
+            for hyper in rule.hypers
+            if hyper.key in options.DEFAULTS
+            for index, group in enumerate(groups)
+            if (number := hyper.of(group)) is not None and not off_host(number)
+        ]
+        self.groups: Sequence[Group] = ()
+        self.live: Any = None
 
         survey.commit()
         unplanned = dict.fromkeys(self.ordinals, NO_WORD) | words.places
@@ -159,34 +191,54 @@ class Plan:
         Tables that were made in the capture are the graph's own temporaries, which each replay
         fills. To keep one would keep the graph's memory after the graph is gone.
         """
+        if self.watch:
+            self.watch.enter_graph()
         self.in_graph, kept = True, self.counters if self.made_in_capture else self
         for param in (p for group in groups for p in group["params"] if p.grad is not None):
             weakref.finalize(sharding.shard(param).untyped_storage(), lambda kept: None, kept)
 
-    def run(
-        self, optimizer: "FusedOptimizer", groups: Sequence[Group], scaler: dict[str, Tensor]
-    ) -> bool:
-        """Take the step. If something has changed since the plan was made, do nothing: False."""
-        live: Any = Live(groups, optimizer.state, self.unwrap) if self.needs_live else None
-        read, state = self.walk.read, optimizer.state
-        if not (read(groups, state, live) or (self._follow(groups) and read(groups, state, live))):
-            return False
+    def read(self, state: Any, groups: Sequence[Group], capturing: bool) -> list[int] | None:
+        """Begin a step, which `release` must end. Returns None if the plan no longer fits.
+
+        Otherwise it returns the ordinals of the parameters that have a gradient but no row.
+        """
+        self.groups = groups
+        live = self.live = Live(groups, state, self.unwrap) if self.needs_live else None
+        missed = self.walk.read(groups, state, live)
+        if missed is None and not capturing and self._follow(groups):
+            missed = self.walk.read(groups, state, live)
+        if missed is None or (self.needs_gradients and self.walk.idle):
+            return None
+        for index, name, checked in self.checked:
+            if groups[index][name] is not checked or isinstance(checked, Tensor):
+                options.check({name: groups[index][name]})
+        return missed
+
+    def release(self) -> None:
+        """End a step, and let go of its tensors."""
+        self.groups, self.live = (), None
+        self.walk.release()
+
+    def send(self, optimizer: "FusedOptimizer", scaler: dict[str, Tensor]) -> None:
+        """Give the devices all that differs from step to step."""
         if self.delegated:  # first, because torch's code may still refuse its input
-            optimizer.step_with_torch(self._delegated_groups(live))
+            optimizer.step_with_torch(self._delegated_groups(self.live))
         if self.uploads:
             words = self.words.host[: self.words.count].tobytes()
             if words != self.sent or self.in_graph:  # a replay leaves its own words behind
                 for plan in self.devices:
-                    plan.perform(plan.uploads, live)
+                    plan.perform(plan.uploads, self.live)
                 self.sent = words
         for plan in self.devices:
             if scaler or plan.device_numbers:
-                plan.receive(groups, scaler)
-        if self.clips:
-            self._measure(live)
+                plan.receive(self.groups, scaler)
+
+    def update(self) -> None:
+        """Write the weights and their state."""
         for plan in self.devices:
-            plan.perform(plan.updates, live)
-        return True
+            plan.perform(plan.updates, self.live)
+            if plan.idle_updates and self.walk.idle:
+                plan.perform(plan.idle_updates, self.live)
 
     def _follow(self, groups: Sequence[Group]) -> bool:
         """Follow weights that have moved. A graph's tables must stay as they were captured."""
@@ -205,14 +257,28 @@ class Plan:
             for index, ordinals in self.delegated.items()
         ]
 
-    def _measure(self, live: Live | None) -> None:
-        """Leave the global sum of squared gradients on every device."""
-        for plan in self.devices:
-            plan.perform(plan.measures, live)
-        total, *others = (plan.controls["square_sum"] for plan in self.devices)
-        for other in others:
-            total += other.to(total.dtype).to(total.device)
-        for group in self.norm_groups:
-            dist.all_reduce(total, group=group)
-        for other in others:
-            other.copy_(total)
+
+def run(plans: Sequence[Plan], optimizer: "FusedOptimizer", scaler: dict[str, Tensor]) -> None:
+    """Take one step with plans that have been read, and that share no parameter."""
+    for plan in plans:
+        plan.send(optimizer, scaler)
+    if plans[0].clips:
+        _measure(plans)
+    for plan in plans:
+        plan.update()
+
+
+def _measure(plans: Sequence[Plan]) -> None:
+    """Leave the global sum of squared gradients, and any scaler's overflow, on every device."""
+    sums = []
+    for plan in plans:
+        for device in plan.devices:
+            device.perform(device.measures, plan.live)
+            sums.append(device.summed)
+    total, *others = sums
+    for other in others:
+        total += other.to(total.dtype).to(total.device)
+    for group in plans[0].scope.groups:
+        dist.all_reduce(total, group=group)
+    for other in others:
+        other.copy_(total)

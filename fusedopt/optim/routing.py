@@ -1,6 +1,7 @@
 """Decides who updates each parameter, and with which recipe."""
 
 import contextlib
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -8,12 +9,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from fusedopt.engine.device import KernelError
 from fusedopt.engine.program import off_host
 from fusedopt.engine.rows import is_flat, memory_order, scalar_dtype
 from fusedopt.optim import options, sharding, state
 from fusedopt.optim.stages import Gate, Recipe
 from fusedopt.optim.storage import storage_for
-from fusedopt.runtime import backend
+from fusedopt.runtime import backend, fallback
 
 if TYPE_CHECKING:
     from fusedopt.optim.base import FusedOptimizer
@@ -21,6 +23,8 @@ if TYPE_CHECKING:
 TORCH_OPTIM = "torch.optim"  # in place of a back end: torch's own step code
 CPU = torch.device("cpu")
 Group = Mapping[str, Any]
+# The back ends on which a kernel of each optimizer has failed to build.
+_failed: "weakref.WeakKeyDictionary[FusedOptimizer, set[str]]" = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -83,6 +87,14 @@ def _reads_device_numbers(optimizer: "FusedOptimizer", group: Group) -> bool:
     return any(off_host(hyper.of(group)) for hyper in optimizer.fused_rule.hypers)
 
 
+def avoid(optimizer: "FusedOptimizer", error: KernelError) -> None:
+    """Send an optimizer's parameters to the next back end, unless the failed one was forced."""
+    if backend.forced_backend():
+        raise error
+    _failed.setdefault(optimizer, set()).add(error.backend)
+    fallback.note(f"its {error.backend} back end for an optimizer", error.__cause__)
+
+
 def route(optimizer: "FusedOptimizer", group: Group, param: Tensor, gate: Gate) -> Route:
     """The route of a parameter with the gradient that it has now, or else with an ordinary one."""
     grad = param if param.grad is None else param.grad
@@ -95,20 +107,24 @@ def route(optimizer: "FusedOptimizer", group: Group, param: Tensor, gate: Gate) 
     # PyTorch's operators take dozens of passes to round or decode narrow storage.
     narrow = weight.itemsize < 4 or group.get("state_dtype") in (torch.bfloat16, torch.int8)
     name = backend.optimizer_backend_for(device, narrow or bool(group.get("fused")))
-    forced = backend.forced_backend() == name
+    forced, reason = backend.forced_backend() == name, ""
+    if not forced and name in (failed := _failed.get(optimizer, ())):
+        later = (n for n in backend.BACKENDS[backend.BACKENDS.index(name) :] if n not in failed)
+        reason = f"a build failed on {name}"
+        name = next(other for other in later if backend.serves(other, device))
     if name == "torch":
         on_device = gate or group.get("fused") or group.get("capturable")
         on_device = not param.is_meta and (on_device or _reads_device_numbers(optimizer, group))
-        reason = "forced" if forced else f"the default for {device.type} tensors on this machine"
-        return Route(name, reason, device if on_device else CPU)
+        reason = reason or f"the default for {device.type} tensors on this machine"
+        return Route(name, "forced" if forced else reason, device if on_device else CPU)
     tensors = [grad, param]
     if sharding.is_dtensor(param):  # other state is copied into the weight's layout
         tensors += optimizer.state.get(param, {}).values()
     shaped = [sharding.local(t) for t in tensors if getattr(t, "shape", None) == param.shape]
     if not all(t.dim() == weight.dim() and is_flat(t, memory_order(weight)) for t in shaped):
         return Route("torch", "the weight has gaps, or its gradient another layout", device)
-    reason = "fused=True or narrow storage" if name == "cpp" else "the fastest for this GPU"
-    return Route(name, "forced" if forced else reason, device)
+    usual = "fused=True or narrow storage" if name == "cpp" else "the fastest for this GPU"
+    return Route(name, "forced" if forced else reason or usual, device)
 
 
 def recipe(optimizer: "FusedOptimizer", group: Group, param: Tensor, gate: Gate) -> Recipe:

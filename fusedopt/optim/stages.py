@@ -12,7 +12,7 @@ import torch
 
 from fusedopt.engine.language import Value, clamp, lerp, lift, rounded, sign, sqrt, where
 from fusedopt.engine.program import GRAD, WEIGHT, Cell, Column, Program
-from fusedopt.optim import formats
+from fusedopt.optim import formats, skips
 from fusedopt.optim.formats import Format
 from fusedopt.optim.rule import Rule, is_on
 from fusedopt.optim.state import STEP
@@ -25,7 +25,8 @@ SWITCHES = (
 UNWRITTEN = Cell("unwritten", torch.float32)
 UNIT_FACTOR = "unit_factor"
 GRAD_NORM, SKIPPED_STEPS = Cell("grad_norm", torch.float32), Cell("skipped_steps", torch.int64)
-CONTROLS = ("grad_scale", "found_inf", "square_sum", "clip", "skip")  # cells shared by a device
+SUMMED = ("square_sum", "found_inf")  # over all devices and ranks, when a step clips
+CONTROLS = (*SUMMED, "grad_scale", "clip", "skip")  # cells shared by a device
 
 
 @dataclass(frozen=True)
@@ -172,16 +173,29 @@ def projection_program(recipe: Recipe) -> Program:
 
 
 @functools.cache
+def idle_program(recipe: Recipe) -> Program:
+    """Moves the average of a weight that has no gradient in this step, if it has started."""
+    layout = recipe.storage
+    assert layout.ema is not None
+    stores = _averaged(recipe, layout.ema.read(), layout.weight.read())
+    unstarted = recipe.step.read() == 0
+    skip = unstarted if recipe.skip is None else unstarted | recipe.skip
+    return Program(layout.real, stores, skip=skip, idle=True)
+
+
+@functools.cache
 def verdict_program(rule: Rule, dtype: torch.dtype) -> Program:
     """From the sum of all squared gradients: the norm, the clip factor and whether to skip."""
     cell = {name: Cell(name, dtype) for name in CONTROLS}
     norm = sqrt(cell["square_sum"].read())
-    skip = ~(norm < float("inf")) | (cell["found_inf"].read() != 0)
+    overflow = cell["found_inf"].read() != 0
+    skip = ~(norm < float("inf")) | overflow
     factor = rule.number("max_grad_norm") / (norm + 1e-6)
     stores = {
         GRAD_NORM: norm,
         SKIPPED_STEPS: SKIPPED_STEPS.read() + skip,
         cell["clip"]: where(factor < 1, factor, 1.0),
         cell["skip"]: skip * 1.0,
+        cell["found_inf"]: lift(0.0),  # a rank that no scaler writes to must not keep the sum
     }
-    return Program(torch.float32, {}, stores)
+    return Program(torch.float32, {}, stores | skips.tallied(skip, skip & ~overflow))

@@ -12,12 +12,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from fusedopt.engine.program import GRAD, WEIGHT
+from fusedopt.engine.program import GRAD, WEIGHT, off_host
 from fusedopt.engine.rows import Row, span_bytes
-from fusedopt.optim import routing, sharding, stages, state
+from fusedopt.optim import options, routing, sharding, stages, state
 from fusedopt.optim.routing import CPU, TORCH_OPTIM, Group
 from fusedopt.optim.sharding import NormScope
 from fusedopt.optim.stages import Gate, Recipe
+from fusedopt.optim.storage import EMA
 
 if TYPE_CHECKING:
     from fusedopt.optim.base import FusedOptimizer
@@ -50,6 +51,23 @@ def _waves(params: Sequence[Tensor]) -> list[int]:
     return waves
 
 
+def is_averaged(optimizer: "FusedOptimizer", group: Group, param: Tensor) -> bool:
+    """Whether a parameter may have an average that has started, and so needs every step."""
+    if group.get("ema_decay") is None:
+        return False
+    entries = optimizer.state.get(param, {})
+    return EMA in entries and (off_host(count := entries.get(state.STEP)) or bool(count != 0))
+
+
+def _check_group(group: Any) -> None:
+    """A group may have been edited. Numbers on a device are left out: reading one would wait."""
+    ours = {n: group[n] for n in options.DEFAULTS if n in group and not off_host(group[n])}
+    options.check(ours)
+    group.update(ours)  # as `check` has normalized them
+    if group["params"] and group.get("max_grad_norm") is not None:
+        raise ValueError("max_grad_norm is for all groups together. Set `optimizer.max_grad_norm`.")
+
+
 class Survey:
     """The rows of one step, by batch, and the state that they need."""
 
@@ -60,32 +78,36 @@ class Survey:
         gate: Gate,
         positions: Sequence[int] | None,
         stepped_before: Collection[int],
+        scope: NormScope | None = None,
     ) -> None:
         self.optimizer, self.gate = optimizer, gate
+        for group in groups:
+            _check_group(group)
         members = [
             (index, param) for index, group in enumerate(groups) for param in group["params"]
         ]
         self.params = [param for _, param in members]
-        self.scope = NormScope((), 1)
-        if gate.clips:
+        self.scope = scope or NormScope((), 1)
+        if gate.clips and scope is None:
             self.scope = NormScope.of(self.params, optimizer.clipping.process_group)
         self.batches: dict[Batch, list[Row]] = collections.defaultdict(list)
         self.delegated: dict[int, list[int]] = collections.defaultdict(list)  # by group
         self.new_states: dict[Tensor, dict[str, Any]] = {}
         self.state_keys: dict[str, None] = {}
+        self.has_idle_rows = False
         self.written_cells: dict[torch.device, Tensor] = {}
         for ordinal, ((index, param), wave) in enumerate(
             zip(members, _waves(self.params), strict=True)
         ):
             row = Row(ordinal, index, {}, {}, positions[ordinal] if positions else ordinal)
-            if param.grad is not None:
-                self._add(row, groups[index], param, wave)
+            if param.grad is not None or is_averaged(optimizer, groups[index], param):
+                self._add(row, groups[index], param, wave, needed=True)
             elif ordinal in stepped_before and param.requires_grad:
                 # It keeps its row, so that gradients which come and go need no new plan.
                 with contextlib.suppress(state.MisfitError):
-                    self._add(row, groups[index], param, wave)
+                    self._add(row, groups[index], param, wave, needed=False)
 
-    def _add(self, row: Row, group: Group, param: Tensor, wave: int) -> None:
+    def _add(self, row: Row, group: Group, param: Tensor, wave: int, needed: bool) -> None:
         optimizer = self.optimizer
         route = routing.route(optimizer, group, param, self.gate)
         old = self.new_states.get(param) or optimizer.state.get(param, {})
@@ -95,12 +117,12 @@ class Survey:
             return
         routing.check_gradient(param)
         recipe = routing.recipe(optimizer, group, param, self.gate)
-        layout, options = recipe.storage, {**optimizer.defaults, **group}
-        if param.grad is None and not all(column.key in old for column in layout.columns):
+        layout, settings = recipe.storage, {**optimizer.defaults, **group}
+        if not needed and not all(column.key in old for column in layout.columns):
             return
-        new = state.completed(recipe.rule, layout, options, old, param, route.cell_device)
+        new = state.completed(recipe.rule, layout, settings, old, param, route.cell_device)
         if any(old.get(key) is not value for key, value in new.items()):
-            if param.grad is None:
+            if not needed:
                 return
             self.new_states[param] = new
         tensors = {column.key: new[column.key] for column in layout.columns}
@@ -116,6 +138,7 @@ class Survey:
         replicas = self.scope.replicas(param) if self.gate.clips else 1
         batch = Batch(param.device, route.backend, route.cell_device, recipe, replicas, wave)
         self.batches[batch].append(row)
+        self.has_idle_rows |= param.grad is None
 
     def _unwritten(self, moment: Tensor, device: torch.device) -> Tensor:
         if hasattr(moment, state.UNWRITTEN):
@@ -143,8 +166,10 @@ class Survey:
         self.delegated[row.group].append(row.ordinal)
 
     def commit(self) -> None:
-        """Put the new state in place."""
+        """Put the new state in place, each in one call, which Ctrl-C cannot cut in two."""
         for param, new in self.new_states.items():
-            entries = self.optimizer.state[param]
-            entries.clear()
-            entries.update(new)
+            entries = self.optimizer.state.get(param)
+            if entries is not None and entries.keys() <= new.keys():
+                entries.update(new)
+            else:
+                self.optimizer.state[param] = new

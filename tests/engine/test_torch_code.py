@@ -41,7 +41,7 @@ def test_no_value_is_overwritten_while_it_is_needed(backend, seed):
         def rule(grad, a, b, *, lr=0.3, other=0.7, weight):
             return random_results(seed, ops, grad, a, b, weight, lr, other)
 
-    weight, grad, a, b = torch.randn(4, 9, dtype=torch.float64, device=h.DEVICE)
+    weight, grad, a, b = torch.randn(4, 9, dtype=torch.float64)
     leaves = grad, a, b, weight, *weight.new_tensor([0.3, 0.7])
     change, *moments = random_results(seed, torch, *leaves)
     wanted = [value.expand(9).clone() for value in (weight - change, grad, *moments)]

@@ -8,8 +8,11 @@ import time
 from pathlib import Path
 
 import pytest
+import torch
 
-from fusedopt.runtime import cache, native
+import fusedopt
+from fusedopt.engine import cpp_backend, cuda_backend, triton_backend
+from fusedopt.runtime import cache, fallback, native
 
 ROOT = Path(__file__).parents[2]
 # bf16 on a CPU compiles its loops, through the builder and the cache that the GPU's code uses.
@@ -86,6 +89,42 @@ def test_the_cache_builds_once_for_each_key(tmp_path, monkeypatch):
     first = cache.cached_file("x", 1, lambda: b"one")
     assert cache.cached_file("x", 1, pytest.fail) == first
     assert cache.cached_file("x", 2, lambda: b"two").read_bytes() == b"two"
+
+
+@pytest.mark.parametrize(("setting", "works"), [("", True), (" ", True), ('"c++', False)])
+def test_an_odd_compiler_setting(setting, works, tmp_path, monkeypatch):
+    monkeypatch.setenv("FUSEDOPT_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("CXX", setting)
+    assert (native.why_no_cpu_library() is None) == works
+
+
+@pytest.mark.parametrize(
+    ("device", "broken", "wanted"),
+    [
+        ("cpu", [cpp_backend], "torch"),
+        pytest.param("cuda", [cuda_backend], "triton", marks=pytest.mark.gpu),
+        pytest.param("cuda", [cuda_backend, triton_backend], "torch", marks=pytest.mark.gpu),
+    ],
+    ids=["cpp", "cuda", "cuda and triton"],
+)
+def test_a_kernel_that_fails_to_build_moves_to_the_next_back_end(
+    device, broken, wanted, monkeypatch
+):
+    def fail(*_):
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr(fallback, "REASONS", {})
+    for module in broken:
+        monkeypatch.setattr(module, "program_kernel", fail)
+    weight = torch.ones(100, dtype=torch.bfloat16, device=device)
+    weight.grad, optimizer = torch.ones_like(weight), fusedopt.SGD([weight], lr=0.25)
+    forced = fusedopt.use_backend("cpp" if device == "cpu" else "cuda")
+    with forced, pytest.raises(RuntimeError, match="No space"):
+        optimizer.step()
+    with pytest.warns(UserWarning, match="more slowly.*No space") as caught:
+        optimizer.step(), optimizer.step()
+    assert len(caught) == len(broken) and (weight == 0.5).all()
+    assert optimizer.explain()[0].backend == wanted and "failed" in str(optimizer.explain())
 
 
 def test_a_failed_build_shows_the_compilers_words():
