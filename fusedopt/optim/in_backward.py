@@ -14,8 +14,10 @@ import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
+from fusedopt.engine.program import off_host
 from fusedopt.optim import weights
 from fusedopt.optim.stepper import Stepper
+from fusedopt.optim.survey import is_averaged
 from fusedopt.runtime import private
 
 if TYPE_CHECKING:
@@ -33,6 +35,19 @@ class _Bucket:
 
 def _refusal(reason: str) -> RuntimeError:
     return RuntimeError(f"step_in_backward cannot be used with {reason}")
+
+
+def _refuse_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    """Only the empty step by which torch's distributed checkpoints make state may pass."""
+    groups = optimizer.param_groups
+    still = all(not off_host(group["lr"]) and group["lr"] == 0 for group in groups)
+    has_gradients = any(param.grad is not None for group in groups for param in group["params"])
+    if optimizer.state or not (still and has_gradients):
+        raise _refusal(
+            "a loop that calls `optimizer.step()`: each backward pass has already updated the "
+            "weights, before the loop could accumulate or clip its gradients. Take that call out, "
+            "and accumulate inside `accumulating()`."
+        )
 
 
 def _rival(params: set[Tensor]) -> str | None:
@@ -66,6 +81,7 @@ class StepInBackward:
         self._reset()
         trainable = (p for p in self._places if p.is_floating_point() or p.is_complex())
         self._hooks = list(map(self._hook, trainable))
+        self._hooks.append(optimizer.register_step_pre_hook(_refuse_step))
         _instances.add(self)
 
     def _hook(self, param: Tensor) -> Any:
@@ -152,9 +168,14 @@ class StepInBackward:
                     self._flush(self._buckets.pop(queue).params)
 
     def _end(self) -> None:
-        """Update all that still has a gradient. Autograd has joined its streams by now."""
+        """Update what is left, and idle weights' averages. Autograd has joined its streams."""
+        optimizer, groups = self._optimizer, self._optimizer.param_groups
         with self._lock:
-            self._flush(param for param in self._places if param.grad is not None)
+            left = {param for param in self._places if param.grad is not None}
+            for group in (group for group in groups if group.get("ema_decay") is not None):
+                missed = (param for param in group["params"] if param not in self._updated)
+                left.update(param for param in missed if is_averaged(optimizer, group, param))
+            self._flush(left)
             self._reset()
         private.mark_stepped(self._optimizer)
 

@@ -7,6 +7,7 @@ import warnings
 import pytest
 import torch
 from torch import nn
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 from torch.utils.checkpoint import checkpoint
 
 import fusedopt
@@ -65,6 +66,35 @@ def test_accumulation_includes_weights_that_the_last_pass_misses():
         loss(model[:2], 1).backward()
     late.step()
     h.assert_identical(h.snapshot(early), h.snapshot(late))
+
+
+def test_the_average_of_a_weight_that_a_pass_misses_goes_on():
+    both = models()
+    early, late = (h.ours("AdamW", model.parameters(), ema_decay=0.5) for model in both)
+    early.step_in_backward(bucket_bytes=0)
+    for depth in (2, 1, 1):
+        loss(both[0][:depth]).backward(), loss(both[1][:depth]).backward()
+        late.step(), late.zero_grad()
+    h.assert_identical(h.snapshot(early), h.snapshot(late))
+
+
+@pytest.mark.parametrize("lr", [0.0, 0.1], ids=["warming up", "training"])
+def test_a_loop_that_calls_step_is_refused(lr):
+    model, _ = models()
+    optimizer = fusedopt.SGD(model.parameters(), lr=lr)
+    with optimizer.step_in_backward():
+        loss(model).backward()
+        for closure in (None, pytest.fail):
+            with pytest.raises(RuntimeError, match=r"step_in_backward.*optimizer.step\(\)"):
+                optimizer.step(closure)
+    optimizer.step()
+
+
+def test_torchs_checkpoint_api_can_still_make_the_state():
+    model, _ = models()
+    optimizer = h.ours("AdamW", model.parameters())
+    with optimizer.step_in_backward():
+        assert len(get_optimizer_state_dict(model, optimizer)["state"]) == 6
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
