@@ -36,7 +36,7 @@ def main() -> None:
     fusedopt.fuse(model)
     for module in (*blocks, model):
         fully_shard(module, mesh=mesh)
-    optimizer = fusedopt.AdamW(model.parameters(), max_grad_norm=1.0, state_dtype=torch.int8)
+    optimizer = fusedopt.AdamW(model, max_grad_norm=1.0, state_dtype=torch.int8)
 
     def state(step: int) -> dict:
         weights, moments = get_state_dict(model, optimizer)

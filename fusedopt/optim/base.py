@@ -1,16 +1,27 @@
 """What every fused optimizer has in common, ahead of its torch.optim class."""
 
 import contextlib
+import copy
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 
-from fusedopt.optim import checkpoint, options, state, storage, weights
+from fusedopt.optim import (
+    averaged,
+    buffers,
+    checkpoint,
+    naming,
+    options,
+    sharding,
+    state,
+    storage,
+    wrappers,
+)
 from fusedopt.optim.checkpoint import StateDict
 from fusedopt.optim.clipping import Clipping
 from fusedopt.optim.explain import Explanation, explain
@@ -18,7 +29,17 @@ from fusedopt.optim.in_backward import StepInBackward
 from fusedopt.optim.routing import Group
 from fusedopt.optim.rule import Rule
 from fusedopt.optim.stepper import Stepper
-from fusedopt.runtime import private
+from fusedopt.runtime import driver, private, private_sharding
+
+Params = ParamsT | nn.Module
+# Beside a rule's own options and ours, a step reads these of torch's. `foreach` changes no result.
+_ALWAYS_READ = ("params", "weight_decay", "maximize", "differentiable", "foreach")
+
+
+def _parameters(model: nn.Module) -> list[Tensor]:
+    """Unnamed, so that checkpoints are the same as those of `model.parameters()`."""
+    listed = model if isinstance(model, nn.ParameterList) else model.parameters()
+    return sharding.resharded(list(listed))
 
 
 class FusedOptimizer(torch.optim.Optimizer):
@@ -27,27 +48,40 @@ class FusedOptimizer(torch.optim.Optimizer):
     fused_rule: ClassVar[Rule]
     takes_sparse_gradients: ClassVar[bool] = False
     makes_state_early: ClassVar[bool] = False  # in the constructor, as torch's Adagrad does
+    buffer_average: buffers.BufferAverage | None  # None unless the model was given
+    under_zero: bool  # whether ZeroRedundancyOptimizer made it, for one rank's parameters
 
     def __init__(
         self,
-        params: ParamsT,
+        params: Params,
         *args: Any,
+        model: nn.Module | None = None,
         max_grad_norm: float | None = None,
         process_group: Any = None,
         **kwargs: Any,
     ) -> None:
+        if not isinstance(model, nn.Module | None):
+            raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+        if isinstance(params, nn.Module):
+            model, params = params if model is None else model, _parameters(params)
         ours = {
             n: kwargs.pop(n) for n in options.DEFAULTS.keys() - self.torch_options() if n in kwargs
         }
         options.check(ours)
+        self._choices = checkpoint.Choices(frozenset(ours.keys() & options.STORAGE))
         ours = options.changed(ours)
+        self.refuse_unread(kwargs)
         self.clipping = Clipping(process_group_name=process_group and process_group.group_name)
         self.max_grad_norm = max_grad_norm
+        self.buffer_average = None if model is None else buffers.BufferAverage(model)
         self._forget_plans()
         super().__init__(params, *args, **kwargs)
         self.defaults.update(ours)
         for group in self.param_groups:
             self._admit(group)
+        held = [param for group in self.param_groups for param in group["params"]]
+        self.under_zero = private_sharding.calling_zero(held) is not None
+        self._fit_buffer_average()
         if ours.get("fused"):
             self._step_supports_amp_scaling = True
         if self.makes_state_early and not self.defaults["differentiable"]:
@@ -58,6 +92,9 @@ class FusedOptimizer(torch.optim.Optimizer):
     def _forget_plans(self) -> None:
         self._stepper = Stepper()
         self._in_backward: StepInBackward | None = None
+        self._transient = checkpoint.Transient()
+        self.norms_nearby = buffers.NormsNearby()
+        wrappers.forward_attributes(FusedOptimizer)
 
     @classmethod
     @functools.cache
@@ -70,8 +107,17 @@ class FusedOptimizer(torch.optim.Optimizer):
     @functools.cache
     def torch_options(cls) -> frozenset[str]:
         """The options that the namesake has too."""
-        bases = cls.torch_class().__mro__[:-2] if cls.torch_class() else ()
-        return frozenset(name for base in bases for name in inspect.signature(base).parameters)
+        return frozenset(options.torch_defaults(cls.torch_class()))
+
+    def refuse_unread(self, group: Group) -> None:
+        """Raise if a group uses an option of the namesake that the fused step would ignore."""
+        if not group.get("differentiable"):  # that runs torch's own code
+            rule = self.fused_rule
+            of_moments = (
+                name for m in rule.moments.values() for name in (m.initial, m.when) if name
+            )
+            read = {*_ALWAYS_READ, *options.DEFAULTS, *rule.options, *of_moments}
+            options.refuse_unread(group, self.torch_class(), read)
 
     def _admit(self, group: dict[str, Any]) -> None:
         """Give a group the defaults of our options, and check them."""
@@ -80,10 +126,11 @@ class FusedOptimizer(torch.optim.Optimizer):
                 raise ValueError(
                     f"{name} is for all groups together, so only the optimizer's constructor takes "
                     "it. Under ZeroRedundancyOptimizer, pass `optimizer_class=functools.partial("
-                    "fusedopt.AdamW, max_grad_norm=..., process_group=...)`."
+                    "fusedopt.AdamW, max_grad_norm=...)`."
                 )
         merged = options.changed(self.defaults) | group
         options.check(merged)
+        self.refuse_unread(merged)
         used = set(options.changed(merged)) - self.torch_options()
         if self.defaults.get("differentiable") and (used or self.clipping.on):
             name = min(used, default="max_grad_norm")
@@ -119,10 +166,33 @@ class FusedOptimizer(torch.optim.Optimizer):
     def _update(self) -> None:
         differentiable = bool(self.defaults.get("differentiable"))
         with torch.set_grad_enabled(differentiable):
-            if differentiable:
-                self.step_with_torch(self.param_groups)
-            else:
+            try:
+                if differentiable:
+                    return self.step_with_torch(self.param_groups)
                 self._stepper.step(self, self.param_groups)
+            except Exception as error:
+                self._name_parameter(error)
+                raise
+            self._after_step()
+
+    def _name_parameter(self, error: Exception) -> None:
+        model = self.buffer_average.model if self.buffer_average else None
+        naming.name_parameter(error, self.param_groups, model)
+
+    def _fit_buffer_average(self) -> None:
+        if self.buffer_average and (group := buffers.averaging_group(self.param_groups)):
+            self.buffer_average.fit(group)
+
+    def _after_step(self) -> None:
+        """What follows once all the weights have moved."""
+        if torch.cuda.is_initialized() and driver.capturing():
+            self._transient.captured = True
+        if self.buffer_average and (group := buffers.averaging_group(self.param_groups)):
+            # Only the device knows whether the step was skipped.
+            stepped = [self.clipping.grad_norm < torch.inf] if self.clipping.on else []
+            if isinstance(found_inf := getattr(self, "found_inf", None), Tensor):
+                stepped.append(sharding.shard(found_inf).reshape(()) == 0)
+            self.buffer_average.update(group, stepped)
 
     def step_with_torch(self, groups: Sequence[Group]) -> None:
         """Run the namesake's own step on these groups and our state, without firing hooks."""
@@ -156,21 +226,25 @@ class FusedOptimizer(torch.optim.Optimizer):
         """For each set of parameters: the back end, the reason and the bytes that a step moves."""
         return explain(self)
 
-    @contextlib.contextmanager
-    def ema_weights(self) -> Iterator[None]:
-        """Swap the averages of `ema_decay` into the model, and the weights back afterwards."""
-        groups = [group for group in self.param_groups if group.get("ema_decay") is not None]
-        if not groups:
-            raise RuntimeError("this optimizer keeps no average. Give it `ema_decay`.")
-        states = {p: self.state.get(p, {}) for group in groups for p in group["params"]}
-        averaged = [param for param, entries in states.items() if storage.EMA in entries]
-        trained = [param for param in states if param.requires_grad]  # frozen ones need no copy
-        with weights.borrowed(averaged + trained, "optimizer.ema_weights()"):
-            with torch.no_grad():
-                for param in averaged:
-                    if states[param].get(state.STEP) != 0:  # else the weights are the average
-                        param.copy_(states[param][storage.EMA])
-            yield
+    def ema_weights(self) -> contextlib.AbstractContextManager[None]:
+        """Swap the averages of `ema_decay` into the model, and its own values back afterwards.
+
+        An optimizer that was given the model averages its buffers too, and swaps those.
+        """
+        return averaged.swapped_in(self)
+
+    def ema_state_dict(self, model: nn.Module | None = None) -> StateDict:
+        """A copy of the model's `state_dict()` with the averages in it.
+
+        Args:
+            model: The module to take it from. By default, the one that the optimizer was given.
+        """
+        if model is None:
+            if self.buffer_average is None:
+                raise ValueError("this optimizer was given no model, so ema_state_dict needs one")
+            model = self.buffer_average.model
+        with self.ema_weights():
+            return copy.deepcopy(model.state_dict())
 
     @torch.no_grad()
     def master_weight(self, param: Tensor) -> Tensor:
@@ -178,7 +252,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         groups = (g for g in self.param_groups if any(param is p for p in g["params"]))
         if (group := next(groups, None)) is None:
             raise ValueError("this tensor is not one of the optimizer's parameters")
-        entries, weight = self.state.get(param, {}), param.detach()
+        entries, weight = state.unpaired(self.state.get(param, {}), param), param.detach()
         if storage.has_formats(param):
             format = storage.storage_for(self.fused_rule, group, param).weight
             if all(column.key in entries for column in format.columns[1:]):
@@ -189,11 +263,15 @@ class FusedOptimizer(torch.optim.Optimizer):
         """From now on, update parameters during `backward()` and free their gradients."""
         if self._in_backward and self._in_backward.active:
             raise RuntimeError("this optimizer already steps in backward")
-        self._in_backward = StepInBackward(self, bucket_bytes)
+        self._in_backward = _StepInBackward(self, bucket_bytes)
         return self._in_backward
 
     def state_dict(self) -> StateDict:
-        with self.register_state_dict_post_hook(checkpoint.handed_over, prepend=True):  # type: ignore[arg-type]
+        # Accelerate, which may be imported after the constructor ran, calls this as it wraps.
+        wrappers.forward_attributes(FusedOptimizer)
+        hook = functools.partial(checkpoint.handed_over, loans=self._transient.loans)
+        with self._transient.lock, self.register_state_dict_post_hook(hook, prepend=True):  # type: ignore[arg-type]
+            self._fit_buffer_average()
             return super().state_dict()
 
     def export_state_dict(self) -> StateDict:
@@ -202,28 +280,36 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def load_state_dict(self, state_dict: StateDict) -> None:
         """Load a checkpoint of any storage mode or of torch.optim. On an error nothing changes."""
-        states: dict[Tensor, Any] = {}
-
-        def take_state(_: object, saved: StateDict) -> StateDict:
-            rest, fitted = checkpoint.fitted(self, saved)
-            states.update(fitted)
-            return rest
-
-        def put_state(_: object) -> None:
-            self.state.update(states)
-
+        loading = checkpoint.Loading(self._choices, self._transient)
         # Inside the user's hooks, so that those see the whole state.
         with (
-            self.register_load_state_dict_pre_hook(take_state),
-            self.register_load_state_dict_post_hook(put_state, prepend=True),
+            self._transient.lock,
+            self.register_load_state_dict_pre_hook(loading.take),  # type: ignore[arg-type]
+            self.register_load_state_dict_post_hook(loading.put, prepend=True),  # type: ignore[arg-type]
         ):
-            super().load_state_dict(state_dict)
+            try:
+                super().load_state_dict(state_dict)
+            except Exception as error:
+                self._name_parameter(error)
+                raise
 
     def __getstate__(self) -> dict[str, Any]:
-        kept = "clipping", "_step_supports_amp_scaling"
+        kept = "clipping", "buffer_average", "under_zero", "_choices", "_step_supports_amp_scaling"
         return super().__getstate__() | {k: v for k, v in vars(self).items() if k in kept}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
         if "clipping" in state:  # a copy, and not load_state_dict
+            # Pickles of release 0.1.0 lack these.
+            absent = {"buffer_average": None, "under_zero": False, "_choices": checkpoint.Choices()}
+            state = absent | state
             self._forget_plans()
+        super().__setstate__(state)
+
+
+class _StepInBackward(StepInBackward):
+    """Also does what `step` does once all the weights have moved."""
+
+    def _end(self) -> None:
+        super()._end()
+        with torch.no_grad():
+            self._optimizer._after_step()

@@ -1,18 +1,22 @@
 """Checkpoints: what `state_dict` hands over, and how any of them is made to fit an optimizer."""
 
 import copy
-import itertools
-from collections.abc import Iterator, Mapping
+import dataclasses
+import threading
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from fusedopt.optim import formats, options, sharding, state, storage
+from fusedopt.optim import buffers, formats, in_place, options, state, storage
 from fusedopt.optim.formats import Format, Plain
+from fusedopt.optim.options import EMA_BUFFERS
 from fusedopt.optim.routing import Group
+from fusedopt.optim.rule import Rule
 from fusedopt.optim.state import MASTER_KEYS, STEP, UNWRITTEN, step_device
 from fusedopt.optim.storage import EMA
+from fusedopt.runtime import private_sharding
 
 if TYPE_CHECKING:
     from fusedopt.optim.base import FusedOptimizer
@@ -20,58 +24,103 @@ if TYPE_CHECKING:
 StateDict = dict[str, Any]
 
 
-def _members(optimizer: "FusedOptimizer", saved: StateDict) -> Iterator[tuple[Any, Tensor, int]]:
-    """Each parameter that has saved state: its key there, itself, and the number of its group."""
+@dataclasses.dataclass
+class Choices:
+    """Which of `options.CHOICES` the user has made. The others follow a checkpoint."""
+
+    given: frozenset[str] = frozenset()  # to the constructor, perhaps at their defaults
+    adopted: dict[int, dict[str, Any]] = dataclasses.field(default_factory=dict)  # by group
+
+    def made(self, index: int, group: Group) -> set[str]:
+        """Those that the constructor was given, or that were written into this group."""
+        adopted = self.adopted.get(index, {})
+        held = {name for name in options.CHOICES if name in group}
+        # torch's classes fill these two in, whether or not they are given.
+        held -= {
+            name for name in ("fused", "capturable") if group.get(name) is options.DEFAULTS[name]
+        }
+        return {n for n in held if n not in adopted or adopted[n] != group[n]} | self.given
+
+
+@dataclasses.dataclass
+class Transient:
+    """What saving and loading need to know that no copy of the optimizer inherits."""
+
+    # torch offers no other way into its methods than hooks, which all threads share.
+    lock: Any = dataclasses.field(default_factory=threading.RLock)
+    loans: in_place.Loans = dataclasses.field(default_factory=in_place.Loans)
+    captured: bool = False  # whether a CUDA graph has the state's addresses
+
+
+def _members(optimizer: "FusedOptimizer", saved: StateDict) -> Iterable[tuple[Any, Tensor, int]]:
+    """Each parameter that has saved state, once: its key there, itself, and its group's number."""
     pairs = zip(saved["param_groups"], optimizer.param_groups, strict=True)
-    for index, (saved_group, group) in enumerate(pairs):
-        for key, param in zip(saved_group["params"], group["params"], strict=True):
-            if key in saved["state"]:
-                yield key, param, index
+    members = {
+        key: (key, param, index)
+        for index, (saved_group, group) in enumerate(pairs)
+        for key, param in zip(saved_group["params"], group["params"], strict=True)
+        if key in saved["state"]
+    }
+    return members.values()
 
 
-def _has_16_bit_integers(key: object) -> bool:
-    return key == MASTER_KEYS[0] or f"_{formats.CodedSquares.tag}_header" in str(key)
+def _decoded(rule: Rule, entries: Mapping[str, Any], param: Tensor) -> dict[str, Any]:
+    """The state with its 8-bit moments as fp32."""
+    entries = state.unpaired(entries, param)
+    found = state.stored_moments(rule, entries, param)
+    wide = {n: f if isinstance(f, Plain) else Plain(n, torch.float32) for n, f in found.items()}
+    return state.converted(found, wide, entries, param)
 
 
-def _as_byte_pairs(tensor: Tensor) -> Tensor:
-    """A view of int16 as two bytes each. Neither NCCL nor gloo can gather int16."""
-    part = sharding.shard(tensor).unsqueeze(-1).view(torch.uint8)
-    return sharding.sharded_like(tensor, part, (*tensor.shape, 2))
+def _for_fsdp1(optimizer: "FusedOptimizer", entries: StateDict, param: Tensor) -> StateDict:
+    """FSDP1 regroups only state in its parameter's shape, all of one dtype and the same keys."""
+    rule, groups = optimizer.fused_rule, optimizer.param_groups
+    columns = [c for group in groups for c in storage.storage_for(rule, group, param).columns]
+    wide = torch.promote_types(param.dtype, torch.float32)  # it holds 16-bit integers exactly
+    entries, keys = _decoded(rule, entries, param), {column.key for column in columns}
+    for key in keys & {EMA, *MASTER_KEYS} - entries.keys():  # only another group keeps it
+        entries[key] = param.detach().clone() if key == EMA else torch.zeros_like(param)
+    if {column.dtype for column in columns} == {param.dtype}:
+        return entries
+    held = entries.keys() & {EMA, *MASTER_KEYS, *rule.moments}
+    return entries | {key: entries[key].to(wide) for key in held}
 
 
-def _unpaired(entries: Mapping[str, Any]) -> dict[str, Any]:
-    """Saved state, with what `_as_byte_pairs` made as int16 again."""
-    result = dict(entries)
-    for key in filter(_has_16_bit_integers, entries):
-        pairs = entries[key]
-        if not isinstance(pairs, Tensor) or (pairs.dtype, pairs.shape[-1:]) != (torch.uint8, (2,)):
-            raise state.MisfitError(f"optimizer state {key!r} must hold pairs of bytes")
-        low, high = sharding.shard(pairs).unbind(-1)
-        part = high.view(torch.int8).short().mul_(256).add_(low)
-        result[key] = sharding.sharded_like(pairs, part, pairs.shape[:-1])
-    return result
+def _saved_state(rule: Rule, group: Group, live: Mapping[str, Any], param: Tensor) -> StateDict:
+    entries = dict(live)
+    if isinstance(entries.get(STEP), Tensor):
+        entries[STEP] = entries[STEP].to(step_device(group, param))
+    for format in filter(None, (storage.stored_format(rule, n, live) for n in rule.moments)):
+        first = live.get(format.columns[0].key)
+        if hasattr(first, UNWRITTEN):
+            entries[format.columns[0].key] = first.detach()  # without the attribute
+            for column in format.columns if getattr(first, UNWRITTEN) else ():
+                del entries[column.key]
+    return entries
 
 
-def handed_over(optimizer: "FusedOptimizer", saved: StateDict) -> None:
+@torch.no_grad()
+def handed_over(optimizer: "FusedOptimizer", saved: StateDict, loans: in_place.Loans) -> None:
     """Make torch's packed state look as torch's own would, without touching the live state."""
-    rule = optimizer.fused_rule
     for key, param, index in _members(optimizer, saved):
         live = saved["state"][key]
-        entries = {k: _as_byte_pairs(v) if _has_16_bit_integers(k) else v for k, v in live.items()}
-        if isinstance(entries.get(STEP), Tensor):
-            entries[STEP] = entries[STEP].to(step_device(optimizer.param_groups[index], param))
-        for format in filter(None, (storage.stored_format(rule, n, live) for n in rule.moments)):
-            first = live.get(format.columns[0].key)
-            if hasattr(first, UNWRITTEN):
-                entries[format.columns[0].key] = first.detach()  # without the attribute
-                for column in format.columns if getattr(first, UNWRITTEN) else ():
-                    del entries[column.key]
-        saved["state"][key] = entries
+        entries = _saved_state(optimizer.fused_rule, optimizer.param_groups[index], live, param)
+        regrouped = (
+            entries and private_sharding.is_fsdp1_shard(param) and storage.has_formats(param)
+        )
+        entries = _for_fsdp1(optimizer, entries, param) if regrouped else state.paired(entries)
+        saved["state"][key] = {k: loans.lend(v, alias=k == STEP) for k, v in entries.items()}
         if live and not entries:
             del saved["state"][key]
+    for group in saved["param_groups"]:
+        group.update({name: loans.lend(value, alias=True) for name, value in group.items()})
+        if isinstance(group.get("state_dtype"), torch.dtype):  # `full_state_dict` takes no dtype
+            group["state_dtype"] = str(group["state_dtype"]).removeprefix("torch.")
 
 
-def _merged_group(optimizer: "FusedOptimizer", saved: Group, live: Group) -> dict[str, Any]:
+def _merged_group(
+    optimizer: "FusedOptimizer", saved: Group, live: Group, chosen: set[str]
+) -> dict[str, Any]:
     version = saved.get(options.VERSION, formats.VERSION)
     if version != formats.VERSION:
         raise ValueError(
@@ -83,12 +132,33 @@ def _merged_group(optimizer: "FusedOptimizer", saved: Group, live: Group) -> dic
     if missing:
         name = type(optimizer).__name__
         raise ValueError(f"this is no checkpoint of {name}: its groups lack {missing[0]!r}")
-    kept = {name: live[name] for name in options.DEFAULTS if name in live and name not in theirs}
-    group = kept | {name: value for name, value in saved.items() if name not in options.STORAGE}
-    group |= {name: live[name] for name in options.STORAGE if name in live}
+    lasting = options.DEFAULTS.keys() - theirs - set(options.CHOICES)
+    group = {name: value for name, value in live.items() if name in lasting}
+    group |= {name: value for name, value in saved.items() if name not in chosen}
+    group |= {name: value for name, value in live.items() if name in chosen}
+    for name, value in group.items():  # a graph can follow a learning rate only on its GPU
+        if isinstance(value, Tensor) and isinstance(live.get(name), Tensor) and live[name].is_cuda:
+            group[name] = value.to(live[name].device)
     options.check(group)
+    optimizer.refuse_unread(group)
     options.stamp(group)
     return group
+
+
+def _fit_buffer_average(optimizer: "FusedOptimizer", groups: list[dict[str, Any]]) -> None:
+    """The average of the buffers needs the model that they belong to."""
+    saved = [group.pop(EMA_BUFFERS) for group in groups if EMA_BUFFERS in group]
+    group, average = buffers.averaging_group(groups), optimizer.buffer_average
+    if group is None or average is None:
+        return
+    blank = average.blank()
+    sizes = [0 if each is None else len(each) for each in (*saved[:1], blank)]
+    if len(set(sizes)) > 1:
+        raise state.MisfitError(
+            f"this checkpoint averages {sizes[0]} buffer elements, and the model has {sizes[1]}"
+        )
+    if blank is not None:
+        group[EMA_BUFFERS] = blank.copy_(saved[0]) if saved else blank
 
 
 def _fitted_state(
@@ -96,10 +166,11 @@ def _fitted_state(
 ) -> dict[str, Any]:
     rule, layout = optimizer.fused_rule, storage.storage_for(optimizer.fused_rule, group, param)
     ours = {column.key: column for column in layout.columns}
+    unused = {*MASTER_KEYS, *[EMA] * private_sharding.is_fsdp1_shard(param)} - ours.keys()
     entries = {
         key: value.to(param.device) if isinstance(value, Tensor) and key != STEP else value
-        for key, value in _unpaired(saved).items()
-        if key in ours or key not in MASTER_KEYS
+        for key, value in state.unpaired(saved, param).items()
+        if key not in unused
     }
     found = state.stored_moments(rule, entries, param)
     wanted: dict[str, Format] = found | {format.name: format for format in layout.moments}
@@ -112,42 +183,82 @@ def _fitted_state(
             state.check_fit(f"optimizer state {key!r}", entries[key], param, param.shape)
     if EMA in entries:
         entries[EMA] = entries[EMA].to(torch.promote_types(param.dtype, torch.float32))
+    # As the next step needs them, for it may be captured in a graph, and then can move nothing.
+    for key in ours.keys() & entries.keys():
+        if not entries[key].is_sparse:
+            entries[key] = state.laid_out(entries[key], param)
     if STEP in entries:
-        entries[STEP] = state.step_count(entries[STEP], step_device(group, param))
+        device = param.device if param.is_cuda else step_device(group, param)
+        entries[STEP] = state.step_count(entries[STEP], device)
     return entries
 
 
-def fitted(optimizer: "FusedOptimizer", saved: StateDict) -> tuple[StateDict, dict[Tensor, Any]]:
-    """Split a checkpoint into what torch should load, and state that it must not cast."""
-    sizes = (
-        [len(group["params"]) for group in groups]
-        for groups in (saved["param_groups"], optimizer.param_groups)
-    )
-    if next(sizes) != next(sizes) or optimizer.defaults.get("differentiable"):
-        return saved, {}  # torch has the words for a wrong size
-    pairs = zip(saved["param_groups"], optimizer.param_groups, strict=True)
-    groups = list(itertools.starmap(lambda *pair: _merged_group(optimizer, *pair), pairs))
-    rest, states = dict(saved["state"]), {}
-    with torch.no_grad():
+class Loading:
+    """One call of `load_state_dict`, as hooks around torch's. `take` changes nothing."""
+
+    def __init__(self, choices: Choices, transient: Transient) -> None:
+        self.choices, self.transient = choices, transient
+        self.states: dict[Tensor, dict[str, Any]] = {}
+
+    @torch.no_grad()
+    def take(self, optimizer: "FusedOptimizer", saved: StateDict) -> StateDict:
+        """Fit the checkpoint, and keep back from torch the state that it must not cast."""
+        self.old_state, self.old_groups = optimizer.state, optimizer.param_groups
+        self.chosen = [self.choices.made(*pair) for pair in enumerate(self.old_groups)]
+        both = saved["param_groups"], self.old_groups
+        sizes = ([len(group["params"]) for group in groups] for groups in both)
+        if next(sizes) != next(sizes) or optimizer.defaults.get("differentiable"):
+            return saved  # torch has the words for a wrong size
+        groups = [_merged_group(optimizer, *each) for each in zip(*both, self.chosen, strict=True)]
+        _fit_buffer_average(optimizer, groups)
+        rest = dict(saved["state"])
         for key, param, index in _members(optimizer, saved):
             if storage.has_formats(param):
-                states[param] = _fitted_state(optimizer, groups[index], saved["state"][key], param)
-                rest.pop(key, None)
-    return {**saved, "state": rest, "param_groups": groups}, states
+                self.states[param] = _fitted_state(optimizer, groups[index], rest.pop(key), param)
+        if self.transient.captured:  # a replay goes on to use state that the checkpoint may lack
+            for group, old in zip(groups, self.old_groups, strict=True):
+                for param in old["params"]:
+                    if param.is_cuda and self.old_state.get(param) and storage.has_formats(param):
+                        self.states[param] = self._completed(optimizer, group, param)
+        return {**saved, "state": rest, "param_groups": groups}
+
+    def _completed(self, optimizer: "FusedOptimizer", group: Group, param: Tensor) -> StateDict:
+        rule, settings = optimizer.fused_rule, {**optimizer.defaults, **group}
+        layout, loaded = storage.storage_for(rule, group, param), self.states.get(param, {})
+        return state.completed(rule, layout, settings, loaded, param, param.device)
+
+    def put(self, optimizer: "FusedOptimizer") -> None:
+        """Put the state in place, once torch has accepted the rest."""
+        optimizer.state.update(self.states)
+        for index, group in enumerate(optimizer.param_groups):
+            followed = group.keys() & (set(options.CHOICES) - self.chosen[index])
+            self.choices.adopted[index] = {name: group[name] for name in followed}
+        if optimizer.clipping.on:
+            optimizer.clipping.move_beside([p for g in optimizer.param_groups for p in g["params"]])
+        if self.transient.captured:
+            self._reuse_memory(optimizer)
+
+    def _reuse_memory(self, optimizer: "FusedOptimizer") -> None:
+        overwriter = in_place.Overwriter(self.transient.loans)
+        for param, entries in self.states.items():
+            old = self.old_state.get(param, {})
+            for key in entries.keys() & old.keys():
+                entries[key] = old[key] = overwriter.state(old[key], entries[key])
+        read = {EMA_BUFFERS, *(hyper.key for hyper in optimizer.fused_rule.hypers)}
+        for group, old in zip(optimizer.param_groups, self.old_groups, strict=True):
+            for name in group.keys() & old.keys() & read:
+                group[name] = overwriter.option(old[name], group[name])
 
 
 @torch.no_grad()
 def exported(optimizer: "FusedOptimizer") -> StateDict:
     """A checkpoint that the optimizer's namesake in torch.optim can load."""
     saved, rule = optimizer.state_dict(), optimizer.fused_rule
+    dropped = EMA, *MASTER_KEYS, *[STEP] * (not rule.counts_steps)
     for key, param, _ in _members(optimizer, saved):
-        entries = _unpaired(saved["state"][key])
-        found = state.stored_moments(rule, entries, param)
         # torch's loader casts them to the parameter's dtype.
-        wide = {n: f if isinstance(f, Plain) else Plain(n, torch.float32) for n, f in found.items()}
-        dropped = EMA, *MASTER_KEYS, *[STEP] * (not rule.counts_steps)
-        entries = state.converted(found, wide, entries, param)
+        entries = _decoded(rule, saved["state"][key], param)
         saved["state"][key] = {k: v for k, v in entries.items() if k not in dropped}
-    ours = {*options.DEFAULTS, options.VERSION} - optimizer.torch_options()
+    ours = {*options.DEFAULTS, options.VERSION, EMA_BUFFERS} - optimizer.torch_options()
     groups = [{k: v for k, v in group.items() if k not in ours} for group in saved["param_groups"]]
     return {**saved, "param_groups": copy.deepcopy(groups)}

@@ -1,13 +1,15 @@
-"""The optimizers. Each takes its torch.optim namesake's arguments, and `Options`."""
+"""The optimizers. Each takes its torch.optim namesake's arguments, and `Options`.
+
+`params` may also be a model. `ema_decay` then averages its buffers too.
+"""
 
 from typing import Any, Unpack
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import ParamsT
 
 from fusedopt.optim import rules
-from fusedopt.optim.base import FusedOptimizer
+from fusedopt.optim.base import FusedOptimizer, Params
 from fusedopt.optim.options import Options
 
 
@@ -25,7 +27,7 @@ class SGD(FusedOptimizer, torch.optim.SGD):
 
     def __init__(
         self,
-        params: ParamsT,
+        params: Params,
         lr: float | Tensor = 1e-3,
         momentum: float = 0,
         dampening: float = 0,
@@ -48,7 +50,7 @@ class Momentum(SGD):
 
     def __init__(
         self,
-        params: ParamsT,
+        params: Params,
         lr: float | Tensor = 1e-3,
         momentum: float = 0.9,
         *args: Any,
@@ -62,7 +64,7 @@ class NAG(Momentum):
 
     def __init__(
         self,
-        params: ParamsT,
+        params: Params,
         lr: float | Tensor = 1e-3,
         momentum: float = 0.9,
         dampening: float = 0,
@@ -82,7 +84,7 @@ class Adagrad(FusedOptimizer, torch.optim.Adagrad):
 
     def __init__(
         self,
-        params: ParamsT,
+        params: Params,
         lr: float | Tensor = 1e-2,
         lr_decay: float = 0,
         weight_decay: float = 0,
@@ -113,7 +115,7 @@ class Adadelta(FusedOptimizer, torch.optim.Adadelta):
 
     def __init__(
         self,
-        params: ParamsT,
+        params: Params,
         lr: float | Tensor = 1.0,
         rho: float = 0.9,
         eps: float = 1e-6,
@@ -137,7 +139,7 @@ class RMSprop(FusedOptimizer, torch.optim.RMSprop):
 
     def __init__(
         self,
-        params: ParamsT,
+        params: Params,
         lr: float | Tensor = 1e-2,
         alpha: float = 0.99,
         eps: float = 1e-8,
@@ -163,7 +165,7 @@ class Adam(FusedOptimizer, torch.optim.Adam):
 
     def __init__(
         self,
-        params: ParamsT,
+        params: Params,
         lr: float | Tensor = 1e-3,
         betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
         eps: float = 1e-8,
@@ -186,7 +188,7 @@ class AdamW(Adam, torch.optim.AdamW):
 
     def __init__(
         self,
-        params: ParamsT,
+        params: Params,
         lr: float | Tensor = 1e-3,
         betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
         eps: float = 1e-8,

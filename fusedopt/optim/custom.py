@@ -5,10 +5,9 @@ from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 from torch import Tensor
-from torch.optim.optimizer import ParamsT
 
 from fusedopt.optim import options
-from fusedopt.optim.base import FusedOptimizer
+from fusedopt.optim.base import FusedOptimizer, Params
 from fusedopt.optim.rule import Moment, Rule
 
 _EVERY_RULE = {"weight_decay": 0, "maximize": False}
@@ -39,7 +38,7 @@ class Optimizer(FusedOptimizer):
                     "option around the rule. Leave it out, or give yours another name."
                 )
 
-    def __init__(self, params: ParamsT, lr: float | Tensor | None = None, **kwargs: Any) -> None:
+    def __init__(self, params: Params, lr: float | Tensor | None = None, **kwargs: Any) -> None:
         name = type(self).__name__
         if not hasattr(self, "fused_rule"):
             raise TypeError(f"{name} needs a static method `rule`")

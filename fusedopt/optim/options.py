@@ -1,8 +1,9 @@
 """The options that fusedopt adds to every optimizer."""
 
+import inspect
 import math
 import numbers
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, Literal, TypedDict
 
 import torch
@@ -11,8 +12,9 @@ from fusedopt.optim import formats
 
 
 class Options(TypedDict, total=False):
-    """Keyword arguments of every optimizer. All but the first two can differ by group."""
+    """Keyword arguments of every optimizer. All but the first three can differ by group."""
 
+    model: torch.nn.Module | None
     max_grad_norm: float | None
     process_group: Any
     l1_decay: float
@@ -22,7 +24,7 @@ class Options(TypedDict, total=False):
     eps_inside_sqrt: bool
     rounding: Literal["stochastic", "nearest"]
     master_weights: bool
-    state_dtype: torch.dtype | None
+    state_dtype: torch.dtype | str | None
 
 
 # An option at its default adds no key to the groups, so they match torch's.
@@ -40,7 +42,15 @@ DEFAULTS: dict[str, Any] = {
     "capturable": False,
 }
 STORAGE = ("rounding", "master_weights", "state_dtype")
+# These say how a run is carried out and not what it learns. On loading, the user's choice stands.
+CHOICES = (*STORAGE, "fused", "capturable")
 VERSION = "storage_version"
+EMA_BUFFERS = "ema_buffers"  # a group's key for the average of the model's buffers
+STATE_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "int8": torch.int8}
+
+
+class UnreadOptionError(TypeError, ValueError):
+    """torch raises the first type for an unknown keyword, and the second for a bad group."""
 
 
 def _number(test: Callable[[Any], bool], optional: bool = True) -> Callable[[Any], bool]:
@@ -61,17 +71,41 @@ _CHECKS: dict[str, tuple[Callable[[Any], bool], str]] = {
     "ema_decay": (_number(lambda value: 0 <= value <= 1), "a number from 0 to 1, or None"),
     "rounding": (lambda value: value in ("stochastic", "nearest"), "'stochastic' or 'nearest'"),
     "state_dtype": (
-        lambda value: value in (None, torch.float32, torch.bfloat16, torch.int8),
-        "None, torch.float32, torch.bfloat16 or torch.int8",
+        lambda value: value in (None, *STATE_DTYPES.values()),
+        "None, torch.float32, torch.bfloat16, torch.int8, or a name such as 'int8'",
     ),
 }
 
 
 def check(options: Mapping[str, Any]) -> None:
-    """Raise for the first of our options that has a bad value."""
+    """Raise for the first of our options that has a bad value. A dtype's name becomes the dtype."""
+    if isinstance(dtype := options.get("state_dtype"), str) and isinstance(options, dict):
+        options["state_dtype"] = STATE_DTYPES.get(dtype.removeprefix("torch."), dtype)
     for name, (is_valid, wanted) in _CHECKS.items():
         if name in options and not is_valid(options[name]):
             raise ValueError(f"Invalid {name} value: {options[name]!r}. It must be {wanted}.")
+
+
+def torch_defaults(torch_class: type | None) -> dict[str, Any]:
+    """The keywords of a class in torch.optim, with their defaults."""
+    bases = reversed(torch_class.__mro__[:-2]) if torch_class else ()
+    return {n: p.default for base in bases for n, p in inspect.signature(base).parameters.items()}
+
+
+def refuse_unread(
+    options: Mapping[str, Any], torch_class: type | None, read: Collection[str]
+) -> None:
+    """Raise if an option that a newer torch has added is in use, since no step here reads it.
+
+    Keys that torch does not know either, such as a group's name, are the user's own.
+    """
+    for name, default in torch_defaults(torch_class).items():
+        value = options.get(name, default)
+        if name not in read and (torch.is_tensor(value) or value != default):
+            raise UnreadOptionError(
+                f"torch {torch.__version__} has the option {name!r}, which this release of "
+                f"fusedopt does not implement. Leave it at {default!r}, or use torch.optim."
+            )
 
 
 def changed(options: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """Tensors that are not plain local memory: DTensors, complex tensors and other subclasses."""
 
 import math
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,12 +11,12 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from fusedopt.engine.walk import PLAIN
-from fusedopt.runtime import private
+from fusedopt.runtime import private, private_sharding
 
 
 def _dtensor_class() -> Any:
     """Importing it is slow, and no DTensor can exist before someone has."""
-    return getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())
+    return private_sharding.imported("torch.distributed.tensor", "DTensor")
 
 
 def is_dtensor(tensor: Tensor) -> bool:
@@ -80,6 +79,36 @@ def element_offset(param: Tensor) -> int:
     return sum(a * b for a, b in zip(private.shard_start(param), param.stride(), strict=True))
 
 
+def resharded(params: Sequence[Tensor]) -> list[Tensor]:
+    """Free the copies of these parameters that FSDP2 has gathered, and return the lasting ones.
+
+    After a forward pass the root's `parameters()` are such copies.
+    """
+    lasting: dict[Tensor, Tensor] = {}
+    if modules := private_sharding.fsdp2_modules():
+        given, any_shards = set(params), any(map(is_dtensor, params))
+        for module in modules:
+            gathered = list(module.parameters())
+            if any_shards or not given.isdisjoint(gathered):
+                module.reshard()
+                pairs = zip(gathered, module.parameters(), strict=True)
+                lasting |= {copy: shard for copy, shard in pairs if copy is not shard}
+    return [lasting.get(param, param) for param in params]
+
+
+def _is_part_of_a_model(params: Sequence[Tensor], mesh: Any) -> bool:
+    """Whether other ranks hold parameters of this model that no DTensor here accounts for."""
+    if any(map(private.is_hidden_shard, params)):
+        return True
+    if mesh is not None and "pp" in private.mesh_names(mesh):
+        return True
+    return (dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1) and (
+        any(map(private_sharding.is_tensor_parallel_shard, params))
+        or private_sharding.called_on_a_partition()
+        or private_sharding.in_a_pipeline(params)
+    )
+
+
 @dataclass(frozen=True)
 class NormScope:
     """The ranks over which a sum of squares is global."""
@@ -94,12 +123,13 @@ class NormScope:
         mesh = max(meshes, key=lambda mesh: mesh.size(), default=None)
         if any(not ranks[other] <= ranks[mesh] for other in meshes):
             raise RuntimeError("max_grad_norm needs one device mesh that spans all the others")
-        staged = mesh is not None and "pp" in private.mesh_names(mesh)
-        if process_group is None and (staged or any(map(private.is_hidden_shard, params))):
+        if process_group is None and _is_part_of_a_model(params, mesh):
             raise RuntimeError(
                 "other ranks hold the rest of these parameters, so max_grad_norm needs "
                 "`process_group`: the ranks that together hold one copy of the model"
             )
+        if process_group is None and (zero := private_sharding.calling_zero(params)):
+            process_group = zero.process_group
         given = () if process_group is None else (process_group,)
         if mesh is None:
             return cls(given, 1)

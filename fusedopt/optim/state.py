@@ -9,7 +9,7 @@ from torch import Tensor
 from fusedopt.engine.program import WEIGHT, Column
 from fusedopt.engine.rows import fits_storage, is_flat, memory_order, span_bytes
 from fusedopt.optim import sharding, storage
-from fusedopt.optim.formats import Coded, CopiedMaster, Format, SplitMaster
+from fusedopt.optim.formats import Coded, CodedSquares, CopiedMaster, Format, SplitMaster
 from fusedopt.optim.rule import Rule
 from fusedopt.optim.storage import EMA, Storage
 
@@ -48,6 +48,39 @@ def check_fit(name: str, tensor: Any, param: Tensor, shape: tuple[int, ...]) -> 
         whole and sharding.shard(tensor).shape != sharding.shard(param).shape
     ):
         raise MisfitError(f"{name} is not sharded like its parameter")
+
+
+def _holds_int16(key: object) -> bool:
+    return key == MASTER_KEYS[0] or f"_{CodedSquares.tag}_header" in str(key)
+
+
+def paired(state: Mapping[str, Any]) -> dict[str, Any]:
+    """The state with int16 viewed as two bytes each. Neither NCCL nor gloo can gather int16."""
+    result = dict(state)
+    for key, tensor in state.items():
+        if _holds_int16(key) and tensor.dtype is torch.int16:
+            part = sharding.shard(tensor).unsqueeze(-1).view(torch.uint8)
+            result[key] = sharding.sharded_like(tensor, part, (*tensor.shape, 2))
+    return result
+
+
+def unpaired(state: Mapping[str, Any], param: Tensor) -> dict[str, Any]:
+    """The state with its 16-bit integers as int16, from any form in which they are saved.
+
+    ZeroRedundancyOptimizer puts a checkpoint's state in place without `load_state_dict`.
+    """
+    result = dict(state)
+    for key in filter(_holds_int16, state):
+        saved, dtype = state[key], getattr(state[key], "dtype", None)
+        if dtype is torch.uint8 and saved.shape[-1:] == (2,):
+            low, high = sharding.shard(saved).unbind(-1)
+            part = high.view(torch.int8).short().mul_(256).add_(low)
+            result[key] = sharding.sharded_like(saved, part, saved.shape[:-1])
+        elif dtype is torch.float32 and key == MASTER_KEYS[0] and saved.shape == param.shape:
+            result[key] = saved.short()  # from FSDP1
+        elif dtype is not torch.int16:
+            raise MisfitError(f"optimizer state {key!r} must hold pairs of bytes")
+    return result
 
 
 def _check_column(column: Column, state: Mapping[str, Any], param: Tensor, order: Any) -> None:
@@ -170,6 +203,7 @@ def completed(
     cell_device: torch.device,
 ) -> dict[str, Any]:
     """The state that a step needs. It raises where the old one cannot be what the user meant."""
+    old = unpaired(old, param)
     found = stored_moments(rule, old, param)
     wanted = {format.name: format for format in layout.moments}
     found = {name: format for name, format in found.items() if name in wanted}

@@ -1,11 +1,14 @@
 """Context managers that change the weights for a while, and restore them bit for bit."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from fusedopt.optim import sharding
+from fusedopt.runtime import private, private_sharding
 
 _borrowed: list[tuple[set[Tensor], str]] = []
 
@@ -17,32 +20,61 @@ def refuse_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
             raise RuntimeError(f"a step inside `with {context}` would be lost. Step after it.")
 
 
+def _drop_copies(params: Sequence[Tensor], model: nn.Module | None, context: str) -> list[Tensor]:
+    """Make the next forward pass read these weights, and no cast or gathered copy of them."""
+    if any(map(private.is_hidden_shard, params)):
+        wrapper = private_sharding.imported("torch.distributed.fsdp", "FullyShardedDataParallel")
+        inner = getattr(model, "_orig_mod", model)  # under torch.compile
+        if model is None or not isinstance(inner, wrapper):
+            raise RuntimeError(
+                f"{context} cannot reach the gathered copies that FSDP1 and DeepSpeed keep of "
+                "these weights. Under FSDP1, pass the wrapped model in place of its parameters."
+            )
+        private_sharding.reshard_fsdp1(model)
+    torch.clear_autocast_cache()
+    return sharding.resharded(params)
+
+
 @contextlib.contextmanager
-def borrowed(params: Iterable[Tensor], context: str) -> Iterator[list[Tensor]]:
-    """Yield the distinct parameters, free to be overwritten. No optimizer may step on them."""
-    originals = {param: param.detach().clone() for param in dict.fromkeys(params)}
-    entry = set(originals), context
+def borrowed(
+    params: Iterable[Tensor], model: nn.Module | None, context: str
+) -> Iterator[list[Tensor]]:
+    """Yield the distinct parameters, to be overwritten at once. No optimizer may step on them."""
+    weights = list(dict.fromkeys(_drop_copies(list(params), model, context)))
+    originals = [weight.detach().clone() for weight in weights]
+    entry = set(weights), context
     _borrowed.append(entry)
     try:
         with register_optimizer_step_pre_hook(refuse_step):
-            yield list(originals)
+            yield weights
     finally:
         _borrowed[:] = [other for other in _borrowed if other is not entry]
-        with torch.no_grad():
-            for param, original in originals.items():
-                param.copy_(original)
+        try:
+            _drop_copies(weights, model, context)
+        finally:
+            with torch.no_grad():
+                for weight, original in zip(weights, originals, strict=True):
+                    weight.copy_(original)
 
 
 @contextlib.contextmanager
 def weight_noise(
-    params: Iterable[Tensor], std: float, *, generator: torch.Generator | None = None
+    params: nn.Module | Iterable[Tensor], std: float, *, generator: torch.Generator | None = None
 ) -> Iterator[None]:
-    """Add Gaussian noise to the weights for a forward and backward pass, then take it away."""
+    """Add Gaussian noise to the weights for a forward and backward pass, then take it away.
+
+    Args:
+        params: A model, or some of its parameters.
+        std: The noise's standard deviation.
+        generator: Draws the noise; torch's default generator if None.
+    """
     if not 0 <= std < float("inf"):
         raise ValueError(f"Invalid std value: {std}")
-    given = [params] if isinstance(params, Tensor) else params
+    model = params if isinstance(params, nn.Module) else None
+    given = params.parameters() if isinstance(params, nn.Module) else params
+    given = [given] if isinstance(given, Tensor) else given
     numbers = (p for p in given if p.is_floating_point() or p.is_complex())  # not quantized codes
-    with borrowed(numbers, "weight_noise()") as weights:
+    with borrowed(numbers, model, "weight_noise()") as weights:
         with torch.no_grad():
             for weight in weights:
                 weight.add_(torch.empty_like(weight).normal_(std=std, generator=generator))

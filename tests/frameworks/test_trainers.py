@@ -127,3 +127,19 @@ def test_a_resumed_run_equals_an_unbroken_one(framework, tmp_path, launched):
     # On a GPU, torch's attention and embedding add their gradients in no fixed order.
     tolerance = 1e-4 if torch.cuda.is_available() else 0
     torch.testing.assert_close(weights(resumed), weights(unbroken), rtol=0, atol=tolerance)
+
+
+def test_accelerates_wrapper_reaches_the_optimizers_own_attributes():
+    accelerator = pytest.importorskip("accelerate").Accelerator()
+    model = torch.nn.Linear(4, 1, bias=False)
+    ours, theirs = fusedopt.SGD(model, lr=1.0, ema_decay=0.5), torch.optim.SGD(model.parameters())
+    model, ours, theirs = accelerator.prepare(model, ours, theirs)
+    before = model.weight.detach().clone()
+    ours.max_grad_norm, model.weight.grad = 1.0, torch.full_like(before, 10)
+    ours.step()
+    assert ours.grad_norm == 20 and ours.optimizer.max_grad_norm == 1
+    torch.testing.assert_close(model.weight.detach(), before - 0.5)
+    torch.testing.assert_close(ours.ema_state_dict()["weight"], before - 0.25)
+    assert not hasattr(theirs, "max_grad_norm")
+    theirs.max_grad_norm = 2.0
+    assert theirs.max_grad_norm == 2 and not hasattr(theirs.optimizer, "max_grad_norm")

@@ -3,6 +3,9 @@
 import copy
 import io
 import itertools
+import pickle
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -19,6 +22,7 @@ MODES = {
     "int8": {"state_dtype": torch.int8},
     "master, int8, ema": {"master_weights": True, "state_dtype": torch.int8, "ema_decay": 0.9},
 }
+DEFAULT_STORAGE = {"rounding": "stochastic", "master_weights": False, "state_dtype": None}
 
 
 def through_a_file(saved):
@@ -50,7 +54,7 @@ def test_a_resumed_run_equals_an_unbroken_one(backend, name, dtype, mode):
 def test_any_mode_loads_into_any_other_and_the_constructor_wins(name):
     for source_mode, mode in itertools.product(MODES.values(), repeat=2):
         source, native = trained(name, **source_mode), trained(name, **mode)
-        target = h.ours(name, h.copies(h.held(source)), **mode)
+        target = h.ours(name, h.copies(h.held(source)), **DEFAULT_STORAGE | mode)
         target.load_state_dict(through_a_file(source.state_dict()))
         wanted = source.export_state_dict()["state"][0]
         for key, value in target.export_state_dict()["state"][0].items():
@@ -115,6 +119,70 @@ def test_our_other_options_stay_where_the_checkpoint_has_none():
     assert (target.param_groups[0]["l1_decay"], target.param_groups[0]["ema_decay"]) == (0.3, 0.5)
 
 
+def test_storage_that_was_not_chosen_follows_each_checkpoint_in_turn():
+    target = h.ours("AdamW", h.parameters(h.CODED_SHAPES, torch.bfloat16))
+    for mode in (*MODES.values(), {}):
+        source = trained(**mode)
+        target.load_state_dict(through_a_file(source.state_dict()))
+        target = pickle.loads(pickle.dumps(target))
+        h.assert_identical(target.state_dict()["state"], source.state_dict()["state"])
+        for name in DEFAULT_STORAGE:
+            assert target.param_groups[0].get(name) == mode.get(name)
+
+
+def test_storage_that_a_group_was_given_or_edited_to_stands():
+    saved = trained(master_weights=True, state_dtype=torch.int8).state_dict()
+    params = h.parameters(h.CODED_SHAPES, torch.bfloat16)
+    target = h.ours("AdamW", [{"params": params, "master_weights": False}])
+    target.load_state_dict(saved)
+    assert "exp_avg_ratio8_code" in target.state[params[0]]
+    assert "weight_remainder" not in target.state[params[0]]
+    target.param_groups[0]["state_dtype"] = "float32"
+    target.load_state_dict(saved)
+    assert target.state[params[0]]["exp_avg"].dtype is torch.float32
+
+
+@pytest.mark.parametrize("name", h.EIGHT)
+@pytest.mark.parametrize("option", ["fused", "capturable"])
+def test_fused_and_capturable_stand_where_given_and_otherwise_follow(name, option):
+    given, plain = h.ours(name, h.parameters(), **{option: True}), h.ours(name, h.parameters())
+    given.load_state_dict(h.theirs(name, h.parameters()).state_dict())
+    plain.load_state_dict(given.state_dict())
+    assert given.param_groups[0][option] and plain.param_groups[0][option]
+
+
+@pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
+def test_a_weight_listed_twice_resumes():
+    mode = MODES["master, int8, ema"]
+    unbroken = h.ours("AdamW", h.parameters(h.CODED_SHAPES[:1], torch.bfloat16) * 2, **mode)
+    h.train(unbroken, steps=[0])
+    resumed = h.ours("AdamW", h.copies(h.held(unbroken)[:1]) * 2)
+    resumed.load_state_dict(through_a_file(unbroken.state_dict()))
+    h.train(unbroken, resumed, steps=[1])
+    h.assert_identical(h.snapshot(resumed), h.snapshot(unbroken))
+    assert len(resumed.export_state_dict()["state"]) == 1
+
+
+def test_threads_can_save_at_once():
+    optimizer = trained(master_weights=True)
+    optimizer.register_state_dict_pre_hook(lambda _: time.sleep(0.01))  # so that they overlap
+    with ThreadPoolExecutor(2) as pool:
+        results = list(pool.map(lambda _: optimizer.state_dict()["state"], range(4)))
+    h.assert_identical(results, [optimizer.state_dict()["state"]] * 4)
+
+
+@pytest.mark.parametrize("spelling", [torch.int8, "int8", "torch.int8"], ids=repr)
+def test_a_state_dtype_may_be_a_name_and_is_saved_as_one(spelling):
+    optimizer = trained(state_dtype=spelling)
+    optimizer.add_param_group({"params": h.parameters([(2,)]), "state_dtype": spelling})
+    assert [group["state_dtype"] for group in optimizer.param_groups] == [torch.int8] * 2
+    model = torch.nn.ParameterList(h.held(optimizer))
+    options = dcp.StateDictOptions(full_state_dict=True, cpu_offload=True)
+    saved = dcp.get_optimizer_state_dict(model, optimizer, options=options)
+    assert saved["param_groups"][0]["state_dtype"] == "int8"
+    assert "exp_avg_ratio8_code" in saved["state"]["0"]
+
+
 def test_step_counts_load_as_numbers_and_are_saved_where_torch_keeps_them(walker):
     optimizer = trained(dtype=torch.float32)
     saved = through_a_file(optimizer.state_dict())
@@ -137,7 +205,9 @@ MISFITS = {
         exp_avg_sq_log8_header=torch.zeros(9, 2).byte()
     ),
     "lacks 'exp_avg_sq'": lambda saved: saved["state"][1].pop("exp_avg_sq"),
-    "pairs of bytes": lambda saved: saved["state"][0].update(weight_remainder=torch.zeros(3, 1391)),
+    "pairs of bytes": lambda saved: saved["state"][0].update(
+        weight_remainder=torch.zeros(3, 1391, 2)
+    ),
     "lacks 'step'": lambda saved: saved["state"][1].pop("step"),
     "does not use": lambda saved: rename(
         saved["state"][0], "exp_avg_ratio8_header", "exp_avg_new8_header"

@@ -1,5 +1,8 @@
 """Bad input gets a clear error before anything is changed."""
 
+import functools
+import inspect
+
 import pytest
 import torch
 
@@ -21,6 +24,7 @@ BAD_OPTIONS = [
     *({"l1_decay": value} for value in (-1, None, float("nan"), "1")),
     *({"max_weight_norm": 0}, {"ema_decay": 1.5}, {"ema_decay": True}, {"rounding": "up"}),
     *({"state_dtype": torch.float16}, {"master_weights": "yes"}, {"max_grad_norm": -1}),
+    {"state_dtype": "float16"},
 ]
 
 
@@ -43,6 +47,77 @@ def test_options_that_cannot_be_honoured():
         fusedopt.Adam(h.parameters(), differentiable=True, ema_decay=0.9)
     with pytest.raises(ValueError, match="for all groups together"):
         fusedopt.Adam([{"params": h.parameters(), "max_grad_norm": 1.0}])
+
+
+@pytest.fixture
+def newer_torch(monkeypatch):
+    """torch.optim.Adam gains the keyword `cautious`."""
+    plain = torch.optim.Adam.__init__
+
+    @functools.wraps(plain)
+    def with_keyword(self, *arguments, cautious=False, **keywords):
+        plain(self, *arguments, **keywords)
+        self.defaults["cautious"] = cautious
+        for group in self.param_groups:
+            group.setdefault("cautious", cautious)
+
+    signature = inspect.signature(plain)
+    added = inspect.Parameter("cautious", inspect.Parameter.KEYWORD_ONLY, default=False)
+    with_keyword.__signature__ = signature.replace(
+        parameters=[*signature.parameters.values(), added]
+    )
+    monkeypatch.setattr(torch.optim.Adam, "__init__", with_keyword)
+
+
+def test_an_option_of_a_newer_torch_is_refused_wherever_it_comes_in(newer_torch):
+    optimizer = fusedopt.Adam(h.parameters(), cautious=False)
+    optimizer.load_state_dict(torch.optim.Adam(h.parameters()).state_dict())
+    for attempt in (
+        lambda: fusedopt.Adam(h.parameters(), cautious=True),
+        lambda: fusedopt.AdamW([{"params": h.parameters(), "cautious": True}]),
+        lambda: optimizer.add_param_group({"params": h.parameters(), "cautious": True}),
+        lambda: optimizer.load_state_dict(
+            torch.optim.Adam(h.parameters(), cautious=True).state_dict()
+        ),
+    ):
+        with pytest.raises(TypeError, match=r"'cautious'.*does not implement"):
+            attempt()
+    assert [group["cautious"] for group in optimizer.param_groups] == [False]
+
+
+@pytest.mark.parametrize("name", h.EIGHT)
+def test_every_option_of_this_torch_is_read_and_the_users_own_keys_pass(name):
+    optimizer = h.ours(name, [{"params": h.parameters(), "name": "body", "lr_scale": 0.5}])
+    optimizer.refuse_unread(dict.fromkeys(optimizer.torch_options() - {"differentiable"}, object()))
+    torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert {"name", "lr_scale", "initial_lr"} <= optimizer.param_groups[0].keys()
+
+
+@pytest.mark.parametrize(
+    ("given", "name"),
+    [
+        (lambda model: model, "parameter '1.weight'"),
+        (lambda model: model.named_parameters(), "parameter '1.weight'"),
+        (lambda model: model.parameters(), "parameter 2 of group 0"),
+    ],
+    ids=["model", "named parameters", "parameters"],
+)
+def test_errors_name_their_parameter(given, name):
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 3)).to(h.DEVICE)
+    optimizer, weight = fusedopt.Adam(given(model)), model[1].weight
+    h.train(optimizer, steps=[0])
+    saved = optimizer.state_dict()
+    saved["state"][2]["exp_avg"] = torch.zeros(9)
+    with pytest.raises(ValueError, match=f"^{name}: .* has shape"):
+        optimizer.load_state_dict(saved)
+    weight.data = weight.data.double()
+    with pytest.raises(ValueError, match=f"^{name}: .* is torch.float32"):
+        optimizer.step()
+    weight.data = weight.data.float()
+    weight.grad = weight.grad.to_sparse()
+    with pytest.raises(RuntimeError, match=f"^{name}: Adam does not support sparse"):
+        optimizer.step()
 
 
 def set_state(key, make):

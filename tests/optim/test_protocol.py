@@ -261,7 +261,7 @@ def test_hooks_fire_once_around_the_closure_and_the_profiler_sees_the_step(cls):
     with register_optimizer_step_post_hook(lambda *_: events.append("after")):
         assert optimizer.step(lambda: events.append(torch.is_grad_enabled()) or "loss") == "loss"
     assert events == ["before", True, "after"]
-    with torch.profiler.profile() as trace:
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as trace:
         cls(h.parameters()).step()
     assert [e.count for e in trace.key_averages() if e.key.startswith("Optimizer.step#")] == [1]
 

@@ -1,0 +1,46 @@
+"""Says in an error which parameter it is about."""
+
+import inspect
+import traceback
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+
+def _culprit(error: BaseException) -> Tensor | None:
+    """The `param` argument of the innermost of our functions that the error has passed through.
+
+    So the checks need not pass names around, and a step that raises nothing pays nothing.
+    """
+    for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
+        if frame.f_globals.get("__package__") == __package__:
+            arguments = inspect.getargvalues(frame)
+            if "param" in arguments.args:
+                return arguments.locals["param"]
+    return None
+
+
+def _name(param: Tensor, groups: Sequence[dict[str, Any]], model: nn.Module | None) -> str | None:
+    for name, other in model.named_parameters() if model is not None else ():
+        if other is param:
+            return f"parameter {name!r}"
+    for index, group in enumerate(groups):
+        names = dict(enumerate(group.get("param_names", ())))
+        for place in (place for place, other in enumerate(group["params"]) if other is param):
+            return (
+                f"parameter {names[place]!r}"
+                if place in names
+                else f"parameter {place} of group {index}"
+            )
+    return None
+
+
+def name_parameter(
+    error: Exception, groups: Sequence[dict[str, Any]], model: nn.Module | None
+) -> None:
+    """If an error is about one parameter, start its message with that parameter's name."""
+    if (param := _culprit(error)) is not None and [type(arg) for arg in error.args] == [str]:
+        name = _name(param, groups, model)
+        if name and not error.args[0].startswith(name):
+            error.args = (f"{name}: {error.args[0]}",)
