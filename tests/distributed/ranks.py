@@ -1,9 +1,11 @@
 """Scenarios that every rank runs. Each compares its share with one process that has it all."""
 
 import copy
-import datetime
+import faulthandler
 import functools
+import itertools
 import traceback
+import types
 from pathlib import Path
 
 import pytest
@@ -11,30 +13,52 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_state_dict,
+    set_model_state_dict,
+    set_optimizer_state_dict,
+)
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.distributed.pipelining import PipelineStage
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import fusedopt
+from fusedopt.runtime.backend import forced_backend, why_unusable
+from tests import simulator
 from tests.optim import harness as h
 from tests.optim.conftest import running_on
 
 EVERYTHING = {"max_grad_norm": 0.3, "l1_decay": 0.01, "max_weight_norm": 0.5, "ema_decay": 0.5}
 CODED = {"state_dtype": torch.int8, "master_weights": True, "ema_decay": 0.5}
-TIMEOUT = datetime.timedelta(seconds=90)  # a rank that fails leaves the other waiting
-SCENARIOS = {}
+WHOLE = StateDictOptions(full_state_dict=True)
+SECONDS = 120  # for one scenario: a rank that fails alone leaves the others waiting
+SCENARIOS = {2: {}, 4: {}}  # by the number of ranks
 
 
-def scenario(function):
-    SCENARIOS[function.__name__] = function
+def scenario(function=None, *, ranks=2, backends=("torch", "cpp", "cuda")):
+    if function is None:
+        return functools.partial(scenario, ranks=ranks, backends=backends)
+    SCENARIOS[ranks][function.__name__] = function, backends
     return function
 
 
+def scenarios(size, backend):
+    return {name: run for name, (run, backends) in SCENARIOS[size].items() if backend in backends}
+
+
+def why_not(backend, size):
+    """The simulator's stand-in for NCCL lets ranks share a GPU."""
+    if backend == "cuda" and torch.cuda.device_count() < (1 if simulator.active() else size):
+        return f"needs {size} GPUs"
+    return why_unusable(backend)
+
+
 def mesh():
-    return init_device_mesh("cpu", (dist.get_world_size(),))
+    return init_device_mesh(h.DEVICE.type, (dist.get_world_size(),))
 
 
 def whole(tensor):
@@ -48,13 +72,13 @@ def gathered(optimizer):
 def network(widths=(5, 7, 1)):
     """Seven rows split unevenly over two ranks, and one row leaves a rank with nothing."""
     torch.manual_seed(0)
-    return nn.Sequential(nn.Linear(*widths[:2]), nn.Tanh(), nn.Linear(*widths[1:]))
+    return nn.Sequential(nn.Linear(*widths[:2]), nn.Tanh(), nn.Linear(*widths[1:])).to(h.DEVICE)
 
 
 def fit(model, optimizer, split=False, steps=range(3)):
     for seed in steps:
         torch.manual_seed(seed)
-        x = torch.randn(8, 5)
+        x = torch.randn(8, 5).to(h.DEVICE)
         x = x.chunk(dist.get_world_size())[dist.get_rank()] if split else x
         (model(x) - x[:, :1]).square().mean().backward()
         optimizer.step()
@@ -73,7 +97,7 @@ def assert_matches_one_process(model, name="AdamW", split=True, widths=(5, 7, 1)
 
 @scenario
 def fsdp2_with_uneven_and_empty_shards(folder):
-    for name in h.EIGHT:
+    for name in h.EIGHT if forced_backend() == "torch" else ["Adagrad", "AdamW"]:  # each compiles
         assert_matches_one_process(fully_shard(network(), mesh=mesh()), name, **EVERYTHING)
 
 
@@ -105,7 +129,7 @@ def ddp_replicas_stay_identical_with_stochastic_rounding(folder):
     optimizer = h.ours("AdamW", model.parameters(), max_grad_norm=0.3)
     fit(lambda x: model(x.bfloat16()), optimizer, split=True)
     replicas = [None] * dist.get_world_size()
-    dist.all_gather_object(replicas, h.snapshot(optimizer))
+    dist.all_gather_object(replicas, {k: v.cpu() for k, v in h.snapshot(optimizer).items()})
     h.assert_identical(*replicas)
     with pytest.raises(RuntimeError, match="DistributedDataParallel"):
         h.ours("AdamW", model.parameters()).step_in_backward()
@@ -116,7 +140,7 @@ def partial_gradients_are_summed_and_left_as_they_were(folder):
     weight = distribute_tensor(torch.zeros(4), mesh(), [Replicate()])
     optimizer = fusedopt.SGD([weight], lr=1.0, max_grad_norm=100.0)
     for step in (1, 2):
-        part = torch.full((4,), dist.get_rank() + 1.0)
+        part = torch.full((4,), dist.get_rank() + 1.0, device=h.DEVICE)
         weight.grad = DTensor.from_local(part, weight.device_mesh, [Partial()])
         optimizer.step()
         assert weight.to_local().tolist() == [-3 * step] * 4 and optimizer.grad_norm == 6
@@ -138,26 +162,139 @@ def one_all_reduce_tells_every_rank_to_skip(folder):
 
 
 @scenario
-def zero_needs_a_process_group(folder):
-    model, single = nn.parallel.DistributedDataParallel(network()), network()
-    with pytest.raises(ValueError, match="process_group"):
-        ZeroRedundancyOptimizer(model.parameters(), fusedopt.Adam, max_grad_norm=0.1)
-    cls = functools.partial(fusedopt.Adam, max_grad_norm=0.1, process_group=dist.group.WORLD)
-    sharded = ZeroRedundancyOptimizer(model.parameters(), cls, lr=0.1, eps=0.1)
-    fit(model, sharded, split=True)
-    fit(single, fusedopt.Adam(single.parameters(), lr=0.1, eps=0.1, max_grad_norm=0.1))
-    h.assert_near(model.module.state_dict(), single.state_dict(), roundings=64)
+def zero_clips_by_the_norm_of_all_ranks(folder):
+    with pytest.raises(ValueError, match="optimizer_class="):
+        ZeroRedundancyOptimizer(network().parameters(), fusedopt.Adam, max_grad_norm=0.1)
+    single = network()
+    fit(single, fusedopt.Adam(single, lr=0.1, eps=0.1, max_grad_norm=0.1))
+    for options in (
+        {},
+        {"max_grad_norm": 0.1},
+        {"max_grad_norm": 0.1, "process_group": dist.group.WORLD},
+    ):
+        model, cls = (
+            nn.parallel.DistributedDataParallel(network()),
+            functools.partial(fusedopt.Adam, **options),
+        )
+        sharded = ZeroRedundancyOptimizer(model.parameters(), cls, lr=0.1, eps=0.1)
+        if not options:
+            sharded.max_grad_norm = 0.1
+        fit(model, sharded, split=True)
+        h.assert_near(model.module.state_dict(), single.state_dict(), roundings=64)
     assert copy.deepcopy(sharded.optim).clipping.process_group is dist.group.WORLD
 
 
 @scenario
+def zero_resumes_narrow_storage_and_refuses_a_partial_average(folder):
+    def built(**options):
+        return ZeroRedundancyOptimizer(coded_model()[0].parameters(), fusedopt.AdamW, **options)
+
+    unbroken, resumed = built(**CODED | {"state_dtype": "int8"}), built()
+    feed(unbroken, range(2))
+    unbroken.consolidate_state_dict()
+    torch.get_device_module(h.DEVICE).synchronize()  # torch does not wait for its copies
+    saved = [copy.deepcopy(unbroken.state_dict()) if dist.get_rank() == 0 else None]
+    dist.broadcast_object_list(saved)
+    for source, target in zip(h.held(unbroken), h.held(resumed), strict=True):
+        target.data.copy_(source)
+    resumed.load_state_dict(*saved)
+    for steps in ([], [2]):
+        feed(unbroken, steps), feed(resumed, steps)
+        h.assert_identical(h.snapshot(resumed.optim), h.snapshot(unbroken.optim))
+    with pytest.raises(RuntimeError, match="only its own part"), resumed.optim.ema_weights():
+        pass
+
+
+def normed_network():
+    return nn.Sequential(network((5, 8, 6)), nn.BatchNorm1d(6), nn.Linear(6, 1)).to(h.DEVICE)
+
+
+def outputs_around_swaps(model, optimizer, given):
+    """Each forward pass leaves gathered weights behind, for the next swap to get rid of."""
+    x, outputs = torch.ones(2, 5, device=h.DEVICE), []
+    with torch.no_grad():
+        outputs.append(model.eval()(x))
+        with optimizer.ema_weights():
+            outputs.append(model(x))
+        outputs.append(model(x))
+        with fusedopt.weight_noise(given(model), 1.0):
+            assert (model(x) - outputs[0]).abs().min() > 1e-3
+        outputs.append(model(x))
+    return dict(enumerate(outputs))
+
+
+def assert_swaps_as_one_process(wrap, build, given):
+    results = []
+    for model in (wrap(build()), build()):
+        fit(model, optimizer := h.ours("SGD", given(model), ema_decay=0.5))
+        results.append(outputs_around_swaps(model, optimizer, given))
+        if given(model) is model:
+            results[-1] |= {k: whole(v).float() for k, v in optimizer.ema_state_dict().items()}
+    torch.testing.assert_close(*results)
+
+
+@scenario(backends=["torch", "cuda"])
+def swaps_reach_fsdp2(folder):
+    def wrap(model):
+        fully_shard(model[0], mesh=mesh(), reshard_after_forward=False)
+        return fully_shard(model, mesh=mesh())
+
+    assert_swaps_as_one_process(wrap, normed_network, lambda model: model)
+    assert_swaps_as_one_process(wrap, network, nn.Module.parameters)
+
+
+@scenario(backends=["cuda"])
+def swaps_reach_fsdp1_given_the_model(folder):
+    for original in (False, True):
+        wrap = functools.partial(FullyShardedDataParallel, use_orig_params=original)
+        assert_swaps_as_one_process(wrap, normed_network, lambda model: model)
+        with pytest.raises(RuntimeError, match="pass the wrapped model"):
+            assert_swaps_as_one_process(wrap, network, nn.Module.parameters)
+
+
+@scenario(backends=["cuda"])
+def fsdp1_saves_and_resumes_every_storage(folder):
+    def built(original, mode):
+        model = FullyShardedDataParallel(network((5, 96, 97)).bfloat16(), use_orig_params=original)
+        first, *rest = model.parameters()
+        groups = [{"params": [first]}, {"params": rest, "master_weights": False}]
+        return model, h.ours("AdamW", groups[: 1 + original], **mode)
+
+    modes = {"master_weights": True}, {"ema_decay": 0.5}, CODED
+    for original, mode in itertools.product([False, True], modes):
+        (model, unbroken), (twin, resumed) = built(original, mode), built(original, mode)
+        fit(lambda x, model=model: model(x.bfloat16()), unbroken, split=True)
+        load(twin, resumed, copy.deepcopy(get_state_dict(model, unbroken, options=WHOLE)), WHOLE)
+        got, wanted = h.snapshot(resumed), h.snapshot(unbroken)
+        for key in [key for key in wanted if "exp_avg" in key and mode is CODED]:  # coded again
+            assert (got.pop(key) - wanted[key]).norm() <= wanted.pop(key).norm() / 32
+        h.assert_identical(got, wanted)
+        fit(lambda x, twin=twin: twin(x.bfloat16()), resumed, split=True, steps=[3])
+
+
+@scenario
+def a_full_state_dict_of_narrow_storage_resumes(folder):
+    (model, unbroken), (twin, resumed) = (coded_model([Shard(0)] * 4) for _ in range(2))
+    feed(unbroken, range(2))
+    saved = get_state_dict(
+        model, unbroken, options=StateDictOptions(full_state_dict=True, cpu_offload=True)
+    )
+    load(twin, resumed, saved, StateDictOptions(full_state_dict=True, broadcast_from_rank0=True))
+    feed(unbroken, [2]), feed(resumed, [2])
+    h.assert_identical(gathered(resumed), gathered(unbroken))
+
+
+@scenario
 def shardings_that_cannot_be_right_raise(folder):
-    staged = init_device_mesh("cpu", (2, 1), mesh_dim_names=("pp", "dp"))["dp"]
-    flat = torch.ones(3)
-    flat._is_flat_param = True  # FSDP1's mark, on a machine where FSDP1 cannot run
+    staged = init_device_mesh(h.DEVICE.type, (2, 1), mesh_dim_names=("pp", "dp"))["dp"]
+    flat, megatron = torch.ones(2, 3, device=h.DEVICE).unbind()
+    flat._is_flat_param = megatron.tensor_model_parallel = True  # FSDP1's mark, and Megatron's
+    stage = PipelineStage(network(), dist.get_rank(), 2, h.DEVICE)
     cases = [
         (distribute_tensor(torch.ones(4), staged), {"max_grad_norm": 1.0}, "process_group"),
         (flat, {"max_grad_norm": 1.0}, "process_group"),
+        (megatron, {"max_grad_norm": 1.0}, "process_group"),
+        (stage.submod[0].weight, {"max_grad_norm": 1.0}, "process_group"),
         (flat, {"max_weight_norm": 1.0}, "whole units"),
         (distribute_tensor(torch.ones(64, 96), mesh(), [Shard(1)]), CODED, "would cut"),
     ]
@@ -165,6 +302,26 @@ def shardings_that_cannot_be_right_raise(folder):
         weight.grad = torch.ones_like(weight)
         with pytest.raises(RuntimeError, match=message):
             fusedopt.Adam([weight], **options).step()
+
+
+@scenario(backends=["torch"])
+def another_librarys_zero_needs_a_process_group(folder):
+    optimizer = h.ours("SGD", h.parameters(), max_grad_norm=1.0)
+    h.give_gradients(0, optimizer)
+    step = types.FunctionType(
+        (lambda o: o.step()).__code__, {"__name__": "deepspeed.runtime.zero.stage_1_and_2"}
+    )
+    with pytest.raises(RuntimeError, match="process_group"):
+        step(optimizer)
+
+
+@scenario
+def pipeline_stages_clip_by_the_norm_of_all(folder):
+    stage = PipelineStage(nn.ParameterList(h.parameters([(4,)])), dist.get_rank(), 2, h.DEVICE)
+    optimizer = h.ours("SGD", stage.submod, max_grad_norm=1.0, process_group=dist.group.WORLD)
+    stage.submod[0].grad = torch.full((4,), 3.0 + dist.get_rank(), device=h.DEVICE)
+    optimizer.step()
+    assert optimizer.grad_norm == 10
 
 
 def coded_model(placements=None):
@@ -178,7 +335,7 @@ def feed(optimizer, steps):
     for seed in steps:
         torch.manual_seed(seed)
         for param in h.held(optimizer):
-            grad = torch.randn(param.shape).bfloat16()
+            grad = torch.randn(param.shape).to(param.device, torch.bfloat16)
             sharded = isinstance(param, DTensor)
             param.grad = (
                 distribute_tensor(grad, param.device_mesh, param.placements) if sharded else grad
@@ -187,13 +344,17 @@ def feed(optimizer, steps):
     optimizer.zero_grad()
 
 
-def resumed(folder, placements):
+def load(model, optimizer, saved, options=None):
+    weights, state = saved
+    set_model_state_dict(model, weights, options=options)
+    set_optimizer_state_dict(model, optimizer, state, options=options)
+
+
+def from_checkpoint(folder, placements):
     model, optimizer = coded_model(placements)
     saved = dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
     dcp.load(saved, checkpoint_id=folder, no_dist=placements is None)
-    set_state_dict(
-        model, optimizer, model_state_dict=saved["model"], optim_state_dict=saved["optimizer"]
-    )
+    load(model, optimizer, saved.values())
     return optimizer
 
 
@@ -205,11 +366,11 @@ def checkpoints_reshard_with_8_bit_state(folder):
     dcp.save(saved, checkpoint_id=folder)
     _, unbroken = coded_model()
     feed(unbroken, range(2))
-    by_columns = resumed(folder, [Shard(1), Shard(1), Replicate(), Replicate()])
+    by_columns = from_checkpoint(folder, [Shard(1), Shard(1), Replicate(), Replicate()])
     h.assert_identical(gathered(by_columns), h.snapshot(unbroken))
     exported = by_columns.export_state_dict()["state"][1]["exp_avg"].full_tensor()
     h.assert_identical(exported, unbroken.export_state_dict()["state"][1]["exp_avg"])
-    alone = resumed(folder, None)
+    alone = from_checkpoint(folder, None)
     for optimizer in (sharded, alone, unbroken, by_columns):
         feed(optimizer, [2])
     h.assert_identical(gathered(sharded), h.snapshot(unbroken))
@@ -217,7 +378,7 @@ def checkpoints_reshard_with_8_bit_state(folder):
     h.assert_identical(gathered(by_columns)["0.ema"], h.snapshot(unbroken)["0.ema"])
 
 
-@scenario
+@scenario(backends=["torch", "cpp"])
 def offloaded_and_channels_last_shards_keep_their_8_bit_state(folder):
     _, optimizer = coded_model([Shard(0)] * 4)
     for param in h.held(optimizer):
@@ -236,13 +397,15 @@ def offloaded_and_channels_last_shards_keep_their_8_bit_state(folder):
 
 
 def grid():
-    return init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+    return init_device_mesh(h.DEVICE.type, (2, 2), mesh_dim_names=("dp", "tp"))
 
 
+@scenario(ranks=4)
 def hybrid_sharding(folder):
     assert_matches_one_process(fully_shard(network(), mesh=grid()), **EVERYTHING)
 
 
+@scenario(ranks=4)
 def fsdp2_over_tensor_parallel(folder):
     both, widths = grid(), (5, 8, 3)
     for plan in (
@@ -253,6 +416,7 @@ def fsdp2_over_tensor_parallel(folder):
         assert_matches_one_process(model, split=False, widths=widths, **EVERYTHING)
 
 
+@scenario(ranks=4)
 def coded_state_on_a_grid(folder):
     both = grid()
     (whole_weight,) = params = h.parameters([(66, 128)], torch.bfloat16)
@@ -265,24 +429,24 @@ def coded_state_on_a_grid(folder):
     assert (got - wanted).norm() < wanted.norm() / 8  # the shards draw other noise
 
 
-ON_A_GRID = hybrid_sharding, fsdp2_over_tensor_parallel, coded_state_on_a_grid
-BY_WORLD_SIZE = {2: SCENARIOS, 4: {function.__name__: function for function in ON_A_GRID}}
-
-
 def run(rank, size, folder, backends):
     """Leave each scenario's traceback, or an empty file, in the folder."""
     torch.set_num_threads(1)
-    h.DEVICE = torch.device("cpu")
-    dist.init_process_group(
-        "gloo", f"file://{folder}/store", timeout=TIMEOUT, rank=rank, world_size=size
-    )
+    backends = [backend for backend in backends if not why_not(backend, size)]
+    if "cuda" in backends:
+        torch.cuda.set_device(rank % torch.cuda.device_count())
+    transport = "cpu:gloo,cuda:nccl" if "cuda" in backends else "gloo"
+    dist.init_process_group(transport, f"file://{folder}/store", rank=rank, world_size=size)
     for backend in backends:
-        for name, function in BY_WORLD_SIZE[size].items():
-            outcome = ""
-            try:
-                with running_on(backend):
-                    function(Path(folder, f"{backend}-{name}"))
-            except (Exception, pytest.fail.Exception):
-                outcome = traceback.format_exc()
-            Path(folder, f"{backend}-{name}-{rank}.txt").write_text(outcome)
+        for name, function in scenarios(size, backend).items():
+            with Path(folder, f"{backend}-{name}-{rank}.txt").open("w") as outcome:
+                faulthandler.dump_traceback_later(SECONDS, file=outcome, exit=True)
+                try:
+                    with running_on(backend):
+                        if backend == "cuda":
+                            h.DEVICE = torch.device("cuda", torch.cuda.current_device())
+                        function(Path(folder, f"{backend}-{name}"))
+                except (Exception, pytest.fail.Exception):
+                    traceback.print_exc(file=outcome)
+                faulthandler.cancel_dump_traceback_later()
     dist.destroy_process_group()
