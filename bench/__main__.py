@@ -2,18 +2,27 @@
 
 import argparse
 import json
+import os
+import re
 import sys
 from pathlib import Path
 
 import pytest
 
-from bench import report
+from tests import simulator
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     parser.add_argument("--full", action="store_true", help="every case, not just the quick set")
-    parser.add_argument("-k", metavar="WORDS", help="only matching cases, as in pytest")
+    parser.add_argument(
+        "--counts",
+        action="store_true",
+        help="count launches, bytes and peak memory on a simulated GPU, and time nothing",
+    )
+    parser.add_argument(
+        "-k", metavar="WORDS", help="only matching cases: as in pytest, or a regex for --counts"
+    )
     parser.add_argument(
         "--parameters",
         action="append",
@@ -29,12 +38,43 @@ def main() -> int:
         "--compare", nargs=2, type=Path, metavar=("OLD", "NEW"), help="compare two output folders"
     )
     arguments = parser.parse_args()
+    # Each of these imports torch only once it has settled which GPU torch is to see.
     if arguments.compare:
-        old, new = (
-            json.loads((folder / "results.json").read_text()) for folder in arguments.compare
-        )
-        print(report.comparison(old, new))
-        return 0
+        return compare(*arguments.compare)
+    return count(arguments) if arguments.counts else race(arguments)
+
+
+def compare(*folders: Path) -> int:
+    from bench import report
+
+    old, new = (json.loads((folder / "results.json").read_text()) for folder in folders)
+    print(report.comparison(old, new))
+    return 0
+
+
+def count(arguments: argparse.Namespace) -> int:
+    try:
+        wanted = re.compile(arguments.k or "", re.IGNORECASE)
+    except re.error as error:
+        sys.exit(f"With --counts, -k takes a regular expression: {error}")
+    os.environ["SIMGPU_MODE"] = "counts"
+    if reason := simulator.start(even_with_a_gpu=True):
+        sys.exit(f"--counts needs the simulated GPU, but {reason}")
+    from bench import count_cases, counts
+
+    cases = count_cases.chosen(arguments.parameters, arguments.shape, arguments.full)
+    cases = [case for case in cases if wanted.search(case.name)]
+    if not cases:
+        sys.exit(f"No case's name matches {arguments.k!r}")
+    print(counts.write(counts.run(cases), arguments.out))
+    print(f"The table and JSON are in {arguments.out}")
+    return 0
+
+
+def race(arguments: argparse.Namespace) -> int:
+    if simulator.active():
+        print("A simulated GPU's times mean nothing, so this times the CPU. See --counts.")
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
     own = [f"--parameters={text}" for text in arguments.parameters]
     own += [f"--shape={text}" for text in arguments.shape]
     chosen = " and ".join(f"({words})" for words in (arguments.k, own and "your_") if words)

@@ -13,6 +13,7 @@ from pytest_benchmark.fixture import BenchmarkFixture
 import fusedopt
 from bench import race as racing
 from bench import report, timing
+from tests import simulator
 
 RECORDS = pytest.StashKey[dict[str, dict]]()
 
@@ -31,6 +32,10 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
+    if simulator.active():
+        raise pytest.UsageError(
+            "A simulated GPU's times mean nothing. Use `python -m bench --counts`."
+        )
     config.stash[RECORDS] = {}
     if timing.ON_GPU:  # unpinned, host times drift by 2x
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-2:])

@@ -58,12 +58,12 @@ def count(function: Callable[[], object]) -> Counts:
 
 
 @contextlib.contextmanager
-def kernels_skipped() -> Iterator[None]:
-    """Our kernels are compiled and loaded, but not run: a quick warm-up with wrong results."""
+def large_kernels_skipped(most_blocks: int = 32) -> Iterator[None]:
+    """A quick warm-up with wrong results. Small kernels still run, since some fill in tables."""
     from simulated_gpu.device import library
 
-    library.simgpu_skip_kernels(True)
+    library.simgpu_limit_blocks(most_blocks)
     try:
         yield
     finally:
-        library.simgpu_skip_kernels(False)
+        library.simgpu_limit_blocks(2**64 - 1)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests import simulator
-from tests.simulator.counting import Launch, count, kernels_skipped
+from tests.simulator.counting import Launch, count, large_kernels_skipped
 
 pytestmark = pytest.mark.skipif(not simulator.active(), reason="the simulated GPU is not in use")
 triton = pytest.importorskip("triton")
@@ -76,8 +76,9 @@ def test_a_replay_counts_as_the_calls_that_it_holds():
     assert count(graph.replay) == eager and len(eager.launches) == 2
 
 
-def test_skipped_kernels_write_nothing():
-    target = floats(256) * 2
-    with kernels_skipped():
+@pytest.mark.parametrize(("blocks", "left"), [(2, 1), (3, 2)])
+def test_a_warm_up_skips_large_kernels_alone(blocks, left):
+    target = floats(256 * blocks) * 2
+    with large_kernels_skipped(most_blocks=2):
         gather(floats(256), target, 1)
-    assert target.eq(2).all()
+    assert target.eq(left).all()

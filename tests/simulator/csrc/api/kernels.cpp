@@ -184,7 +184,8 @@ CUresult cuLaunchKernel(CUfunction handle, unsigned blocks_x, unsigned blocks_y,
     launch.parameters.resize(offset + each.bytes);
     memcpy(&launch.parameters[offset], *arguments++, each.bytes);
   }
-  if (!machine.skipping_kernels) stream.submit([launch = std::move(launch)] { execute(launch); });
+  if (u64(blocks_x) * blocks_y * blocks_z > machine.most_blocks) return CUDA_SUCCESS;
+  stream.submit([launch = std::move(launch)] { execute(launch); });
   return CUDA_SUCCESS;
 }
 

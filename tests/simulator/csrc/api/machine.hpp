@@ -56,7 +56,7 @@ struct Machine {
   std::vector<Graph*> captures;
   bool counts_only = false;  // torch's own kernels are logged and not run, and memory starts zeroed
   bool undoable = false;     // the work that is running belongs to a capture
-  bool skipping_kernels = false;  // ours are checked and not run
+  u64 most_blocks = ~0ull;   // a launch with more is checked and not run
   std::string log;
   int fault = 0;
 

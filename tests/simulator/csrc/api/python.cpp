@@ -46,7 +46,7 @@ EXPORT void simgpu_save(u64 address) {
 }
 
 EXPORT void simgpu_clear(u64 address, u64 size) { machine.memory.clear(address, size); }
-EXPORT void simgpu_skip_kernels(bool skipping) { machine.skipping_kernels = skipping; }
+EXPORT void simgpu_limit_blocks(u64 most) { machine.most_blocks = most; }
 EXPORT void simgpu_note(const char* kind, const char* name, u64 bytes) {
   machine.note(kind, name, bytes);
 }

@@ -47,12 +47,11 @@ def host_code(operator: Operator, real: Any, has_cpu_kernel: bool) -> Callable:
 
     def launch(*args: Any, **kwargs: Any) -> Any:
         if operator.name not in LIBRARY_CALLS:
-            return real.call_boxed(_ON_GPU, *args, **kwargs)
+            return real.call_boxed(_ON_GPU, *operator.with_numbers_wrapped(args), **kwargs)
         library.simgpu_note(b"torch", b"", 0)
         return _library_results(operator, args, kwargs)
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
-        args = operator.with_numbers_wrapped(args)
         operands.note_start()
         _nesting.depth += 1
         try:

@@ -48,7 +48,7 @@ library = ctypes.PyDLL(os.environ["SIMGPU_LIBRARY"], ctypes.RTLD_GLOBAL)
 library.simgpu_set_up.argtypes = c_void_p, c_int, c_bool
 library.simgpu_catch_up.argtypes = c_int, c_void_p
 library.simgpu_add_node.argtypes = c_void_p, c_void_p
-library.simgpu_save.argtypes = (c_uint64,)
+library.simgpu_save.argtypes = library.simgpu_limit_blocks.argtypes = (c_uint64,)
 library.simgpu_clear.argtypes = c_uint64, c_uint64
 library.simgpu_note.argtypes = c_char_p, c_char_p, c_uint64
 library.simgpu_set_counting.restype = library.cudaGetErrorString.restype = c_char_p

@@ -103,11 +103,11 @@ class Operator:
         self.shape_needs_values = (
             torch.Tag.data_dependent_output in tags or torch.Tag.dynamic_output_shape in tags
         )
-        takes_numbers = torch._C._should_allow_numbers_as_tensors(self.name)
+        self.takes_numbers = torch._C._should_allow_numbers_as_tensors(self.name)
         self._tensor_places = [
             place
             for place, argument in enumerate(arguments)
-            if str(argument.type) == "Tensor" and not argument.kwarg_only and not takes_numbers
+            if str(argument.type) == "Tensor" and not argument.kwarg_only
         ]
 
     def named(self, args: tuple, kwargs: dict) -> dict[str, Any]:
@@ -128,6 +128,8 @@ class HostCall:
 
     def __init__(self, operator: Operator, args: tuple, kwargs: dict) -> None:
         self.operator = operator
+        if not operator.takes_numbers:
+            args = operator.with_numbers_wrapped(args)
         self.originals: dict[int, Tensor] = {}  # by the id of each one's twin
         self.generator: torch.Generator | None = None
         self._devices: set[int] = set()  # the CPU is -1

@@ -50,6 +50,8 @@ def _counted(name: str) -> Callable[[Operator], Callable]:
     def make(operator: Operator) -> Callable:
         if operator.shape_needs_values and operator.name != "index":
             return stand_ins.stand_in(operator)  # the host code would read what was not computed
+        if name == "pow.Scalar":
+            return stand_ins.stand_in(operator)  # it wraps its number in a way that Python refuses
         return counts_only.host_code(operator, real, _runs_on_cpu(name))
 
     return make
