@@ -38,11 +38,8 @@ DEVICE double where(Truth condition, double a, double b) {
 APPROXIMATION(sqrt, "sqrt.approx.f32")
 APPROXIMATION(normal_sqrt, "sqrt.approx.ftz.f32")
 APPROXIMATION(normal_rsqrt, "rsqrt.approx.ftz.f32")
-APPROXIMATION(normal_reciprocal, "rcp.approx.ftz.f32")
-DEVICE float div(float a, float b) {
-  const float lift = fabsf(b) < 0x1p-126f ? 0x1p24f : 1;  // a tiny eps is a subnormal divisor
-  return a * lift * normal_reciprocal(b * lift);
-}
+// Not "div.approx": a tiny eps is a subnormal divisor.
+DEVICE float div(float a, float b) { float y; asm("div.full.f32 %0, %1, %2;" : "=f"(y) : "f"(a), "f"(b)); return y; }
 #else
 DEVICE float sqrt(float x) { return sqrtf(x); }
 DEVICE float div(float a, float b) { return a / b; }
