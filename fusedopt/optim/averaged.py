@@ -1,10 +1,12 @@
 """Puts the averages of `ema_decay` into a model for a while."""
 
 import contextlib
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import torch
+from torch import Tensor, nn
 
 from fusedopt.optim import buffers, weights
 from fusedopt.optim.state import STEP
@@ -12,6 +14,20 @@ from fusedopt.optim.storage import EMA
 
 if TYPE_CHECKING:
     from fusedopt.optim.base import FusedOptimizer
+
+
+def _check_reach(params: Sequence[Tensor], model: nn.Module | None) -> None:
+    """DeepSpeed and Megatron have the optimizer step fp32 copies, which no forward pass reads."""
+    if model is not None:
+        copies = set(params).isdisjoint(model.parameters())
+    else:
+        engine = "deepspeed" in sys.modules or "megatron.core" in sys.modules
+        copies = engine and not any(isinstance(param, nn.Parameter) for param in params)
+    if params and copies:
+        raise RuntimeError(
+            "the optimizer averages copies of the weights and not the model's own parameters, so "
+            "ema_weights() would not reach the model"
+        )
 
 
 @contextlib.contextmanager
@@ -32,6 +48,7 @@ def swapped_in(optimizer: "FusedOptimizer") -> Iterator[None]:
     model = optimizer.buffer_average.model if optimizer.buffer_average else None
     with contextlib.ExitStack() as stack:
         stack.enter_context(weights.borrowed(averaged + trained, model, "optimizer.ema_weights()"))
+        _check_reach(trained, model)
         with torch.no_grad():
             for param in averaged:
                 if states[param].get(STEP) != 0:  # else the weights are the average

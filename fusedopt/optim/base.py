@@ -4,7 +4,7 @@ import contextlib
 import copy
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -49,7 +49,7 @@ class FusedOptimizer(torch.optim.Optimizer):
     takes_sparse_gradients: ClassVar[bool] = False
     makes_state_early: ClassVar[bool] = False  # in the constructor, as torch's Adagrad does
     buffer_average: buffers.BufferAverage | None  # None unless the model was given
-    under_zero: bool  # whether ZeroRedundancyOptimizer made it, for one rank's parameters
+    under_zero: bool  # whether a ZeRO wrapper made it, for one rank's parameters
 
     def __init__(
         self,
@@ -80,7 +80,9 @@ class FusedOptimizer(torch.optim.Optimizer):
         for group in self.param_groups:
             self._admit(group)
         held = [param for group in self.param_groups for param in group["params"]]
-        self.under_zero = private_sharding.calling_zero(held) is not None
+        self.under_zero = bool(
+            private_sharding.calling_zero(held) or private_sharding.called_on_a_partition()
+        )
         self._fit_buffer_average()
         if ours.get("fused"):
             self._step_supports_amp_scaling = True
@@ -173,7 +175,10 @@ class FusedOptimizer(torch.optim.Optimizer):
             except Exception as error:
                 self._name_parameter(error)
                 raise
-            self._after_step()
+            if not (plan := self._stepper.plan) or plan.in_graph:  # spares a steady step the call
+                self._note_capture()
+            if self.buffer_average:
+                self._average_buffers()
 
     def _name_parameter(self, error: Exception) -> None:
         model = self.buffer_average.model if self.buffer_average else None
@@ -183,10 +188,10 @@ class FusedOptimizer(torch.optim.Optimizer):
         if self.buffer_average and (group := buffers.averaging_group(self.param_groups)):
             self.buffer_average.fit(group)
 
-    def _after_step(self) -> None:
-        """What follows once all the weights have moved."""
-        if torch.cuda.is_initialized() and driver.capturing():
-            self._transient.captured = True
+    def _note_capture(self) -> None:
+        self._transient.captured |= torch.cuda.is_initialized() and driver.capturing()
+
+    def _average_buffers(self) -> None:
         if self.buffer_average and (group := buffers.averaging_group(self.param_groups)):
             # Only the device knows whether the step was skipped.
             stepped = [self.clipping.grad_norm < torch.inf] if self.clipping.on else []
@@ -307,9 +312,17 @@ class FusedOptimizer(torch.optim.Optimizer):
 
 
 class _StepInBackward(StepInBackward):
-    """Also does what `step` does once all the weights have moved."""
+    """Also does what `step` does around the update."""
 
+    def _flush(self, ready: Iterable[Tensor]) -> None:
+        try:
+            super()._flush(ready)
+        except Exception as error:
+            self._optimizer._name_parameter(error)
+            raise
+
+    @torch.no_grad()
     def _end(self) -> None:
         super()._end()
-        with torch.no_grad():
-            self._optimizer._after_step()
+        self._optimizer._note_capture()
+        self._optimizer._average_buffers()

@@ -91,7 +91,7 @@ def _saved_state(rule: Rule, group: Group, live: Mapping[str, Any], param: Tenso
     if isinstance(entries.get(STEP), Tensor):
         entries[STEP] = entries[STEP].to(step_device(group, param))
     for format in filter(None, (storage.stored_format(rule, n, live) for n in rule.moments)):
-        first = live.get(format.columns[0].key)
+        first: Any = live.get(format.columns[0].key)
         if hasattr(first, UNWRITTEN):
             entries[format.columns[0].key] = first.detach()  # without the attribute
             for column in format.columns if getattr(first, UNWRITTEN) else ():

@@ -109,6 +109,7 @@ def test_the_norm_spans_groups_dtypes_and_layouts(backend):
     assert optimizer.grad_norm == 0 and first != 0
 
 
+@pytest.mark.filterwarnings("ignore:the optimizer skipped")
 @pytest.mark.parametrize("name", ["Momentum", "Adam"])
 @pytest.mark.parametrize("bad", [torch.inf, torch.nan])
 def test_a_non_finite_norm_skips_the_step_and_is_counted(backend, name, bad):

@@ -3,6 +3,8 @@
 import copy
 import gc
 import pickle
+import sys
+import types
 
 import pytest
 import torch
@@ -111,6 +113,9 @@ def test_buffers_are_averaged_by_steps_in_backward():
         for seed in range(3):
             model(batch(seed)).square().mean().backward()
             means.append(model[1].running_mean.clone())
+        optimizer.state[model[2].bias]["exp_avg"] = torch.zeros(9)
+        with pytest.raises(ValueError, match=r"parameter '2\.bias'"):
+            model[2].bias.sum().backward()
     assert_averages(optimizer, means)
 
 
@@ -204,6 +209,16 @@ def test_given_only_parameters_live_statistics_are_refused_until_computed_anew(a
     finally:
         gc.unfreeze()
     h.assert_identical(model.state_dict(), before)
+
+
+@pytest.mark.parametrize("has_model", [True, False])
+def test_an_average_of_an_engines_copies_is_refused(has_model, monkeypatch):
+    model = network()
+    optimizer = averaging(model if has_model else model.parameters())
+    optimizer.param_groups[0]["params"] = [torch.zeros(3, requires_grad=True)]
+    monkeypatch.setitem(sys.modules, "deepspeed", types.ModuleType("deepspeed"))
+    with pytest.raises(RuntimeError, match="copies of the weights"), optimizer.ema_weights():
+        pass
 
 
 def test_the_averaged_state_dict_outlives_training_and_keeps_tied_weights():
