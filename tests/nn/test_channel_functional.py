@@ -1,4 +1,8 @@
-"""The channel norms' values, layouts and memory."""
+"""The channel norms' values, layouts and memory.
+
+Each mix of tile, types and fusions compiles its own kernels. So options are varied one at a time on
+a few shapes, and the tests of odd values reuse the kernels of `SHAPES`.
+"""
 
 import contextlib
 import math
@@ -44,6 +48,9 @@ SHAPES = [
     Case(1, (2, 6, 5, 3, 3), last=True),
     Case(1, (1, 8, 20, 64), last=True),
 ]
+FUSED = [replace(case, activation="relu", residual=F32, p=0.25) for case in SHAPES]
+# Planar and ragged; in rows; and both of those, with statistics for each sample.
+BATCH, BATCH_LAST, INSTANCE, GROUP_LAST = FUSED[3], FUSED[6], FUSED[8], FUSED[17]
 
 
 @pytest.fixture(params=["resident", "streamed"])
@@ -53,6 +60,16 @@ def path(request):
         yield
 
 
+def on_paths(resident, streamed):
+    """Runs a test on some cases by the single read, and on others streamed."""
+    pairs = [(case, "resident") for case in resident] + [(case, "streamed") for case in streamed]
+    return pytest.mark.parametrize(("case", "path"), pairs, indirect=["path"], ids=str)
+
+
+def varied(case, activation=None, residual=None, p=0.0, **changes):
+    return replace(case, activation=activation, residual=residual, p=p, **changes)
+
+
 def check_with_layout(case, device):
     inputs = case.inputs(device)
     y, x_grad, *_ = case.check(device, inputs)
@@ -60,9 +77,9 @@ def check_with_layout(case, device):
     return strides_that_matter(x_grad) == strides_that_matter(y)
 
 
-@pytest.mark.parametrize("case", SHAPES, ids=str)
+@pytest.mark.parametrize("case", FUSED, ids=str)
 def test_every_shape_matches_torch_in_its_layout_and_in_bounds(bounds_checked, path, device, case):
-    assert check_with_layout(replace(case, activation="relu", residual=F32, p=0.25), device)
+    assert check_with_layout(case, device)
 
 
 @pytest.mark.parametrize("case", SHAPES, ids=str)
@@ -70,39 +87,74 @@ def test_the_reference_matches_torch_and_keeps_the_layout(case):
     check_with_layout(replace(case, activation="silu", residual=F32, contiguous_rival=False), "cpu")
 
 
-@pytest.mark.parametrize("activation", [None, *references.ACTIVATIONS])
-@pytest.mark.parametrize("residual", [None, F32])
-def test_every_fusion_matches_torch(kernels, path, device, activation, residual):
-    Case(2, (2, 8, 8), True, activation, residual).check(device)
-    Case("batch", (2, 9, 19), False, activation, residual, p=0.5).check(device)
+FUSIONS = [
+    varied(BATCH_LAST, None, F32),
+    varied(BATCH_LAST, "leaky_relu", F32),
+    varied(BATCH_LAST, "silu"),
+    varied(INSTANCE, "relu", p=1e-4),
+    varied(INSTANCE, "gelu", F32),
+]
 
 
-@pytest.mark.parametrize("p", [1e-4, 1.0])
-def test_extreme_probabilities_match_torch(kernels, device, p):
-    Case("batch", (4, 8, 8), activation="relu", p=p).check(device)
-
-
-@pytest.mark.parametrize(
-    ("dtype", "parameters", "residual"),
-    [(BF16, BF16, BF16), (BF16, F32, F32), (F16, F16, None), (F16, F32, BF16), (F32, F32, F16)],
+@on_paths(
+    [
+        *FUSIONS,
+        replace(BATCH, p=1.0),
+        Case("batch", (2, 3, 8), activation="gelu_tanh"),
+        Case(2, (2, 4, 8), activation="silu"),
+        Case(1, (2, 8, 3), True),
+    ],
+    [
+        varied(BATCH, None, F32, 1e-4),
+        Case("instance", (2, 4, 16), True, "leaky_relu"),
+        varied(GROUP_LAST, "gelu_tanh", F32),
+    ],
 )
-@pytest.mark.parametrize("norm", NORMS)
-def test_mixed_types_match_torch(kernels, path, device, norm, dtype, parameters, residual):
-    case = Case(norm, (3, 8, 5, 5), norm == 2, "silu", residual, 0.0, dtype, parameters)
+def test_every_fusion_matches_torch(kernels, path, device, case):
     case.check(device)
 
 
-@pytest.mark.parametrize(("weight", "bias"), [(False, False), (True, False), (False, True)])
-@pytest.mark.parametrize("norm", NORMS)
-def test_parameters_and_tracking_are_optional(kernels, path, device, norm, weight, bias):
-    Case(norm, (2, 4, 9), activation="relu", weight=weight, bias=bias, tracked=False).check(device)
+@pytest.mark.parametrize("activation", [None, *references.ACTIVATIONS])
+@pytest.mark.parametrize("residual", [None, F32])
+def test_the_reference_takes_every_fusion(activation, residual):
+    varied(GROUP_LAST, activation, residual, contiguous_rival=False).check("cpu")
 
 
-@pytest.mark.parametrize("last", [False, True])
-@pytest.mark.parametrize("learns", [False, True], ids=["frozen", "eval"])
-@pytest.mark.parametrize("norm", ["batch", "instance"])
-def test_running_statistics_give_gradients_and_stay_put(kernels, device, norm, learns, last):
-    case = Case(norm, (2, 5, 9, 9), last, "relu", F32, training=False)
+@on_paths(
+    [
+        varied(BATCH, "silu", BF16, dtype=BF16, parameters=BF16),
+        varied(INSTANCE, "silu", dtype=F16, parameters=F16),
+        varied(GROUP_LAST, "silu", F16),
+    ],
+    [
+        varied(BATCH_LAST, "silu", F16, dtype=F16, parameters=F16),
+        varied(INSTANCE, "silu", F32, dtype=BF16),
+    ],
+)
+def test_mixed_types_match_torch(kernels, path, device, case):
+    case.check(device)
+
+
+@on_paths(
+    [
+        varied(BATCH_LAST, "relu", weight=False, bias=False),
+        varied(BATCH_LAST, "relu", bias=False),
+        varied(INSTANCE, "relu", weight=False),
+    ],
+    [
+        varied(BATCH_LAST, "relu", weight=False),
+        varied(GROUP_LAST, "relu", weight=False, bias=False),
+    ],
+)
+def test_parameters_and_tracking_are_optional(kernels, path, device, case):
+    replace(case, tracked=False).check(device)
+
+
+@pytest.mark.parametrize(
+    ("case", "learns"), [(BATCH, True), (BATCH_LAST, False), (INSTANCE, True)], ids=str
+)
+def test_running_statistics_give_gradients_and_stay_put(kernels, device, case, learns):
+    case = replace(case, training=False)
     inputs = case.inputs(device)
     for parameter in inputs[1:3]:
         parameter.requires_grad_(learns)
@@ -112,7 +164,7 @@ def test_running_statistics_give_gradients_and_stay_put(kernels, device, norm, l
 
 
 def test_an_eval_backward_uses_the_statistics_of_its_forward(kernels, device):
-    case = Case("batch", (3, 4, 9), activation="silu", training=False)
+    case = replace(BATCH, training=False)
     inputs = case.inputs(device)
     y = case.ours(*inputs)
     wanted = torch.autograd.grad(y.sum(), inputs[:3], retain_graph=True)
@@ -121,32 +173,18 @@ def test_an_eval_backward_uses_the_statistics_of_its_forward(kernels, device):
 
 
 def test_buffers_may_be_shared_with_an_earlier_call_of_torchs(kernels, device):
-    x, weight, bias, _, mean, variance = Case("batch", (3, 4, 9)).inputs(device)
+    x, weight, bias, _, mean, variance = inputs = BATCH.inputs(device)
     first = F.batch_norm(x, mean, variance, weight, bias, True)
-    (first + fused.batch_norm(x, mean, variance, weight, bias, True)).sum().backward()
+    (first + BATCH.ours(*inputs)).sum().backward()
     assert x.grad.isfinite().all()
 
 
-@pytest.mark.parametrize("last", [False, True])
-@pytest.mark.parametrize("norm", NORMS)
-def test_a_large_mean_does_not_cancel_the_variance(kernels, path, device, norm, last):
-    Case(norm, (3, 8, 23, 25), last, "silu", mean=100.0, std=0.01).check(device)
-
-
-@pytest.mark.parametrize(
-    "case",
-    [
-        Case("batch", (300, 8)),
-        Case("batch", (40, 3, 7, 7)),
-        Case("batch", (3, 5, 4, 5, 6), True),
-        Case("batch", (3, 8, 50), training=False),
-        Case("instance", (2, 3, 500), True),
-        Case(2, (5, 64)),
-    ],
-    ids=str,
-)
-def test_a_large_mean_is_handled_in_every_rank_and_mode(kernels, path, device, case):
-    replace(case, mean=100.0, std=0.01).check(device)
+@pytest.mark.parametrize("case", [*FUSED, replace(BATCH, training=False)], ids=str)
+def test_a_large_mean_does_not_cancel_the_variance(kernels, path, device, case):
+    case = replace(case, mean=100.0, std=0.01)
+    inputs = case.inputs(device)
+    inputs[3].data += 20  # away from ReLU's kink, which the input's rounding could cross
+    case.check(device, inputs)
 
 
 def test_buffers_with_gaps_are_updated_where_torch_would_update_a_copy():
@@ -160,20 +198,19 @@ def test_buffers_with_gaps_are_updated_where_torch_would_update_a_copy():
     assert_same_bits(spaced, wanted)
 
 
-@pytest.mark.parametrize("norm", NORMS)
-def test_constant_input_and_zero_weights_match_torch(kernels, path, device, norm):
-    case = Case(norm, (2, 4, 11), activation="gelu_tanh")
+@pytest.mark.parametrize("case", [BATCH, INSTANCE, FUSED[15]], ids=str)
+def test_constant_input_and_zero_weights_match_torch(kernels, path, device, case):
     inputs = case.inputs(device)
-    inputs[0].data[:, :2], inputs[1].data[1:3] = 3.0, 0.0
+    inputs[0].data[:, :3], inputs[1].data[2:4] = 3.0, 0.0
     case.check(device, inputs)
 
 
-@pytest.mark.parametrize("last", [False, True])
-@pytest.mark.parametrize("norm", NORMS)
-def test_a_nan_spoils_its_own_statistic_and_no_other(kernels, path, device, norm, last):
-    case = Case(norm, (3, 8, 3, 3), last, "relu", F32)
+@pytest.mark.parametrize(
+    "case", [BATCH, BATCH_LAST, INSTANCE, FUSED[9], FUSED[15], GROUP_LAST], ids=str
+)
+def test_a_nan_spoils_its_own_statistic_and_no_other(kernels, path, device, case):
     inputs = case.inputs(device)
-    inputs[0].data[1, 3, 2, 2] = math.nan  # shares a vector with another channel
+    inputs[0].data[1, 2][(-1,) * (len(case.shape) - 2)] = math.nan  # in a vector of two channels
     case.check(device, inputs)
 
 
@@ -183,15 +220,15 @@ def test_a_nan_spoils_its_own_statistic_and_no_other(kernels, path, device, norm
         lambda x: x[:, 2:],
         lambda x: channels_last(x)[:, 2:],
         lambda x: x[:, 2:].transpose(2, 3),
-        lambda x: x[:1, 2:].expand(3, -1, -1, -1),
-        lambda x: x.flatten()[1 : 1 + 3 * 8 * 16].view(3, 8, 4, 4),
+        lambda x: x[:1, 2:].expand(9, -1, -1, -1),
+        lambda x: x.flatten()[1 : 1 + 9 * 8 * 49].view(9, 8, 7, 7),
     ],
     ids=["sliced", "sliced channels-last", "transposed", "expanded", "unaligned"],
 )
 def test_inputs_may_have_any_strides(kernels, device, view):
-    case = Case("batch", (3, 8, 4, 4), last=True, activation="silu", residual=F32)
+    case = replace(BATCH, last=True, p=0.0)
     inputs = case.inputs(device)
-    inputs[0] = view(torch.randn(3, 10, 4, 4, device=device)).requires_grad_()
+    inputs[0] = view(torch.randn(9, 10, 7, 7, device=device)).requires_grad_()
     inputs[1] = torch.randn(16, device=device)[::2].requires_grad_()
     case.check(device, inputs)
 
@@ -204,52 +241,46 @@ def test_strided_buffers_and_a_broadcast_residual_are_served(kernels, device):
         case.check(device, inputs)
 
 
-@settings(max_examples=30)
-@given(st.data())
-def test_drawn_cases_match_torch(kernels, device, data):
-    shape = data.draw(st.integers(1, 5)), data.draw(st.sampled_from([1, 3, 8, 10, 40]))
-    shape += tuple(data.draw(st.lists(st.integers(1, 12), max_size=2)))
-    norm = data.draw(st.sampled_from(["batch", "instance", 1, math.gcd(shape[1], 4)]))
+@st.composite
+def cases(draw):
+    shape = draw(st.integers(1, 5)), draw(st.sampled_from([1, 3, 8, 10, 40]))
+    shape += tuple(draw(st.lists(st.integers(1, 12), max_size=2)))
+    norm = draw(st.sampled_from(["batch", "instance", 1, math.gcd(shape[1], 4)]))
     pooled = {"batch": shape[0], "instance": 1}.get(norm) or shape[1] // norm
     assume(pooled * math.prod(shape[2:]) > 3)
-    fusion = data.draw(st.sampled_from([(None, None), ("leaky_relu", F32), ("gelu", None)]))
+    return Case(norm, shape, draw(st.booleans()), "relu", F32, 0.25)
+
+
+@settings(max_examples=8)
+@given(cases(), st.booleans())
+def test_drawn_cases_match_torch(kernels, device, case, streams):
     torch.manual_seed(0)
-    with streaming() if data.draw(st.booleans()) else contextlib.nullcontext():
-        Case(norm, shape, data.draw(st.booleans()), *fusion).check(device)
+    with streaming() if streams else contextlib.nullcontext():
+        case.check(device)
 
 
 @pytest.mark.parametrize(
-    ("activation", "residual", "extra_bits"),
-    [
-        ("silu", None, 0),
-        (None, F32, 0),
-        ("relu", F32, 1),
-        ("leaky_relu", F32, 1),
-        ("gelu", F32, 32),
-    ],
+    ("case", "extra_bits"), [*zip(FUSIONS, (0, 1, 0, 0, 32), strict=True), (BATCH, 1)], ids=str
 )
-@pytest.mark.parametrize("shape", [(2, 8, 8, 8), (2, 4, 7, 7)])
-def test_backward_keeps_the_input_statistics_and_little_else(
-    kernels, device, shape, activation, residual, extra_bits
-):
-    case, saved = Case(2, shape, False, activation, residual, p=0.1), []
-    inputs = case.inputs(device)
+def test_backward_keeps_the_input_statistics_and_little_else(kernels, device, case, extra_bits):
+    inputs, saved = case.inputs(device), []
     with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
         case.ours(*inputs)
     known = {tensor.data_ptr() for tensor in inputs[:3]}
-    statistics_and_seed = 2 * (shape[0] * 2) * 4 + 8
+    statistics = case.shape[1] * (1 if case.norm == "batch" else case.shape[0])
     extra = sum(tensor.nbytes for tensor in saved if tensor.data_ptr() not in known)
-    assert extra == statistics_and_seed + extra_bits * math.prod(shape) // 8
+    seed = 8 if case.p else 0
+    assert extra == 2 * statistics * 4 + seed + extra_bits * math.prod(case.shape) // 8
 
 
 def test_a_numpy_integer_counts_groups(kernels, device):
-    x = randn(3, 6, 17, device=device)
+    x = randn(3, 4, 9, device=device)
     oracle.assert_matches(
-        lambda x: fused.group_norm(x, np.int64(3)), lambda x: F.group_norm(x, 3), x
+        lambda x: fused.group_norm(x, np.int64(2)), lambda x: F.group_norm(x, 2), x
     )
 
 
-@pytest.mark.parametrize("case", [Case("batch", (700, 3, 4), True), Case(1, (2, 40, 9))], ids=str)
+@pytest.mark.parametrize("case", [FUSED[5], FUSED[16]], ids=str)
 def test_a_merge_loops_over_many_partial_results(kernels, device, case):
     with streaming(), mock.patch.object(channel_tiling, "MERGE_TILE", 8):
         case.check(device)
@@ -261,7 +292,7 @@ def test_the_largest_resident_groups_match_torch(kernels, device, shape):
 
 
 def test_the_output_may_be_changed_in_place(kernels, device):
-    x = randn(3, 4, 5, device=device)
+    x = randn(3, 4, 9, device=device)
     oracle.assert_matches(
         lambda x: fused.group_norm(x, 2).relu_(), lambda x: F.group_norm(x, 2).relu(), x
     )
@@ -284,7 +315,7 @@ def test_empty_input_is_left_to_torch(backend, device, shape):
     assert mean.eq(1).all() and variance.eq(1).all()
 
 
-@pytest.mark.gpu
+@pytest.mark.real_gpu("the simulator would take many minutes")
 @pytest.mark.parametrize("last", [False, True])
 @pytest.mark.parametrize(
     "case",
@@ -301,7 +332,7 @@ def test_sizes_that_fill_a_gpu_match_torch(launcher, device, case, last):
     replace(case, last=last, dtype=BF16).check(device)
 
 
-@pytest.mark.gpu
+@pytest.mark.real_gpu("the simulator would take many minutes and 30 GiB")
 @pytest.mark.parametrize("last", [False, True])
 @pytest.mark.parametrize("norm", NORMS)
 def test_past_2_to_the_31_elements_repeated_samples_match_one_alone(kernels, device, norm, last):

@@ -48,7 +48,7 @@ def test_a_cpu_takes_volumes_in_any_order(norm):
 
 @pytest.mark.parametrize("norm", ["batch", "instance", 2])
 def test_the_kernels_take_any_order(kernels, device, norm):
-    assert_any_orders_are_right(Case(norm, (1, 8, 3, 3)), device, grads_step=9)
+    assert_any_orders_are_right(Case(norm, (2, 8, 3, 3)), device, grads_step=9)
 
 
 @pytest.mark.parametrize("norm", ["batch", "instance", 2])

@@ -23,12 +23,12 @@ from tests.nn.oracle import randn
 TRACKED = {"affine": True, "track_running_stats": True}
 MODULES = [
     ("BatchNorm1d", (4,), {}, (6, 4)),
-    ("BatchNorm1d", (4,), {"momentum": None}, (3, 4, 5)),
+    ("BatchNorm1d", (4,), {"momentum": None}, (2, 4, 9)),
     ("BatchNorm2d", (4,), {"affine": False, "momentum": 1, "eps": 0.1}, (2, 4, 3, 3)),
-    ("BatchNorm3d", (4,), {"track_running_stats": False}, (2, 4, 2, 2, 2)),
-    ("InstanceNorm1d", (4,), TRACKED, (4, 7)),
+    ("BatchNorm3d", (4,), {"track_running_stats": False}, (2, 4, 3, 1, 3)),
+    ("InstanceNorm1d", (4,), TRACKED, (4, 9)),
     ("InstanceNorm2d", (4,), {**TRACKED, "momentum": None}, (2, 4, 3, 3)),
-    ("InstanceNorm3d", (4,), {}, (2, 4, 2, 2, 2)),
+    ("InstanceNorm3d", (4,), {}, (2, 4, 3, 1, 3)),
     ("GroupNorm", (2, 4), {}, (2, 4, 3, 3)),
 ]
 each_module = pytest.mark.parametrize(("name", "arguments", "options", "shape"), MODULES)
@@ -96,7 +96,7 @@ def test_many_merging_programs_count_a_batch_once(kernels, device, momentum):
 
 @pytest.mark.parametrize("mean", [0.0, 20.0])
 @pytest.mark.parametrize("momentum", [0.2, None])
-@pytest.mark.parametrize("shape", [(6, 4), (3, 4, 5)])
+@pytest.mark.parametrize("shape", [(6, 4), (2, 4, 9)])
 def test_a_checkpoints_recomputation_is_tracked_as_in_torch(backend, device, shape, momentum, mean):
     ours, theirs = twins("BatchNorm1d", 4, momentum=momentum, device=device)
     for x in randn(2, *shape, device=device, mean=mean).detach():
@@ -135,7 +135,7 @@ ENDINGS = {
 def test_each_kind_of_checkpoint_advances_the_buffers_as_in_torch(backend, device, name, kind):
     for ending, (fused, after) in ENDINGS.items():
         ours, theirs = twins(name, 4, **TRACKED, device=device)
-        x = randn(3, 4, 5, device=device, mean=1.0)
+        x = randn(2, 4, 9, device=device, mean=1.0)
         for region in functools.partial(fused, ours), lambda x: after(theirs(x)):  # noqa: B023
             CHECKPOINTS[kind](region, x).sum().backward()
         torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), msg=ending)
@@ -148,7 +148,7 @@ def test_settings_changed_between_calls_are_followed(backend, device):
         for name, value in change.items():
             setattr(ours, name, value)
             setattr(theirs, name, value)
-        assert_step_agrees(ours, theirs, randn(5, 4, device=device))
+        assert_step_agrees(ours, theirs, randn(6, 4, device=device))
 
 
 @pytest.mark.parametrize(

@@ -36,11 +36,12 @@ class TestChannelNorms(Guarantees):
     }
 
 
-@pytest.mark.parametrize("training", [True, False])
-@pytest.mark.parametrize("last", [False, True])
-@pytest.mark.parametrize("activation", ["relu", "leaky_relu"])
+@pytest.mark.parametrize(
+    ("activation", "last", "training"),
+    [("leaky_relu", False, True), ("relu", True, True), ("relu", False, False)],
+)
 def test_a_gradient_penalty_goes_through_saved_signs(kernels, device, activation, last, training):
-    case = Case("batch", (3, 5, 3, 3), last, activation, F32, p=0.25, training=training)
+    case = Case("batch", (3, 8, 3, 3), last, activation, F32, p=0.25, training=training)
     inputs = case.inputs(device)
     noise = oracle.dropout_noise(inputs[0], case.p)
 

@@ -55,58 +55,78 @@ def assert_loss_matches(logits, target, weight=None, **options):
     )
 
 
-@pytest.mark.parametrize("smoothing", [0, 0.1])
 @pytest.mark.parametrize(
-    ("rows", "classes"),
-    [(300, 1), (300, 2), (9, 1000), (9, 1025), (3, 4096), (9, 2051), (2, 50257)],
+    ("rows", "classes", "smoothing"),
+    [
+        (300, 1, 0),
+        (300, 2, 0.1),
+        (9, 1000, 0),
+        (3, 4096, 0.1),
+        *((9, classes, smoothing) for classes in (1025, 2051) for smoothing in (0, 0.1)),
+        (2, 50257, 0),
+        (2, 50257, 0.1),
+    ],
 )
 def test_every_class_count_matches_torch(kernels, device, rows, classes, smoothing):
     assert_loss_matches(*batch(rows, device, classes)[:2], label_smoothing=smoothing)
 
 
-@every_reduction
-@pytest.mark.parametrize("smoothing", [0, 0.2, 1])
-@pytest.mark.parametrize("soft", [False, True], ids=["labels", "probabilities"])
-@pytest.mark.parametrize("classes", [37, 1027])
+@pytest.mark.parametrize(
+    ("reduction", "smoothing", "soft", "classes"),
+    [
+        ("mean", 0, False, 20),
+        ("sum", 0.2, False, 20),
+        ("none", 0, False, 1027),
+        ("mean", 0.2, False, 1027),
+        ("mean", 1, False, 1027),
+        *(("none", smoothing, True, 20) for smoothing in (0, 0.2, 1)),
+        *(("mean", smoothing, True, 1027) for smoothing in (0, 0.2, 1)),
+    ],
+)
 def test_weights_and_smoothing_match_torch(kernels, device, reduction, smoothing, soft, classes):
     logits, target, _, weight = batch(3, device, classes)
     target = torch.rand_like(logits) if soft else target
     assert_loss_matches(logits, target, weight, reduction=reduction, label_smoothing=smoothing)
 
 
-@pytest.mark.parametrize("dtype", [BF16, F16])
-@pytest.mark.parametrize("soft", [False, True], ids=["labels", "probabilities"])
+@pytest.mark.parametrize(("dtype", "soft"), [(BF16, False), (F16, True)], ids=str)
 def test_16_bit_logits_match_torch(kernels, device, dtype, soft):
     logits, target, _, weight = batch(4, device, 1501, dtype)
     target = torch.randn_like(logits, dtype=F32).softmax(1) if soft else target
     assert_loss_matches(logits, target, weight, label_smoothing=0.1)
 
 
-@pytest.mark.parametrize("reduction", ["mean", "none"])
+def channels_last(x):
+    return x.movedim(1, -1).contiguous().movedim(-1, 1)
+
+
 @pytest.mark.parametrize(
-    ("shape", "layout"),
+    ("shape", "layout", "reduction", "soft"),
     [
-        ((7,), lambda x: x),
-        ((1, 1031), lambda x: x),
-        ((2, 21, 13, 11), lambda x: x),
-        ((2, 5, 1, 1), lambda x: x),
-        ((3, 1, 4), lambda x: x),
-        ((2, 21, 3, 5), lambda x: x.contiguous(memory_format=torch.channels_last)),
-        ((2, 1027, 3), lambda x: x.mT.contiguous().mT),
-        ((5, 9), lambda x: x.T.contiguous().T),
-        ((5, 9), lambda x: torch.cat([x, x], 1)[:, :9]),
-        ((2, 1040), lambda x: torch.cat([x[0, :1], x.flatten()])[1:].view_as(x)),
+        ((20,), torch.clone, "none", False),
+        ((20,), torch.clone, "mean", True),
+        ((1, 1031), torch.clone, "mean", False),
+        ((2, 21, 13, 11), torch.clone, "none", False),
+        ((2, 21, 13, 11), torch.clone, "mean", True),
+        ((2, 20, 1, 1), torch.clone, "mean", False),
+        ((3, 1, 4), torch.clone, "mean", False),
+        ((2, 20, 3, 5), channels_last, "none", False),
+        ((2, 20, 3, 5), channels_last, "mean", True),
+        ((2, 1027, 3), channels_last, "none", False),
+        ((5, 20), lambda x: x.T.contiguous().T, "mean", True),
+        ((5, 20), lambda x: torch.cat([x, x], 1)[:, :20], "none", False),
+        ((2, 1040), lambda x: torch.cat([x[0, :1], x.flatten()])[1:].view_as(x), "mean", False),
     ],
 )
-def test_any_rank_and_layout_matches_torch(kernels, device, reduction, shape, layout):
+def test_any_rank_and_layout_matches_torch(kernels, device, shape, layout, reduction, soft):
     logits = layout(torch.randn(shape, device=device)).requires_grad_()
-    options = {"reduction": reduction, "label_smoothing": 0.1}
-    assert_loss_matches(logits, labels_for(logits, 0), ignore_index=-100, **options)
-    assert_loss_matches(logits, torch.rand(shape, device=device), **options)
+    target = torch.rand(shape, device=device) if soft else labels_for(logits, 0)
+    assert_loss_matches(logits, target, reduction=reduction, label_smoothing=0.1)
 
 
-@every_reduction
-@pytest.mark.parametrize("as_tensor", [False, True], ids=["float", "tensor"])
+@pytest.mark.parametrize(
+    ("reduction", "as_tensor"), [("mean", False), ("mean", True), ("sum", False), ("none", True)]
+)
 def test_two_labels_give_the_mix_of_two_losses(backend, device, reduction, as_tensor):
     options = {"reduction": reduction, "label_smoothing": 0.1}
     for share in (0.3, 1.0):
@@ -143,9 +163,9 @@ def test_masked_logits_match_torch(kernels, device, masked, smoothing):
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
 def test_a_logit_that_is_not_finite_spoils_its_row(kernels, device, value):
-    logits, _, target, _ = batch(4, device)
+    logits, _, target, weight = batch(4, device, 1027)
     logits.data[1, 5] = value
-    assert_loss_matches(logits, target, reduction="none")
+    assert_loss_matches(logits, target, weight, reduction="none")
 
 
 def test_a_large_offset_costs_no_digits(kernels, device):

@@ -43,8 +43,11 @@ def assert_dropout_matches(x, residual, p, activation=None):
     return assert_matches(ours, theirs, x, residual)
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("activation", [None, *ACTIVATIONS])
+@pytest.mark.parametrize(
+    ("activation", "dtype"),
+    [*zip([None, *ACTIVATIONS], [*DTYPES, *DTYPES[::-1]], strict=True)],
+    ids=str,
+)
 def test_dropout_matches_torch(kernels, device, activation, dtype):
     x, residual = (randn(7, 301, device=device, dtype=dtype, std=3) for _ in range(2))
     assert_dropout_matches(x, residual, 0.1, activation)
@@ -75,13 +78,16 @@ def test_a_number_may_be_the_residual_or_the_factor(backend, device):
 def test_a_dense_layout_is_kept(kernels, device):
     x = torch.randn(2, 3, 4, 5, device=device).contiguous(memory_format=torch.channels_last)
     y, *_ = assert_dropout_matches(
-        x.requires_grad_(), randn(2, 3, 4, 5, device=device), 0.3, "gelu"
+        x.requires_grad_(), randn(2, 3, 4, 5, device=device), 0.3, "silu"
     )
     assert y.stride() == x.stride()
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize(
+    ("activation", "dtype"),
+    [*((name, DTYPES[0]) for name in ACTIVATIONS), ("silu", DTYPES[1]), ("gelu_tanh", DTYPES[2])],
+    ids=str,
+)
 def test_gated_activation_matches_torch(backend, device, activation, dtype):
     assert_matches(
         lambda gate, up: fused.gated_activation(gate, up, activation),
@@ -117,7 +123,8 @@ def test_gate_and_up_may_be_parts_of_one_tensor(kernels, device, shape, split, c
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_activations_follow_torch_at_extreme_values(kernels, device, activation):
     values = [0.0, -0.0, 1e-30, -1e-30, 30, -30, 200, -200, 1e12, -1e12, torch.nan]
-    x, up = torch.tensor(values, device=device, requires_grad=True), torch.ones(11, device=device)
+    x = torch.tensor(values, device=device, requires_grad=True)
+    up = torch.ones_like(x, requires_grad=True)
     got, wanted = (
         oracle.outputs_and_grads(layer, [x])
         for layer in (lambda x: fused.gated_activation(x, up, activation), ACTIVATIONS[activation])

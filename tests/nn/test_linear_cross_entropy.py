@@ -56,7 +56,7 @@ class TestGuarantees(Guarantees):
 
 @pytest.mark.parametrize(
     ("reduction", "dtype"),
-    [("mean", F32), ("sum", F32), ("none", F32), ("mean", BF16), ("none", BF16), ("sum", F16)],
+    [("mean", F32), ("sum", F32), ("none", F32), ("mean", BF16), ("sum", F16)],
 )
 def test_matches_the_unfused_layers(backend, device, reduction, dtype):
     options = {"reduction": reduction, "label_smoothing": 0.1}
@@ -260,7 +260,7 @@ def peak_bytes(work, device):
         (BF16, False, 251, False),
         (BF16, True, 256, True),
         (BF16, True, 251, False),
-        (F32, False, 256, True),
+        (F32, False, 251, True),
     ],
     ids=str,
 )

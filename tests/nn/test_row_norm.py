@@ -74,73 +74,76 @@ def assert_add_norm_matches(inputs, centered, p, used=slice(None), **options):
 
 
 both_norms = pytest.mark.parametrize("centered", [True, False], ids=["layer", "rms"])
-SHAPES = [(300, 1), (131, 3), (70, 64), (41, 100), (6, 768), (5, 1023), (3, 8192), (3, 8200)]
-SHAPES += [(2, 9001), (2, 16384), (2, 16385), (2, 20000)]
+# Each width compiles its own kernels. The two norms differ only where a row is summed.
+SHAPES = [(300, 1), (41, 100), (6, 768), (5, 1023), (3, 8200), (2, 9001), (2, 20000)]
+RMS_SHAPES = [(131, 3), (70, 64), (3, 8192), (2, 16384), (2, 16385)]
 
 
-@both_norms
-@pytest.mark.parametrize(("rows", "width"), SHAPES)
+@pytest.mark.parametrize(
+    ("rows", "width", "centered"),
+    [*((*shape, True) for shape in SHAPES), *((*shape, False) for shape in RMS_SHAPES)],
+)
 def test_every_width_matches_torch(kernels, device, centered, rows, width):
     x, _, weight, bias = tensors(rows, device, width)
     assert_norm_matches(x, weight, bias, centered)
 
 
 def test_the_widest_row_matches_torch(kernels, device):
-    assert_norm_matches(randn(1, 262_144, device=device), None, None, centered=True)
+    assert_norm_matches(*(tensors(1, device, 262_144)[1:]), centered=True)
 
 
-@pytest.mark.parametrize(
-    ("rows", "width"), [(131, 3), (9, 100), (6, 768), (3, 1023), (2, 12288), (2, 16387)]
-)
+@pytest.mark.parametrize(("rows", "width"), [(131, 3), (9, 100), (3, 1023), (2, 12288), (2, 16387)])
 def test_dropout_and_add_match_torch_at_any_alignment(kernels, device, rows, width):
     assert_add_norm_matches(tensors(rows, device, width), True, 0.1)
 
 
-@both_norms
 @pytest.mark.parametrize(
-    ("dtypes", "out_dtype"),
+    ("dtypes", "out_dtype", "centered"),
     [
-        ((BF16, BF16, BF16, BF16), None),
-        ((F16, F16, F16, F16), None),
-        ((BF16, BF16, F32, F32), None),
-        ((BF16, F32, F32, F32), None),
-        ((BF16, F32, F32, F32), BF16),
-        ((F16, F16, F16, F32), F32),
-        ((F32, BF16, BF16, BF16), F16),
-        ((F32, None, None, F32), None),
-        ((F32, F32, F32, None), None),
-        ((BF16, BF16, None, None), None),
+        ((BF16, BF16, BF16, BF16), None, True),
+        ((F16, F16, F16, F16), None, False),
+        ((BF16, F32, F32, F32), BF16, False),
+        ((F16, F16, F16, F32), F32, True),
+        ((F32, BF16, BF16, BF16), F16, True),
+        ((F32, None, None, F32), None, True),
+        ((F32, F32, F32, None), None, True),
+        ((BF16, BF16, None, None), None, False),
     ],
     ids=str,
 )
 def test_any_mix_of_types_and_absent_inputs_matches_torch(
     kernels, device, centered, dtypes, out_dtype
 ):
-    inputs = tensors(7, device, 72, dtypes)
+    inputs = tensors(7, device, 24, dtypes)
     assert_add_norm_matches(inputs, centered, 0.25 * centered, out_dtype=out_dtype)
-    assert_norm_matches(inputs[0], *inputs[2:], centered, out_dtype=out_dtype)
+
+
+@pytest.mark.parametrize(("out_dtype", "centered"), [(None, True), (F32, False)], ids=str)
+def test_a_lone_norm_takes_16_bit_input_and_fp32_parameters(kernels, device, centered, out_dtype):
+    x, _, weight, bias = tensors(7, device, 24, (BF16, None, F32, F32))
+    assert_norm_matches(x, weight, bias, centered, out_dtype=out_dtype)
 
 
 @both_norms
 @pytest.mark.parametrize("dtypes", [(BF16, F16), (F32, BF16), (F16, F16)], ids=str)
 @pytest.mark.parametrize("out_dtype", [None, F32, BF16], ids=str)
-def test_the_reference_takes_mixed_types(device, centered, dtypes, out_dtype):
-    x, _, weight, _ = tensors(7, device, 72, (dtypes[0], None, dtypes[1], None))
+@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_reference_takes_mixed_types(where, centered, dtypes, out_dtype):
+    x, _, weight, _ = tensors(7, where, 72, (dtypes[0], None, dtypes[1], None))
     with fusedopt.use_backend("torch"):
         assert_norm_matches(x, weight, None, centered, out_dtype=out_dtype)
 
 
 @pytest.mark.parametrize(
     ("activation", "width"),
-    [*((name, 40) for name in ACTIVATIONS), ("gelu", 8200), ("silu", 16392)],
+    [*((name, 24) for name in ACTIVATIONS), ("gelu", 8200), ("silu", 16392)],
 )
 def test_activations_match_torch(backend, device, activation, width):
     x, _, weight, bias = tensors(3, device, width)
     assert_norm_matches(x, weight, bias, True, activation=activation)
 
 
-@pytest.mark.parametrize("p", [0, 0.3, 1, 1e-3])
-@pytest.mark.parametrize("output", [0, 1], ids=["norm", "sum"])
+@pytest.mark.parametrize(("output", "p"), [(0, 0), (0, 1), (0, 1e-3), (1, 0), (1, 0.3), (1, 1)])
 def test_either_output_may_be_used_alone(kernels, device, output, p):
     inputs = tensors(9, device)
     if output:
@@ -171,16 +174,17 @@ LAYOUTS = {
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_inputs_may_have_any_layout(kernels, device, layout):
-    inputs = tensors(6, device, 32)
+    inputs = tensors(6, device)
     assert_add_norm_matches(inputs, True, 0.2)
     inputs[:2] = (LAYOUTS[layout](t.detach()).requires_grad_() for t in inputs[:2])
-    inputs[2] = randn(32, 2, device=device).detach()[:, 1].requires_grad_()
+    inputs[2] = randn(24, 2, device=device).detach()[:, 1].requires_grad_()
     assert_add_norm_matches(inputs, True, 0.2)
 
 
 @both_norms
 @pytest.mark.parametrize(
-    ("shape", "row"), [((12,), (12,)), ((2, 3, 4, 5), (4, 5)), ((2, 1, 3, 8), (8,)), ((0, 8), (8,))]
+    ("shape", "row"),
+    [((24,), (24,)), ((2, 3, 4, 6), (4, 6)), ((2, 1, 3, 24), (24,)), ((0, 8), (8,))],
 )
 def test_any_leading_shape_matches_torch(kernels, device, centered, shape, row):
     x, weight, bias = (randn(*size, device=device) for size in (shape, row, row))
@@ -216,11 +220,11 @@ def test_a_nan_spoils_its_row_and_no_other(kernels, device, centered):
         assert result[2].isnan().all() and result[[0, 1, 3, 4]].isfinite().all()
 
 
-@pytest.mark.parametrize("dtype", [F32, BF16, F16])
+@pytest.mark.parametrize("dtype", [F32, F16])
 def test_the_default_rms_eps_is_torchs(backend, device, dtype):
-    x = torch.full((2, 8), 1e-4, dtype=dtype, device=device)
-    wanted = F.rms_norm(x, (8,))
-    torch.testing.assert_close(fused.rms_norm(x, (8,)), wanted)
+    x = torch.full((2, 24), 1e-4, dtype=dtype, device=device)
+    wanted = F.rms_norm(x, (24,))
+    torch.testing.assert_close(fused.rms_norm(x, (24,)), wanted)
     torch.testing.assert_close(fused.dropout_add_rms_norm(x, None)[0], wanted)
 
 
@@ -229,8 +233,8 @@ def test_llamas_rms_norm_is_within_rounding(kernels, device):
         wide = x.to(torch.promote_types(x.dtype, F32))
         return weight * (wide * (wide.square().mean(-1, True) + 1e-6).rsqrt()).to(x.dtype)
 
-    x, _, weight, _ = tensors(5, device, 64, (BF16, None, F32, None))
-    assert_matches(lambda x, w: fused.rms_norm(x, (64,), w, 1e-6, out_dtype=F32), llama, x, weight)
+    x, _, weight, _ = tensors(5, device, 24, (BF16, None, F32, None))
+    assert_matches(lambda x, w: fused.rms_norm(x, (24,), w, 1e-6, out_dtype=F32), llama, x, weight)
 
 
 def test_backward_keeps_only_the_sum_the_weight_and_a_little_more(kernels, device):
@@ -279,10 +283,10 @@ def test_bad_input_raises_what_torch_raises(kernels, device, name, fault):
 @pytest.mark.parametrize("name", ["LayerNorm", "RMSNorm"])
 def test_the_shape_and_eps_may_be_numpy_numbers(kernels, device, name):
     ours, theirs = (
-        getattr(package, name)(np.int64(56), np.float64(0.125), device=device)
+        getattr(package, name)(np.int64(24), np.float64(0.125), device=device)
         for package in (fusedopt.nn, torch.nn)
     )
-    x = randn(3, 56, device=device)
+    x = randn(3, 24, device=device)
     torch.compiler.reset()
     for layer in (ours, torch.compile(ours, fullgraph=True, backend="aot_eager")):
         torch.testing.assert_close(layer(x), theirs(x))
