@@ -102,7 +102,7 @@ def merge_moments(
     for first in range(0, rows * WIDTH, ITEMS):
         index, _, mask = _items(unit, first, units, rows, channels, WIDTH, ITEMS)
         total += load(partials + 3 * index, mask) * load(partials + 3 * index + 1, mask)
-    rough = tl.sum(total, 0) * per_element
+    rough = rough_mean(tl.sum(total, 0), per_element)
     deviations, squares = tl.zeros_like(total), tl.zeros_like(total)
     for first in range(0, rows * WIDTH, ITEMS):
         index, _, mask = _items(unit, first, units, rows, channels, WIDTH, ITEMS)
@@ -115,6 +115,12 @@ def merge_moments(
     tl.store(variances + unit, variance, unit < units)
     running = Running(running_mean, running_var, batches, momentum, unbias)
     track(running, unit, mean, variance, unit < units, CUMULATIVE)
+
+
+@triton.jit
+def rough_mean(total: tl.tensor, per_element: tl.tensor) -> tl.tensor:
+    """A plain product would fuse with `x - mean`, whose sum would then miss its rounding error."""
+    return tl.fma(total, per_element, 0.0)
 
 
 @triton.jit

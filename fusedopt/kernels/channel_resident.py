@@ -25,7 +25,7 @@ from fusedopt.kernels.channel_lanes import (
     lane_sum,
     resident_lanes,
 )
-from fusedopt.kernels.channel_merge import Running, moments_around, track
+from fusedopt.kernels.channel_merge import Running, moments_around, rough_mean, track
 from fusedopt.kernels.numerics import load, store, widen
 
 _VARYING = [*Sizes._fields, "threshold"]
@@ -126,7 +126,7 @@ def resident_forward(
     for number in tl.static_range(PIECES):
         piece = _held(number, sizes, TILE)[1]
         values += (load(x + piece.offset, piece.mask),)
-    rough = _total(values, TILE) * per_element
+    rough = rough_mean(_total(values, TILE), per_element)
     deviations: tl.tuple = ()
     squares: tl.tuple = ()
     for number in tl.static_range(PIECES):

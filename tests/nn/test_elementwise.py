@@ -31,7 +31,7 @@ class TestGuarantees(Guarantees):
 
 
 def assert_dropout_matches(x, residual, p, activation=None):
-    noise = oracle.dropout_noise(x, p)
+    noise = oracle.dropout_noise(x if residual is None else residual, p)
 
     def theirs(x, residual):
         y = (activate(x, activation) * noise).to(x.dtype)
@@ -75,12 +75,11 @@ def test_a_number_may_be_the_residual_or_the_factor(backend, device):
     assert_same_bits(fused.dropout(x, 1, residual=3.0), torch.full_like(x, 3))
 
 
-def test_a_dense_layout_is_kept(kernels, device):
-    x = torch.randn(2, 3, 4, 5, device=device).contiguous(memory_format=torch.channels_last)
-    y, *_ = assert_dropout_matches(
-        x.requires_grad_(), randn(2, 3, 4, 5, device=device), 0.3, "silu"
-    )
-    assert y.stride() == x.stride()
+def test_dropout_follows_the_layout_of_the_residual(kernels, device):
+    x, residual = randn(2, 3, 4, 5, device=device), torch.randn(2, 3, 4, 5, device=device)
+    residual = residual.contiguous(memory_format=torch.channels_last).requires_grad_()
+    y, *_ = assert_dropout_matches(x, residual, 0.3, "silu")
+    assert y.stride() == residual.stride()
 
 
 @pytest.mark.parametrize(

@@ -127,3 +127,8 @@ def test_scattered_rows_match_torch_in_every_tiling(bounds_checked, device, view
         return F.layer_norm(total, (width,)), total
 
     oracle.assert_matches(lambda *i: fused.dropout_add_layer_norm(*i, p=0.25), theirs, x, residual)
+
+
+def test_tritons_own_launcher_takes_scattered_rows(launcher, device):
+    x = VIEWS["positions first"](torch.randn, 24)
+    assert_same_results_and_strides(*LAYERS["add_rms_norm"], x, x.cos(), device)
