@@ -18,7 +18,7 @@ from fusedopt.engine.program import off_host
 from fusedopt.optim import weights
 from fusedopt.optim.stepper import Stepper
 from fusedopt.optim.survey import is_averaged
-from fusedopt.runtime import private
+from fusedopt.runtime import private, private_sharding
 
 if TYPE_CHECKING:
     from fusedopt.optim.base import FusedOptimizer
@@ -52,11 +52,11 @@ def _refuse_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
 
 def _rival(params: set[Tensor]) -> str | None:
     """Neither of these tells an optimizer that it exists, so look through all objects."""
-    for thing in gc.get_objects():
-        kind = type(thing)
-        if issubclass(kind, DistributedDataParallel) and not params.isdisjoint(thing.parameters()):
-            return "DistributedDataParallel: a weight would move before its gradient is averaged"
-        if issubclass(kind, torch.amp.GradScaler) and private.scaler_in_use(thing):
+    for thing in private_sharding.instances((DistributedDataParallel, torch.amp.GradScaler)):
+        if isinstance(thing, DistributedDataParallel):
+            if not params.isdisjoint(thing.parameters()):
+                return "DistributedDataParallel: weights would move before gradients are averaged"
+        elif private.scaler_in_use(thing):
             return "a GradScaler: weights would move by scaled gradients before any overflow shows"
     return None
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import gc
 import warnings
 
 import pytest
@@ -144,6 +145,18 @@ def test_a_scaler_and_weight_noise_are_refused_before_any_update():
         with pytest.raises(RuntimeError, match="GradScaler"):
             scaler.scale(loss(model)).backward()
     h.assert_identical(model.state_dict(), before.state_dict())
+
+
+def test_a_scaler_is_found_after_gc_freeze():
+    (weight,) = params = h.parameters([(3,)])
+    before, scaler = weight.detach().clone(), torch.amp.GradScaler(h.DEVICE.type)
+    gc.freeze()
+    try:
+        with fusedopt.SGD(params).step_in_backward(), pytest.raises(RuntimeError, match="Scaler"):
+            scaler.scale(weight.sum()).backward()
+        assert gc.get_freeze_count() and torch.equal(weight, before)
+    finally:
+        gc.unfreeze()
 
 
 def test_weights_that_are_thawed_later_are_stepped():
