@@ -155,6 +155,12 @@ def arguments(function: Any, x: Tensor, /, *args: Any, **kwargs: Any) -> tuple[A
     return function, args, kwargs
 
 
+def _is_usual(x: Tensor) -> bool:
+    """Whether `x` is contiguous or channels-last, as a channel norm's result then is too."""
+    layout = torch.channels_last if x.dim() == 4 else torch.channels_last_3d
+    return x.is_contiguous() or x.is_contiguous(memory_format=layout)
+
+
 def channel_norm(
     apply: Callable[..., Tensor],
     norm: Any,
@@ -166,7 +172,8 @@ def channel_norm(
     add: Combine | None = None,
 ) -> Any:
     """`dropout(activation(norm(x) + residual))`; `narrow` if only matmuls read it."""
-    if add is not None and not _alike(x, residual, add):
+    # With the residual on the left, the sum has its layout, which a norm may not give.
+    if add is not None and not (_alike(x, residual, add) and (add is not add_to or _is_usual(x))):
         return elementwise(add(apply(norm, x), residual), activation, p)
     dtype = matmul_dtype(x) if narrow else None
     return apply(norm, x, residual=residual, activation=activation, dropout_p=p, out_dtype=dtype)

@@ -153,9 +153,9 @@ class Chains:
         if link.module:
             self.scope.dropouts.append(link.module.value)
             return None
-        assert link.callee is not None
+        assert link.unpatched is not None
         x = variable(link.operand)
-        test = all_of([call(guards.draws_own_masks, x), link.callee])
+        test = all_of([call(guards.draws_own_masks, x), link.unpatched])
         return Edit(test, assign(link.target, call(calls.dropout, x, *link.other, link.in_place)))
 
     def _channel_norm(self, head: Link) -> None:

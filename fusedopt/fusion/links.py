@@ -36,7 +36,7 @@ class Link:
     ] = ()  # the second operand and how it is combined; or dropout's p and training
     in_place: bool = False
     call: ast.expr | None = None  # of a callee's copy that stops short of this layer
-    callee: ast.expr | None = None  # that the step still calls torch's function
+    unpatched: ast.expr | None = None  # that the step still calls torch's own function
     element: int | None = None  # where the value is, if that copy returns a tuple
 
     @property
@@ -97,7 +97,7 @@ def _call(found: Found, call: ast.Call, link: Link) -> Link | None:
     if layer is None or any(isinstance(argument, ast.Starred) for argument in call.args):
         return None
     conditions = [*found.conditions, same(found.code, found.value)]
-    link = replace(link, layer=layer, conditions=conditions, callee=syntax.all_of(conditions))
+    link = replace(link, layer=layer, conditions=conditions, unpatched=syntax.all_of(conditions))
     if layer.kind == "channel_norm":
         return link
     names = ("p", "training", "inplace") if found.value is F.dropout else ()

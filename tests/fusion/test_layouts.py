@@ -51,6 +51,17 @@ def test_every_order_of_strides_is_kept(forward, device, kernels):
             torch.testing.assert_close(got, wanted, check_stride=True)
 
 
+def test_a_residual_on_the_left_of_a_channel_norm_gives_the_sum_its_layout(references):
+    def forward(self, x, y):
+        return self.relu(x + self.group(x))
+
+    model = block(forward)
+    model.group = nn.GroupNorm(1, 3)
+    twin = compare.fused_copy(model)
+    for x in (laid_out(order, "cpu") for order in ORDERS):
+        torch.testing.assert_close(twin(x, None), model(x, None), check_stride=True)
+
+
 def test_a_norm_of_transposed_heads_has_torchs_gradients(device, kernels, launched):
     model = formula(rms, tiny=1e-6, gain=nn.Parameter(torch.randn(16))).to(device)
     x = laid_out((0, 2, 1, 3), device).detach().requires_grad_()
