@@ -1,4 +1,8 @@
-"""What rewritten code calls in place of a chain. Each copes with any second operand."""
+"""What rewritten code calls in place of a chain. Each copes with any second operand.
+
+A result has the strides that the original statements give it. A dropout draws the mask that
+`dropout` draws alone, since a checkpoint may repeat with the chain on what it first ran without.
+"""
 
 import operator
 from collections.abc import Callable
@@ -78,15 +82,17 @@ def merged_linear(x: Tensor, *linears: Any) -> tuple[Tensor, ...]:
 
 
 def _alike(x: Any, other: Any, combine: Combine) -> bool:
-    """Whether a kernel gives the shape, type and layout that `combine` would."""
+    """Whether a kernel gives the shape and type that `combine` would."""
     if type(other) not in PLAIN_TYPES or type(x) is not Tensor or other.is_nested:
         return False
-    if other.dtype not in FLOATS or x.dtype not in FLOATS:
+    if combine is operator.iadd and other.dtype != x.dtype:
         return False
-    if combine is operator.iadd:
-        return other.shape == x.shape and other.dtype == x.dtype
-    leads = combine is add_to or combine is multiply_into  # the left operand sets the layout
-    return other.shape == x.shape and (not leads or other.stride() == x.stride())
+    return other.shape == x.shape and other.dtype in FLOATS and x.dtype in FLOATS
+
+
+def _same_layout(x: Tensor, other: Tensor) -> bool:
+    """If not, the left operand sets the layout of their sum or product."""
+    return x.stride() == other.stride() or (x.is_contiguous() and other.is_contiguous())
 
 
 def widened(x: Tensor) -> Tensor:
@@ -102,15 +108,16 @@ def _laid_out_like(x: Tensor, y: Tensor) -> Tensor:
 
 
 def _dropped(x: Any, activation: str | None, p: float, residual: Any = None) -> Tensor:
-    """`dropout(activation(x)) + residual`, with the mask that any chain would draw for `x`.
+    """`dropout(activation(x)) + residual`, for a residual that is laid out as `x` is.
 
     A kernel numbers its output's elements in memory order. A row norm's output is contiguous, so
-    rows that lie in another order are numbered as if they did not.
+    here too, rows that lie in another order are numbered as if they did not.
     """
     options = Options(activation, p)
     if type(x) is not Tensor or x.is_contiguous() or not _drops_by_rows(x):
         return DROPOUT(options, x, None, residual)[0]
-    return _laid_out_like(x, DROPOUT(options, x.contiguous(), None, residual)[0])
+    y = _laid_out_like(x, DROPOUT(options, x.contiguous(), None, None)[0])
+    return y if residual is None else residual + y
 
 
 def _drops_by_rows(x: Tensor) -> bool:
@@ -130,7 +137,8 @@ def elementwise(
     x: Any, activation: str | None, p: float, residual: Any = None, add: Combine | None = None
 ) -> Any:
     """`dropout(activation(x)) + residual`."""
-    if add is not None and (p or activation) and _alike(x, residual, add):
+    alike = add is not None and _alike(x, residual, add) and _same_layout(x, residual)
+    if alike and (p or activation):
         if p:
             return _dropped(x, activation, p, residual)
         return functional.dropout(x, p, activation=activation, residual=residual)
@@ -140,7 +148,7 @@ def elementwise(
 
 
 def gated(gate: Tensor, activation: str, up: Any, multiply: Combine) -> Any:
-    if _alike(gate, up, multiply):
+    if _alike(gate, up, multiply) and (multiply is not multiply_into or _same_layout(gate, up)):
         return functional.gated_activation(gate, up, activation)
     return multiply(references.activate(gate, activation), up)
 
@@ -157,6 +165,8 @@ def arguments(function: Any, x: Tensor, /, *args: Any, **kwargs: Any) -> tuple[A
 
 def _is_usual(x: Tensor) -> bool:
     """Whether `x` is contiguous or channels-last, as a channel norm's result then is too."""
+    if x.dim() == 3 and x.stride() == (x.shape[1] * x.shape[2], 1, x.shape[1]):
+        return True
     layout = torch.channels_last if x.dim() == 4 else torch.channels_last_3d
     return x.is_contiguous() or x.is_contiguous(memory_format=layout)
 
@@ -172,9 +182,12 @@ def channel_norm(
     add: Combine | None = None,
 ) -> Any:
     """`dropout(activation(norm(x) + residual))`; `narrow` if only matmuls read it."""
-    # With the residual on the left, the sum has its layout, which a norm may not give.
-    if add is not None and not (_alike(x, residual, add) and (add is not add_to or _is_usual(x))):
+    if add is not None and not _alike(x, residual, add):
         return elementwise(add(apply(norm, x), residual), activation, p)
+    # In other layouts, a mask or a residual on the left would not lie as the norm's result does.
+    if (p or add is add_to) and not (_is_usual(x) and (add is None or _same_layout(x, residual))):
+        y = apply(norm, x)
+        return elementwise(y if add is None else add(y, residual), activation, p)
     dtype = matmul_dtype(x) if narrow else None
     return apply(norm, x, residual=residual, activation=activation, dropout_p=p, out_dtype=dtype)
 
@@ -224,16 +237,17 @@ def _in_memory_order(x: Tensor) -> tuple[Tensor, list[int]]:
     return x.permute(order), [order.index(dim) for dim in range(last + 1)]
 
 
-def _in_rows(left: Tensor, right: Tensor, after_attention: bool) -> bool:
-    """Whether `left + right` may be contiguous, as the kernel makes it.
-
-    `MultiheadAttention` swaps the first two strides in training and not in its inference path, so
-    no model can rely on either layout.
-    """
-    if left.is_contiguous():
+def _sums_as_torch(style: RowNorm, x: Tensor, p: float, residual: Tensor, add: Combine) -> bool:
+    """Whether the kernel, whose sum follows its residual, keeps the layouts and the mask."""
+    if x.is_contiguous() and residual.is_contiguous():
         return True
-    swapped = left.dim() == 3 and left.stride(0) == left.shape[2] and left.stride(2) == 1
-    return after_attention and swapped and right.is_contiguous()
+    left = residual if add is add_to else x
+    if style.spelled and not left.is_contiguous():  # then neither is the norm's result
+        return False
+    if not p:
+        return True
+    in_rows = residual.is_contiguous() or (x.dim() == 3 and residual.stride(2) == 1)
+    return in_rows and x.stride(-1) == 1 and (add is add_to or _same_layout(x, residual))
 
 
 def add_row_norm(
@@ -245,14 +259,11 @@ def add_row_norm(
     narrow: bool,
     residual: Any,
     add: Combine,
-    after_attention: bool,
 ) -> tuple[Any, Any]:
     """`activation(norm(s)), s` for `s = dropout(x) + residual`."""
-    left, right = (residual, x) if add is add_to else (x, residual)
     if not (
-        _alike(x, residual, operator.add if add is add_to else add)
-        and _in_rows(left, right, after_attention)
-        and (not p or x.is_contiguous() or x.stride(-1) == 1)  # see `_dropped`
+        _alike(x, residual, add)
+        and _sums_as_torch(style, x, p, residual, add)
         and (
             serves_spelled(style, norm, x if x.dtype == residual.dtype else residual)
             if style.spelled
@@ -261,6 +272,8 @@ def add_row_norm(
     ):
         total = elementwise(x, None, p, residual, add)
         return references.activate(norm(total), activation), total
+    if not p and add is not add_to:
+        x, residual = residual, x
     dtype, eps = matmul_dtype(x) if narrow else None, getattr(norm, style.eps)
     if style.centered:
         return functional.dropout_add_layer_norm(

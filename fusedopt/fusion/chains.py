@@ -228,7 +228,7 @@ class Chains:
         fused = call(
             calls.add_row_norm,
             *(norm.layer.style, norm.module.code, variable(add.operand), _activation(back)),
-            *(_dropout_p(front, flag), narrow or False, *add.other, self._has_attention()),
+            *(_dropout_p(front, flag), narrow or False, *add.other),
         )
         normed = f"{flag}y"
         code = {
@@ -237,10 +237,6 @@ class Chains:
         }
         self._emit(front + back, flag, code, safety)
         return True
-
-    def _has_attention(self) -> bool:
-        children = self.scope.module.children()
-        return any(isinstance(c, nn.MultiheadAttention) and c.batch_first for c in children)
 
     def _elementwise(self, head: Link) -> None:
         activates = head.kind == "activation"

@@ -19,7 +19,7 @@ def _frame(variable: str) -> Any:
     If torch has renamed any of this, its own check refuses a repeat that takes another path.
     """
     try:
-        pack = torch._C._autograd._top_saved_tensors_default_hooks(False)[0]
+        pack: Any = torch._C._autograd._top_saved_tensors_default_hooks(False)[0]
         pack = getattr(pack, "__wrapped__", pack)
         if pack.__module__ != "torch.utils.checkpoint":
             return None

@@ -14,9 +14,7 @@ ORDERS = list(itertools.permutations(range(4)))
 
 def laid_out(order, device):
     """A tensor of one shape, whose dimensions lie in memory in this order."""
-    shape = 2, 3, 4, 16
-    stored = torch.randn([shape[dim] for dim in order], device=device)
-    return stored.permute([order.index(dim) for dim in range(4)])
+    return torch.empty_permuted((2, 3, 4, 16), order, device=device).normal_()
 
 
 def swish(self, x):
@@ -29,7 +27,9 @@ def spelled_norm(self, x, y):
 
 def sum_and_norm(self, x, y):
     total = x + y
-    return self.spelled(total), total
+    other = self.drop(x) + y
+    normed = self.norm(other)
+    return self.spelled(total), total, normed, other
 
 
 def gate_and_dropout(self, x, y):
@@ -40,7 +40,7 @@ def gate_and_dropout(self, x, y):
 def test_every_order_of_strides_is_kept(forward, device, kernels):
     model = block(forward)
     model.spelled = formula(rms, tiny=1e-6, gain=nn.Parameter(torch.randn(16)))
-    model.swish, model.drop.p = formula(swish), 1e-9
+    model.swish, model.norm, model.drop.p = formula(swish), nn.LayerNorm(16), 1e-9
     twin = compare.fused_copy(model.to(device))
     dense = laid_out(ORDERS[0], device)
     expanded, gapped = dense[:, :1].expand_as(dense), dense.repeat(1, 1, 1, 2)[..., :16]

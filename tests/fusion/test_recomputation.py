@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import gc
+import itertools
 
 import pytest
 import torch
@@ -85,6 +86,31 @@ def test_a_hook_during_forward_alone_changes_no_gradient(name, watch, device):
     for twin, reentrant in ((model, False), (model, True), (copy.deepcopy(model), True)):
         got = gradients(twin, x, watch, use_reentrant=reentrant)
         torch.testing.assert_close(got, wanted, rtol=1e-4, atol=1e-4)
+
+
+class Mixed(Block):
+    def forward(self, x, y):
+        first = self.norm(y + self.dropout(x))
+        second = self.norm(self.dropout(x) + y)
+        third = self.dropout(F.gelu(x)) + y
+        return first, second, third, y + self.dropout(x), self.dropout(self.bn(x) + y)
+
+
+@pytest.mark.parametrize("shape", [(2, 8, 16), (2, 8, 2, 16)], ids=str)
+def test_a_mask_is_the_same_with_its_chain_off_in_every_layout(shape, device):
+    model = Mixed(nn.Dropout(0.1))
+    model.bn = (nn.BatchNorm1d if len(shape) == 3 else nn.BatchNorm2d)(8)
+    assert len(fusedopt.fuse(model.to(device)).fused[""]) == 5
+    dense = torch.randn(shape, device=device)
+    for order in itertools.permutations(range(len(shape))):
+        x = torch.empty_permuted(shape, order, device=device).normal_()
+        for given in ((x, dense), (dense, x), (x, x)):
+            results = []
+            for watch in (contextlib.nullcontext, hooks_on_each):
+                torch.manual_seed(1)
+                with watch(model), torch.no_grad():
+                    results.append(model(*given))
+            torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4, check_stride=True)
 
 
 def test_passes_with_and_without_a_hook_can_share_a_backward_pass(device, launched):
