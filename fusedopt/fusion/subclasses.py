@@ -165,18 +165,20 @@ def is_edited(module: nn.Module) -> bool:
 
 def _override(base: Any, name: str = "forward") -> Any:
     """Runs the module's edited method, for as long as nobody patches the original class."""
-    key = attribute_for(name)
+    key, found = attribute_for(name), getattr(base, name)
 
     def method(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         # Accelerate and other wrappers keep this function, and call it also after `unfuse`.
         current, own = getattr(base, name), getattr(self, key) if key in self.__dict__ else None
         if own is not None and current is own.original and current.__code__ is own.code:
             current = own.function
+        elif current is found:
+            current = found  # torch 2.11's Dynamo cannot call what it looked up on a torch.nn class
         return current(self, *args, **kwargs)
 
     # Dynamo allows eight compilations for each code object, so classes must not share one.
     method.__code__ = method.__code__.replace(co_name=f"{base.__name__}_{name}")
-    return functools.wraps(getattr(base, name))(method)  # Trainer reads the signature
+    return functools.wraps(found)(method)  # Trainer reads the signature
 
 
 def without_fused_classes(cls: Any) -> Any:

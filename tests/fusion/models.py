@@ -34,8 +34,8 @@ def tokens():
     return {"input_ids": ids, "labels": ids.masked_fill(ids % 5 == 0, -100)}
 
 
-def images(size=4, channels=3):
-    return (torch.randn(IMAGES, channels, size, size).to(memory_format=torch.channels_last),)
+def images():
+    return (torch.randn(IMAGES, 3, 4, 4).to(memory_format=torch.channels_last),)
 
 
 def conv(channels=8):
@@ -218,7 +218,8 @@ FAMILIES = {
     ),
     "diffusers": Family(
         diffusers_block,
-        lambda: (*images(4, 8), torch.randn(IMAGES, 8)),
+        # Not channels-last: torch 2.11's own GroupNorm would crash in backward on a CPU.
+        lambda: (torch.randn(IMAGES, 8, 4, 4), torch.randn(IMAGES, 8)),
         {"group_norm + silu + cast", "group_norm + silu + dropout + cast"},
         {CHANNEL},
     ),

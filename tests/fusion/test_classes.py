@@ -155,7 +155,7 @@ def test_abstract_classes_can_be_mixed_in_before_and_after():
 
 class Slicing(Parts):
     def forward(self, x, y):
-        return self.layers[1:](self.layers[:1](x))
+        return self.layers[1:](self.layers[:1](self.idle(x)))
 
 
 class Derived(Slicing):
@@ -166,6 +166,7 @@ class Derived(Slicing):
 def test_compiled_code_can_call_super_and_slice_a_fused_sequential():
     model, given = Derived(), inputs()
     model.layers = nn.Sequential(nn.Linear(6, 6), nn.LayerNorm(6), nn.GELU())
+    model.idle = nn.Sequential(nn.Tanh())
     twin = compare.fused_copy(model)
     twin.compile(backend="eager", fullgraph=True)
     torch.testing.assert_close(twin(*given), model(*given))
