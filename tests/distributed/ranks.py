@@ -75,14 +75,15 @@ def network(widths=(5, 7, 1)):
     return nn.Sequential(nn.Linear(*widths[:2]), nn.Tanh(), nn.Linear(*widths[1:])).to(h.DEVICE)
 
 
-def fit(model, optimizer, split=False, steps=range(3)):
+def fit(model, optimizer=None, split=False, steps=range(3)):
     for seed in steps:
         torch.manual_seed(seed)
         x = torch.randn(8, 5).to(h.DEVICE)
         x = x.chunk(dist.get_world_size())[dist.get_rank()] if split else x
         (model(x) - x[:, :1]).square().mean().backward()
-        optimizer.step()
-        optimizer.zero_grad()
+        if optimizer:
+            optimizer.step()
+            optimizer.zero_grad()
 
 
 def assert_matches_one_process(model, name="AdamW", split=True, widths=(5, 7, 1), **options):
@@ -106,7 +107,7 @@ def fsdp2_stepping_in_backward(folder):
     models = [fully_shard(network(), mesh=mesh()) for _ in range(2)]
     early, late = (h.ours("AdamW", model.parameters()) for model in models)
     with early.step_in_backward(bucket_bytes=40):
-        fit(models[0], early, split=True)
+        fit(models[0], split=True)
     fit(models[1], late, split=True)
     h.assert_identical(gathered(early), gathered(late))
 
@@ -157,7 +158,7 @@ def one_all_reduce_tells_every_rank_to_skip(folder):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(dist, "all_reduce", lambda t, **k: (sizes.append(t.numel()), plain(t, **k)))
         optimizer.step()
-    assert sizes == [1] and optimizer.skipped_steps == 1
+    assert sizes == [2] and optimizer.skipped_steps == 1
     assert all((param.to_local() == 1).all() for param in params)
 
 
@@ -279,7 +280,12 @@ def a_full_state_dict_of_narrow_storage_resumes(folder):
     saved = get_state_dict(
         model, unbroken, options=StateDictOptions(full_state_dict=True, cpu_offload=True)
     )
-    load(twin, resumed, saved, StateDictOptions(full_state_dict=True, broadcast_from_rank0=True))
+    load(
+        twin,
+        resumed,
+        copy.deepcopy(saved),
+        StateDictOptions(full_state_dict=True, broadcast_from_rank0=True),
+    )
     feed(unbroken, [2]), feed(resumed, [2])
     h.assert_identical(gathered(resumed), gathered(unbroken))
 
