@@ -22,8 +22,13 @@ class Level(NamedTuple):
 
 def in_order(tensor: Any, order: Sequence[int]) -> bool:
     """Whether the dimensions lie in memory in this order, outermost first. Gaps are allowed."""
-    strides = [tensor.stride(dim) for dim in order if tensor.shape[dim] > 1]
-    return all(strides[at] > strides[at + 1] for at in range(len(strides) - 1))
+    shape, strides, outer = tensor.shape, tensor.stride(), None
+    for dim in order:
+        if shape[dim] > 1:
+            if outer is not None and strides[dim] >= outer:
+                return False
+            outer = strides[dim]
+    return True
 
 
 def channels_last_order(rank: int) -> tuple[int, ...]:

@@ -153,12 +153,9 @@ def normalize(
     if inner is not None:
         levels = middle, inner, outer_step, middle_step, inner_step
         shifts = _shifts(top + line[:, None], width, levels, VECTOR)
-        if SCATTERED_X:
-            x += shifts
-        if SCATTERED_RESIDUAL:
-            residual += shifts
-        if SCATTERED_TOTAL:
-            total += shifts
+        x = x + shifts if SCATTERED_X else x
+        residual = residual + shifts if SCATTERED_RESIDUAL else residual
+        total = total + shifts if SCATTERED_TOTAL else total
     value = load(x + first + at, inside)
     if seed is not None:
         value = _dropped(value, tl.load(seed), first + line * width, threshold, scale, FINE, VECTOR)
@@ -220,12 +217,9 @@ def normalize_wide(
     if inner is not None:
         levels = middle, inner, outer_step, middle_step, inner_step
         shifts = _shifts(row, width, levels, VECTOR)
-        if SCATTERED_X:
-            x += shifts
-        if SCATTERED_RESIDUAL:
-            residual += shifts
-        if SCATTERED_TOTAL:
-            total += shifts
+        x = x + shifts if SCATTERED_X else x
+        residual = residual + shifts if SCATTERED_RESIDUAL else residual
+        total = total + shifts if SCATTERED_TOTAL else total
     blocks = tl.cdiv(width, BLOCK)
     means, squares = tl.zeros([1, BLOCK], tl.float32), tl.zeros([1, BLOCK], tl.float32)
     for block in range(blocks):

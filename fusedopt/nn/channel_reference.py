@@ -64,25 +64,24 @@ def stays_channels_last(x: Tensor) -> bool:
 def soundly(norm: str, function: Callable[..., Any], x: Tensor, *arguments: Any) -> Any:
     """`function(x, *arguments)`, for a function that ends in torch's batch-norm kernel.
 
-    A dimension of size 1 may have any stride. On a CPU, that kernel's backward then mistakes
-    channels-last for contiguous. So it gets the usual strides, in the input and in the gradient.
-    An instance norm always has such a dimension, since torch makes one sample of its batch.
+    A dimension of size 1 may have any stride, so a channels-last tensor may not look it. On a CPU,
+    that kernel's backward then reads it as contiguous if the other tensor looks contiguous too. An
+    instance norm always has such a dimension, since torch makes one sample of its batch.
     """
     ambiguous = isinstance(x, Tensor) and x.dim() > 3 and (norm == "instance" or 1 in x.shape)
     if not (ambiguous and torch.is_grad_enabled()):
         return function(x, *arguments)
-    result = function(x if x.is_contiguous() else _through_flat_view(x), *arguments)
+    if not (x.is_contiguous() or layouts.suggests_channels_last(x.shape, x.stride())):
+        x = _with_usual_strides(x.movedim(1, -1)).movedim(-1, 1)
+    result = function(x, *arguments)
     if isinstance(result, tuple):
-        return _through_flat_view(result[0]), *result[1:]
-    return _through_flat_view(result)
+        return _with_usual_strides(result[0]), *result[1:]
+    return _with_usual_strides(result)
 
 
-def _through_flat_view(tensor: Tensor) -> Tensor:
-    """A view with the usual strides of its layout, whose gradient is given them too."""
-    if tensor.is_contiguous():
-        return tensor.view(-1).view(tensor.shape)
-    moved = tensor.movedim(1, -1)
-    return _through_flat_view(moved).movedim(-1, 1) if moved.is_contiguous() else tensor
+def _with_usual_strides(tensor: Tensor) -> Tensor:
+    """If it is contiguous, by way of a flat view, which also makes its gradient contiguous."""
+    return tensor.view(-1).view(tensor.shape) if tensor.is_contiguous() else tensor
 
 
 def may_lose_digits(norm: str, x: Tensor) -> bool:
