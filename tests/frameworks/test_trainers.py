@@ -33,6 +33,7 @@ def with_trainer(model, make_optimizer, torch_clips, folder, resume):
         report_to=[],
         disable_tqdm=True,
     )
+    arguments._n_gpu = 1  # under DataParallel, Trainer resumes only the first GPU's generator
     optimizers = make_optimizer(model.parameters()), None
     trainer = transformers.Trainer(
         model, arguments, train_dataset=examples(), optimizers=optimizers
