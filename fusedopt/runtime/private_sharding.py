@@ -23,8 +23,9 @@ def imported(module: str, name: str) -> Any:
 
 def instances(cls: Any) -> list[Any]:
     """Every living instance of a class. It takes about as long as a garbage collection."""
-    frozen = gc.get_freeze_count()
-    gc.unfreeze()  # `get_objects` leaves frozen objects out
+    if frozen := gc.get_freeze_count():
+        gc.unfreeze()  # `get_objects` leaves frozen objects out
+        gc.collect()  # or freezing again would keep the garbage for good
     found = [thing for thing in gc.get_objects() if issubclass(type(thing), cls)]
     if frozen:
         gc.freeze()
