@@ -8,12 +8,15 @@ import torch
 import fusedopt
 from tests.optim import harness as h
 
+# These limits never bind. With `ema_decay` they make a program that other tests have compiled.
+LOOSE = {"max_grad_norm": 1e9, "max_weight_norm": 1e9, "l1_decay": 1e-30, "l1_proximal": True}
+
 
 @pytest.mark.filterwarnings("ignore:the optimizer skipped")
 @pytest.mark.parametrize("habit", ["idle", "frozen", "resumed"])
 def test_an_idle_weights_average_goes_on_except_in_a_skipped_step(backend, habit):
     def build():
-        return h.ours("AdamW", params, ema_decay=0.5, max_grad_norm=1e9)
+        return h.ours("AdamW", params, ema_decay=0.5, **LOOSE)
 
     busy, idle, unused = params = h.parameters([(3,), (2, 1050), (3,)])
     optimizer, start = build(), idle.detach().clone()

@@ -79,8 +79,9 @@ EXPRESSIONS = {
     "scalars alone": lambda m, a, b, s: (
         m.sqrt(s) * m.sign(-s) + abs(m.minimum(s, -s)) + m.lerp(s, 2 * s, s)
     ),
-    "numpy numbers": lambda m, a, b, s: np.float64(0.5) * a + np.sqrt(2.0) * b,
-    "whole numbers": lambda m, a, b, s: m.where(a > 0, 100_000, 0) * 100_000 * 1e-10,
+    "numpy and whole numbers": lambda m, a, b, s: (
+        np.float64(0.5) * a + np.sqrt(2.0) * b + m.where(a > 0, 100_000, 0) * 100_000 * 1e-10
+    ),
     "the gradient itself": lambda m, a, b, s: a,
 }
 

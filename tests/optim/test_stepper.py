@@ -11,6 +11,7 @@ import torch
 import fusedopt
 from fusedopt.optim import plan, stepper, survey
 from tests.optim import harness as h
+from tests.optim.test_average_steps import LOOSE
 
 
 @pytest.fixture
@@ -41,7 +42,7 @@ def test_first_gradients_do_not_plan_everything_again(planned_rows, habit):
 
 @pytest.mark.parametrize(
     ("dtype", "options"),
-    [(torch.bfloat16, {}), (torch.float32, {"max_grad_norm": 1.0, "ema_decay": 0.5})],
+    [(torch.bfloat16, {}), (torch.float32, LOOSE | {"max_grad_norm": 1.0, "ema_decay": 0.5})],
     ids=["noise", "clipped and averaged"],
 )
 def test_latecomers_are_stepped_as_under_one_plan(walker, planned_rows, dtype, options):
