@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
-from fusedopt.optim import buffers, weights
+from fusedopt.optim import buffers, sharding, weights
 from fusedopt.optim.state import STEP
-from fusedopt.optim.storage import EMA
+from fusedopt.optim.storage import EMA, UNSTARTED
 
 if TYPE_CHECKING:
     from fusedopt.optim.base import FusedOptimizer
@@ -52,7 +52,8 @@ def swapped_in(optimizer: "FusedOptimizer") -> Iterator[None]:
         with torch.no_grad():
             for param in averaged:
                 if states[param].get(STEP) != 0:  # else the weights are the average
-                    param.copy_(states[param][EMA])
+                    weight, average = map(sharding.local, (param, states[param][EMA]))
+                    weight.copy_(average.where(average != UNSTARTED, weight))
         if optimizer.buffer_average:
             stack.enter_context(buffers.restored([optimizer.buffer_average.model]))
             optimizer.buffer_average.swap_in(first)

@@ -16,7 +16,7 @@ from fusedopt.optim import formats, skips
 from fusedopt.optim.formats import Format
 from fusedopt.optim.rule import Rule, is_on
 from fusedopt.optim.state import STEP
-from fusedopt.optim.storage import Storage
+from fusedopt.optim.storage import UNSTARTED, Storage
 
 SWITCHES = (
     *("maximize", "decoupled_weight_decay", "l1_proximal"),
@@ -107,10 +107,12 @@ def _next_count(recipe: Recipe) -> Value:
     return where(count < 2**24, count + 1, where(count == 2**25, 2.0**24, count + 2))
 
 
-def _averaged(recipe: Recipe, average: Value, weight: Value) -> dict[Column, Value]:
+def _averaged(recipe: Recipe, average: Value, weight: Value, step: Value) -> dict[Column, Value]:
+    """The store for the average after this step."""
     assert recipe.storage.ema is not None
     new = lerp(average, weight, 1 - recipe.rule.number("ema_decay"))
-    return {recipe.storage.ema.columns[0]: new}
+    empty = (step == 1) & (recipe.rule.number("lr") == 0)
+    return {recipe.storage.ema.columns[0]: where(empty, UNSTARTED, new)}
 
 
 @functools.cache
@@ -149,9 +151,11 @@ def update_program(recipe: Recipe) -> Program:
     stores, kept = _stored(recipe, {**moments, WEIGHT: weight}, step, [given])
     if layout.ema:
         # The state may be older than the weights that training starts from.
-        average = where(step == 1, old_weight, layout.ema.read())
+        average = layout.ema.read()
+        average = where(step == 2, where(average == UNSTARTED, old_weight, average), average)
+        average = where(step == 1, old_weight, average)
         later = {layout.ema.columns[0]: average}  # the projection has the final weight
-        stores |= later if recipe.projects else _averaged(recipe, average, kept)
+        stores |= later if recipe.projects else _averaged(recipe, average, kept, step)
 
     cells = {recipe.step: _next_count(recipe)} if layout.counts_steps else {}
     if "first" in recipe.rule.supplied and layout.moments:
@@ -168,7 +172,7 @@ def projection_program(recipe: Recipe) -> Program:
     values = {WEIGHT: where(recipe.rule.number("lr") != 0, weight * factor, weight)}
     stores, kept = _stored(recipe, values, recipe.step.read(), [], 1 + len(layout.moments))
     if layout.ema:
-        stores |= _averaged(recipe, layout.ema.read(), kept)
+        stores |= _averaged(recipe, layout.ema.read(), kept, recipe.step.read())
     return Program(layout.real, stores, skip=recipe.skip)
 
 
@@ -177,9 +181,11 @@ def idle_program(recipe: Recipe) -> Program:
     """Moves the average of a weight that has no gradient in this step, if it has started."""
     layout = recipe.storage
     assert layout.ema is not None
-    stores = _averaged(recipe, layout.ema.read(), layout.weight.read())
-    unstarted = recipe.step.read() == 0
-    skip = unstarted if recipe.skip is None else unstarted | recipe.skip
+    average, count = layout.ema.read(), recipe.step.read()
+    new = lerp(average, layout.weight.read(), 1 - recipe.rule.number("ema_decay"))
+    new = where(count == 1, where(average == UNSTARTED, average, new), new)
+    stores = {layout.ema.columns[0]: new}
+    skip = count == 0 if recipe.skip is None else (count == 0) | recipe.skip
     return Program(layout.real, stores, skip=skip, idle=True)
 
 

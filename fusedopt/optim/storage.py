@@ -20,6 +20,9 @@ from fusedopt.optim.rule import Rule
 from fusedopt.runtime.plan import ceil_div
 
 EMA = "ema"
+# What an average holds after a first step with lr=0, by which torch's distributed checkpoints make
+# state before the weights are loaded. A value in the tensor itself survives any way of saving it.
+UNSTARTED = 2.0**-120
 MIN_CODED_SIZE = 4096  # smaller tensors are mostly biases and norms: sensitive, and cheap to keep
 
 

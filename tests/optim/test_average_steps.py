@@ -4,6 +4,10 @@ import copy
 
 import pytest
 import torch
+from torch.distributed.checkpoint.state_dict import (
+    get_optimizer_state_dict,
+    set_optimizer_state_dict,
+)
 
 import fusedopt
 from tests.optim import harness as h
@@ -51,3 +55,18 @@ def test_an_average_that_is_loaded_for_a_weight_outside_the_plan_goes_on():
     optimizer.state[idle] = {"step": torch.tensor(3.0), "ema": torch.ones(2)}
     optimizer.step()
     assert optimizer.state[idle]["ema"].tolist() == [0.5] * 2
+
+
+@pytest.mark.parametrize("extras", [{}, {"max_weight_norm": 1e9}], ids=["one pass", "projected"])
+def test_the_checkpoint_apis_empty_step_does_not_start_the_average(backend, extras):
+    model = torch.nn.ParameterList(h.parameters([(3,), (3,)]))
+    optimizer = h.ours("AdamW", model.parameters(), ema_decay=0.75, **extras)
+    set_optimizer_state_dict(model, optimizer, get_optimizer_state_dict(model, optimizer))
+    busy, idle = (param.detach().fill_(8) for param in model)  # as loading pretrained weights does
+    with optimizer.ema_weights():
+        assert busy.tolist() == idle.tolist() == [8] * 3
+    model[0].grad = torch.ones_like(busy)
+    optimizer.step()
+    wanted = {0: 6 + busy / 4, 1: idle.clone()}
+    with optimizer.ema_weights():
+        h.assert_near({0: busy, 1: idle}, wanted, roundings=2)
