@@ -4,7 +4,7 @@ import contextlib
 import copy
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -180,6 +180,16 @@ class FusedOptimizer(torch.optim.Optimizer):
             if self.buffer_average:
                 self._average_buffers()
 
+    @private.never_compiled
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """As torch's, and safe while another thread steps."""
+        if not set_to_none:
+            return super().zero_grad(set_to_none)
+        for group in self.param_groups:
+            for param in group["params"]:
+                # Left to itself, torch frees a gradient without the GIL and only then unlinks it.
+                _unlinked, param.grad = param.grad, None
+
     def _name_parameter(self, error: Exception) -> None:
         model = self.buffer_average.model if self.buffer_average else None
         naming.name_parameter(error, self.param_groups, model)
@@ -268,7 +278,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         """From now on, update parameters during `backward()` and free their gradients."""
         if self._in_backward and self._in_backward.active:
             raise RuntimeError("this optimizer already steps in backward")
-        self._in_backward = _StepInBackward(self, bucket_bytes)
+        self._in_backward = StepInBackward(self, bucket_bytes)
         return self._in_backward
 
     def state_dict(self) -> StateDict:
@@ -309,20 +319,3 @@ class FusedOptimizer(torch.optim.Optimizer):
             state = absent | state
             self._forget_plans()
         super().__setstate__(state)
-
-
-class _StepInBackward(StepInBackward):
-    """Also does what `step` does around the update."""
-
-    def _flush(self, ready: Iterable[Tensor]) -> None:
-        try:
-            super()._flush(ready)
-        except Exception as error:
-            self._optimizer._name_parameter(error)
-            raise
-
-    @torch.no_grad()
-    def _end(self) -> None:
-        super()._end()
-        self._optimizer._note_capture()
-        self._optimizer._average_buffers()

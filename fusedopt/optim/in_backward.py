@@ -177,7 +177,10 @@ class StepInBackward:
                 left.update(param for param in missed if is_averaged(optimizer, group, param))
             self._flush(left)
             self._reset()
-        private.mark_stepped(self._optimizer)
+        private.mark_stepped(optimizer)
+        with torch.no_grad():
+            optimizer._note_capture()
+            optimizer._average_buffers()
 
     @torch.no_grad()
     def _flush(self, ready: Iterable[Tensor]) -> None:
@@ -191,7 +194,11 @@ class StepInBackward:
                 groups[index] = {**self._optimizer.param_groups[index], "params": []}
             groups[index]["params"].append(param)
         stepper = self._steppers(tuple(self._places[param][0] for param in params))
-        stepper.step(self._optimizer, list(groups.values()))
+        try:
+            stepper.step(self._optimizer, list(groups.values()))
+        except Exception as error:
+            self._optimizer._name_parameter(error)
+            raise
         self._updated.update(params)
         for param in params:
             param.grad = None

@@ -112,6 +112,14 @@ def test_a_step_holds_what_another_thread_may_free(backend, monkeypatch):
     assert [reference() for reference in memory] == [None, None]
 
 
+def test_zero_grad_unlinks_a_gradient_before_it_frees_it():
+    weight, seen = torch.zeros(3), []
+    weight.grad = torch.ones(3)
+    weakref.finalize(weight.grad.untyped_storage(), lambda: seen.append(weight.grad))
+    fusedopt.SGD([weight]).zero_grad()
+    assert seen == [None]
+
+
 def test_threads_take_their_steps_in_turn():
     weight = torch.zeros(50_000, device=h.DEVICE)
     weight.grad, optimizer = torch.ones_like(weight), fusedopt.SGD([weight], lr=1.0, fused=True)
