@@ -138,6 +138,8 @@ def test_step_in_backward(race: Race, width: int, depth: int) -> None:
     size = depth * (width + 1) * width
 
     def stepping(model: nn.Module, optimizer: Any) -> Work:
+        if optimizer is None:
+            return lambda: model(sample).sum().backward()
         return lambda: (model(sample).sum().backward(), optimizer.step(), optimizer.zero_grad())
 
     for name in ("in backward", "after backward"):
@@ -147,7 +149,7 @@ def test_step_in_backward(race: Race, width: int, depth: int) -> None:
         optimizer = fusedopt.AdamW(models[-1].parameters(), state_dtype=torch.int8)
         if name == "in backward":
             optimizer.step_in_backward()
-        steps[name] = stepping(models[-1], optimizer)
+        steps[name] = stepping(models[-1], None if name == "in backward" else optimizer)
         steps[name]()
         if sample.is_cuda:
             torch.cuda.reset_peak_memory_stats()

@@ -6,6 +6,7 @@ import functools
 import itertools
 import traceback
 import types
+import warnings
 from pathlib import Path
 
 import pytest
@@ -27,6 +28,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import fusedopt
+from fusedopt.optim import skips
 from fusedopt.runtime.backend import forced_backend, why_unusable
 from tests import simulator
 from tests.optim import harness as h
@@ -100,6 +102,23 @@ def assert_matches_one_process(model, name="AdamW", split=True, widths=(5, 7, 1)
 def fsdp2_with_uneven_and_empty_shards(folder):
     for name in h.EIGHT if forced_backend() == "torch" else ["Adagrad", "AdamW"]:  # each compiles
         assert_matches_one_process(fully_shard(network(), mesh=mesh()), name, **EVERYTHING)
+
+
+@scenario
+def every_rank_reports_a_long_run_of_skips_in_one_step(folder):
+    weight = torch.zeros(3, device=h.DEVICE)
+    weight.grad = torch.full_like(weight, torch.nan if dist.get_rank() else 1)
+    optimizer = fusedopt.SGD([weight], max_grad_norm=1.0, process_group=dist.group.WORLD)
+    optimizer.found_inf = weight.grad[0].isnan().float()  # one rank's scaler explains it to all
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "the optimizer skipped")
+        optimizer.step(), weight.cpu(), optimizer.step()
+    del optimizer.found_inf
+    with pytest.warns(UserWarning, match="skipped"):
+        for _ in range(skips.LONG_RUN - 1 + skips.LAG * weight.is_cuda):
+            optimizer.step()
+    with pytest.raises(RuntimeError, match="in a row"):
+        optimizer.step()
 
 
 @scenario

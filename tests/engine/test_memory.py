@@ -127,5 +127,5 @@ def test_the_cpu_code_converts_every_fp16_number_as_torch_does():
         weight.grad_dtype = torch.float32
         weight.grad = -gap.nan_to_num(0, 32, -32) * share
         with fusedopt.use_backend("cpp"):
-            fusedopt.SGD([weight], lr=1.0).step()
+            fusedopt.SGD([weight], lr=1.0, rounding="nearest").step()
         h.assert_identical(weight, (every.float() - weight.grad).half())

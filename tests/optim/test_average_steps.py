@@ -57,7 +57,7 @@ def test_an_average_that_is_loaded_for_a_weight_outside_the_plan_goes_on():
     assert optimizer.state[idle]["ema"].tolist() == [0.5] * 2
 
 
-@pytest.mark.parametrize("extras", [{}, {"max_weight_norm": 1e9}], ids=["one pass", "projected"])
+@pytest.mark.parametrize("extras", [{}, LOOSE], ids=["one pass", "projected"])
 def test_the_checkpoint_apis_empty_step_does_not_start_the_average(backend, extras):
     model = torch.nn.ParameterList(h.parameters([(3,), (3,)]))
     optimizer = h.ours("AdamW", model.parameters(), ema_decay=0.75, **extras)
