@@ -13,7 +13,6 @@ import torch
 
 from fusedopt.runtime import cache
 
-DEVICE_TYPE = "cuda"
 # The source says where to fuse a multiply and an add, so that every code path rounds alike.
 OPTIONS = b"-std=c++17", b"--fmad=false"
 # From cuda.h. A kernel must ask for more dynamic shared memory than the default.
