@@ -62,12 +62,12 @@ def test_a_new_row_count_on_every_call(race: Race) -> None:
     upstream = [torch.randn_like(t) for each in inputs for t in each[:2]]
     peer = by_tritons_launcher()
     ragged_batch(fused_add_norm, inputs[:1], upstream[:2])
-    compiles, results = launch._compiled.cache_info().misses, []
+    compiles, results = launch._handle.cache_info().misses, []
     for layer in (fused_add_norm, peer):
         torch.manual_seed(1)
         results.append(ragged_batch(layer, inputs, upstream))
     torch.testing.assert_close(*results, rtol=2e-2, atol=1e-3)
-    assert launch._compiled.cache_info().misses == compiles
+    assert launch._handle.cache_info().misses == compiles
     case = Case(
         "a new row count on every call",
         FIRST_ROWS * WIDTH,
