@@ -142,6 +142,8 @@ class Chains:
             if link.kind == "dropout":
                 lines = assign(f"{flag}p", call(references.active_p, *link.other)) + lines
                 otherwise = self._dropout_alone(link)
+            elif link.kind == "channel_norm" and link.unpatched:
+                otherwise = self._norm_alone(link, link.unpatched)
             edit = Edit(variable(flag), lines, decision if link is head else (), otherwise)
             self.edits.steps[self.region.steps[link.at]] = edit
 
@@ -157,6 +159,12 @@ class Chains:
         x = variable(link.operand)
         test = all_of([call(guards.draws_own_masks, x), link.unpatched])
         return Edit(test, assign(link.target, call(calls.dropout, x, *link.other, link.in_place)))
+
+    def _norm_alone(self, link: Link, unpatched: ast.expr) -> Edit:
+        """While the chain is off, a functional norm must still give the chain's layout."""
+        given = syntax.arguments_of(self.region.steps[link.at].value)
+        test = all_of([call(guards.keeps_own_layout, variable(link.operand)), unpatched])
+        return Edit(test, assign(link.target, call(getattr(functional, link.layer.label), *given)))
 
     def _channel_norm(self, head: Link) -> None:
         chain = self._grown(head, "add", "activation", "dropout")

@@ -27,6 +27,11 @@ def ready_in_eager(x: Any) -> bool:
     return ready(x) and (not is_compiling() or forced_backend() is not None)
 
 
+def keeps_own_layout(x: Any) -> bool:
+    """`ready` but for hooks. A channel norm's layout may not be torch's, and sets later masks."""
+    return type(x) is Tensor and (x.is_cuda or forced_backend() is not None) and not x.is_nested
+
+
 def draws_own_masks(x: Any) -> bool:
     """`ready_in_eager` but for hooks, which must not change a dropout's mask."""
     if type(x) is not Tensor or x.is_nested:

@@ -111,7 +111,8 @@ def _plan_layer(scope: Scope, layer: Layer, edits: Edits, chained: bool) -> None
     x, *others = map(variable, scope.source.parameters[1:])
     ready = [call(guards.ready_in_eager, x)]
     if layer.kind == "channel_norm":
-        ready, fused = [call(guards.ready, x)], call(functional.apply_channel_norm, SELF, x)
+        ready = [call(guards.keeps_own_layout, x)]
+        fused = call(functional.apply_channel_norm, SELF, x)
     elif layer.style:
         if layer.style.spelled:  # or `row_norm` would come back here
             ready.append(call(calls.serves_spelled, layer.style, SELF, x))

@@ -39,6 +39,20 @@ class Transposed(Block):
         return self.norm(x + branch) + self.dropout(F.gelu(x.transpose(1, 2))).transpose(1, 2)
 
 
+class ChannelsLast(nn.Module):
+    """torch's instance norms give a contiguous result, and fusedopt's keep the layout."""
+
+    def __init__(self):
+        super().__init__()
+        self.norm, self.dropout = nn.InstanceNorm1d(5), nn.Dropout(0.1)
+
+    def forward(self, x):
+        x = x.mT.contiguous().mT
+        first = self.dropout(self.norm(x))
+        second = self.dropout(F.instance_norm(x))
+        return first + second
+
+
 def sequences():
     return (torch.randn(2, 5, 16),)
 
@@ -51,6 +65,7 @@ CASES = {
     "transposed": (lambda: Transposed(nn.Dropout(0.1)), sequences),
     "in a callee": (lambda: FAMILIES["encoder_layer"].build(0.1), sequences),
     "after a channel norm": (lambda: FAMILIES["sequential"].build(0.1)[:4], images),
+    "after a norm with a layout of its own": (ChannelsLast, sequences),
 }
 
 
