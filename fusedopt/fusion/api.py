@@ -1,7 +1,7 @@
 """`fuse`, `unfuse` and the report."""
 
 import contextlib
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 
@@ -83,9 +83,12 @@ def _fuse_all(modules: dict[str, nn.Module], linear_loss: bool) -> Report:
 
 def _compared_classes(modules: Iterable[nn.Module]) -> set[type]:
     compared: set[type] = set()
-    for cls in {subclasses.original_class(module) for module in modules}:
+    by_class = defaultdict(list)
+    for module in modules:
+        by_class[subclasses.original_class(module)].append(module)
+    for cls, instances in by_class.items():
         with contextlib.suppress(Exception):  # the module's own analysis reports it
-            compared.update(patches.compared_classes(cls))
+            compared.update(patches.compared_classes(instances, cls))
     return compared
 
 

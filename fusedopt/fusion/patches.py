@@ -4,7 +4,7 @@ import dis
 import functools
 import inspect
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -141,17 +141,45 @@ def _takes_types(code: CodeType) -> bool:
     return taken > steps.count(("LOAD_ATTR", "__name__"))
 
 
-def compared_classes(cls: type) -> list[type]:
-    """The classes that a module's code may test for exactly, which no subclass would pass."""
-    found = []
-    methods = map(inspect.unwrap, methods_reached(cls).values())
-    functions = [method for method in methods if isinstance(method, FunctionType)]
-    for function in functions:  # which grows by the helpers from the same file
+@functools.cache
+def _names(code: CodeType) -> frozenset[str]:
+    nested = (_names(inner) for inner in code.co_consts if isinstance(inner, CodeType))
+    return frozenset(code.co_names).union(*nested)
+
+
+def _functions_run(cls: type) -> list[FunctionType]:
+    """Each base's version of the methods that `forward` may reach, and the helpers they call."""
+    names, methods = ["forward"], []
+    for name in names:  # which grows
+        for base in cls.__mro__:
+            method = vars(base).get(name)
+            is_code = isinstance(method, FunctionType | staticmethod | classmethod)
+            if is_code and isinstance(method := inspect.unwrap(method), FunctionType):
+                methods.append(method)
+                names += [
+                    n for n in _names(method.__code__) - {*names} if not hasattr(nn.Module, n)
+                ]
+    functions = list(methods)
+    for function in functions:  # which grows too; a helper leads on only within its own file
         for _, _, value in lookups(function):
-            if _takes_types(function.__code__):
-                named = value if type(value) in (tuple, list, set, frozenset, dict) else [value]
-                found += [each for each in named if isinstance(each, type)]
-            nearby = inspect.isfunction(value) and value.__globals__ is function.__globals__
-            if nearby and value not in functions:
+            new = (
+                isinstance(value, FunctionType) and value not in functions and not is_torchs(value)
+            )
+            if new and (function in methods or value.__globals__ is function.__globals__):
                 functions.append(value)
-    return found
+    return functions
+
+
+def compared_classes(modules: Sequence[nn.Module], cls: type) -> Iterator[type]:
+    """The classes that the code of these modules may test for exactly, which no subclass passes."""
+    for function in _functions_run(cls):
+        if _takes_types(function.__code__):
+            values = [found.value for found in lookups(function)]
+            for name in _names(function.__code__):
+                values += [inspect.getattr_static(cls, name, None)]
+                values += [vars(module).get(name) for module in modules]
+            for value in values:
+                named = (
+                    value if isinstance(value, tuple | list | set | frozenset | dict) else [value]
+                )
+                yield from (each for each in named if isinstance(each, type))

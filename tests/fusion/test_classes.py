@@ -103,9 +103,42 @@ def asks_in_a_helper(self, x, y):
     return self.silu(self.bn(x)) if is_batch_norm(self.bn) else y
 
 
-@pytest.mark.parametrize("forward", [asks_for_identity, asks_in_a_helper])
-def test_a_class_that_the_model_tests_for_exactly_is_left(forward):
-    model = block(forward)
+class AsksItsClass(Parts):
+    kinds = (nn.BatchNorm1d,)
+
+    def forward(self, x, y):
+        return self.silu(self.bn(x)) if type(self.bn) in self.kinds else y
+
+
+class AsksItself(AsksItsClass):
+    kinds = ()
+
+    def __init__(self):
+        super().__init__()
+        self.kinds = {nn.BatchNorm1d: "normalizes"}
+
+
+class AsksInItsBase(AsksItsClass):
+    def forward(self, x, y):
+        return 2 * super().forward(x, y)
+
+
+class AsksInAStaticMethod(Parts):
+    wanted = staticmethod(is_batch_norm)
+
+    def forward(self, x, y):
+        return self.silu(self.bn(x)) if any(self.wanted(m) for m in self.children()) else y
+
+
+@pytest.mark.parametrize(
+    "asker",
+    [
+        *(asks_for_identity, asks_in_a_helper),
+        *(AsksItsClass, AsksItself, AsksInItsBase, AsksInAStaticMethod),
+    ],
+)
+def test_a_class_that_the_model_tests_for_exactly_is_left(asker):
+    model = asker() if isinstance(asker, type) else block(asker)
     twin = copy.deepcopy(model)
     assert "exact class" in fusedopt.fuse(twin).left["bn"]
     compare.assert_same_step(model, twin, inputs())
