@@ -16,7 +16,7 @@ from fusedopt.nn import functional, references
 from fusedopt.nn.elementwise import DROPOUT, Options
 from fusedopt.nn.operator import FLOATS
 from fusedopt.runtime.backend import backend_for
-from fusedopt.runtime.private_autograd import PLAIN_TYPES
+from fusedopt.runtime.private_autograd import PLAIN_TYPES, transforming
 
 # Reasoned, not measured: up to here a projection's kernels take less time than their launches.
 SMALL_PROJECTION = 2**22
@@ -165,6 +165,8 @@ def arguments(function: Any, x: Tensor, /, *args: Any, **kwargs: Any) -> tuple[A
 
 def _is_usual(x: Tensor) -> bool:
     """Whether `x` is contiguous or channels-last, as a channel norm's result then is too."""
+    if transforming():  # vmap refuses to test for channels-last
+        return x.is_contiguous()
     if x.dim() == 3 and x.stride() == (x.shape[1] * x.shape[2], 1, x.shape[1]):
         return True
     layout = torch.channels_last if x.dim() == 4 else torch.channels_last_3d

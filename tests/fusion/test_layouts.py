@@ -60,6 +60,8 @@ def test_a_residual_on_the_left_of_a_channel_norm_gives_the_sum_its_layout(refer
     twin = compare.fused_copy(model)
     for x in (laid_out(order, "cpu") for order in ORDERS):
         torch.testing.assert_close(twin(x, None), model(x, None), check_stride=True)
+    x = torch.randn(2, 2, 3, 4, 16).mT
+    torch.testing.assert_close(*(torch.vmap(each, (0, None))(x, None) for each in (twin, model)))
 
 
 def test_a_norm_of_transposed_heads_has_torchs_gradients(device, kernels, launched):
