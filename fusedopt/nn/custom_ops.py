@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from fusedopt.nn.call import Call, must_retrace
-from fusedopt.runtime import launch
+from fusedopt.runtime import fallback, launch
 from fusedopt.runtime.plan import SEEDS, Plan, Scalar, Spec
 from fusedopt.runtime.recording import Input, Recording, specs_of
 
@@ -154,8 +154,12 @@ class _Operators:
         else:
             plan = recording.backward(specs_of(given, symbolic=True), needs)
             arguments = given, ctx.scalars, ctx.layouts, needs, *options
-            made = self.backward_op(*arguments) if _made(plan, len(given)) else ()
-            found = _results(plan, given, made)
+            try:
+                made = self.backward_op(*arguments) if _made(plan, len(given)) else ()
+                found = _results(plan, given, made)
+            except launch.KernelError as error:
+                fallback.note(f"its {self.operator.name} kernels", error)
+                found = ctx.call.retraced_backward(given, ctx.scalars, needs)
         return *found, *[None] * (len(ctx.needs_input_grad) - len(found))
 
 

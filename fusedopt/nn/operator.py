@@ -166,7 +166,11 @@ class Operator:
             or not self._serves(options, inputs)
         ):
             return self.reference(options, *inputs)
-        return custom_ops.call(self, options, inputs)
+        try:
+            return custom_ops.call(self, options, inputs)
+        except launch.KernelError as error:  # under a dispatch mode; a compiled graph raises later
+            fallback.note(f"its {self.name} kernels", error)
+            return self.reference(options, *inputs)
 
 
 _has_kernels_cached = functools.cache(_has_kernels)

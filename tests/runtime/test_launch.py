@@ -9,6 +9,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.flop_counter import FlopCounterMode
 
 from fusedopt.nn import functional as fused
 from fusedopt.nn import row_norm
@@ -147,6 +148,8 @@ def test_a_kernel_that_triton_cannot_build_is_left_to_torch(first_use, broken, n
     with mock.patch.object(row_norm_kernels, broken, other_parameters), pytest.warns() as warnings:
         assert_matches(norm, torch_norm, x)
         assert node in norm(x).grad_fn.name()
+        with FlopCounterMode(display=False):  # a dispatch mode sees the `torch.library` operators
+            assert_matches(norm, torch_norm, x)
     assert "row_norm kernels" in str(warnings[-1].message)
 
 
