@@ -24,7 +24,7 @@ def forced_backend() -> str | None:
 @functools.cache
 def interpreting() -> bool:
     """Whether Triton runs its kernels on the CPU, as TRITON_INTERPRET=1 asks."""
-    return bool(importlib.import_module("triton").knobs.runtime.interpret)
+    return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "y", "yes")
 
 
 @functools.cache
@@ -38,10 +38,10 @@ def why_unusable(name: str) -> str | None:
         return native.why_no_cpu_library()
     if name == "triton":
         try:
-            on_cpu = interpreting()
+            importlib.import_module("triton")
         except ImportError:
             return "Triton is not installed"
-        if on_cpu:
+        if interpreting():
             return None
         if not torch.cuda.is_available():
             return "torch sees no GPU, and TRITON_INTERPRET=1 is not set"

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.optim import optimizer as torch_optimizer
 
@@ -161,13 +162,22 @@ def shard_start(tensor: Any) -> tuple[int, ...]:
 
 
 def mesh_names(mesh: Any) -> tuple[str, ...]:
-    """The dimension names of the mesh that this one was cut from."""
-    return mesh._get_root_mesh().mesh_dim_names or ()
+    """The dimension names of the mesh that this one was cut from.
+
+    If that is hidden, the ranks that this one leaves out are taken to be pipeline stages.
+    """
+    if hasattr(mesh, "_get_root_mesh"):
+        return mesh._get_root_mesh().mesh_dim_names or ()
+    return (mesh.mesh_dim_names or ()) + ("pp",) * (mesh.size() < dist.get_world_size())
 
 
 def process_group(name: str) -> Any:
     """The process group with this `group_name`."""
-    return torch.distributed.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]
+    if resolve := getattr(dist.distributed_c10d, "_resolve_process_group", None):
+        return resolve(name)
+    if name != getattr(dist.group.WORLD, "group_name", None):
+        raise RuntimeError("in this version of torch, process_group can only be the default group")
+    return dist.group.WORLD
 
 
 def is_hidden_shard(param: Tensor) -> bool:

@@ -2,11 +2,13 @@
 
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
+import torch.distributed as dist
 
-from fusedopt.runtime import fallback, private
+from fusedopt.runtime import backend, fallback, private
 
 # torch needs these names itself, so they are gone only while the probes run.
 WITHOUT_PRIVATE_NAMES = """
@@ -58,3 +60,26 @@ def test_training_goes_on_without_the_private_names(device):
 def test_both_ways_find_the_current_stream(device):
     with torch.cuda.stream(side := torch.cuda.Stream()):
         assert private.current_stream(device) == private._public_stream(device) == side.cuda_stream
+
+
+def test_the_interpreter_is_noticed_without_tritons_settings(monkeypatch):
+    monkeypatch.delattr(pytest.importorskip("triton"), "knobs")
+    for value, wanted in ("1", True), ("True", True), ("0", False), ("", False):
+        monkeypatch.setenv("TRITON_INTERPRET", value)
+        assert backend.interpreting.__wrapped__() is wanted
+
+
+def test_a_mesh_that_hides_its_root_is_a_pipelines_unless_it_has_every_rank(monkeypatch):
+    monkeypatch.setattr(dist, "get_world_size", lambda: 4)
+    for size, names in (4, ("dp",)), (2, ("dp", "pp")):
+        mesh = SimpleNamespace(mesh_dim_names=("dp",), size=lambda size=size: size)
+        assert private.mesh_names(mesh) == names
+
+
+def test_without_torchs_lookup_only_the_default_group_is_found(monkeypatch):
+    world = SimpleNamespace(group_name="0")
+    monkeypatch.setattr(dist, "group", SimpleNamespace(WORLD=world))
+    monkeypatch.delattr(dist.distributed_c10d, "_resolve_process_group")
+    assert private.process_group("0") is world
+    with pytest.raises(RuntimeError, match="only be the default group"):
+        private.process_group("1")
