@@ -152,7 +152,7 @@ def _functions_run(cls: type) -> list[FunctionType]:
     names, methods = ["forward"], []
     for name in names:  # which grows
         for base in cls.__mro__:
-            method = vars(base).get(name)
+            method: Any = vars(base).get(name)
             is_code = isinstance(method, FunctionType | staticmethod | classmethod)
             if is_code and isinstance(method := inspect.unwrap(method), FunctionType):
                 methods.append(method)
