@@ -8,9 +8,11 @@ from torch import Tensor, fx, nn
 
 from fusedopt.nn import channel_functional
 from fusedopt.nn.channel_reference import Inputs
+from fusedopt.runtime.private_norms import allows_unusual_rank
 
 BATCH_NORMS = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d
 INSTANCE_NORMS = nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d
+_ONE_D, _TWO_D, _ = zip(BATCH_NORMS, INSTANCE_NORMS, strict=True)
 
 
 def apply_channel_norm(
@@ -55,10 +57,21 @@ def apply_channel_norm(
     raise TypeError(f"expected a BatchNorm, GroupNorm or InstanceNorm, but got {type(module)}")
 
 
+def _batched_rank(module: nn.Module) -> int:
+    return 4 if isinstance(module, _TWO_D) else 3 if isinstance(module, _ONE_D) else 5
+
+
+def _check_rank(module: nn.Module, input: Tensor, *ranks: int) -> None:
+    if input.dim() not in ranks and not allows_unusual_rank(module, input):
+        expected = " or ".join(f"{rank}D" for rank in sorted(set(ranks)))
+        raise ValueError(f"expected {expected} input (got {input.dim()}D input)")
+
+
 def _batch_norm(
     module: Any, input: Tensor, residual: Tensor | None, tail: channel_functional.Tail
 ) -> Tensor:
-    module._check_input_dim(input)
+    rank = _batched_rank(module)
+    _check_rank(module, input, rank, 2 if rank == 3 else rank)
     mean = variance = counter = None
     if module.track_running_stats or not module.training:
         mean, variance = module.running_mean, module.running_var
@@ -75,8 +88,9 @@ def _batch_norm(
 
 def _check_instance_input(module: Any, input: Tensor) -> bool:
     """Raise or warn where torch's module does. Returns whether the input has no batch dimension."""
-    module._check_input_dim(input)
-    channel_dim = input.dim() - module._get_no_batch_dim()
+    rank = _batched_rank(module)
+    _check_rank(module, input, rank, rank - 1)
+    channel_dim = input.dim() - (rank - 1)
     if input.shape[channel_dim] != module.num_features:
         if module.affine:
             nn.InstanceNorm1d.forward(module, input)  # raises; all three share this method

@@ -168,6 +168,29 @@ def test_bad_input_raises_what_torch_raises_and_is_not_counted(backend, device, 
     oracle.assert_same_bits(ours.state_dict(), before)
 
 
+@each_module
+def test_torch_may_drop_its_private_rank_checks(monkeypatch, name, arguments, options, shape):
+    ours, theirs = twins(name, *arguments, **options)
+    x = torch.randn(shape)
+    wanted = theirs(x)
+    for cls in type(theirs).__mro__:
+        for method in {"_check_input_dim", "_get_no_batch_dim"} & vars(cls).keys():
+            monkeypatch.delattr(cls, method)
+    assert_near(ours(x), wanted)
+    if name != "GroupNorm":
+        with pytest.raises(ValueError, match=r"expected .*D input \(got 6D input\)"):
+            ours(torch.randn(2, 4, 2, 2, 2, 2))
+
+
+def test_a_subclass_may_lift_the_rank_check():
+    class AnyRank(fusedopt.nn.BatchNorm1d):
+        def _check_input_dim(self, input):
+            pass
+
+    x = torch.randn(2, 4, 3, 3)
+    assert_near(AnyRank(4)(x), nn.BatchNorm2d(4)(x))
+
+
 def test_an_unused_feature_count_only_warns():
     with pytest.warns(UserWarning, match="does not match num_features"):
         assert fusedopt.nn.InstanceNorm1d(3)(torch.randn(2, 4, 5)).shape == (2, 4, 5)
