@@ -1,7 +1,7 @@
 """LayerNorm and RMSNorm, alone or after dropout and a residual add."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -58,11 +58,15 @@ def _normalize(options: Options, x: Tensor, weight: Any, bias: Any) -> Tensor:
     return references.cast(references.activate(y, options.activation), dtype)
 
 
+def _norm_is_contiguous(options: Options, shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
+    """torch's norms are, except that RMSNorm keeps a channels-last layout."""
+    return options.centered or not layouts.suggests_channels_last(shape, strides)
+
+
 def _has_torchs_strides(options: Options, x: Tensor, residual: Tensor | None) -> bool:
     """Whether the kernels can lay out their results as torch would.
 
-    They write the norm contiguous, and the sum in contiguous rows. torch's norms are contiguous
-    too, except that RMSNorm keeps a channels-last layout.
+    They write the norm contiguous, and the sum in contiguous rows.
     """
     if (x if residual is None else residual).is_contiguous():
         return True
@@ -71,7 +75,16 @@ def _has_torchs_strides(options: Options, x: Tensor, residual: Tensor | None) ->
         strides = layouts.sum_strides(x, residual)
         if layouts.row_levels(shape, strides, len(options.shape)) is None:
             return False
-    return options.centered or not layouts.suggests_channels_last(shape, strides)
+    return _norm_is_contiguous(options, shape, strides)
+
+
+def _strides_of_split_rows(options: Options, x: Tensor, residual: Any) -> tuple[int, ...] | None:
+    """The strides of torch's sum, if they alone keep the kernels from serving."""
+    alike = residual is None or (isinstance(residual, Tensor) and residual.shape == x.shape)
+    if not alike or x.dim() < len(options.shape) or _has_torchs_strides(options, x, residual):
+        return None
+    strides = layouts.sum_strides(x, residual)
+    return strides if _norm_is_contiguous(options, tuple(x.shape), strides) else None
 
 
 class _Norm(Operator):
@@ -119,6 +132,23 @@ class _AddNorm(_Norm):
         x, residual, weight, bias = call.inputs
         residual = call.saved[0] if residual is None else residual + call.saved[0]
         return self.reference(options, x, residual, weight, bias, noise=call.noise)
+
+    def _record(self, options: Options, values: tuple[Any, ...]) -> Callable[[Any], Any]:
+        """A sum whose rows are not contiguous is computed contiguous, and copied to torch's layout.
+
+        After a convolutional stem, a transformer's residual stream is often transposed in every
+        block. Under torch.compile the reference serves, since Inductor fuses its transposes.
+        """
+        strides = _strides_of_split_rows(options, *values[:2])
+        if strides is None:
+            return super()._record(options, values)
+
+        def by_way_of_a_copy(values: tuple[Any, ...]) -> tuple[Tensor, Tensor]:
+            terms = (term if term is None else term.contiguous() for term in values[:2])
+            y, total = self(options, *terms, *values[2:4])
+            return y, total.new_empty_strided(total.shape, strides).copy_(total)
+
+        return by_way_of_a_copy
 
 
 NORM, ADD_NORM = _Norm(), _AddNorm()

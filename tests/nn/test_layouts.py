@@ -129,6 +129,23 @@ def test_scattered_rows_match_torch_in_every_tiling(bounds_checked, device, view
     oracle.assert_matches(lambda *i: fused.dropout_add_layer_norm(*i, p=0.25), theirs, x, residual)
 
 
+@pytest.mark.parametrize("adds", [False, True])
+def test_a_transposed_residual_stream_is_served_by_the_kernels(kernels, device, adds):
+    x = torch.randn(2, 24, 5, device=device).mT.requires_grad_()
+    noise = oracle.dropout_noise(x.contiguous(), 0.25)  # torch's dropout would draw another
+
+    def ours(x, residual):
+        return fused.dropout_add_layer_norm(x, residual, p=0.25)
+
+    def theirs(x, residual):
+        total = (x * noise).to(x.dtype) + (residual if adds else 0)
+        return F.layer_norm(total, (24,)), total
+
+    residual = torch.randn_like(x).requires_grad_() if adds else None
+    y, total, *_ = oracle.assert_matches(ours, theirs, x, residual)
+    assert y.is_contiguous() and total.stride() == x.stride()
+
+
 def test_tritons_own_launcher_takes_scattered_rows(launcher, device):
     x = VIEWS["positions first"](torch.randn, 24)
     assert_same_results_and_strides(*LAYERS["add_rms_norm"], x, x.cos(), device)

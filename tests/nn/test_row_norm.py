@@ -176,8 +176,7 @@ LAYOUTS = {
 def test_inputs_may_have_any_layout(kernels, device, layout):
     inputs = tensors(6, device)
     assert_add_norm_matches(inputs, True, 0.2)
-    for at in range(1 if layout == "transposed" else 2):  # torch serves a transposed sum
-        inputs[at] = LAYOUTS[layout](inputs[at].detach()).requires_grad_()
+    inputs[:2] = (LAYOUTS[layout](t.detach()).requires_grad_() for t in inputs[:2])
     inputs[2] = randn(24, 2, device=device).detach()[:, 1].requires_grad_()
     assert_add_norm_matches(inputs, True, 0.2)
 
