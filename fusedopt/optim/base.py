@@ -36,12 +36,6 @@ Params = ParamsT | nn.Module
 _ALWAYS_READ = ("params", "weight_decay", "maximize", "differentiable", "foreach")
 
 
-def _parameters(model: nn.Module) -> list[Tensor]:
-    """Unnamed, so that checkpoints are the same as those of `model.parameters()`."""
-    listed = model if isinstance(model, nn.ParameterList) else model.parameters()
-    return sharding.resharded(list(listed))
-
-
 class FusedOptimizer(torch.optim.Optimizer):
     """Takes fusedopt's options, and hands every other argument to the torch class behind it."""
 
@@ -62,8 +56,10 @@ class FusedOptimizer(torch.optim.Optimizer):
     ) -> None:
         if not isinstance(model, nn.Module | None):
             raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
-        if isinstance(params, nn.Module):
-            model, params = params if model is None else model, _parameters(params)
+        if isinstance(params, nn.Module) and not isinstance(params, nn.ParameterList):
+            model = params if model is None else model
+            # Unnamed, so that checkpoints are the same as those of `model.parameters()`.
+            params = sharding.resharded(list(params.parameters()))
         ours = {
             n: kwargs.pop(n) for n in options.DEFAULTS.keys() - self.torch_options() if n in kwargs
         }
@@ -144,6 +140,8 @@ class FusedOptimizer(torch.optim.Optimizer):
         if isinstance(param_group, dict):
             self._admit(param_group)
         super().add_param_group(param_group)
+        if self.buffer_average:
+            self.buffer_average.search_again()
 
     @torch.no_grad()
     def initial_state(self, group: Group, param: Tensor) -> dict[str, Any]:
@@ -166,6 +164,8 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     @private.never_compiled
     def _update(self) -> None:
+        if self._stepper.plan is None:
+            wrappers.forward_attributes(FusedOptimizer, late=True)
         differentiable = bool(self.defaults.get("differentiable"))
         with torch.set_grad_enabled(differentiable):
             try:
@@ -283,7 +283,7 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def state_dict(self) -> StateDict:
         # Accelerate, which may be imported after the constructor ran, calls this as it wraps.
-        wrappers.forward_attributes(FusedOptimizer)
+        wrappers.forward_attributes(FusedOptimizer, late=True)
         hook = functools.partial(checkpoint.handed_over, loans=self._transient.loans)
         with self._transient.lock, self.register_state_dict_post_hook(hook, prepend=True):  # type: ignore[arg-type]
             self._fit_buffer_average()

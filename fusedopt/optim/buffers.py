@@ -3,7 +3,7 @@
 import contextlib
 import weakref
 from collections.abc import Collection, Iterator, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +13,18 @@ from fusedopt.optim import sharding
 from fusedopt.optim.options import EMA_BUFFERS
 from fusedopt.runtime import private_sharding
 from fusedopt.runtime.private_buffers import Slot, persistent_buffers
+
+_Layout = list[tuple[dict[str, Any], str, int]]  # each buffer's slot and number of elements
+_Key = tuple[int, str, int]
+_FORGOTTEN = 0.01  # the share of the live statistics that may be left in those computed anew
+
+
+def _keys(layout: _Layout) -> list[_Key]:
+    return [(id(table), name, size) for table, name, size in layout]
+
+
+def _parts(average: Tensor, keys: Sequence[_Key]) -> dict[_Key, Tensor]:
+    return dict(zip(keys, average.split([size for *_, size in keys]), strict=True))
 
 
 def _is_averaged(buffer: Tensor) -> bool:
@@ -34,6 +46,7 @@ class BufferAverage:
     def __init__(self, model: nn.Module) -> None:
         self.model = model
         self._slots: list[Slot] | None = None  # as of the last step: finding them is slow
+        self._layout: _Layout | None = None  # of the group's average, as of the last `fit`
 
     def _find_slots(self) -> list[Slot]:
         slots = [slot for slot in persistent_buffers(self.model) if _is_averaged(slot[0][slot[1]])]
@@ -51,19 +64,33 @@ class BufferAverage:
         with torch.inference_mode(False):
             return torch.full((size,), torch.nan, dtype=dtype, device=buffers[0].device)
 
+    def search_again(self) -> None:
+        """Have the next step look for buffers, since the model may have new layers."""
+        self._slots = None
+
+    def loaded(self) -> None:
+        """Note that the group has a checkpoint's average, in the order of the model as it is."""
+        self._slots = self._layout = None
+
     def fit(self, group: dict[str, Any]) -> list[Slot]:
-        """Make the group's average fit the model as it is now. Other buffers restart it."""
+        """Make the group's average fit the model as it is now. A new or resized buffer restarts."""
         slots, blank, average = self._find_slots(), self.blank(), group.get(EMA_BUFFERS)
-        before, now = ([(id(table), name) for table, name in s] for s in (self._slots or [], slots))
-        if replaced := self._slots is not None and before != now:
-            self._slots = None
+        layout = [(table, name, table[name].numel()) for table, name in slots]
+        before = _keys(layout if self._layout is None else self._layout)
+        now, self._layout = _keys(layout), layout
+        if before != now:
+            self.search_again()
         if blank is None:
             group.pop(EMA_BUFFERS, None)
-        elif replaced or average is None or average.shape != blank.shape or average.is_meta:
+        elif average is None or average.is_meta or len(average) != sum(n for *_, n in before):
             group[EMA_BUFFERS] = blank
         else:
             with torch.inference_mode(False):
-                group[EMA_BUFFERS] = average.to(blank)
+                average = average.to(blank)
+                if before != now:
+                    parts = _parts(blank, now) | _parts(average, before)
+                    average = torch.cat([parts[key] for key in now])
+            group[EMA_BUFFERS] = average
         return slots
 
     def _live(self, average: Tensor | None) -> Tensor | None:
@@ -154,26 +181,47 @@ class NormsNearby:
         return list(self._found)
 
 
+class _Refusal:
+    """Hooks on a norm, until passes in training mode have replaced its statistics."""
+
+    def __init__(self, norm: nn.Module) -> None:
+        self.kind, self.live_share = type(norm).__name__, 1.0
+        self.hooks = (
+            norm.register_forward_pre_hook(self.before_forward),
+            norm.register_state_dict_pre_hook(self.refuse),
+        )
+
+    def refuse(self, *_: object) -> NoReturn:
+        raise RuntimeError(
+            f"averaged weights would meet the live statistics of a {self.kind}. Give the "
+            "optimizer the model in place of its parameters, or as `model=`, and it averages "
+            "those too. Or call torch.optim.swa_utils.update_bn in this block first."
+        )
+
+    def __reduce__(self) -> NoReturn:
+        """A copy or a pickle of the norm takes its hooks along, and so comes here."""
+        self.refuse()
+
+    def before_forward(self, norm: nn.Module, _: object) -> None:
+        if not norm.training:
+            self.refuse()
+        count = int(getattr(norm, "num_batches_tracked", None) or 0)  # 0 after a reset
+        momentum = getattr(norm, "momentum", None) if count else None
+        self.live_share *= 1 - (1 / (count + 1) if momentum is None else momentum)
+        if self.live_share < _FORGOTTEN:
+            self.close()
+
+    def close(self) -> None:
+        for hook in self.hooks:
+            hook.remove()
+
+
 @contextlib.contextmanager
 def live_statistics_refused(norms: Sequence[nn.Module]) -> Iterator[None]:
     """Raise if a norm uses or saves its statistics before they are computed anew in the block."""
-    stale = set(norms)
-
-    def refuse(norm: nn.Module, *_: object) -> None:
-        if norm in stale:
-            raise RuntimeError(
-                f"averaged weights would meet the live statistics of a {type(norm).__name__}. Give "
-                "the optimizer the model in place of its parameters, or as `model=`, and it "
-                "averages those too. Or call torch.optim.swa_utils.update_bn in this block first."
-            )
-
-    def before_forward(norm: nn.Module, _: object) -> None:
-        if not norm.training:
-            refuse(norm)
-        stale.discard(norm)
-
-    with contextlib.ExitStack() as hooks:
+    with contextlib.ExitStack() as stack:
+        if norms:  # code that was compiled before the hooks came would not call them
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
         for norm in norms:
-            hooks.enter_context(norm.register_forward_pre_hook(before_forward))
-            hooks.enter_context(norm.register_state_dict_pre_hook(refuse))
+            stack.callback(_Refusal(norm).close)
         yield

@@ -230,6 +230,8 @@ class Loading:
     def put(self, optimizer: "FusedOptimizer") -> None:
         """Put the state in place, once torch has accepted the rest."""
         optimizer.state.update(self.states)
+        if optimizer.buffer_average:
+            optimizer.buffer_average.loaded()
         for index, group in enumerate(optimizer.param_groups):
             followed = group.keys() & (set(options.CHOICES) - self.chosen[index])
             self.choices.adopted[index] = {name: group[name] for name in followed}

@@ -6,7 +6,7 @@ Lightning's wrappers forward attributes themselves. On Accelerate's and on ZeRO'
 
 from typing import Any
 
-from fusedopt.runtime.private_sharding import imported
+from fusedopt.runtime.private_sharding import imported, instances
 
 _CLIPPING = ("max_grad_norm", "grad_norm", "skipped_steps")
 _METHODS = ("ema_weights", "ema_state_dict", "master_weight", "explain")
@@ -42,9 +42,15 @@ class _Forwarded:
             vars(wrapper)[self.name] = value
 
 
-def forward_attributes(ours: type) -> None:
-    """Add the attributes to each wrapper class that has been imported by now."""
+def forward_attributes(ours: type, late: bool = False) -> None:
+    """Add the attributes to each wrapper class that has been imported by now.
+
+    If that is `late`, a wrapper may already hold values of its own, and they are passed on.
+    """
     for place, names in _WRAPPERS.items():
-        if wrapper := imported(*place):
-            for name in set(names) - set(dir(wrapper)):
-                setattr(wrapper, name, _Forwarded(name, ours))
+        if (cls := imported(*place)) and (missing := set(names) - set(dir(cls))):
+            for name in missing:
+                setattr(cls, name, _Forwarded(name, ours))
+            for wrapper in instances(cls) if late else ():
+                for name in missing & vars(wrapper).keys():
+                    setattr(wrapper, name, vars(wrapper).pop(name))

@@ -23,7 +23,9 @@ def imported(module: str, name: str) -> Any:
 
 def instances(cls: Any) -> list[Any]:
     """Every living instance of a class. It takes about as long as a garbage collection."""
-    if frozen := gc.get_freeze_count():
+    # Python 3.12 counts its immortal objects as frozen, so look for one that any freeze takes.
+    frozen = gc.get_freeze_count() and not any(thing is sys.modules for thing in gc.get_objects())
+    if frozen:
         gc.unfreeze()  # `get_objects` leaves frozen objects out
         gc.collect()  # or freezing again would keep the garbage for good
     found = [thing for thing in gc.get_objects() if issubclass(type(thing), cls)]
