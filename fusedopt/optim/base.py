@@ -142,6 +142,8 @@ class FusedOptimizer(torch.optim.Optimizer):
         super().add_param_group(param_group)
         if self.buffer_average:
             self.buffer_average.search_again()
+        if self._in_backward and self._in_backward.active:
+            self._in_backward.hook(param_group["params"])
 
     @torch.no_grad()
     def initial_state(self, group: Group, param: Tensor) -> dict[str, Any]:

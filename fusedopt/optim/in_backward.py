@@ -79,17 +79,18 @@ class StepInBackward:
         self._lock = threading.Lock()  # autograd has a thread for each device
         self._paused, self._rivals_checked = False, False
         self._reset()
-        trainable = (p for p in self._places if p.is_floating_point() or p.is_complex())
-        self._hooks = list(map(self._hook, trainable))
-        self._hooks.append(optimizer.register_step_pre_hook(_refuse_step))
+        self._hooks: list[Any] = [optimizer.register_step_pre_hook(_refuse_step)]
+        self.hook(self._places)
         _instances.add(self)
 
-    def _hook(self, param: Tensor) -> Any:
-        """torch hooks no frozen tensor, but one may be thawed later."""
-        trained = param.requires_grad
-        hook = param.requires_grad_().register_post_accumulate_grad_hook(self._arrived)
-        param.requires_grad_(trained)
-        return hook
+    def hook(self, params: Iterable[Tensor]) -> None:
+        """Await their gradients. torch hooks no frozen tensor, but one may be thawed."""
+        for param in dict.fromkeys(params):
+            if param.is_floating_point() or param.is_complex():
+                trained = param.requires_grad
+                hook = param.requires_grad_().register_post_accumulate_grad_hook(self._arrived)
+                self._hooks.append(hook)
+                param.requires_grad_(trained)
 
     def remove(self) -> None:
         """Go back to updating in `optimizer.step()`."""

@@ -59,13 +59,16 @@ def is_averaged(optimizer: "FusedOptimizer", group: Group, param: Tensor) -> boo
     return EMA in entries and (off_host(count := entries.get(state.STEP)) or bool(count != 0))
 
 
-def _check_group(group: Any) -> None:
+def _check_group(optimizer: "FusedOptimizer", group: Any) -> None:
     """A group may have been edited. Numbers on a device are left out: reading one would wait."""
     ours = {n: group[n] for n in options.DEFAULTS if n in group and not off_host(group[n])}
     options.check(ours)
     group.update(ours)  # as `check` has normalized them
     if group["params"] and group.get("max_grad_norm") is not None:
         raise ValueError("max_grad_norm is for all groups together. Set `optimizer.max_grad_norm`.")
+    for name in {hyper.key for hyper in optimizer.fused_rule.hypers} - options.DEFAULTS.keys():
+        if group["params"] and group.get(name, 0) is None:  # a step would read it as 0
+            raise ValueError(f"Invalid {name} value: None. It must be a number.")
 
 
 class Survey:
@@ -82,7 +85,7 @@ class Survey:
     ) -> None:
         self.optimizer, self.gate = optimizer, gate
         for group in groups:
-            _check_group(group)
+            _check_group(optimizer, group)
         members = [
             (index, param) for index, group in enumerate(groups) for param in group["params"]
         ]

@@ -1,4 +1,4 @@
-"""Averages of a model that is copied, compiled or changed along the way."""
+"""Models, wrappers and groups that are copied, compiled or changed along the way."""
 
 import copy
 import gc
@@ -122,3 +122,23 @@ def test_a_limit_set_on_a_wrapper_that_was_imported_late_holds(monkeypatch):
     wrapper.optimizer.step()
     assert wrapper.grad_norm == 20
     torch.testing.assert_close(weight.detach(), torch.full_like(weight, -0.5))
+
+
+def test_an_added_group_steps_in_a_backward_pass_that_reaches_nothing_else():
+    old, new = (nn.Parameter(torch.zeros(4, device=h.DEVICE)) for _ in range(2))
+    optimizer = fusedopt.SGD([old], lr=1.0)
+    with optimizer.step_in_backward():
+        optimizer.add_param_group({"params": new})
+        new.sum().backward()
+    assert new.tolist() == [-1] * 4 and new.grad is None
+
+
+@pytest.mark.parametrize("name", ["lr", "betas", "eps", "weight_decay"])
+def test_a_number_that_is_edited_to_none_is_refused(name):
+    model = network()
+    optimizer = averaging(model)
+    fit(model, optimizer, [0])
+    optimizer.param_groups[0][name], before = None, model[0].weight.clone()
+    with pytest.raises(ValueError, match=f"Invalid {name} value: None"):
+        fit(model, optimizer, [1])
+    assert torch.equal(model[0].weight, before)
