@@ -36,4 +36,5 @@ def test_links_lead_to_files_and_headings(page):
 def test_the_readme_lists_every_page_and_the_command_that_ci_runs():
     readme = PAGES[0].read_text()
     assert all(f"(docs/{page.name})" in readme for page in PAGES[1:])
-    assert (ROOT / ".ci/run").read_text().splitlines()[-1] in readme
+    (command,) = re.findall(r"^python -m pytest.*", readme, re.MULTILINE)
+    assert command in (ROOT / ".ci/run").read_text().splitlines()

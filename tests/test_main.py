@@ -65,6 +65,7 @@ def change_optimizers(monkeypatch, change):
 
 
 @pytest.mark.gpu
+@pytest.mark.every_card
 def test_every_check_passes_on_the_kernels(report):
     code, output = report()
     assert code == 0 and "fallback" not in output, output

@@ -41,8 +41,8 @@ def fuse(model: nn.Module, *, linear_loss: bool = False) -> Report:
 
     Parameters, children, hooks and `state_dict` keys stay as they are, and so does any module that
     cannot be fused safely: the report says why.
-    With `linear_loss`, a language model that is in training mode and is given labels never holds
-    all of its logits, and returns None for them.
+    With `linear_loss`, a language model that is in training mode and is given labels computes its
+    head and loss together, and returns None for its logits.
     """
     modules = dict(_children_first("", _checked(model), set()))
     before = [(module, classes.fusion_of(module)) for module in modules.values()]

@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 
 def bench(*arguments):
     command = [sys.executable, "-m", "bench", *arguments]
@@ -15,6 +17,7 @@ def bench(*arguments):
     return subprocess.check_output(command, cwd=root, env=environment, text=True)
 
 
+@pytest.mark.cpu_only
 def test_a_users_own_shapes_give_a_table_json_plots_and_a_comparison(tmp_path):
     bench(
         "--parameters",

@@ -19,6 +19,7 @@ def reference_losses():
 
 
 @pytest.mark.parametrize("mode", MODES)
+@pytest.mark.cpu_only
 def test_a_storage_mode_changes_the_loss_less_than_a_seed_does(mode):
     losses = reference_losses()
     assert max(losses) < 3  # guessing gives 4.85

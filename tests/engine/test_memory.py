@@ -37,6 +37,7 @@ optimizer.step()
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["cuda", "triton"])
+@pytest.mark.every_card
 def test_ragged_and_unaligned_tensors_stay_in_bounds(name, own_allocations):
     options = {"max_weight_norm": 1.0, "ema_decay": 0.5, "master_weights": True}
     with running_on(name):
@@ -49,6 +50,7 @@ def test_ragged_and_unaligned_tensors_stay_in_bounds(name, own_allocations):
     assert all(param.isfinite().all() for param in params)
 
 
+@pytest.mark.cpu_only
 def test_address_sanitizer_finds_only_the_planted_fault_in_the_cpus_loops():
     libraries = [
         subprocess.check_output(["c++", f"-print-file-name={name}"], text=True).strip()

@@ -20,7 +20,7 @@ def full_precision_convolutions():
 
 
 @pytest.fixture
-def launched():
+def launched(monkeypatch):
     """Counts, by name, the calls of fused operators."""
     counts, call = Counter(), Operator.__call__
 
@@ -30,11 +30,9 @@ def launched():
 
     # The first `fuse` in a process tries the losses out, which is no part of any model's step.
     uncounted = mock.patch.object(Operator, "__call__", call)(losses._adopt)
-    with (
-        mock.patch.object(Operator, "__call__", counting),
-        mock.patch.object(losses, "_adopt", uncounted),
-    ):
-        yield counts
+    monkeypatch.setattr(Operator, "__call__", counting)
+    monkeypatch.setattr(losses, "_adopt", uncounted)
+    return counts
 
 
 @pytest.fixture

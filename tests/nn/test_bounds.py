@@ -66,6 +66,7 @@ RAGGED = {
 
 
 @pytest.mark.parametrize("name", RAGGED)
+@pytest.mark.every_card
 def test_ragged_tiles_stay_in_bounds(bounds_checked, device, name):
     assert all(t.isfinite().all() for t in oracle.outputs_and_grads(*RAGGED[name](device)))
 

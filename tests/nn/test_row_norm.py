@@ -83,6 +83,7 @@ RMS_SHAPES = [(131, 3), (70, 64), (3, 8192), (2, 16384), (2, 16385)]
     ("rows", "width", "centered"),
     [*((*shape, True) for shape in SHAPES), *((*shape, False) for shape in RMS_SHAPES)],
 )
+@pytest.mark.every_card
 def test_every_width_matches_torch(kernels, device, centered, rows, width):
     x, _, weight, bias = tensors(rows, device, width)
     assert_norm_matches(x, weight, bias, centered)

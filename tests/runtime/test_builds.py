@@ -25,9 +25,11 @@ optimizer.step()
 assert (weight == 0.5).all()
 print(optimizer.explain()[0].backend)
 """
+# The host modules take the same way as the loops, and many times as long to build.
+LOOPS_ONLY = "from fusedopt.runtime import native; native.load = lambda name: None" + STEP
 
 
-def start(folder, script=STEP, **environment):
+def start(folder, script=LOOPS_ONLY, **environment):
     return subprocess.Popen(
         [sys.executable, "-c", script],
         env=os.environ | {"FUSEDOPT_CACHE_DIR": str(folder)} | environment,
@@ -58,11 +60,13 @@ def test_no_compiler(tmp_path):
     assert outcome(start(tmp_path, script, CXX="no-such-compiler")) == ("torch", 1)
 
 
+@pytest.mark.cpu_only
 def test_a_cache_that_cannot_be_written(tmp_path):
     (tmp_path / "file").touch()  # permissions would not stop root
-    assert outcome(start(tmp_path / "file" / "cache")) == ("cpp", 1)
+    assert outcome(start(tmp_path / "file" / "cache", STEP)) == ("cpp", 1)
 
 
+@pytest.mark.cpu_only
 def test_a_build_killed_halfway_and_then_a_damaged_cache(tmp_path):
     stalling = tmp_path / "c++"
     stalling.write_text(f"#!/bin/sh\necho half > module.so; touch {tmp_path}/started; sleep 5\n")
@@ -79,6 +83,7 @@ def test_a_build_killed_halfway_and_then_a_damaged_cache(tmp_path):
     assert libraries and outcome(start(tmp_path / "cache")) == ("cpp", 0)
 
 
+@pytest.mark.cpu_only
 def test_eight_processes_at_once(tmp_path):
     processes = [start(tmp_path) for _ in range(8)]
     assert list(map(outcome, processes)) == [("cpp", 0)] * 8

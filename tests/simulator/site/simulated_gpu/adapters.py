@@ -1,6 +1,8 @@
 """The changes that other packages need on the simulated GPU. Each is given the module to change."""
 
+import atexit
 import importlib
+import time
 from types import ModuleType
 from typing import Any
 
@@ -9,6 +11,9 @@ PTX_MARK = b"//simgpu\n"  # the PTX follows the machine code, where the library 
 
 def adapt_torch(torch: ModuleType) -> None:
     importlib.import_module("simulated_gpu.operators").install()
+    # torch aborts if Python exits while autograd's GPU thread is still freeing the last backward
+    # pass. With no real GPU to wait for and few cores, that happens, so let the thread finish.
+    atexit.register(time.sleep, 0.1)
 
 
 def adapt_triton(compiler: ModuleType) -> None:
