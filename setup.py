@@ -7,6 +7,6 @@ setup(
     package_dir={"fusedopt.csrc": "csrc"},
     package_data={
         "fusedopt": ["py.typed"],
-        "fusedopt.csrc": ["*.cu", "*.cuh", "*.cpp", "*.h", "*.hpp"],
+        "fusedopt.csrc": ["host/*", "optimizer/*"],
     },
 )

@@ -16,7 +16,7 @@ from tabulate import tabulate
 import fusedopt
 from bench import timing
 from bench.race import OURS
-from fusedopt.runtime.plan import ceil_div
+from fusedopt.runtime.replay.plan import ceil_div
 
 Records = Mapping[str, Mapping[str, Any]]  # what `race` left, by the name of the case
 MOST_BARS = 80

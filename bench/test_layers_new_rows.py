@@ -8,17 +8,17 @@ from torch import Tensor
 from bench.layers import DEPTH, Layer, leaves
 from bench.race import GPU, Case, Race
 from bench.test_layers import fused_add_norm
-from fusedopt.nn.row_norm import ADD_NORM
-from fusedopt.runtime import launch
-from fusedopt.runtime.plan import SEEDS
+from fusedopt.nn.row_norm.api import ADD_NORM
+from fusedopt.runtime.replay import execute
+from fusedopt.runtime.replay.plan import SEEDS
 
 WIDTH, FIRST_ROWS = 768, 500
 
 
 def by_tritons_launcher() -> Layer:
     """The same three kernels as a Triton library would call them, with nothing looked up."""
-    from fusedopt.kernels import row_norm_kernels as kernels
-    from fusedopt.kernels.masks import dropout_of
+    from fusedopt.nn.core.masks import dropout_of
+    from fusedopt.nn.row_norm import kernels
 
     dropout = dropout_of(0.1)[:2]
     tiling = True, None, False, 8, 1, 1024, 6
@@ -62,12 +62,12 @@ def test_a_new_row_count_on_every_call(race: Race) -> None:
     upstream = [torch.randn_like(t) for each in inputs for t in each[:2]]
     peer = by_tritons_launcher()
     ragged_batch(fused_add_norm, inputs[:1], upstream[:2])
-    compiles, results = launch._handle.cache_info().misses, []
+    compiles, results = execute._handle.cache_info().misses, []
     for layer in (fused_add_norm, peer):
         torch.manual_seed(1)
         results.append(ragged_batch(layer, inputs, upstream))
     torch.testing.assert_close(*results, rtol=2e-2, atol=1e-3)
-    assert launch._handle.cache_info().misses == compiles
+    assert execute._handle.cache_info().misses == compiles
     case = Case(
         "a new row count on every call",
         FIRST_ROWS * WIDTH,

@@ -1,11 +1,11 @@
 """Fused CUDA and Triton kernels for PyTorch training."""
 
-from fusedopt import nn, ops
+from fusedopt import moved, nn, ops, optim
 from fusedopt.fusion.api import fuse, unfuse
-from fusedopt.optim.classes import NAG, SGD, Adadelta, Adagrad, Adam, AdamW, Momentum, RMSprop
 from fusedopt.optim.custom import Optimizer
+from fusedopt.optim.features.swapping import weight_noise
+from fusedopt.optim.optimizers import NAG, SGD, Adadelta, Adagrad, Adam, AdamW, Momentum, RMSprop
 from fusedopt.optim.rule import Moment
-from fusedopt.optim.weights import weight_noise
 from fusedopt.runtime.backend import use_backend
 
 __version__ = "0.1.0"
@@ -23,7 +23,10 @@ __all__ = [
     "fuse",
     "nn",
     "ops",
+    "optim",
     "unfuse",
     "use_backend",
     "weight_noise",
 ]
+
+moved.register()

@@ -3,16 +3,16 @@
 import argparse
 import sys
 
-from fusedopt.runtime import native
+from fusedopt.runtime import build
 from fusedopt.selfcheck.run import check_machine
 
 
-def build() -> bool:
+def build_ahead() -> bool:
     try:
-        for name in native.module_names():
-            print(f"{name}: {native.build(name).__file__}")
-        native.cpu_library("")
-    except native.BuildError as error:
+        for name in build.module_names():
+            print(f"{name}: {build.host_module(name).__file__}")
+        build.cpu_library("")
+    except build.BuildError as error:
         print(f"The build failed, so fusedopt uses its Python path.\n{error}", file=sys.stderr)
         return False
     return True
@@ -21,7 +21,7 @@ def build() -> bool:
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m fusedopt", description=__doc__)
     parser.add_argument("command", nargs="?", choices=["build"])
-    command = build if parser.parse_args().command == "build" else check_machine
+    command = build_ahead if parser.parse_args().command == "build" else check_machine
     return 0 if command() else 1
 
 

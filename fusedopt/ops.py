@@ -1,6 +1,6 @@
 """The functions that a rule may call, beside Python's operators and `abs`."""
 
-from fusedopt.engine.language import (
+from fusedopt.tracing.language import (
     TraceError,
     Value,
     clamp,

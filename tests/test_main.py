@@ -8,9 +8,10 @@ import torch
 
 import fusedopt
 from fusedopt import __main__ as command
-from fusedopt.nn.operator import Operator
+from fusedopt.nn.core.operator import Operator
 from fusedopt.optim.base import FusedOptimizer
-from fusedopt.runtime import backend, fallback, launch, native
+from fusedopt.runtime import backend, build, fallback
+from fusedopt.runtime.replay import execute
 from fusedopt.selfcheck import layers, machine, optimizers, run, training
 
 pytestmark = pytest.mark.xdist_group("main")  # the tests share their compiled kernels
@@ -197,12 +198,12 @@ def test_a_missing_compiler_is_named(missing, line, report, monkeypatch):
 
 @pytest.mark.gpu
 def test_slower_launches_are_named(device, monkeypatch):
-    monkeypatch.setattr(launch, "replayer", lambda: None)
-    monkeypatch.setattr(native, "build", mock.Mock(side_effect=native.BuildError))
+    monkeypatch.setattr(execute, "replayer", lambda: None)
+    monkeypatch.setattr(build, "host_module", mock.Mock(side_effect=build.BuildError))
     monkeypatch.setattr(fallback, "REASONS", {"a private name": "it has gone"})
     replay, walk, other = machine.fallbacks(device)
-    assert "launched from Python: csrc/replay.cpp did not build" in replay
-    assert "csrc/walk.cpp did not build" in walk and "a private name: it has gone" in other
+    assert "launched from Python: csrc/host/replay.cpp did not build" in replay
+    assert "csrc/host/walk.cpp did not build" in walk and "a private name: it has gone" in other
 
 
 def test_build_names_each_module(capsys, monkeypatch):

@@ -43,8 +43,8 @@ def test_an_installed_package_is_whole_and_checks_itself(sources, kind, tmp_path
     site = tmp_path / "site"
     offline = "--no-deps", "--no-build-isolation", "--no-index"
     run(sys.executable, "-m", "pip", "install", *offline, "--target", site, sources[kind])
-    wanted = {path.name for path in (ROOT / "csrc").iterdir()}
-    assert {path.name for path in (site / "fusedopt/csrc").iterdir()} == wanted
+    wanted = {path.name for path in ROOT.glob("csrc/*/*")}
+    assert {path.name for path in site.glob("fusedopt/csrc/*/*")} == wanted
     assert (site / "fusedopt/py.typed").exists()
     assert modules_of(site) == modules_of(ROOT)
     if kind == "wheel":  # the others have the same files

@@ -9,8 +9,8 @@ from typing import Any
 
 from torch import Tensor, strided
 
+from fusedopt.engine.change_detection import PLAIN
 from fusedopt.engine.rows import fits_storage, span_bytes
-from fusedopt.engine.walk import PLAIN
 
 
 def _layout(weight: Any) -> tuple[Any, ...] | None:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedopt.engine.program import GRAD, WEIGHT
+from fusedopt.tracing.program import GRAD, WEIGHT
 
 ALWAYS = -1  # the ordinal of a row that has only cells, and needs no gradient to run
 

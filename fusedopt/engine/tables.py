@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fusedopt.engine.program import GRAD, WEIGHT, Cell, Column, Program
 from fusedopt.engine.rows import ALWAYS, Row
-from fusedopt.runtime.plan import ceil_div
+from fusedopt.runtime.replay.plan import ceil_div
+from fusedopt.tracing.program import GRAD, WEIGHT, Cell, Column, Program
 
 # The words that start every row. The addresses of its columns and cells follow.
 FIELDS = ("SIZE", "FIRST_CHUNK", "HYPERS", "POSITION", "OFFSET", "UNIT_STRIDE", "UNIT_COUNT")

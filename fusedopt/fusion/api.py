@@ -7,8 +7,10 @@ from dataclasses import dataclass, field
 
 from torch import nn
 
-from fusedopt.fusion import classes, patches, subclasses
-from fusedopt.fusion.source import Unreadable
+from fusedopt.fusion import instances as classes
+from fusedopt.fusion import subclasses
+from fusedopt.fusion.analysis import patches
+from fusedopt.fusion.analysis.source import Unreadable
 
 NOTHING = "nothing to fuse"
 

@@ -7,15 +7,19 @@ from typing import Any
 
 from torch import nn
 
-from fusedopt.fusion import attention, calls, flow, guards, heads, layers, links, losses, tails
-from fusedopt.fusion.chains import Chains
-from fusedopt.fusion.edits import Edits
-from fusedopt.fusion.layers import Layer
-from fusedopt.fusion.scope import Scope
-from fusedopt.fusion.source import Unreadable
+from fusedopt.fusion.analysis import dataflow, layers
+from fusedopt.fusion.analysis.layers import Layer
+from fusedopt.fusion.analysis.rewriting import Edits
+from fusedopt.fusion.analysis.scope import Scope
+from fusedopt.fusion.analysis.source import Unreadable
+from fusedopt.fusion.analysis.syntax import SELF, all_of, attribute, call, statements, variable
+from fusedopt.fusion.patterns import attention, epilogues, heads, links
+from fusedopt.fusion.patterns.chains import Chains
+from fusedopt.fusion.runtime import calls, guards, losses
 from fusedopt.fusion.subclasses import original_class
-from fusedopt.fusion.syntax import SELF, all_of, attribute, call, statements, variable
-from fusedopt.nn import functional, pooling, references
+from fusedopt.nn import functional
+from fusedopt.nn.core import references
+from fusedopt.nn.max_pool import api as pooling
 
 
 @dataclass
@@ -52,7 +56,7 @@ def plan_module(module: nn.Module, linear_loss: bool, chained: bool) -> Plan:
 
 def _helpers(scope: Scope, seen: set[str]) -> list[Scope]:
     found = []
-    for node in flow.nodes_in(scope.source.tree):
+    for node in dataflow.nodes_in(scope.source.tree):
         if isinstance(node, ast.Attribute) and node.attr not in seen and scope.is_helper(node):
             seen.add(node.attr)
             try:
@@ -88,16 +92,16 @@ def _drops(module: Any) -> bool:
     return layer is not None and layer.kind == "dropout" and module.p != 0 and not module.inplace
 
 
-def _dropout_inside(scope: Scope, region: flow.Region, at: int) -> links.Link | None:
+def _dropout_inside(scope: Scope, region: dataflow.Region, at: int) -> links.Link | None:
     """A call as a link for the dropout that it ends in."""
     step = region.steps[at]
-    target = flow.target_of(step)
+    target = dataflow.target_of(step)
     if not (target and isinstance(step, ast.Assign) and isinstance(step.value, ast.Call)):
         return None
     given = [*step.value.args, *(keyword.value for keyword in step.value.keywords)]
-    first = flow.name_of(given[0]) if given else None
-    tail = tails.tail_of(scope, step.value, _drops, plan_method) if first else None
-    if tail is None or first is None or flow.name_of(tail.call) == first:
+    first = dataflow.name_of(given[0]) if given else None
+    tail = epilogues.tail_of(scope, step.value, _drops, plan_method) if first else None
+    if tail is None or first is None or dataflow.name_of(tail.call) == first:
         return None
     link = links.Link(at, links.UNPACKING, target, first, call=tail.call, element=tail.element)
     return links.of_module(tail.layer, link)

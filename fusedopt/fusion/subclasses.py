@@ -11,9 +11,9 @@ from typing import Any, Generic
 import torch
 from torch import nn
 
-from fusedopt.fusion import patches
-from fusedopt.fusion.source import Unreadable
-from fusedopt.fusion.syntax import PREFIX
+from fusedopt.fusion.analysis import patches
+from fusedopt.fusion.analysis.source import Unreadable
+from fusedopt.fusion.analysis.syntax import PREFIX
 
 BASE = f"{PREFIX}base"  # the attribute of a fused class that names the class it came from
 _OVERRIDES = f"{PREFIX}overrides"  # its methods as they were made, by name

@@ -11,25 +11,19 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 
-from fusedopt.optim import (
-    averaged,
-    buffers,
-    checkpoint,
-    naming,
-    options,
-    sharding,
-    state,
-    storage,
-    wrappers,
-)
-from fusedopt.optim.checkpoint import StateDict
-from fusedopt.optim.clipping import Clipping
-from fusedopt.optim.explain import Explanation, explain
-from fusedopt.optim.in_backward import StepInBackward
-from fusedopt.optim.routing import Group
+from fusedopt.integrations import parallelism, wrappers
+from fusedopt.optim import naming, options
+from fusedopt.optim.features import averaging, buffers
+from fusedopt.optim.features.clipping import Clipping
+from fusedopt.optim.features.explain import Explanation, explain
+from fusedopt.optim.features.in_backward import StepInBackward
 from fusedopt.optim.rule import Rule
-from fusedopt.optim.stepper import Stepper
-from fusedopt.runtime import driver, private, private_sharding
+from fusedopt.optim.state import checkpoint, layouts, sharding, validation
+from fusedopt.optim.state.checkpoint import StateDict
+from fusedopt.optim.step.routing import Group
+from fusedopt.optim.step.stepper import Stepper
+from fusedopt.runtime import cuda_driver
+from fusedopt.runtime.compat import torch_optim
 
 Params = ParamsT | nn.Module
 # Beside a rule's own options and ours, a step reads these of torch's. `foreach` changes no result.
@@ -77,7 +71,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             self._admit(group)
         held = [param for group in self.param_groups for param in group["params"]]
         self.under_zero = bool(
-            private_sharding.calling_zero(held) or private_sharding.called_on_a_partition()
+            parallelism.calling_zero(held) or parallelism.called_on_a_partition()
         )
         self._fit_buffer_average()
         if ours.get("fused"):
@@ -149,12 +143,14 @@ class FusedOptimizer(torch.optim.Optimizer):
     def initial_state(self, group: Group, param: Tensor) -> dict[str, Any]:
         """A parameter's state before its first step."""
         rule, settings = self.fused_rule, {**self.defaults, **group}
-        if not storage.has_formats(param):
+        if not layouts.has_formats(param):
             return self.state.get(param, {})  # as torch made it
-        layout = storage.storage_for(rule, group, param)
-        return state.completed(rule, layout, settings, {}, param, state.step_device(group, param))
+        layout = layouts.storage_for(rule, group, param)
+        return validation.completed(
+            rule, layout, settings, {}, param, validation.step_device(group, param)
+        )
 
-    @private.hooked_step
+    @torch_optim.hooked_step
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update every parameter that has a gradient. It never waits for the GPU."""
         loss = None
@@ -164,7 +160,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         self._update()
         return loss
 
-    @private.never_compiled
+    @torch_optim.never_compiled
     def _update(self) -> None:
         if self._stepper.plan is None:
             wrappers.forward_attributes(FusedOptimizer, late=True)
@@ -182,7 +178,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             if self.buffer_average:
                 self._average_buffers()
 
-    @private.never_compiled
+    @torch_optim.never_compiled
     def zero_grad(self, set_to_none: bool = True) -> None:
         """As torch's, and safe while another thread steps."""
         if not set_to_none:
@@ -201,7 +197,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             self.buffer_average.fit(group)
 
     def _note_capture(self) -> None:
-        self._transient.captured |= torch.cuda.is_initialized() and driver.capturing()
+        self._transient.captured |= torch.cuda.is_initialized() and cuda_driver.capturing()
 
     def _average_buffers(self) -> None:
         if self.buffer_average and (group := buffers.averaging_group(self.param_groups)):
@@ -248,7 +244,7 @@ class FusedOptimizer(torch.optim.Optimizer):
 
         An optimizer that was given the model averages its buffers too, and swaps those.
         """
-        return averaged.swapped_in(self)
+        return averaging.swapped_in(self)
 
     def ema_state_dict(self, model: nn.Module | None = None) -> StateDict:
         """A copy of the model's `state_dict()` with the averages in it.
@@ -269,11 +265,11 @@ class FusedOptimizer(torch.optim.Optimizer):
         groups = (g for g in self.param_groups if any(param is p for p in g["params"]))
         if (group := next(groups, None)) is None:
             raise ValueError("this tensor is not one of the optimizer's parameters")
-        entries, weight = state.unpaired(self.state.get(param, {}), param), param.detach()
-        if storage.has_formats(param):
-            format = storage.storage_for(self.fused_rule, group, param).weight
+        entries, weight = validation.unpaired(self.state.get(param, {}), param), param.detach()
+        if layouts.has_formats(param):
+            format = layouts.storage_for(self.fused_rule, group, param).weight
             if all(column.key in entries for column in format.columns[1:]):
-                weight = storage.decoded(format, entries, param)
+                weight = layouts.decoded(format, entries, param)
         return weight.to(torch.promote_types(weight.dtype, torch.float32), copy=True)
 
     def step_in_backward(self, bucket_bytes: int = 2**25) -> StepInBackward:

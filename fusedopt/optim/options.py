@@ -8,7 +8,7 @@ from typing import Any, Literal, TypedDict
 
 import torch
 
-from fusedopt.optim import formats
+from fusedopt.optim.state import formats
 
 
 class Options(TypedDict, total=False):

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from fusedopt.engine.language import Extent, Kind, Value, lift, where
-from fusedopt.engine.program import Column, Hyper, off_host, ordered
+from fusedopt.tracing.language import Extent, Kind, Value, lift, where
+from fusedopt.tracing.program import Column, Hyper, off_host, ordered
 
 # Keyword arguments that a rule gets from the optimizer, not from the parameter group.
 SUPPLIED = ("weight", "step", "first", "resolution")

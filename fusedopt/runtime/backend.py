@@ -8,7 +8,8 @@ from collections.abc import Iterator
 
 import torch
 
-from fusedopt.runtime import driver, native, private_triton
+from fusedopt.runtime import build, cuda_driver
+from fusedopt.runtime.compat import triton_compiler
 
 BACKENDS = ("cuda", "triton", "cpp", "torch")  # in order of preference
 
@@ -33,9 +34,9 @@ def why_unusable(name: str) -> str | None:
     if name not in BACKENDS:
         raise ValueError(f"unknown fusedopt back end {name!r}: choose from {', '.join(BACKENDS)}")
     if name == "cuda":
-        return driver.why_unusable()
+        return cuda_driver.why_unusable()
     if name == "cpp":
-        return native.why_no_cpu_library()
+        return build.why_no_cpu_library()
     if name == "triton":
         try:
             importlib.import_module("triton")
@@ -45,7 +46,7 @@ def why_unusable(name: str) -> str | None:
             return None
         if not torch.cuda.is_available():
             return "torch sees no GPU, and TRITON_INTERPRET=1 is not set"
-        return private_triton.why_driver_fails()
+        return triton_compiler.why_driver_fails()
     return None
 
 
@@ -82,7 +83,7 @@ def optimizer_backend_for(device: torch.device, wants_one_pass: bool) -> str:
     if device.type == "cpu" and (_forced == "cpp" or (wants_one_pass and not _forced)):
         if not why_unusable("cpp"):
             return "cpp"
-        native.warn_once()
+        build.warn_once()
     return name
 
 

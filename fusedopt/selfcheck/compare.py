@@ -8,7 +8,7 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-from fusedopt.nn.operator import Operator
+from fusedopt.nn.core.operator import Operator
 from fusedopt.runtime import backend
 
 CPU = torch.device("cpu")

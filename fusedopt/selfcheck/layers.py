@@ -11,7 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusedopt.nn import functional as fused
-from fusedopt.nn import pooling, rotary
+from fusedopt.nn.max_pool import api as pooling
+from fusedopt.nn.rotary import api as rotary
 from fusedopt.selfcheck.compare import (
     CPU,
     Check,

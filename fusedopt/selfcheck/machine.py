@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 import fusedopt
-from fusedopt.runtime import backend, cache, fallback, launch, native
+from fusedopt.runtime import backend, build, cache, fallback
+from fusedopt.runtime.replay import execute
 from fusedopt.selfcheck.compare import CPU, layer_backend
 
 TIMED_SHAPES = [(512, 512), (512,)] * 32
@@ -38,9 +39,9 @@ def is_simulated(name: str) -> bool:
 
 def _why_not_built(name: str) -> str | None:
     try:
-        native.build(name)
-    except (native.BuildError, ImportError, OSError):
-        return f"csrc/{name}.cpp did not build; `python -m fusedopt build` shows why"
+        build.host_module(name)
+    except (build.BuildError, ImportError, OSError):
+        return f"csrc/host/{name}.cpp did not build; `python -m fusedopt build` shows why"
     return None
 
 
@@ -54,7 +55,7 @@ def fallbacks(device: torch.device) -> Iterator[str]:
         if not backend.serves("triton", device):
             reason = backend.why_unusable("triton") or "TRITON_INTERPRET=1 is set"
             yield f"layers run on PyTorch's operators: {reason}"
-        elif layer_backend(device) == "triton" and launch.replayer() is None:
+        elif layer_backend(device) == "triton" and execute.replayer() is None:
             reason = _why_not_built("replay") or "the C++ launch replay cannot use this driver"
             yield f"layer kernels are launched from Python: {reason}"
     elif reason := backend.why_unusable("cpp"):

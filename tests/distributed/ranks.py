@@ -28,7 +28,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import fusedopt
-from fusedopt.optim import skips
+from fusedopt.optim.features import skips
 from fusedopt.runtime.backend import forced_backend, why_unusable
 from tests import simulator
 from tests.optim import harness as h

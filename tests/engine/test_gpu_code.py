@@ -8,10 +8,11 @@ import torch
 
 import fusedopt
 from examples.custom_optimizer import Lion
-from fusedopt.engine import cuda_backend, triton_backend
-from fusedopt.optim import routing, stages
-from fusedopt.runtime import driver
-from tests.kernels.gpu_compiler import registers_and_stack, target
+from fusedopt.engine.backends import cuda as cuda_backend
+from fusedopt.engine.backends.triton import backend as triton_backend
+from fusedopt.optim.step import pipeline, routing
+from fusedopt.runtime import cuda_driver
+from tests.gpu_compiler import registers_and_stack, target
 from tests.optim.harness import EIGHT
 
 pytest.importorskip("triton")
@@ -39,13 +40,13 @@ def programs(variant):
     cls, dtype, options = VARIANTS[variant]
     param = torch.zeros(64, 64, dtype=dtype, requires_grad=True)
     optimizer = cls([param], **options)
-    gate = stages.Gate(*[variant == "everything"] * 3)
+    gate = pipeline.Gate(*[variant == "everything"] * 3)
     recipe = routing.recipe(optimizer, optimizer.param_groups[0], param, gate)
-    found = [stages.update_program(recipe)]
+    found = [pipeline.update_program(recipe)]
     if gate:
         found += (
-            stages.projection_program(recipe),
-            stages.verdict_program(recipe.rule, torch.float64),
+            pipeline.projection_program(recipe),
+            pipeline.verdict_program(recipe.rule, torch.float64),
         )
     return found
 
@@ -56,7 +57,7 @@ def vector_accesses(ptx, opcode):
 
 
 def from_nvrtc(source, kernel, arch):
-    ptx, cubin = (driver.compile_cuda(source, arch, output) for output in ("PTX", "CUBIN"))
+    ptx, cubin = (cuda_driver.compile_cuda(source, arch, output) for output in ("PTX", "CUBIN"))
     return ptx.decode(), *registers_and_stack(cubin, kernel)
 
 
@@ -89,7 +90,7 @@ def compile_update(backend, variant, arch):
 def compile_square_sums(backend, dtype):
     if backend == "cuda":
         return from_nvrtc(cuda_backend.square_sums_source(dtype), "square_sums", 90)
-    from fusedopt.engine.triton_kernels import square_sums, tl
+    from fusedopt.engine.backends.triton.kernels import square_sums, tl
 
     element = getattr(tl, str(dtype).removeprefix("torch."))
     return from_triton(square_sums, 90, "*i64 *i32 *i64 *fp64 *fp64 i32", dtype=element)

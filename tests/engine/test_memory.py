@@ -18,10 +18,10 @@ from tests.optim.conftest import running_on
 
 SANITIZED = """
 import torch, fusedopt
-from fusedopt.runtime import native
+from fusedopt.runtime import build
 
-native.load = lambda name: None
-native._LOOP_FLAGS = ("-O1", "-fsanitize=address")
+build.load = lambda name: None
+build._LOOP_FLAGS = ("-O1", "-fsanitize=address")
 params = [torch.randn(s).bfloat16() for s in [(1,), (0,), (3, 5471), (4097,), (64, 64)]]
 options = dict(max_grad_norm=1.0, max_weight_norm=1.0, ema_decay=0.5, master_weights=True)
 optimizer = fusedopt.AdamW(params, state_dtype=torch.int8, **options)

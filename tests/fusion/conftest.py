@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import fusedopt
-from fusedopt.fusion import losses
-from fusedopt.nn.operator import Operator
+from fusedopt.fusion.runtime import losses
+from fusedopt.nn.core.operator import Operator
 from tests.nn.conftest import backend, device, kernels, launcher  # noqa: F401
 
 

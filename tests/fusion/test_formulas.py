@@ -152,7 +152,7 @@ def test_a_formula_of_numpys_numbers_compiles_whole():
 
 def test_a_spelled_gelu_keeps_the_fp32_result_of_gpu_autocast():
     model = compare.fused_copy(formula(tanh_gelu, cubic=0.044715))
-    with mock.patch("fusedopt.nn.references.autocasting", return_value=True):
+    with mock.patch("fusedopt.nn.core.references.autocasting", return_value=True):
         assert model(torch.randn(4).bfloat16()).dtype == torch.float32
 
 

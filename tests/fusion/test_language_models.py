@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import fusedopt
-from fusedopt.fusion import losses
+from fusedopt.fusion.runtime import losses
 from tests.fusion import blocks, compare, models
 from tests.fusion.models import FAMILIES
 

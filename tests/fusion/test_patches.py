@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import fusedopt
-from fusedopt.runtime import private_modules
+from fusedopt.runtime.compat import torch_modules
 from tests.fusion import compare
 from tests.fusion.blocks import block, chains, formula, inputs, residual_block
 
@@ -130,20 +130,20 @@ def without(name):
         *(functools.partial(without, name) for name in ("_forward_hooks", "_backward_pre_hooks")),
         lambda: mock.patch.object(nn.Module, "_compiled_call_impl", property()),
         lambda: mock.patch.object(nn.Module, "register_forward_pre_hook", lambda self, hook: None),
-        lambda: mock.patch.object(private_modules, "torch_module", nn),
+        lambda: mock.patch.object(torch_modules, "torch_module", nn),
         lambda: mock.patch.object(nn.modules.module, "register_module_forward_hook", lambda _: 0),
     ],
 )
 def test_a_torch_without_the_private_names_leaves_modules_unfused(change):
     model = block(residual_block)
     fused_earlier, twin = compare.fused_copy(model), copy.deepcopy(model)
-    private_modules.why_unusable.cache_clear()
+    torch_modules.why_unusable.cache_clear()
     try:
         with change():
             report = fusedopt.fuse(twin)
         loaded = copy.deepcopy(fused_earlier)
     finally:
-        private_modules.why_unusable.cache_clear()
+        torch_modules.why_unusable.cache_clear()
     assert not report.fused and all("version of torch" in why for why in report.left.values())
     assert not any(map(compare.is_fused, [*twin.modules(), *loaded.modules()]))
     compare.assert_same_step(model, loaded, inputs())

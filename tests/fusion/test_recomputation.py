@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fusedopt
-from fusedopt.runtime import private_checkpoint
+from fusedopt.runtime.compat import torch_checkpoint
 from tests.fusion import compare
 from tests.fusion.models import FAMILIES, images
 
@@ -137,7 +137,7 @@ def test_passes_with_and_without_a_hook_can_share_a_backward_pass(device, launch
     assert launched == {"dropout_add_row_norm": 4, "dropout": 2}
     del first, second
     gc.collect()
-    assert not private_checkpoint.HOOKED
+    assert not torch_checkpoint.HOOKED
 
 
 def test_a_small_dropout_outside_any_chain_stays_torchs(device, launched):

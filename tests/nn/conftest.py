@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import fusedopt
-from fusedopt.runtime import launch
+from fusedopt.runtime.replay import execute
 
 
 @contextlib.contextmanager
@@ -17,8 +17,8 @@ def _running(path):
             yield
         return
     pytest.importorskip("triton")
-    replayer = launch.replayer if path == "replay" else lambda: None
-    with fusedopt.use_backend("triton"), mock.patch.object(launch, "replayer", replayer):
+    replayer = execute.replayer if path == "replay" else lambda: None
+    with fusedopt.use_backend("triton"), mock.patch.object(execute, "replayer", replayer):
         yield
 
 

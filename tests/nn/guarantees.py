@@ -11,7 +11,7 @@ from torch.autograd import forward_ad
 from torch.utils import checkpoint, flop_counter
 
 import fusedopt
-from fusedopt.nn import custom_ops
+from fusedopt.nn.core import custom_ops
 from tests.nn import oracle
 from tests.nn.oracle import as_tuple, assert_same_bits, needing_grad, outputs_and_grads
 

@@ -112,7 +112,7 @@ def dropout_noise(like, p):
 
     `like` has the layout of the layer's output.
     """
-    from fusedopt.nn.elementwise import DROPOUT, Options
+    from fusedopt.nn.pointwise.api import DROPOUT, Options
 
     torch.manual_seed(1)
     ones = torch.ones_like(like, dtype=torch.float32)

@@ -6,10 +6,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fusedopt.kernels import layouts
 from fusedopt.nn import functional as fused
-from fusedopt.nn import pooling, row_norm
-from fusedopt.runtime.recording import Recording, specs_of
+from fusedopt.nn.core import layouts
+from fusedopt.nn.max_pool import api as pooling
+from fusedopt.nn.row_norm import api as row_norm
+from fusedopt.runtime.replay.record import Recording, specs_of
 from tests.nn import oracle
 from tests.nn.guarantees import assert_near
 from tests.nn.oracle import every_order, laid_out, strides_that_matter

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import fusedopt
-from fusedopt.engine import torch_backend
+from fusedopt.engine.backends.eager import backend as torch_backend
 from fusedopt.runtime import backend as backends
-from fusedopt.runtime import native
+from fusedopt.runtime import build
 from tests.optim import harness
 
 ON_THE_CPU = "torch", "torch-device-scalars", "cpp"
@@ -27,7 +27,7 @@ def running_on(name):
         if name == "torch-device-scalars":  # what the PyTorch back end does under capturable=True
             patch.setattr(torch_backend, "HostUpdate", torch_backend.DeviceUpdate)
         if name == "cuda-python-walk":
-            patch.setattr(native, "load", lambda name: None)
+            patch.setattr(build, "load", lambda name: None)
         name = name.split("-")[0]
         if reason := backends.why_unusable(name):
             pytest.skip(reason)

@@ -12,8 +12,8 @@ from torch.optim import lr_scheduler
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import fusedopt
-from fusedopt.optim import stages
-from fusedopt.optim.plan import Plan
+from fusedopt.optim.step import pipeline
+from fusedopt.optim.step.plan import Plan
 from tests.optim import harness as h
 
 SHAPES = [(4, 3, 2, 2), (5, 4), (6,)]
@@ -140,7 +140,7 @@ def test_a_schedule_and_moving_gradients_need_no_new_plan_or_program(walker, pla
     schedules = [lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=8) for optimizer in both]
     for seed in range(6):
         h.train(*both, steps=[seed])
-        traced.add(stages.update_program.cache_info().misses)
+        traced.add(pipeline.update_program.cache_info().misses)
         kept += [param.grad for param in h.held(both[0])]
         for schedule in schedules:
             schedule.step()

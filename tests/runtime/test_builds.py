@@ -11,8 +11,10 @@ import pytest
 import torch
 
 import fusedopt
-from fusedopt.engine import cpp_backend, cuda_backend, triton_backend
-from fusedopt.runtime import cache, fallback, native
+from fusedopt.engine.backends import cpu as cpp_backend
+from fusedopt.engine.backends import cuda as cuda_backend
+from fusedopt.engine.backends.triton import backend as triton_backend
+from fusedopt.runtime import build, cache, fallback
 
 ROOT = Path(__file__).parents[2]
 # bf16 on a CPU compiles its loops, through the builder and the cache that the GPU's code uses.
@@ -26,7 +28,7 @@ assert (weight == 0.5).all()
 print(optimizer.explain()[0].backend)
 """
 # The host modules take the same way as the loops, and many times as long to build.
-LOOPS_ONLY = "from fusedopt.runtime import native; native.load = lambda name: None" + STEP
+LOOPS_ONLY = "from fusedopt.runtime import build; build.load = lambda name: None" + STEP
 
 
 def start(folder, script=LOOPS_ONLY, **environment):
@@ -56,7 +58,7 @@ def test_import_compiles_nothing_and_needs_neither_triton_nor_cuda(tmp_path):
 
 
 def test_no_compiler(tmp_path):
-    script = STEP + "assert fusedopt.runtime.native.load('walk') is None"
+    script = STEP + "assert fusedopt.runtime.build.load('walk') is None"
     assert outcome(start(tmp_path, script, CXX="no-such-compiler")) == ("torch", 1)
 
 
@@ -100,7 +102,7 @@ def test_the_cache_builds_once_for_each_key(tmp_path, monkeypatch):
 def test_an_odd_compiler_setting(setting, works, tmp_path, monkeypatch):
     monkeypatch.setenv("FUSEDOPT_CACHE_DIR", str(tmp_path))
     monkeypatch.setenv("CXX", setting)
-    assert (native.why_no_cpu_library() is None) == works
+    assert (build.why_no_cpu_library() is None) == works
 
 
 @pytest.mark.parametrize(
@@ -133,8 +135,8 @@ def test_a_kernel_that_fails_to_build_moves_to_the_next_back_end(
 
 
 def test_a_failed_build_shows_the_compilers_words():
-    with pytest.raises(native.BuildError, match="undeclared_name"):
-        native.cpu_library("int x = undeclared_name;")
+    with pytest.raises(build.BuildError, match="undeclared_name"):
+        build.cpu_library("int x = undeclared_name;")
 
 
 @pytest.mark.gpu

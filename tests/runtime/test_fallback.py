@@ -8,7 +8,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from fusedopt.runtime import backend, fallback, private
+from fusedopt.runtime import backend, fallback
+from fusedopt.runtime.compat import torch_optim
 
 # torch needs these names itself, so they are gone only while the probes run.
 WITHOUT_PRIVATE_NAMES = """
@@ -25,7 +26,8 @@ fusedopt = sys.modules["fusedopt"] = importlib.util.module_from_spec(spec)
 for pair in names:
     delattr(*pair)
 with warnings.catch_warnings(record=True) as caught:
-    from fusedopt.runtime import fallback, private, private_autograd
+    from fusedopt.runtime import fallback
+    from fusedopt.runtime.compat import torch_autograd, torch_optim
 for pair, value in zip(names, kept):
     setattr(*pair, value)
 assert len(fallback.REASONS) == len(names) <= len(caught), fallback.REASONS
@@ -59,7 +61,11 @@ def test_training_goes_on_without_the_private_names(device):
 @pytest.mark.gpu
 def test_both_ways_find_the_current_stream(device):
     with torch.cuda.stream(side := torch.cuda.Stream()):
-        assert private.current_stream(device) == private._public_stream(device) == side.cuda_stream
+        assert (
+            torch_optim.current_stream(device)
+            == torch_optim._public_stream(device)
+            == side.cuda_stream
+        )
 
 
 def test_the_interpreter_is_noticed_without_tritons_settings(monkeypatch):
@@ -73,13 +79,13 @@ def test_a_mesh_that_hides_its_root_is_a_pipelines_unless_it_has_every_rank(monk
     monkeypatch.setattr(dist, "get_world_size", lambda: 4)
     for size, names in (4, ("dp",)), (2, ("dp", "pp")):
         mesh = SimpleNamespace(mesh_dim_names=("dp",), size=lambda size=size: size)
-        assert private.mesh_names(mesh) == names
+        assert torch_optim.mesh_names(mesh) == names
 
 
 def test_without_torchs_lookup_only_the_default_group_is_found(monkeypatch):
     world = SimpleNamespace(group_name="0")
     monkeypatch.setattr(dist, "group", SimpleNamespace(WORLD=world))
     monkeypatch.delattr(dist.distributed_c10d, "_resolve_process_group")
-    assert private.process_group("0") is world
+    assert torch_optim.process_group("0") is world
     with pytest.raises(RuntimeError, match="only be the default group"):
-        private.process_group("1")
+        torch_optim.process_group("1")

@@ -1,0 +1,145 @@
+// Describes a call's tensors: as the key of its plan, and as the specs that record one.
+#pragma once
+#include <torch/csrc/autograd/python_variable.h>
+
+#include <bit>
+#include <utility>
+
+#include "fields.h"
+
+namespace fusedopt {
+
+using torch::autograd::variable_list;
+using Sizes = c10::SmallVector<int64_t, 6>;
+using Key = c10::SmallVector<int64_t, 96>;
+
+// An operator's inputs. `tensors` keeps every position, and is undefined at a None or a float.
+struct Values {
+  variable_list tensors;
+  std::vector<double> scalars;
+
+  explicit Values(variable_list given, std::vector<double> floats)
+      : tensors(std::move(given)), scalars(std::move(floats)) {}
+
+  explicit Values(const py::tuple& inputs) {
+    tensors.reserve(inputs.size() + 8);
+    for (py::handle value : inputs) {
+      const bool is_float = PyFloat_CheckExact(value.ptr());
+      if (is_float) scalars.push_back(PyFloat_AS_DOUBLE(value.ptr()));
+      tensors.push_back(is_float || value.is_none() ? at::Tensor() : value.cast<at::Tensor>());
+    }
+  }
+};
+
+static Sizes sizes_of(const py::tuple& numbers) {
+  Sizes sizes;
+  for (py::handle number : numbers) sizes.push_back(integer(number));
+  return sizes;
+}
+
+static at::ScalarType dtype_of(py::handle spec) {
+  return FIELD(spec, dtype).cast<at::ScalarType>();
+}
+
+// The classes of fusedopt/runtime/replay/plan.py. They are never released.
+static py::handle spec_class, scalar_class;
+
+static bool is_spec(py::handle value) { return py::type::handle_of(value).is(spec_class); }
+
+static bool is_aligned(const at::Tensor& tensor) {
+  return reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % 16 == 0;
+}
+
+static py::tuple tuple_of(at::IntArrayRef numbers) {
+  py::tuple tuple(numbers.size());
+  for (size_t i = 0; i < numbers.size(); ++i) {
+    PyTuple_SET_ITEM(tuple.ptr(), i, py::int_(numbers[i]).release().ptr());
+  }
+  return tuple;
+}
+
+// As `specs_of` in fusedopt/runtime/replay/record.py, only quicker.
+static py::list specs_of(const variable_list& tensors) {
+  py::list specs;
+  for (const at::Tensor& tensor : tensors) {
+    specs.append(tensor.defined() ? spec_class(specs.size(), tuple_of(tensor.sizes()),
+                                               tuple_of(tensor.strides()), tensor.scalar_type(),
+                                               is_aligned(tensor))
+                                  : py::none());
+  }
+  return specs;
+}
+
+static py::list specs_of_inputs(const py::tuple& inputs) {
+  py::list specs = specs_of(Values(inputs).tensors);
+  for (size_t i = 0, scalars = 0; i < inputs.size(); ++i) {
+    if (PyFloat_CheckExact(inputs[i].ptr())) specs[i] = scalar_class(scalars++);
+  }
+  return specs;
+}
+
+// One letter for each kernel argument. Arguments with the same letters share a compiled kernel.
+static py::bytes argument_kinds(const py::tuple& arguments) {
+  std::string kinds;
+  for (py::handle value : arguments) {
+    if (PyLong_Check(value.ptr())) {
+      const int64_t number = integer(value);
+      const int twos = number == 1 ? 5 : std::countr_zero(static_cast<uint64_t>(number | 16));
+      kinds += static_cast<char>((std::in_range<int32_t>(number) ? 'a' : 'A') + twos);
+    } else if (is_spec(value)) {
+      const bool aligned = FIELD(value, aligned).ptr() == Py_True;
+      kinds += static_cast<char>((aligned ? 128 : 192) + static_cast<int>(dtype_of(value)));
+    } else {
+      kinds += value.is_none() ? '-' : '.';
+    }
+  }
+  return kinds;
+}
+
+// Whether a dispatch mode, a tracer or a torch.func transform expects to see every operator.
+static bool intercepted() {
+  using c10::DispatchKey;
+  constexpr c10::DispatchKeySet keys({DispatchKey::Python, DispatchKey::Tracer,
+                                      DispatchKey::FuncTorchDynamicLayerFrontMode,
+                                      DispatchKey::Functionalize, DispatchKey::PreDispatch});
+  return c10::impl::tls_local_dispatch_key_set().included_.has_any(keys);
+}
+
+// Adds all that a plan may depend on. False if the tensor is more than the memory it points to.
+static bool describe(const at::Tensor& tensor, Key& key) {
+  if (!tensor.defined()) {
+    key.push_back(-1);
+    return true;
+  }
+  const auto keys = tensor.key_set() - c10::autograd_dispatch_keyset_with_ADInplaceOrView -
+                    c10::autocast_dispatch_keyset;
+  if (keys.highestFunctionalityKey() != c10::DispatchKey::Dense || tensor.is_meta() ||
+      tensor._fw_grad(0).defined()) {
+    return false;
+  }
+  const c10::Device device = tensor.device();
+  key.append({tensor.dim(), static_cast<int64_t>(tensor.scalar_type()),
+              static_cast<int64_t>(device.type()), device.index(), is_aligned(tensor)});
+  key.append(tensor.sizes().begin(), tensor.sizes().end());
+  key.append(tensor.strides().begin(), tensor.strides().end());
+  return true;
+}
+
+static py::object layout_key(const py::tuple& inputs) {
+  if (intercepted()) return py::none();
+  Key key;
+  bool needs_backward = false;
+  for (py::handle value : inputs) {
+    if (value.is_none() || PyFloat_CheckExact(value.ptr())) {
+      key.push_back(value.is_none() ? -1 : -2);
+    } else if (THPVariable_CheckExact(value.ptr()) && describe(THPVariable_Unpack(value.ptr()), key)) {
+      needs_backward |= THPVariable_Unpack(value.ptr()).requires_grad();
+    } else {
+      return py::none();
+    }
+  }
+  key.push_back(needs_backward && at::GradMode::is_enabled());
+  return py::bytes(reinterpret_cast<const char*>(key.data()), key.size_in_bytes());
+}
+
+}  // namespace fusedopt

@@ -1,0 +1,160 @@
+// The allocations and kernel launches that fusedopt/runtime/replay/plan.py recorded, ready to repeat.
+// It includes no CUDA header: Python hands over the driver's entry points.
+#pragma once
+#include <ATen/ops/empty_strided.h>
+#include <c10/core/DeviceGuard.h>
+
+#include "layouts.h"
+
+namespace fusedopt {
+
+struct Driver {
+  int (*launch_kernel)(void* function, unsigned grid_x, unsigned grid_y, unsigned grid_z,
+                       unsigned block_x, unsigned block_y, unsigned block_z, unsigned shared_bytes,
+                       void* stream, void** parameters, void** extra);
+  int (*get_context)(void** context);
+  int (*set_context)(void* context);
+  int (*get_stream)(int device, void** stream);
+};
+static Driver driver;
+
+static void check(int status, const char* call) {
+  TORCH_CHECK(status == 0, "fusedopt: ", call, " failed with CUDA error ", status);
+}
+
+// Makes a device's primary context current. A new thread, such as autograd's, starts with none.
+class ContextGuard {
+ public:
+  explicit ContextGuard(void* context) {
+    check(driver.get_context(&previous_), "cuCtxGetCurrent");
+    if (previous_ == context) {
+      previous_ = nullptr;
+    } else {
+      check(driver.set_context(context), "cuCtxSetCurrent");
+    }
+  }
+  ~ContextGuard() {
+    if (previous_) driver.set_context(previous_);
+  }
+
+ private:
+  void* previous_ = nullptr;
+};
+
+static int64_t float_bits(double value) { return std::bit_cast<uint32_t>(static_cast<float>(value)); }
+
+struct Buffer {
+  static constexpr int kRandom = -2;
+  static constexpr int64_t kSeeds = int64_t{1} << 62;
+  Sizes shape, strides;
+  at::ScalarType dtype;
+  int source;  // the slot that it copies, if not negative
+
+  explicit Buffer(py::handle spec)
+      : shape(sizes_of(FIELD(spec, shape))),
+        strides(sizes_of(FIELD(spec, strides))),
+        dtype(dtype_of(spec)),
+        source(integer(FIELD(spec, source))) {}
+
+  at::Tensor allocate(c10::Device device, const variable_list& slots) const {
+    at::Tensor tensor = at::empty_strided(shape, strides, at::TensorOptions(device).dtype(dtype));
+    if (source >= 0) tensor.copy_(slots.at(source));
+    // Drawn by a torch operator, so manual_seed, checkpointing and graph replay all hold.
+    if (source == kRandom) tensor.random_(kSeeds);
+    return tensor;
+  }
+};
+
+struct Argument {
+  enum Kind { kConstant, kTensor, kScalar } kind;
+  int64_t value;  // the bits, the slot or the scalar's index
+
+  static Argument from(py::handle value) {
+    if (PyLong_Check(value.ptr())) return {kConstant, integer(value)};
+    if (PyFloat_Check(value.ptr())) return {kConstant, float_bits(value.cast<double>())};
+    if (is_spec(value)) return {kTensor, integer(FIELD(value, slot))};
+    return {kScalar, integer(FIELD(value, index))};
+  }
+
+  int64_t bits(const Values& values) const {
+    if (kind == kConstant) return value;
+    if (kind == kScalar) return float_bits(values.scalars.at(value));
+    return reinterpret_cast<int64_t>(values.tensors.at(value).data_ptr());
+  }
+};
+
+struct Launch {
+  static constexpr int kScratchPointers = 2;  // Triton's last parameters, checked to be unused
+  void* function;
+  unsigned threads, shared_bytes;
+  Sizes grid;
+  std::vector<Argument> arguments;
+
+  Launch(py::handle launch, const py::tuple& handle)
+      : function(reinterpret_cast<void*>(handle[0].cast<uintptr_t>())),
+        threads(handle[1].cast<unsigned>()),
+        shared_bytes(handle[2].cast<unsigned>()),
+        grid(sizes_of(FIELD(launch, grid))) {
+    const py::tuple given = FIELD(launch, arguments);
+    arguments.reserve(given.size());
+    for (int64_t position : sizes_of(handle[3])) arguments.push_back(Argument::from(given[position]));
+  }
+
+  void run(const Values& values, void* stream) const {
+    // The driver reads as many bytes as each parameter has, and the low ones come first.
+    static_assert(std::endian::native == std::endian::little);
+    c10::SmallVector<int64_t, 32> words;
+    for (const Argument& argument : arguments) words.push_back(argument.bits(values));
+    words.append(kScratchPointers, 0);
+    c10::SmallVector<void*, 32> parameters;
+    for (int64_t& word : words) parameters.push_back(&word);
+    check(driver.launch_kernel(function, grid[0], grid[1], grid[2], threads, 1, 1, shared_bytes,
+                               stream, parameters.data(), nullptr),
+          "cuLaunchKernel");
+  }
+};
+
+class Plan {
+ public:
+  Plan(const py::tuple& plan, const py::list& handles, c10::Device device, uintptr_t context)
+      : results_(sizes_of(plan[2])),
+        mutated_(sizes_of(plan[3])),
+        device_(device),
+        context_(reinterpret_cast<void*>(context)) {
+    const py::list buffers = plan[0], launches = plan[1];
+    buffers_.reserve(buffers.size());
+    for (py::handle spec : buffers) buffers_.emplace_back(spec);
+    for (size_t i = 0; i < launches.size(); ++i) launches_.emplace_back(launches[i], handles[i]);
+  }
+
+  variable_list run(Values values) const {
+    const c10::DeviceGuard on_device(device_);
+    variable_list& slots = values.tensors;
+    for (const at::Tensor& tensor : slots) {  // a saved weight may have moved since forward
+      TORCH_CHECK(!tensor.defined() || tensor.device() == device_, "Expected all tensors to be on ",
+                  device_, ", but found one on ", tensor.device());
+    }
+    for (int64_t slot : mutated_) torch::autograd::impl::bump_version(slots.at(slot));
+    {
+      const at::AutoDispatchBelowADInplaceOrView without_autograd;
+      for (const Buffer& buffer : buffers_) slots.push_back(buffer.allocate(device_, slots));
+    }
+    const ContextGuard in_context(context_);
+    void* stream = nullptr;
+    check(driver.get_stream(device_.index(), &stream), "finding the current stream");
+    for (const Launch& launch : launches_) launch.run(values, stream);
+    variable_list results;
+    results.reserve(results_.size());
+    for (int64_t slot : results_) results.push_back(slot < 0 ? at::Tensor() : slots.at(slot));
+    return results;
+  }
+
+ private:
+  std::vector<Buffer> buffers_;
+  std::vector<Launch> launches_;
+  Sizes results_, mutated_;
+  c10::Device device_;
+  void* context_;
+};
+
+}  // namespace fusedopt

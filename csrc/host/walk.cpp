@@ -1,0 +1,192 @@
+// The per-step walk over an optimizer's parameters. fusedopt/engine/change_detection.py says what it is for,
+// and does the same on machines with no compiler.
+#include <torch/csrc/autograd/python_variable.h>
+
+#include <algorithm>
+#include <vector>
+
+#include "fields.h"
+
+namespace {
+
+constexpr int64_t UNPLANNED = -2;
+using Description = std::vector<int64_t>;
+
+class Walk {
+ public:
+  Walk(py::object watched, py::handle groups, py::handle state)
+      : watched_(watched),
+        unwrap_(FIELD(watched, unwrap)),
+        switches_(FIELD(watched, switches).cast<std::vector<py::object>>()),
+        state_keys_(FIELD(watched, state_keys).cast<std::vector<py::object>>()),
+        places_(FIELD(watched, places).cast<std::vector<int64_t>>()),
+        words_(reinterpret_cast<int64_t*>(FIELD(FIELD(FIELD(watched, words), ctypes), data).cast<uintptr_t>())) {
+    for (py::handle hyper : FIELD(watched, hypers))
+      hypers_.push_back({FIELD(hyper, key), FIELD(hyper, item).cast<std::optional<int>>()});
+    visit(groups, state);
+    expected_ = found_;
+    expected_switches_ = std::move(found_switches_);
+    // A gradient that is missing now must, when it comes, be laid out like its parameter.
+    for (const py::object& param : params_) {
+      Description& layout = grads_.emplace_back();
+      const at::Tensor& grad = THPVariable_Unpack(param.ptr()).grad();
+      if (planned(grads_.size() - 1)) describe(grad.defined() ? grad : THPVariable_Unpack(param.ptr()), layout);
+    }
+    release();
+  }
+
+  std::optional<std::vector<size_t>> read(py::handle groups, py::handle state, py::handle /* live */) {
+    visit(groups, state);
+    if (found_ != expected_ || params_.size() != places_.size()) return {};
+    for (size_t i = 0; i < found_switches_.size(); ++i)
+      if (!found_switches_[i].is(expected_switches_[i]) && !found_switches_[i].equal(expected_switches_[i])) return {};
+    std::vector<size_t> unplanned;
+    idle = false;
+    for (size_t i = 0; i < params_.size(); ++i) {
+      const at::Tensor& grad = THPVariable_Unpack(params_[i].ptr()).grad();
+      int64_t address = 0;
+      if (!planned(i)) {
+        if (grad.defined()) unplanned.push_back(i);
+      } else if (grad.defined()) {
+        layout_.clear();
+        address = std::max<int64_t>(describe(grad, layout_, /*holds=*/true), 16);  // an empty tensor's address is 0
+        if (layout_ != grads_[i]) return {};
+      } else {
+        idle = true;
+      }
+      if (places_[i] >= 0) words_[places_[i]] = address;
+    }
+    for (size_t i = 0; i < params_.size(); ++i) {
+      const at::Tensor& tensor = THPVariable_Unpack(params_[i].ptr());
+      if (planned(i) && tensor.grad().defined() && !tensor.is_inference()) tensor.unsafeGetTensorImpl()->bump_version();
+    }
+    return unplanned;
+  }
+
+  void release() { params_.clear(), held_.clear(); }
+
+  void expect(const std::vector<int64_t>& addresses) {
+    for (const auto& [ordinal, place] : address_places_) expected_[place] = addresses.at(ordinal);
+  }
+
+  bool idle = false;
+
+ private:
+  struct Hyper {
+    py::object key;
+    std::optional<int> item;
+  };
+
+  bool planned(size_t ordinal) const { return ordinal < places_.size() && places_[ordinal] != UNPLANNED; }
+
+  static py::object get(py::handle mapping, py::handle key) {
+    if (!PyDict_Check(mapping.ptr())) return FIELD(mapping, get)(key);
+    PyObject* value = PyDict_GetItemWithError(mapping.ptr(), key.ptr());
+    if (!value && PyErr_Occurred()) throw py::error_already_set();
+    return py::reinterpret_borrow<py::object>(value ? value : Py_None);
+  }
+
+  // A tensor's hash is a Python call. States are mostly in their parameters' order, which needs none.
+  static py::object state_of(py::handle state, py::handle param, Py_ssize_t& cursor) {
+    Py_ssize_t next = cursor;
+    PyObject *key, *value;
+    if (!PyDict_Check(state.ptr()) || !PyDict_Next(state.ptr(), &next, &key, &value) || key != param.ptr()) return get(state, param);
+    cursor = next;
+    return py::reinterpret_borrow<py::object>(value);
+  }
+
+  // Appends everything but the address, which it returns. It holds the memory if asked to, and
+  // always on a CPU, whose loops run for long without the GIL.
+  int64_t describe(const at::Tensor& outer, Description& out, bool holds = false) {
+    if (!outer.key_set().has(c10::DispatchKey::Python)) return describe_plain(outer, out, holds);
+    const auto [inner, tag] = unwrap_(outer).cast<std::pair<at::Tensor, int64_t>>();
+    out.push_back(tag);
+    return inner.key_set().has(c10::DispatchKey::Python) ? 0 : describe_plain(inner, out, holds);
+  }
+
+  int64_t describe_plain(const at::Tensor& tensor, Description& out, bool holds) {
+    const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
+    const bool strided = impl.layout() == at::kStrided && impl.has_storage();
+    const int64_t start = strided ? impl.storage_offset() * impl.itemsize() : 0;
+    const bool fits = strided && start + impl.numel() * impl.itemsize() <= impl.storage().nbytes();
+    const c10::Device device = impl.device();
+    out.push_back(int64_t(tensor.scalar_type()) | int64_t(device.type()) << 8 | int64_t(uint8_t(device.index())) << 16 |
+                  int64_t(impl.layout()) << 24 | impl.dim() << 32 | int64_t(fits) << 48 | int64_t(impl.is_neg()) << 49 |
+                  int64_t(impl.is_conj()) << 50);
+    for (int64_t size : impl.sizes()) out.push_back(size);
+    if (!strided) return 0;
+    if (holds || device.is_cpu()) held_.push_back(impl.storage());
+    for (int64_t stride : impl.strides()) out.push_back(stride);
+    return impl.numel() ? reinterpret_cast<int64_t>(impl.storage().data()) + start : 0;
+  }
+
+  void visit_value(py::handle value) {
+    // Anything but a tensor is known by its type.
+    const int64_t address = THPVariable_Check(value.ptr()) ? describe(THPVariable_Unpack(value.ptr()), found_)
+                                                           : reinterpret_cast<int64_t>(Py_TYPE(value.ptr()));
+    found_.push_back(address);
+  }
+
+  double visit_hyper(py::handle group, const Hyper& hyper) {
+    py::object value = get(group, hyper.key);
+    if (hyper.item && !value.is_none()) value = value[py::int_(*hyper.item)];
+    if (value.is_none() || (!PyFloat_Check(value.ptr()) && THPVariable_Check(value.ptr()) && !THPVariable_Unpack(value.ptr()).is_cpu())) {
+      found_.push_back(value.is_none() ? 2 : 3);
+      return 0;
+    }
+    const double number = PyFloat_AsDouble(value.ptr());
+    if (number == -1 && PyErr_Occurred()) throw py::error_already_set();
+    found_.push_back(number != 0);
+    return number;
+  }
+
+  void visit(py::handle groups, py::handle state) {
+    found_.clear(), found_switches_.clear(), release();
+    const size_t count = py::len(groups);
+    found_.push_back(count);
+    if (!expected_.empty() && expected_[0] != found_[0]) return;  // the words have room for no more
+    double* numbers = reinterpret_cast<double*>(words_);
+    Py_ssize_t cursor = 0;
+    for (py::handle group : groups) {
+      for (const py::object& key : switches_) found_switches_.push_back(get(group, key));
+      for (const Hyper& hyper : hypers_) *numbers++ = visit_hyper(group, hyper);
+      const py::object params = get(group, params_key_);
+      found_.push_back(py::len(params));
+      for (py::handle param : params) {
+        if (!THPVariable_Check(param.ptr())) throw py::type_error("an optimizer can only optimize Tensors");
+        params_.push_back(py::reinterpret_borrow<py::object>(param));
+        if (!planned(params_.size() - 1)) continue;
+        visit_value(param);
+        if (expected_.empty()) address_places_.emplace_back(params_.size() - 1, found_.size() - 1);
+        const py::object entries = state_of(state, param, cursor);
+        const int64_t size = entries.is_none() ? 0 : py::len(entries);
+        found_.push_back(2 * size + THPVariable_Unpack(param.ptr()).requires_grad());
+        if (size)
+          for (const py::object& key : state_keys_) visit_value(get(entries, key));
+      }
+    }
+  }
+
+  py::object watched_, unwrap_;
+  py::str params_key_{"params"};
+  std::vector<py::object> switches_, state_keys_;
+  std::vector<int64_t> places_;
+  std::vector<std::pair<size_t, size_t>> address_places_;  // a parameter's ordinal, and its place in a description
+  std::vector<c10::Storage> held_;
+  int64_t* words_;
+  std::vector<Hyper> hypers_;
+  Description expected_, found_, layout_;
+  std::vector<Description> grads_;
+  std::vector<py::object> expected_switches_, found_switches_, params_;
+};
+
+}  // namespace
+
+PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
+  py::class_<Walk>(module, "Walk")
+      .def(py::init<py::object, py::handle, py::handle>())
+      .def("read", &Walk::read)
+      .def("release", &Walk::release)
+      .def("expect", &Walk::expect)
+      .def_readonly("idle", &Walk::idle);
+}

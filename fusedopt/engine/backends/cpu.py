@@ -1,0 +1,54 @@
+"""The C++ back end: the CUDA back end's program as vector loops, for CPU tensors."""
+
+import ctypes
+import functools
+
+import torch
+from torch import Tensor
+
+from fusedopt.engine.backends import c_source
+from fusedopt.engine.tables import NORM_CHUNK, Launch, Memory
+from fusedopt.runtime import build
+from fusedopt.tracing.language import BLOCK
+from fusedopt.tracing.program import Program
+
+_ENGINE = "cpu_engine.hpp"
+
+
+def chunk(program: Program) -> int:
+    """Elements that a thread takes at a time."""
+    return NORM_CHUNK
+
+
+@functools.cache
+def _update_library(program: Program) -> ctypes.CDLL:
+    # Two blocks of one-byte codes fill a 512-bit vector. More measured no faster, on an AMD EPYC.
+    sizes = {"CHUNK": chunk(program), "WIDTH": BLOCK * (2 if program.has_blocks else 1)}
+    return build.cpu_library(c_source.program_source(program, _ENGINE, ON_GPU=0, **sizes))
+
+
+@functools.cache
+def _square_sums_library(dtype: torch.dtype) -> ctypes.CDLL:
+    return build.cpu_library(c_source.square_sums_source(dtype, _ENGINE, ON_GPU=0, WIDTH=BLOCK))
+
+
+def _launch(library: ctypes.CDLL, name: str, *args: Tensor | int) -> Launch:
+    function = getattr(library, name)
+    words = [ctypes.c_int64(arg.data_ptr() if isinstance(arg, Tensor) else arg) for arg in args]
+    return lambda stream: function(torch.get_num_threads(), *words)
+
+
+def program_kernel(program: Program, name: str, blocks: int, *args: Tensor | int) -> Launch:
+    """A program's "prepare" or "update" loop, ready to call."""
+    return _launch(_update_library(program), name, blocks, *args)
+
+
+def square_sums_kernel(dtype: torch.dtype, blocks: int, *args: Tensor | int) -> Launch:
+    """The loop that sums the squares of gradients of one dtype, ready to call."""
+    return _launch(_square_sums_library(dtype), "square_sums", blocks, *args)
+
+
+def uploads(memory: Memory) -> list[Launch]:
+    """What copies a step's words to where the loops read them."""
+    source, target = memory.words.host[: memory.words.count], memory.device_words.numpy()
+    return [lambda stream: target.__setitem__(..., source)]

@@ -1,0 +1,73 @@
+"""The CUDA back end: a program inside the engine in csrc/, compiled by NVRTC."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusedopt.engine.backends import c_source
+from fusedopt.engine.tables import THREADS, UPLOAD_WORDS, Launch, Memory
+from fusedopt.runtime import cuda_driver
+from fusedopt.tracing.program import WEIGHT, Program
+
+_GPU: dict[str, Any] = {"THREADS": THREADS, "ON_GPU": 1}
+
+
+def lanes(program: Program) -> int:
+    """Elements for each thread: 16 bytes of the weights, or of 8-bit codes where there are any."""
+    widths = [c.dtype.itemsize for c in program.columns if c.key == WEIGHT or c.dtype.itemsize == 1]
+    return 16 // min(widths, default=4)
+
+
+def chunk(program: Program) -> int:
+    """Elements for each block of threads."""
+    return THREADS * lanes(program)
+
+
+@functools.cache
+def update_source(program: Program) -> str:
+    """The `prepare` and `update` kernels of a program."""
+    constants = {"WIDTH": lanes(program), "APPROXIMATE": int(program.approximate)}
+    return c_source.program_source(program, "update.cu", **constants, **_GPU)
+
+
+@functools.cache
+def square_sums_source(dtype: torch.dtype) -> str:
+    """The kernel that sums the squares of gradients of one dtype."""
+    return c_source.square_sums_source(dtype, "square_sums.cu", WIDTH=16 // dtype.itemsize, **_GPU)
+
+
+@functools.cache
+def upload_source() -> str:
+    """The kernel that receives a step's words as its argument."""
+    return c_source.source("upload.cu", UPLOAD_WORDS=UPLOAD_WORDS, **_GPU)
+
+
+def _launch(source: str, name: str, blocks: int, *args: Any) -> Launch:
+    device = args[0].device
+    words = [arg.data_ptr() if isinstance(arg, Tensor) else arg for arg in args]
+    return cuda_driver.Launch(
+        cuda_driver.load_function(source, name, device), device, blocks, THREADS, words
+    )
+
+
+def program_kernel(program: Program, name: str, blocks: int, *args: Tensor | int) -> Launch:
+    """A program's "prepare" or "update" kernel, ready to launch."""
+    return _launch(update_source(program), name, blocks, *args)
+
+
+def square_sums_kernel(dtype: torch.dtype, blocks: int, *args: Tensor | int) -> Launch:
+    """The kernel that sums the squares of gradients of one dtype, ready to launch."""
+    return _launch(square_sums_source(dtype), "square_sums", blocks, *args)
+
+
+def uploads(memory: Memory) -> list[Launch]:
+    """Send a step's words as kernel arguments: no pinned buffer, and a graph keeps its copy."""
+    source, words = upload_source(), memory.words
+    parts = [slice(start, start + UPLOAD_WORDS) for start in range(0, words.count, UPLOAD_WORDS)]
+    targets = [memory.device_words[part] for part in parts]
+    return [
+        _launch(source, "upload", 1, target, len(target), words.host[part])
+        for part, target in zip(parts, targets, strict=True)
+    ]

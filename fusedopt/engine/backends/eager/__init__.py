@@ -1,0 +1,1 @@
+"""A traced program as PyTorch calls, for any device and any layout."""

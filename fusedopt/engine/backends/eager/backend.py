@@ -1,0 +1,275 @@
+"""The PyTorch back end: runs a program's generated calls on any device and any layout."""
+
+import collections
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fusedopt.engine.backends.eager import scalars as torch_scalars
+from fusedopt.engine.backends.eager.codegen import Code, code
+from fusedopt.engine.backends.eager.operations import dtype_of
+from fusedopt.engine.rows import Live, Row, is_flat, memory_order
+from fusedopt.runtime.compat import torch_optim
+from fusedopt.runtime.replay.plan import ceil_div
+from fusedopt.tracing.language import BLOCK, where, wrapped
+from fusedopt.tracing.program import GRAD, WEIGHT, Column, Program
+
+# Tensors in one call. Many more temporaries at once would set off garbage collections.
+_MOST_SHARING = 128
+
+
+def piece_size(device: torch.device) -> int:
+    """Elements to take through all the calls at once. On a CPU they should stay in its cache."""
+    return 2**18 * min(torch.get_num_threads(), 8) if device.type == "cpu" else 2**24
+
+
+def _piece_sizes(size: int, limit: int, blocks: bool) -> list[int]:
+    """A last, short block gets a piece of its own, so that each piece can be a matrix."""
+    edges = sorted({*range(0, size, limit), size - size % BLOCK * blocks, size})
+    return [end - start for start, end in itertools.pairwise(edges)]
+
+
+def _spread(units: Tensor, weight: Tensor) -> Tensor:
+    strides = (1,) if weight.dim() and units.shape[0] > 1 else ()
+    return units.as_strided(weight.shape, strides + (0,) * (weight.dim() - len(strides)))
+
+
+def run_in_pieces(
+    program: Program,
+    body: Code,
+    tensors: Sequence[Tensor],
+    scalars: Sequence[Any],
+    order: Sequence[int],
+) -> None:
+    """Run on one parameter's columns, a piece at a time, counting elements in this order."""
+    permuted = any(dim != place for place, dim in enumerate(order))
+    views = {
+        column: tensor.permute(tuple(order)) if permuted and column.per != "block" else tensor
+        for column, tensor in zip(program.columns, tensors, strict=True)
+    }
+    flat = {column: view.reshape(-1) for column, view in views.items()}  # copies an odd layout
+    first = next(tensor for column, tensor in flat.items() if column.per != "block")
+    sizes = _piece_sizes(first.numel(), piece_size(first.device), program.has_blocks)
+    headers = [ceil_div(size, BLOCK) for size in sizes]
+    cut = [t.split_with_sizes(headers if c.per == "block" else sizes) for c, t in flat.items()]
+    start = 0
+    for size, blocks, *pieces in zip(sizes, headers, *cut, strict=True):
+        index = None
+        if program.needs_order:
+            index = torch.arange(size, dtype=torch.int32, device=first.device)
+            index = index.add_(wrapped(start)) if start else index
+            if program.has_blocks:
+                index, *pieces = (piece.view(blocks, -1) for piece in (index, *pieces))
+        body.run([index], *[[piece] for piece in pieces], *scalars)
+        start += size
+    for column in program.stores:
+        if flat[column].data_ptr() != views[column].data_ptr():
+            views[column].copy_(flat[column].view(views[column].shape))
+
+
+def run_once(program: Program, columns: Mapping[str, Tensor], order: Sequence[int]) -> None:
+    """Run a program that has no per-tensor inputs on one set of tensors."""
+    tensors = [columns[column.key] for column in program.columns]
+    _, scalars = torch_scalars.on_host(program)({})
+    run_in_pieces(program, _host_code(program, tensors[0].device, scalars), tensors, scalars, order)
+
+
+def _host_code(program: Program, device: torch.device, scalars: Sequence[Any]) -> Code:
+    return code(program, device, tuple([scalar for scalar in scalars if type(scalar) is bool]))
+
+
+@dataclasses.dataclass(eq=False)
+class _Row:
+    """What a pass keeps of a row."""
+
+    ordinal: int
+    size: int
+    order: tuple[int, ...]
+    flat: bool
+    cells: dict[str, Tensor]
+    scratch: dict[str, Tensor]
+    place: tuple[int, int]
+
+
+class _Bundles:
+    """Rows that have the same scalars. Small ones share each call, and a large one is cut up."""
+
+    def __init__(self, program: Program, rows: Sequence[_Row], device: torch.device) -> None:
+        self.program, self.rows = program, rows
+        self.ordinals = [row.ordinal for row in rows]
+        self.alone: list[int] = []
+        self.shared: list[slice] = []
+        limit, held = piece_size(device), math.inf
+        for number, row in enumerate(rows):
+            if program.needs_order or (row.size > limit and row.flat):
+                self.alone.append(number)
+                held = math.inf
+            else:
+                joins = held + row.size <= limit and number - self.shared[-1].start < _MOST_SHARING
+                start = self.shared.pop().start if joins else number
+                self.shared.append(slice(start, number + 1))
+                held = held + row.size if joins else row.size
+
+    def _column(self, live: Live, column: Column) -> list[Tensor]:
+        if column.per != "unit":
+            return live.column(column.key, self.ordinals)
+        weights = zip(self.rows, live.column(WEIGHT, self.ordinals), strict=True)
+        return [_spread(row.scratch[column.key], weight) for row, weight in weights]
+
+    def run(self, body: Code, live: Live, scalars: Sequence[Any]) -> None:
+        columns = [self._column(live, column) for column in self.program.columns]
+        if body.passes <= 1 or (len(self.shared) == 1 and not self.alone):
+            body.run(None, *columns, *scalars)
+            return
+        for part in self.shared:
+            body.run(None, *[column[part] for column in columns], *scalars)
+        for number in self.alone:
+            tensors = [column[number] for column in columns]
+            run_in_pieces(self.program, body, tensors, scalars, self.rows[number].order)
+
+
+def _by_group(program: Program, rows: Sequence[Row]) -> dict[int, list[_Row]]:
+    groups = collections.defaultdict(list)
+    for row in rows:
+        order = memory_order(row.columns[WEIGHT]) if row.columns else ()
+        shaped = [row.columns.get(c.key) for c in program.columns if c.per != "block"]
+        flat = all(tensor is not None and is_flat(tensor, order) for tensor in shaped)
+        place = row.position, wrapped(row.offset)
+        kept = _Row(row.ordinal, row.size, order, flat, row.cells, row.scratch, place)
+        groups[row.group].append(kept)
+    return groups
+
+
+class HostUpdate:
+    """For rows whose cells are on the CPU: the scalars are Python numbers."""
+
+    def __init__(self, program: Program, rows: Sequence[Row], device: torch.device) -> None:
+        self.program, self.device = program, device
+        self.prologue = torch_scalars.on_host(program)
+        self.placed = program.uses("position", "offset")
+        self.groups = [
+            (group, _Bundles(program, members, device), self._cells(members))
+            for group, members in _by_group(program, rows).items()
+        ]
+        self.written = [program.cells.index(cell) for cell in program.cell_stores]
+
+    def _cells(self, rows: Sequence[_Row]) -> list[list[np.ndarray]]:
+        """NumPy reads and writes one number many times faster than torch."""
+        return [[row.cells[cell.key].numpy() for row in rows] for cell in self.program.cells]
+
+    def __call__(self, live: Live) -> None:
+        for group, whole, cells in self.groups:
+            values = [list(map(np.ndarray.item, column)) for column in cells]
+            alike = all([column.count(column[0]) == len(column) for column in values])  # noqa: C419
+            if alike and live.has_all_grads and not (self.placed or self.program.idle):
+                self._run(live, group, whole, cells, [column[0] for column in values])
+                continue
+            sets = collections.defaultdict(list)
+            for number, row in enumerate(whole.rows):
+                if live.running(row.ordinal) != self.program.idle:
+                    inputs = [column[number] for column in values]
+                    sets[*inputs, *(row.place if self.placed else ())].append(number)
+            for key, numbers in sets.items():
+                part = _Bundles(self.program, [whole.rows[n] for n in numbers], self.device)
+                self._run(
+                    live, group, part, [[column[n] for n in numbers] for column in cells], key
+                )
+
+    def _run(
+        self, live: Live, group: int, rows: _Bundles, cells: list[list[np.ndarray]], inputs: Any
+    ) -> None:
+        results = self.prologue(live.groups[group], *inputs)
+        if results is None:
+            return
+        new_cells, scalars = results
+        rows.run(_host_code(self.program, self.device, scalars), live, scalars)
+        for place, value in zip(self.written, new_cells, strict=True):
+            if value != inputs[place]:
+                for cell in cells[place]:
+                    cell[()] = value
+
+
+@functools.cache
+def _without_branch(program: Program) -> Program:
+    """The host cannot see a skip that is decided on the device, so a skip rewrites old values."""
+    if program.skip is None:
+        return program
+    stores, cell_stores = (
+        {target: where(program.skip, target.read(), value) for target, value in pairs.items()}
+        for pairs in (program.stores, program.cell_stores)
+    )
+    return Program(program.real, stores, cell_stores, idle=program.idle)  # type: ignore[arg-type]
+
+
+class DeviceUpdate:
+    """For rows whose cells are on their device: slower, but it never waits for that device."""
+
+    def __init__(self, program: Program, rows: Sequence[Row], device: torch.device) -> None:
+        self.program, self.device = _without_branch(program), device
+        self.groups = _by_group(self.program, rows)
+        integer = functools.partial(torch.full, (), dtype=torch.int32, device=device)
+        self.places = {
+            row.ordinal: list(map(integer, row.place))
+            for rows in self.groups.values()
+            for row in rows
+        }
+
+    def __call__(self, live: Live) -> None:
+        program = self.program
+        for group, all_rows in self.groups.items():
+            rows = [row for row in all_rows if live.running(row.ordinal) != program.idle]
+            if not rows:
+                continue
+            cells = {cell.key: [row.cells[cell.key] for row in rows] for cell in program.cells}
+            integers = {
+                name: torch.stack([self.places[row.ordinal][place] for row in rows])
+                for place, name in enumerate(("position", "offset"))
+            }
+            values = torch_scalars.on_device(program, live.groups[group], cells, integers)
+            scalars = [
+                values[value].to(dtype_of(value, program.real)).expand(len(rows)).unbind()
+                for value in program.scalars
+            ]
+            body = code(program, self.device, None)
+            for number, row in enumerate(rows):
+                _Bundles(program, [row], self.device).run(body, live, [s[number] for s in scalars])
+            for cell, value in program.cell_stores.items():
+                torch_optim.foreach("copy_")(
+                    cells[cell.key], values[value].expand(len(rows)).unbind()
+                )
+
+
+class SquareSum:
+    """Writes the sum of the squares of unscaled gradients that share a dtype, over a divisor."""
+
+    def __init__(self, rows: Sequence[Row], grad_scale: Tensor, out: Tensor, divisor: int) -> None:
+        self.ordinals = [row.ordinal for row in rows]
+        self.grad_scale, self.out, self.divisor = grad_scale, out, divisor
+
+    def __call__(self, live: Live) -> None:
+        grads = live.column(GRAD, [i for i in self.ordinals if live.grads[i] is not None])
+        if not grads:
+            self.out.zero_()
+            return
+        limit = piece_size(self.out.device)
+        real = torch.promote_types(grads[0].dtype, torch.float32)
+        pieces: list[Tensor] = []
+        for grad in grads:  # short sums stay accurate, and their temporaries small
+            if grad.numel() > limit:
+                pieces += grad.permute(memory_order(grad)).reshape(-1).split(limit)
+            else:
+                pieces.append(grad)
+        if self.grad_scale.is_cpu and self.grad_scale.item() == 1:
+            norms = torch_optim.foreach("norm")(pieces, 2, real)
+        else:  # unscaling comes first: under a large loss scale the squares would overflow
+            scale = self.grad_scale.to(real)
+            norms = [torch.linalg.vector_norm(piece.to(real) / scale) for piece in pieces]
+        stacked = torch.stack(norms).to(self.out.dtype)
+        torch.div(stacked.dot(stacked), self.divisor, out=self.out[0])

@@ -1,0 +1,150 @@
+"""What a module or a function is, as far as fusion goes."""
+
+import ast
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import fusedopt.nn
+from fusedopt.fusion import subclasses
+from fusedopt.fusion.analysis import dataflow, patches, probing
+from fusedopt.fusion.analysis.scope import Scope, is_called_plainly
+from fusedopt.fusion.analysis.source import Unreadable
+from fusedopt.fusion.analysis.syntax import expression
+from fusedopt.fusion.runtime.calls import RowNorm
+from fusedopt.fusion.subclasses import original_class
+
+
+@dataclass(frozen=True)
+class Layer:
+    kind: str  # "activation", "channel_norm", "dropout", "identity", "loss", "pool", "row_norm"
+    label: str  # for the report; an activation's is its name in `fusedopt.nn.functional`
+    conditions: tuple[ast.expr, ...] = ()  # on the layer, as `self`
+    style: RowNorm | None = None
+    spelled: bool = False  # an activation of several ops
+    widens: bool = False  # ...of which autocast on a GPU runs one in fp32
+
+
+def _activation(name: str, *conditions: ast.expr) -> Layer:
+    return Layer("activation", name, conditions)
+
+
+_LAYER_NORM = Layer("row_norm", "layer_norm", style=RowNorm(centered=True))
+_BY_NAME = {
+    "LayerNorm": _LAYER_NORM,
+    "RMSNorm": Layer("row_norm", "rms_norm", style=RowNorm(centered=False)),
+    "GroupNorm": Layer("channel_norm", "group_norm"),
+    **{f"BatchNorm{n}d": Layer("channel_norm", "batch_norm") for n in (1, 2, 3)},
+    **{f"InstanceNorm{n}d": Layer("channel_norm", "instance_norm") for n in (1, 2, 3)},
+    "Dropout": Layer("dropout", "dropout"),
+    "CrossEntropyLoss": Layer("loss", "cross_entropy"),
+}
+# By exact class: a subclass may compute anything.
+_CLASSES: dict[type, Layer] = {
+    **{getattr(home, name): v for name, v in _BY_NAME.items() for home in (nn, fusedopt.nn)},
+    nn.MaxPool2d: Layer("pool", "max_pool"),
+    nn.Identity: Layer("identity", "identity"),
+    nn.ReLU: _activation("relu"),
+    nn.SiLU: _activation("silu"),
+}
+_BY_FUNCTION = {
+    **{name: _activation(name) for name in ("relu", "leaky_relu", "gelu", "silu")},
+    **{name: Layer("channel_norm", name) for name in ("batch_norm", "group_norm", "instance_norm")},
+    "dropout": Layer("dropout", "dropout"),
+}
+_LAYER_NORM_ARGUMENTS = ["self.normalized_shape", "self.weight", "self.bias", "self.eps"]
+
+
+def of_function(function: Any) -> Layer | None:
+    """The layer that one of torch's own functions computes. A patch may compute anything."""
+    if not patches.is_torchs(function):
+        return None
+    name = function.__name__
+    known = function is vars(F).get(name) or (name == "relu" and function is torch.relu)
+    return _BY_FUNCTION.get(name) if known else None
+
+
+def is_listed(module: nn.Module) -> bool:
+    """Whether the module is known by its class, and not by reading its code."""
+    return original_class(module) in (*_CLASSES, nn.GELU, nn.LeakyReLU)
+
+
+def is_stock(module: nn.Module) -> bool:
+    """Whether the module's class and the functions that it calls are free of patches."""
+    own = is_called_plainly(module) and not subclasses.is_patched(type(module), "forward")
+    return own and patches.stock_layer(original_class(module)) is not None
+
+
+def _listed(module: Any) -> Layer | None:
+    cls = original_class(module)
+    if cls is nn.GELU and module.approximate in ("none", "tanh"):
+        name = "gelu" if module.approximate == "none" else "gelu_tanh"
+        return _activation(name, expression("self.approximate == {}", module.approximate))
+    if cls is nn.LeakyReLU and isinstance(slope := module.negative_slope, float) and slope == 0.01:
+        return _activation("leaky_relu", expression("self.negative_slope == 0.01"))
+    return _CLASSES.get(cls)
+
+
+def recognize(module: nn.Module) -> Layer | None:
+    if is_listed(module):
+        layer = _listed(module) if is_stock(module) else None
+        stock = patches.stock_layer(original_class(module)) or ()
+        return layer and replace(layer, conditions=(*stock, *layer.conditions))
+    if module._modules or not is_called_plainly(module):
+        return None
+    try:
+        scope = Scope(module)
+    except Unreadable:
+        return None
+    layer = _from_formula(scope) if len(scope.source.parameters) == 2 else None
+    assumed = scope.body.assumed(0, len(scope.body.steps))
+    return layer and replace(layer, conditions=(*assumed, *layer.conditions))
+
+
+def _from_formula(scope: Scope) -> Layer | None:
+    formula = probing.formula_of(scope)
+    if formula is None:
+        return None
+    found, helpers = formula
+    if _only_calls_layer_norm(scope):
+        return replace(_LAYER_NORM, conditions=tuple(helpers))
+    weights = [name for name, value in found.items() if isinstance(value, torch.Tensor)]
+    if not weights:
+        conditions = probing.conditions_for(found)
+        match = conditions is not None and probing.activation(scope.module)
+        if not match or conditions is None:
+            return None
+        name, operations = match
+        spelled, widens = len(operations) > 1, "pow" in operations
+        return Layer("activation", name, (*conditions, *helpers), None, spelled, widens)
+    floats = [name for name, value in found.items() if isinstance(value, float)]
+    if len(weights) != 1 or len(floats) != 1:
+        return None
+    rest = {name: value for name, value in found.items() if name not in weights + floats}
+    conditions = probing.conditions_for(rest)
+    style = conditions is not None and probing.rms_norm(scope.module, weights[0], floats[0])
+    if not style or conditions is None:
+        return None
+    conditions.append(probing.same_type(floats[0], found[floats[0]]))
+    return Layer("row_norm", "rms_norm", (*conditions, *helpers), style)
+
+
+def _only_calls_layer_norm(scope: Scope) -> bool:
+    """Whether the method is torch's own, written out again as timm does."""
+    steps = [step for step in scope.body.steps if not isinstance(step, ast.Pass | ast.Expr)]
+    if [type(step) for step in steps] != [ast.Assign] * 5 + [ast.Return]:
+        return False
+    *before, last = steps
+    call, values = before[4].value, [ast.unparse(step.value) for step in before[:4]]
+    found = scope.find(call.func) if isinstance(call, ast.Call) and not call.keywords else None
+    return (
+        found is not None
+        and found.value is F.layer_norm
+        and values == _LAYER_NORM_ARGUMENTS
+        and [*map(dataflow.name_of, call.args)]
+        == [scope.source.parameters[1], *map(dataflow.target_of, before[:4])]
+        and dataflow.name_of(last.value) == dataflow.target_of(before[4])
+    )

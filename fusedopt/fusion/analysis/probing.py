@@ -1,0 +1,249 @@
+"""Recognizes activations, RMSNorms and rotary embeddings that are spelled as several ops.
+
+The code must be one formula: no branch on data, and only the smooth operations listed here. Two
+such formulas that agree on varied input agree everywhere, however they are written.
+"""
+
+import ast
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterable
+from types import FunctionType
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from fusedopt.fusion.analysis import dataflow, patches
+from fusedopt.fusion.analysis.scope import Found, Scope
+from fusedopt.fusion.analysis.source import Source, Unreadable, read
+from fusedopt.fusion.analysis.syntax import LITERALS, SELF, attribute, expression, same
+from fusedopt.fusion.runtime.calls import RowNorm
+from fusedopt.fusion.subclasses import original_class
+from fusedopt.nn.core import references
+from fusedopt.nn.core.operator import FLOATS
+from fusedopt.nn.rotary import api as rotary
+
+_ARITHMETIC = {"add", "radd", "sub", "rsub", "mul", "rmul", "div", "truediv", "neg", "pow"}
+_POINTWISE = _ARITHMETIC | {"tanh", "erf", "sigmoid", "gelu", "silu"}
+_ROW = _ARITHMETIC | {"square", "mean", "sqrt", "rsqrt", "to", "float", "type_as", "dtype"}
+_ROTARY = _ARITHMETIC | {"unsqueeze", "getitem", "cat", "chunk", "shape"}
+_NOT_FORMULAS = ast.IfExp, ast.BoolOp, ast.Compare, ast.Lambda, ast.comprehension, ast.NamedExpr
+_LIBRARIES = math, torch, F, nn
+
+
+class _Recorder(TorchFunctionMode):
+    """Notes the type of each operation's result, and stops at one that is not allowed.
+
+    That one must not run: it may draw random numbers, or wait for other processes.
+    """
+
+    def __init__(self, allowed: set[str]) -> None:
+        super().__init__()
+        self.allowed = allowed
+        self.seen: dict[str, Any] = {}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
+        name = name[2:-2] if name.startswith("__") else name
+        if name not in self.allowed or kwargs.get("inplace") or kwargs.get("out") is not None:
+            raise NotImplementedError(name)
+        result = func(*args, **kwargs)
+        self.seen[name] = getattr(result, "dtype", None)
+        return result
+
+
+def _run(function: Callable[..., Any], allowed: set[str], *inputs: Any) -> tuple[Any, Any]:
+    """The result and the operations seen, or None for both if the function is something else."""
+    try:
+        with torch.no_grad(), torch.autocast("cpu", enabled=False), _Recorder(allowed) as recorder:
+            return function(*inputs), recorder.seen
+    except Exception:  # anything may be raised by code that was not meant for this input
+        return None, None
+
+
+def _values(*shape: int, dtype: torch.dtype = torch.float64) -> Tensor:
+    generator = torch.Generator().manual_seed(math.prod(shape))
+    return torch.randn(shape, generator=generator, dtype=torch.float64, device="cpu").to(dtype)
+
+
+def _agree(result: Any, wanted: Tensor, tolerance: float) -> bool:
+    alike = type(result) is Tensor and (result.shape, result.dtype) == (wanted.shape, wanted.dtype)
+    return alike and torch.allclose(result, wanted, rtol=tolerance, atol=tolerance)
+
+
+def _is_formula(source: Source, steps: Iterable[ast.stmt], callers: tuple[Any, ...] = ()) -> bool:
+    """Whether the steps depend only on their arguments, and change nothing."""
+    for step in steps:
+        named = isinstance(step, ast.Assign) and not any(
+            isinstance(getattr(n, "ctx", None), ast.Store)
+            and not isinstance(n, ast.Name | ast.Tuple)
+            for n in dataflow.nodes_in(step)
+        )
+        docstring = isinstance(step, ast.Expr) and isinstance(step.value, ast.Constant)
+        if not (named or docstring or isinstance(step, ast.Return | ast.Pass)):
+            return False
+        if any(isinstance(node, _NOT_FORMULAS) for node in dataflow.nodes_in(step)):
+            return False
+        for name in dataflow.reads(step):
+            value = source.function.__globals__.get(name)
+            known = source.is_local(name) or any(value is library for library in _LIBRARIES)
+            if not (known or _is_formula_function(value, callers)):
+                return False
+    library = [found for found in patches.lookups(source.function) if found.owner in _LIBRARIES]
+    functions = [found for found in library if callable(found.value)]
+    unpatched = all(patches.is_torchs(f.value) or isinstance(f.value, type) for f in functions)
+    return unpatched and not source.wrappers and not source.function.__closure__
+
+
+def _is_formula_function(value: Any, callers: tuple[Any, ...] = ()) -> bool:
+    try:
+        source = read(value) if isinstance(value, FunctionType) else None
+    except Unreadable:
+        return False
+    if source is None or value in callers:
+        return False
+    return _is_formula(source, source.tree.body, (*callers, value))
+
+
+def _is_torch_function(value: Any) -> bool:
+    return patches.is_torchs(value) and any(
+        value is getattr(library, value.__name__, None) for library in (F, torch)
+    )
+
+
+class Formula(NamedTuple):
+    settings: dict[str, Any]  # the attributes that it reads, through helper methods too
+    helpers: list[ast.expr]  # that the functions which it calls stay the same
+
+
+def formula_of(scope: Scope) -> Formula | None:
+    """What a method depends on, other than its positional arguments. None if it is no formula."""
+    steps = scope.body.steps
+    found: dict[str, Any] = {}
+    if not _is_formula(scope.source, steps):
+        return None
+    nodes = [node for step in steps for node in dataflow.nodes_in(step)]
+    names, signature = [dataflow.name_of(node) for node in nodes], scope.source.tree.args
+    others = [*signature.kwonlyargs, signature.vararg, signature.kwarg]
+    if any(other and other.arg in names for other in others):
+        return None  # probing would see only their defaults
+    reads = [
+        n for n in nodes if isinstance(n, ast.Attribute) and dataflow.name_of(n.value) == "self"
+    ]
+    if len(reads) != names.count("self") or any(dataflow.is_mangled(node.attr) for node in reads):
+        return None
+    helpers = patches.same_helpers(scope.source.function)
+    for node in reads:
+        helper = scope.callee(node) if scope.is_helper(node) else None
+        if helper:
+            inner, owner = helper
+            more = formula_of(inner)
+            if more is None or inner.body.assumed(0, len(inner.body.steps)):
+                return None
+            found |= more.settings | {node.attr: owner}
+            helpers += more.helpers
+        else:
+            found[node.attr] = getattr(scope.module, node.attr, None)
+    return Formula(found, helpers)
+
+
+def same_type(name: str, value: Any) -> ast.expr:
+    """A parameter that takes a number's place would compare equal to it, and must be trained."""
+    return expression("{}({}) is {}", type, attribute(SELF, name), type(value))
+
+
+def conditions_for(found: dict[str, Any]) -> list[ast.expr] | None:
+    """That these settings keep their values. None if one is of a kind that cannot be checked."""
+    conditions: list[ast.expr] = []
+    for name, value in found.items():
+        setting = attribute(SELF, name)
+        if isinstance(value, LITERALS) and name != "training":
+            conditions += [same_type(name, value), expression("{} == {}", setting, value)]
+        elif _is_torch_function(value):
+            conditions.append(same(setting, value))
+        elif type(value) is functools.partial and _is_torch_function(value.func):
+            if value.args or not all(isinstance(v, LITERALS) for v in value.keywords.values()):
+                return None
+            pairs = itertools.chain(*value.keywords.items())
+            keywords = expression("{{" + "{}: {}, " * len(value.keywords) + "}}", *pairs)
+            conditions += [
+                same(attribute(setting, "__class__"), functools.partial),
+                expression("{0}.func is {1} and not {0}.args", setting, value.func),
+                expression("{}.keywords == {}", setting, keywords),
+            ]
+        elif isinstance(value, Found):  # a helper method
+            conditions += value.conditions
+        else:
+            return None
+    return conditions
+
+
+def activation(module: nn.Module) -> tuple[str, set[str]] | None:
+    """The activation that a formula computes, and the operations that it does so with."""
+    x = torch.cat([_values(256) * 3, _values(16) * 100])
+    result, seen = _run(functools.partial(original_class(module).forward, module), _POINTWISE, x)
+    # Constants are often written to ten digits. The nearest other function is 1e-4 away.
+    names = ("gelu", "gelu_tanh", "silu")
+    name = next((n for n in names if _agree(result, references.activate(x, n), 1e-8)), None)
+    return (name, set(seen)) if name else None
+
+
+def rms_norm(module: nn.Module, weight: str, eps: str) -> RowNorm | None:
+    """How a formula of this weight and this epsilon spells RMSNorm, if it does."""
+    twin = object.__new__(original_class(module))
+    vars(twin).update(vars(module), _parameters={})
+
+    def run(x: Tensor, scale: Tensor, size: float = 1.0) -> tuple[Any, Any]:
+        vars(twin).update({weight: scale, eps: size**2 / 4})
+        return _run(twin.forward, _ROW, x * size)
+
+    def matches(offset: bool) -> bool:
+        # A second, fixed epsilon shows only where the input is tiny.
+        return all(
+            _agree(run(x, scale, size)[0], F.rms_norm(x, [6], scale + offset, 1 / 4), 1e-5)
+            for x, size in zip(inputs, (1.0, 2.0**-30, 1.0, 1.0), strict=True)
+        )
+
+    scale = _values(6, dtype=torch.float32)
+    inputs = [_values(*shape, 6, dtype=torch.float32) for shape in ((), (3,), (2, 3), (2, 3, 4))]
+    offset = next(filter(matches, (False, True)), None)
+    if offset is None:
+        return None
+    pairs = list(itertools.product(FLOATS, FLOATS))
+    runs = [run(inputs[1].to(first), scale.to(second)) for first, second in pairs]
+    dtypes = [getattr(result, "dtype", None) for result, _ in runs]
+    promotes = dtypes == [torch.promote_types(*pair) for pair in pairs]
+    if not promotes and dtypes != [first for first, _ in pairs]:
+        return None
+    # Autocast on a GPU would widen these, and with them the result.
+    steps = [seen[name] for _, seen in runs for name in seen.keys() & {"mean", "pow", "rsqrt"}]
+    widens = set(steps) == {torch.float32}
+    return RowNorm(False, eps, weight, True, offset, promotes, widens)
+
+
+def rotary_conditions(function: FunctionType) -> list[ast.expr] | None:
+    """When `function(q, k, cos, sin)` is the rotary embedding that pairs the two halves."""
+    if not _is_formula_function(function):
+        return None
+    conditions = patches.same_code(function) + patches.same_helpers(function)
+    return conditions if _is_rotary(function, *conditions) else None
+
+
+@functools.cache
+def _is_rotary(function: FunctionType, *conditions: ast.expr) -> bool:
+    """The conditions are in the cache's key, so a helper that is defined again is probed again."""
+    for width in (4, rotary.WIDEST_HEAD):  # a slice of fixed size shows in one of these
+        q, k = _values(2, 3, 5, width), _values(2, 1, 5, width)
+        cos, sin = _values(2, 2, 5, width)
+        results, _ = _run(function, _ROTARY, q, k, cos, sin)
+        if type(results) is not tuple or len(results) != 2:
+            return False
+        wanted = [rotary.reference(x, cos, sin) for x in (q, k)]
+        if not all(map(_agree, results, wanted, (1e-12, 1e-12))):
+            return False
+    return True

@@ -1,0 +1,1 @@
+"""What rewritten code calls on every forward pass: guards and fused operators."""

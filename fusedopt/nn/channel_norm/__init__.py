@@ -1,0 +1,1 @@
+"""BatchNorm, GroupNorm and InstanceNorm."""

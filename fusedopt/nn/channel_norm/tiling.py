@@ -1,0 +1,298 @@
+"""How a channel norm's tensor is cut into programs. Plain arithmetic on sizes; no Triton.
+
+Every tile is made of aligned vectors of eight elements. A *lane* is a set of elements with one
+channel and one sample, so one scale and one shift serve all of it; a program takes *steps* along
+its lanes. In a *planar* tile a lane is one contiguous feature map. Otherwise the memory is read as
+rows of whole vectors, and a lane is a column.
+"""
+
+import math
+from dataclasses import dataclass, replace
+
+from fusedopt.runtime.replay.plan import Gpu, ceil_div, next_power_of_2
+
+VECTOR = 8  # elements: 16 bytes of a 16-bit type, one byte of signs and one Philox call
+
+# A sweep on an H100 favoured 2,048 elements on 4 warps, 64 lanes to a row, and four to eight
+# summing programs for each multiprocessor. The other figures here are reasoned and not measured.
+TILE = 2048
+WARPS = 4
+ROW_LANES = 64
+SUM_PROGRAMS = 4  # for each multiprocessor: as many as fit at 128 registers a thread
+FEWEST_SUM_STEPS = 4  # below this the partial results rival the data in size
+MOST_SUM_STEPS = 1024  # bounds the rounding error of one accumulator
+PASS_PROGRAMS = 32  # for each multiprocessor
+MOST_PASS_STEPS = 8  # enough to hide the loading of each lane's coefficients
+MERGE_TILE = 1024  # on WARPS warps
+
+RESIDENT_CAPACITY = 8192  # elements, for any types and fusions; lighter kernels hold more
+FULL_BLOCK_LANES = 8  # at most, in a block of a tile that fills the registers; 16 spill on sm_90
+RESIDENT_LEAST_FILL = 0.55  # with more padding, arithmetic costs more than a second read
+RESIDENT_UNITS = 16  # the sums of several groups cost units x lanes operations
+LAUNCH_BOUND = 2**20  # elements; up to here one launch beats three, whatever the padding
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """A dense tensor, and which of its elements share a mean."""
+
+    samples: int
+    channels: int
+    positions: int
+    channels_last: bool
+    groups: int | None  # in each sample; None pools every channel over the whole batch
+
+    @property
+    def width(self) -> int:
+        """The channels behind one statistic."""
+        return self.channels // self.groups if self.groups else 1
+
+    @property
+    def units(self) -> int:
+        """The number of means."""
+        return self.samples * self.groups if self.groups else self.channels
+
+    @property
+    def elements(self) -> int:
+        return self.samples * self.channels * self.positions
+
+    @property
+    def count(self) -> int:
+        """The elements behind one statistic."""
+        return self.elements // self.units
+
+
+@dataclass(frozen=True)
+class Tile:
+    """What a kernel is compiled for."""
+
+    planar: bool
+    lanes: int
+    depth: int  # one step's extent along a lane: vectors if planar, or else rows
+    ragged: bool  # lanes begin or end inside a vector or a row, and have edges to visit
+    per_sample: bool
+    width: int
+    folded: bool = False  # a row holds each channel more than once
+    exact: bool = False  # resident only: a map is one whole step, so masks and addresses fold
+    units: int = 1  # resident only: the statistics of one program
+    blocks: int = 1  # resident only: the tiles that one program holds, side by side
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """A tile, and the sizes that go with it at run time."""
+
+    tile: Tile
+    samples: int
+    channels: int
+    positions: int
+    pitch: int = 1  # vectors in a row
+    repeat: int = 1  # neighbours in a row that belong to one channel
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        """The run-time arguments that every kernel over the tensor takes, in order."""
+        return self.samples, self.channels, self.positions, self.pitch, self.repeat
+
+    @property
+    def copies(self) -> int:
+        """The lanes that one channel of one sample has."""
+        return 1 if self.tile.planar else self.pitch * VECTOR // self.channels
+
+    @property
+    def length(self) -> int:
+        """The most whole vectors or rows that a lane has."""
+        if self.tile.planar:
+            return self.positions // VECTOR
+        return self.positions * self.channels // (self.pitch * VECTOR)
+
+    @property
+    def lane_blocks(self) -> int:
+        """The programs that it takes to cover every lane once."""
+        if self.tile.planar:
+            return ceil_div(self.samples * self.channels, self.tile.lanes)
+        return self.samples * ceil_div(self.pitch * VECTOR, self.tile.lanes)
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """Each lane is shared between `splits` programs of `steps` steps."""
+
+    programs: int
+    splits: int
+    steps: int
+
+
+@dataclass(frozen=True)
+class Resident:
+    """A tiling whose programs each hold all the elements behind their statistics."""
+
+    tiling: Tiling
+    programs: int
+    warps: int
+
+
+def streamed(geometry: Geometry) -> Tiling:
+    """The tiling of the kernels that loop, which serve any size."""
+    samples, channels, positions = geometry.samples, geometry.channels, geometry.positions
+    if geometry.channels_last:
+        return _in_rows(geometry, repeat=1)
+    # Small maps make short lanes. A batch norm can run down the batch instead, with a lane for
+    # each pixel, and that also aligns maps such as 7 x 7.
+    if not geometry.groups and positions <= samples * (8 if positions % VECTOR else 1):
+        return _in_rows(geometry, repeat=positions)
+    vectors = max(positions // VECTOR, 1)
+    depth = min(next_power_of_2(vectors), TILE // VECTOR)
+    while depth > 8 and ceil_div(vectors, depth) * depth > 1.15 * vectors:
+        depth //= 2
+    # Where there are maps to spare, more of them to a program make its loop worth starting.
+    while (
+        depth > 16 and vectors < 16 * depth and samples * channels * depth > 2048 * TILE // VECTOR
+    ):
+        depth //= 2
+    tile = _tile(geometry, TILE // VECTOR // depth, depth, ragged=positions % VECTOR > 0)
+    return Tiling(tile, samples, channels, positions)
+
+
+def for_sums(tiling: Tiling, gpu: Gpu) -> Sweep:
+    """Few, long programs, since each leaves partial results to merge.
+
+    They should all run at once, or else in so many waves that a part-empty last one costs little.
+    """
+    wave, blocks = SUM_PROGRAMS * gpu.multiprocessors, tiling.lane_blocks
+    splits = wave // blocks
+    if splits * blocks < 0.75 * wave or _steps(tiling) > splits * MOST_SUM_STEPS:
+        splits = ceil_div(4 * wave, blocks)
+    steps = ceil_div(_steps(tiling), splits)
+    return _sweep(tiling, min(max(steps, FEWEST_SUM_STEPS), MOST_SUM_STEPS))
+
+
+def for_passes(tiling: Tiling, gpu: Gpu) -> Sweep:
+    """Many short programs, so that none is left running alone at the end."""
+    steps = _steps(tiling) * tiling.lane_blocks // (PASS_PROGRAMS * gpu.multiprocessors)
+    return _sweep(tiling, min(max(steps, 2), MOST_PASS_STEPS))
+
+
+def resident(geometry: Geometry, *, light: bool, erf: bool) -> Resident | None:
+    """The single-read tiling, if whole statistics fit in registers and fill them well enough.
+
+    A `light` kernel moves only aligned 16-bit tensors, and has no residual and no dropout. One
+    whose activation takes `erf` has fewer registers to spare.
+    """
+    if geometry.channels_last and geometry.channels % VECTOR:
+        return None
+    tiling, programs = (_resident_rows if geometry.channels_last else _resident_maps)(geometry)
+    tile = tiling.tile
+    interior = tile.blocks * tile.lanes * tile.depth * (VECTOR if tile.planar else 1)
+    slots = interior + tile.ragged * tile.lanes * 2 * VECTOR
+    # An edge is addressed by the element, which takes as many registers as a long interior.
+    held = max(interior, tile.ragged * tile.lanes * 8 * VECTOR)
+    slow_to_sum = tile.width > 1 and tile.units * tile.lanes > 2 * TILE
+    if held > _capacity(tile, light, erf) or slow_to_sum:
+        return None
+    if geometry.elements > LAUNCH_BOUND:
+        scattered = tile.ragged and not tile.per_sample  # streaming reads these as aligned rows
+        if scattered or geometry.elements < RESIDENT_LEAST_FILL * slots * programs:
+            return None
+    # 32 values a thread, so that programs can share a multiprocessor and one loads while another
+    # stores. But no more than 8 warps, which may have 255 registers a thread.
+    warps = min(max(next_power_of_2(held + 1) // 2048, 1), 8)
+    return Resident(tiling, programs, warps)
+
+
+def merge_tile(units: int, items: int) -> tuple[int, int, int]:
+    """The units and items that a merge program takes at once, and its warps.
+
+    A merge waits on latency, so long sums get more programs and then larger ones.
+    """
+    if items > 2 * MERGE_TILE and units <= 128:
+        return 1, 4 * MERGE_TILE, 4 * WARPS
+    side_by_side = max(MERGE_TILE // next_power_of_2(items), min(next_power_of_2(units) // 128, 8))
+    side_by_side = min(max(side_by_side, 1), 128)
+    return side_by_side, MERGE_TILE // side_by_side, WARPS
+
+
+def _capacity(tile: Tile, light: bool, erf: bool) -> int:
+    """The elements that a program can hold with few or no spills, as compiling for sm_90 shows."""
+    if not light or tile.lanes > 64:
+        return RESIDENT_CAPACITY
+    if erf or tile.ragged or not tile.planar:
+        return 2 * RESIDENT_CAPACITY
+    if tile.lanes > FULL_BLOCK_LANES:
+        return 3 * RESIDENT_CAPACITY
+    return (5 if tile.exact and tile.lanes == 1 else 4) * RESIDENT_CAPACITY
+
+
+def _tile(geometry: Geometry, lanes: int, depth: int, *, ragged: bool) -> Tile:
+    planar = not geometry.channels_last
+    return Tile(planar, lanes, depth, ragged, bool(geometry.groups), geometry.width)
+
+
+def _pooled(geometry: Geometry) -> tuple[int, int]:
+    """Samples and positions, with a batch norm's whole batch as one sample."""
+    if geometry.groups:
+        return geometry.samples, geometry.positions
+    return 1, geometry.samples * geometry.positions
+
+
+def _in_rows(geometry: Geometry, repeat: int) -> Tiling:
+    """Join as many periods of the channel pattern into a row as make whole vectors."""
+    samples, positions = _pooled(geometry)
+    period, periods = geometry.channels * repeat, positions // repeat
+    aligning, filling = (size // math.gcd(period, size) for size in (VECTOR, ROW_LANES))
+    if period >= 8 * ROW_LANES or periods < 16 * filling:  # folding would gain little
+        filling = aligning
+    fold = filling if periods % aligning else math.gcd(periods, filling)
+    lanes = min(next_power_of_2(fold * period), ROW_LANES)
+    tile = _tile(geometry, lanes, TILE // lanes, ragged=periods % fold > 0)
+    tile = replace(tile, planar=False, folded=fold * repeat > 1)
+    return Tiling(tile, samples, geometry.channels, positions, fold * period // VECTOR, repeat)
+
+
+def _steps(tiling: Tiling) -> int:
+    return max(ceil_div(tiling.length, tiling.tile.depth), 1)
+
+
+def _sweep(tiling: Tiling, most_steps: int) -> Sweep:
+    splits = ceil_div(_steps(tiling), most_steps)
+    return Sweep(tiling.lane_blocks * splits, splits, ceil_div(_steps(tiling), splits))
+
+
+def _resident_maps(geometry: Geometry) -> tuple[Tiling, int]:
+    """A program's lanes are the maps of some groups, or one channel's maps in every sample."""
+    depth = next_power_of_2(max(geometry.positions // VECTOR, 1))
+    ragged = geometry.positions % VECTOR > 0
+    members = geometry.width if geometry.groups else geometry.samples
+    lanes, units = next_power_of_2(members), 1
+    room = TILE // (max(depth, 8 if ragged else 2) * VECTOR)
+    if geometry.groups and lanes < room:
+        units = room // lanes if members == 1 else min(room // lanes, RESIDENT_UNITS)
+        lanes *= units
+    elif geometry.groups and depth >= 512 and members * depth * VECTOR > 4 * RESIDENT_CAPACITY:
+        lanes = 1  # which leaves the most registers free
+    elif geometry.groups and not ragged:
+        # Ten channels are five blocks of two, where one block would pad them to sixteen.
+        choices = [max(lanes >> shift, room, 1) for shift in range(4)]
+        lanes = min(choices, key=lambda lanes: ceil_div(members, lanes) * lanes)
+        full = ceil_div(members, lanes) * lanes * depth * VECTOR > 3 * RESIDENT_CAPACITY
+        if full and members <= 8 * FULL_BLOCK_LANES:  # more blocks take long to compile
+            lanes = min(lanes, FULL_BLOCK_LANES)
+    tile = _tile(geometry, lanes, depth, ragged=ragged)
+    exact = geometry.positions == depth * VECTOR
+    tile = replace(tile, exact=exact, units=units, blocks=ceil_div(members, lanes))
+    tiling = Tiling(tile, geometry.samples, geometry.channels, geometry.positions)
+    return tiling, ceil_div(geometry.units, units)
+
+
+def _resident_rows(geometry: Geometry) -> tuple[Tiling, int]:
+    """A program's lanes are whole groups in whole vectors, and at least a 32-byte sector."""
+    samples, positions = _pooled(geometry)
+    width, depth, units = geometry.width, next_power_of_2(positions), 1
+    wanted = min(max(4 * TILE // depth, 2 * VECTOR), ROW_LANES, geometry.channels)
+    while units * width % VECTOR or next_power_of_2(units * width) < wanted:
+        units *= 2
+    tile = replace(
+        _tile(geometry, next_power_of_2(units * width), depth, ragged=False), units=units
+    )
+    tiling = Tiling(tile, samples, geometry.channels, positions, geometry.channels // VECTOR)
+    return tiling, samples * ceil_div(geometry.channels, units * width)

@@ -1,0 +1,1 @@
+"""What all layers share: the operator base, autograd, `torch.library`, numerics and masks."""

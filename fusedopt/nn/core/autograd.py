@@ -1,0 +1,154 @@
+"""Autograd for a recorded call: by its backward kernels, or by its reference where they cannot."""
+
+import importlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from fusedopt.runtime import fallback
+from fusedopt.runtime.compat import torch_autograd
+from fusedopt.runtime.replay import execute
+from fusedopt.runtime.replay.plan import Plan, Run, Scalar, Spec, gpu_of
+from fusedopt.runtime.replay.record import Input, Recording, specs_of
+
+if TYPE_CHECKING:
+    from fusedopt.nn.core.operator import Operator
+
+MOST_BACKWARD_PLANS = 16  # of one call; they differ in the gradients that came and are needed
+
+
+@dataclass(frozen=True)
+class Retrace:
+    """What is left of a forward call when its backward has to be differentiable."""
+
+    inputs: list[Any]  # zeros stand in for the tensors that were not saved
+    saved: Sequence[Any]  # as the forward host function listed them
+    noise: torch.Tensor | None  # dropout's factor for each element: 0 or 1 / (1 - p), in fp32
+
+
+def dropout_noise(like: Spec, p: float, seed: torch.Tensor) -> torch.Tensor:
+    """The factors that the kernels draw from this seed for a tensor of this layout."""
+    run = Run(1, gpu_of(seed.device))
+    run.seed = specs_of([seed])[0]
+    noise = importlib.import_module("fusedopt.nn.pointwise.launch").noise(run, like, p)
+    plan = Plan(run.buffers, run.launches, [noise.slot])
+    return execute.executable(plan, seed.device).run((seed,))[0]
+
+
+def _stand_in(spec: Spec, device: torch.device, needs_grad: bool) -> torch.Tensor:
+    zeros = torch.empty_strided(spec.shape, spec.dense_strides(), dtype=spec.dtype, device=device)
+    # Under vmap `requires_grad_()` is forbidden.
+    return zeros.zero_() + torch.zeros(
+        (), dtype=spec.dtype, device=device, requires_grad=needs_grad
+    )
+
+
+def must_retrace(grads: Sequence[torch.Tensor | None]) -> bool:
+    """Whether this backward is differentiated, batched or otherwise beyond a kernel."""
+    return (
+        torch.is_grad_enabled()
+        or torch_autograd.transforming()
+        or any(grad is not None and torch_autograd.batched(grad) for grad in grads)
+    )
+
+
+def vector_jacobian_product(
+    outputs: Sequence[torch.Tensor],
+    grads: Sequence[Any],
+    inputs: Sequence[Any],
+    needs: Sequence[bool],
+) -> tuple[Any, ...]:
+    """A gradient or None for each of `needs`. They are differentiable if grad mode is on."""
+    pairs = [
+        (y, g) for y, g in zip(outputs, grads, strict=True) if g is not None and y.requires_grad
+    ]
+    wanted = [value for value, need in zip(inputs, needs, strict=False) if need]
+    if not pairs or not wanted:
+        return (None,) * len(needs)
+    used, upstream = zip(*pairs, strict=True)
+    again = torch.is_grad_enabled()
+    found = iter(torch.autograd.grad(used, wanted, upstream, create_graph=again, allow_unused=True))
+    return tuple(next(found) if need else None for need in needs)
+
+
+class Call:
+    """An operator with its options and input layouts fixed."""
+
+    __slots__ = "backward_plans", "device", "operator", "recording"
+
+    def __init__(self, operator: "Operator", recording: Recording, device: torch.device) -> None:
+        self.operator, self.recording, self.device = operator, recording, device
+        self.backward_plans: dict[Any, Any] = {}
+
+    def entry(self, needs_backward: bool) -> Callable[[Any], Any]:
+        """The function from the inputs and a seed to the outputs."""
+        forward = execute.executable(self.recording.plan, self.device)
+        if not needs_backward:
+            return forward.run
+        module = execute.replayer()
+        if module and type(forward) is module.Plan:
+            return module.Call(forward, self.operator.outputs, self)
+        return lambda values: _PythonNode.apply(self, forward, *values)
+
+    def record_backward(self, given: Sequence[Input], needs: Sequence[bool]) -> Any:
+        """The backward plan, ready to run, or None if only PyTorch's operators can serve."""
+        try:
+            return execute.executable(self.recording.backward(given, needs), self.device)
+        except execute.KernelError as error:
+            fallback.note(f"its {self.operator.name} kernels", error)
+            return None
+
+    def backward(
+        self, given: Sequence[Any], scalars: Sequence[float], needs: Sequence[bool]
+    ) -> tuple[Any, ...]:
+        """The inputs' gradients, from the outputs' gradients followed by the saved tensors."""
+        values = (*given, *scalars)
+        layouts = None if torch.is_grad_enabled() else execute.layout_key(values)
+        if layouts is None:
+            return self.retraced_backward(given, scalars, needs)
+        key = layouts, tuple(needs)
+        if (plan := self.backward_plans.get(key)) is None:
+            if len(self.backward_plans) >= MOST_BACKWARD_PLANS:
+                self.backward_plans.clear()
+            plan = self.backward_plans[key] = self.record_backward(specs_of(values), needs)
+        return tuple(plan.run(values)) if plan else self.retraced_backward(given, scalars, needs)
+
+    def retraced_backward(
+        self, given: Sequence[Any], scalars: Sequence[float], needs: Sequence[bool]
+    ) -> tuple[Any, ...]:
+        """The same gradients by PyTorch operators, which autograd and vmap can see through."""
+        recording, options = self.recording, self.recording.request.options
+        grads, (*saved, seed) = given[: self.operator.outputs], given[self.operator.outputs :]
+        kept = dict(zip(recording.saved_slots, saved, strict=False))
+        with torch.enable_grad(), torch.autocast(self.device.type, enabled=False):
+            inputs: list[Any] = []
+            for slot, spec in enumerate(recording.inputs):
+                if isinstance(spec, Scalar):
+                    inputs.append(scalars[spec.index])
+                elif slot in kept:  # as a view, because one tensor may be two of the inputs
+                    inputs.append(kept[slot].view_as(kept[slot]))
+                else:
+                    inputs.append(spec and _stand_in(spec, self.device, needs[slot]))
+            p = self.operator.dropout_p(options)
+            noise = dropout_noise(recording.outputs[0], p, seed) if p else None
+            outputs = self.operator.retrace(options, Retrace(inputs, saved, noise))
+        return vector_jacobian_product(outputs, grads, inputs, needs)
+
+
+class _PythonNode(torch.autograd.Function):
+    """The counterpart of the node in csrc/host/replay.cpp."""
+
+    @staticmethod
+    def forward(ctx: Any, call: Call, plan: Any, *values: Any) -> tuple[torch.Tensor, ...]:
+        results = plan.run(values)
+        ctx.call, ctx.scalars = call, [value for value in values if type(value) is float]
+        ctx.save_for_backward(*results[call.operator.outputs :])
+        ctx.set_materialize_grads(False)
+        return tuple(results[: call.operator.outputs])
+
+    @staticmethod
+    def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[Any, ...]:
+        given = (*grads, *ctx.saved_tensors)
+        return None, None, *ctx.call.backward(given, ctx.scalars, ctx.needs_input_grad[2:])

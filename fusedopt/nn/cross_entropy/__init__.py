@@ -1,0 +1,1 @@
+"""Cross-entropy, alone or with the linear layer before it."""

@@ -1,0 +1,1 @@
+"""What an optimizer can do beside its rule: clip, constrain, average and report."""

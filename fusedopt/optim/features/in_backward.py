@@ -1,0 +1,206 @@
+"""`step_in_backward`: update parameters in buckets as their gradients arrive, and free those."""
+
+import collections
+import contextlib
+import functools
+import gc
+import threading
+import weakref
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from fusedopt.integrations import parallelism
+from fusedopt.optim.features import swapping
+from fusedopt.optim.step.batching import is_averaged
+from fusedopt.optim.step.stepper import Stepper
+from fusedopt.runtime.compat import torch_optim
+from fusedopt.tracing.program import off_host
+
+if TYPE_CHECKING:
+    from fusedopt.optim.base import FusedOptimizer
+
+_SPARE_PLANS = 256  # beyond one for each parameter, for gradients that arrive in changing orders
+_instances: "weakref.WeakSet[StepInBackward]" = weakref.WeakSet()
+
+
+@dataclass
+class _Bucket:
+    params: dict[Tensor, None] = field(default_factory=dict)
+    nbytes: int = 0
+
+
+def _refusal(reason: str) -> RuntimeError:
+    return RuntimeError(f"step_in_backward cannot be used with {reason}")
+
+
+def _refuse_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    """Only the empty step by which torch's distributed checkpoints make state may pass."""
+    groups = optimizer.param_groups
+    still = all(not off_host(group["lr"]) and group["lr"] == 0 for group in groups)
+    has_gradients = any(param.grad is not None for group in groups for param in group["params"])
+    if optimizer.state or not (still and has_gradients):
+        raise _refusal(
+            "a loop that calls `optimizer.step()`: each backward pass has already updated the "
+            "weights, before the loop could accumulate or clip its gradients. Take that call out, "
+            "and accumulate inside `accumulating()`."
+        )
+
+
+def _rival(params: set[Tensor]) -> str | None:
+    """Neither of these tells an optimizer that it exists, so look through all objects."""
+    for thing in parallelism.instances((DistributedDataParallel, torch.amp.GradScaler)):
+        if isinstance(thing, DistributedDataParallel):
+            if not params.isdisjoint(thing.parameters()):
+                return "DistributedDataParallel: weights would move before gradients are averaged"
+        elif torch_optim.scaler_in_use(thing):
+            return "a GradScaler: weights would move by scaled gradients before any overflow shows"
+    return None
+
+
+class StepInBackward:
+    """The hooks of `optimizer.step_in_backward()`. Leaving a `with` block on it removes them."""
+
+    def __init__(self, optimizer: "FusedOptimizer", bucket_bytes: int) -> None:
+        if bucket_bytes < 0:
+            raise ValueError(f"Invalid bucket_bytes value: {bucket_bytes}")
+        self._optimizer, self._bucket_bytes = optimizer, bucket_bytes
+        self._find_places()
+        self._check(rivals=True)
+        if any(other.active and other._places.keys() & self._places for other in _instances):
+            raise _refusal(
+                "weights that another optimizer updates in backward: it would take their "
+                "gradients. Call `remove()` on what its step_in_backward returned."
+            )
+        self._steppers = functools.lru_cache(len(self._places) + _SPARE_PLANS)(Stepper)
+        self._lock = threading.Lock()  # autograd has a thread for each device
+        self._paused, self._rivals_checked = False, False
+        self._reset()
+        self._hooks: list[Any] = [optimizer.register_step_pre_hook(_refuse_step)]
+        self.hook(self._places)
+        _instances.add(self)
+
+    def hook(self, params: Iterable[Tensor]) -> None:
+        """Await their gradients. torch hooks no frozen tensor, but one may be thawed."""
+        for param in dict.fromkeys(params):
+            if param.is_floating_point() or param.is_complex():
+                trained = param.requires_grad
+                hook = param.requires_grad_().register_post_accumulate_grad_hook(self._arrived)
+                self._hooks.append(hook)
+                param.requires_grad_(trained)
+
+    def remove(self) -> None:
+        """Go back to updating in `optimizer.step()`."""
+        for hook in self._hooks:
+            hook.remove()
+        self._hooks.clear()
+
+    def __enter__(self) -> "StepInBackward":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.remove()
+
+    @property
+    def active(self) -> bool:
+        return bool(self._hooks)
+
+    @contextlib.contextmanager
+    def accumulating(self) -> Iterator[None]:
+        """Let gradients add up in `.grad`. The next backward pass outside steps on their sum."""
+        previous, self._paused = self._paused, True
+        try:
+            yield
+        finally:
+            self._paused = previous
+
+    def _find_places(self) -> None:
+        groups = self._optimizer.param_groups
+        members = [(index, p) for index, group in enumerate(groups) for p in group["params"]]
+        self._places = {param: (place, index) for place, (index, param) in enumerate(members)}
+
+    def _check(self, rivals: bool) -> None:
+        if self._optimizer.max_grad_norm is not None:
+            raise _refusal("max_grad_norm: the norm needs every gradient before the first update")
+        if self._optimizer.defaults.get("differentiable"):
+            raise _refusal("differentiable=True: the update would be part of the backward pass")
+        if rivals and any(map(torch_optim.is_hidden_shard, self._places)):
+            raise _refusal("FSDP1 or DeepSpeed: a weight would move before its gradient is reduced")
+        if rivals and _rival(set(self._places)):
+            gc.collect()  # it may be garbage
+            if reason := _rival(set(self._places)):
+                raise _refusal(reason)
+
+    def _reset(self) -> None:
+        # By device and stream: a hook may use only gradients that its own stream has made.
+        self._buckets: dict[object, _Bucket] = collections.defaultdict(_Bucket)
+        self._updated: set[Tensor] = set()
+        self._pass: Any = None
+
+    def _begin(self) -> None:
+        self._reset()
+        self._find_places()
+        swapping.refuse_step(self._optimizer)
+        self._check(rivals=not self._rivals_checked)
+        self._rivals_checked = True
+        self._pass = torch_optim.after_backward(self._end)
+
+    def _arrived(self, param: Tensor) -> None:
+        if self._paused:
+            return
+        with self._lock:
+            if self._pass is None or not self._pass():  # the last pass ended, maybe in an error
+                self._begin()
+            if param in self._updated:
+                self._reset()
+                raise _refusal(
+                    "a weight that is shared across reentrant checkpoints: its gradient arrives "
+                    "in parts. Pass use_reentrant=False to the checkpoint."
+                )
+            if param in self._places and param.grad is not None:
+                queue = param.device, torch_optim.current_stream(param.device)
+                bucket = self._buckets[queue]
+                bucket.params[param] = None
+                bucket.nbytes += param.grad.numel() * param.grad.itemsize
+                if bucket.nbytes >= self._bucket_bytes:
+                    self._flush(self._buckets.pop(queue).params)
+
+    def _end(self) -> None:
+        """Update what is left, and idle weights' averages. Autograd has joined its streams."""
+        optimizer, groups = self._optimizer, self._optimizer.param_groups
+        with self._lock:
+            left = {param for param in self._places if param.grad is not None}
+            for group in (group for group in groups if group.get("ema_decay") is not None):
+                missed = (param for param in group["params"] if param not in self._updated)
+                left.update(param for param in missed if is_averaged(optimizer, group, param))
+            self._flush(left)
+            self._reset()
+        torch_optim.mark_stepped(optimizer)
+        with torch.no_grad():
+            optimizer._note_capture()
+            optimizer._average_buffers()
+
+    @torch.no_grad()
+    def _flush(self, ready: Iterable[Tensor]) -> None:
+        params = sorted(ready, key=self._places.__getitem__)
+        if not params:
+            return
+        groups: dict[int, dict[str, Any]] = {}
+        for param in params:
+            index = self._places[param][1]
+            if index not in groups:
+                groups[index] = {**self._optimizer.param_groups[index], "params": []}
+            groups[index]["params"].append(param)
+        stepper = self._steppers(tuple(self._places[param][0] for param in params))
+        try:
+            stepper.step(self._optimizer, list(groups.values()))
+        except Exception as error:
+            self._optimizer._name_parameter(error)
+            raise
+        self._updated.update(params)
+        for param in params:
+            param.grad = None

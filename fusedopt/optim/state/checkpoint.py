@@ -1,0 +1,266 @@
+"""Checkpoints: what `state_dict` hands over, and how any of them is made to fit an optimizer."""
+
+import copy
+import dataclasses
+import threading
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from fusedopt.integrations import parallelism
+from fusedopt.optim import options
+from fusedopt.optim.features import buffers
+from fusedopt.optim.options import EMA_BUFFERS
+from fusedopt.optim.rule import Rule
+from fusedopt.optim.state import formats, in_place, layouts, validation
+from fusedopt.optim.state.formats import Format, Plain
+from fusedopt.optim.state.layouts import EMA
+from fusedopt.optim.state.validation import MASTER_KEYS, STEP, UNWRITTEN, step_device
+from fusedopt.optim.step.routing import Group
+
+if TYPE_CHECKING:
+    from fusedopt.optim.base import FusedOptimizer
+
+StateDict = dict[str, Any]
+
+
+@dataclasses.dataclass
+class Choices:
+    """Which of `options.CHOICES` the user has made. The others follow a checkpoint."""
+
+    given: frozenset[str] = frozenset()  # to the constructor, perhaps at their defaults
+    adopted: dict[int, dict[str, Any]] = dataclasses.field(default_factory=dict)  # by group
+
+    def made(self, index: int, group: Group) -> set[str]:
+        """Those that the constructor was given, or that were written into this group."""
+        adopted = self.adopted.get(index, {})
+        held = {name for name in options.CHOICES if name in group}
+        # torch's classes fill these two in, whether or not they are given.
+        held -= {
+            name for name in ("fused", "capturable") if group.get(name) is options.DEFAULTS[name]
+        }
+        return {n for n in held if n not in adopted or adopted[n] != group[n]} | self.given
+
+
+@dataclasses.dataclass
+class Transient:
+    """What saving and loading need to know that no copy of the optimizer inherits."""
+
+    # torch offers no other way into its methods than hooks, which all threads share.
+    lock: Any = dataclasses.field(default_factory=threading.RLock)
+    loans: in_place.Loans = dataclasses.field(default_factory=in_place.Loans)
+    captured: bool = False  # whether a CUDA graph has the state's addresses
+
+
+def _members(optimizer: "FusedOptimizer", saved: StateDict) -> Iterable[tuple[Any, Tensor, int]]:
+    """Each parameter that has saved state, once: its key there, itself, and its group's number."""
+    pairs = zip(saved["param_groups"], optimizer.param_groups, strict=True)
+    members = {
+        key: (key, param, index)
+        for index, (saved_group, group) in enumerate(pairs)
+        for key, param in zip(saved_group["params"], group["params"], strict=True)
+        if key in saved["state"]
+    }
+    return members.values()
+
+
+def _decoded(rule: Rule, entries: Mapping[str, Any], param: Tensor) -> dict[str, Any]:
+    """The state with its 8-bit moments as fp32."""
+    entries = validation.unpaired(entries, param)
+    found = validation.stored_moments(rule, entries, param)
+    wide = {n: f if isinstance(f, Plain) else Plain(n, torch.float32) for n, f in found.items()}
+    return validation.converted(found, wide, entries, param)
+
+
+def _for_fsdp1(optimizer: "FusedOptimizer", entries: StateDict, param: Tensor) -> StateDict:
+    """FSDP1 regroups only state in its parameter's shape, all of one dtype and the same keys."""
+    rule, groups = optimizer.fused_rule, optimizer.param_groups
+    columns = [c for group in groups for c in layouts.storage_for(rule, group, param).columns]
+    wide = torch.promote_types(param.dtype, torch.float32)  # it holds 16-bit integers exactly
+    entries, keys = _decoded(rule, entries, param), {column.key for column in columns}
+    for key in keys & {EMA, *MASTER_KEYS} - entries.keys():  # only another group keeps it
+        entries[key] = param.detach().clone() if key == EMA else torch.zeros_like(param)
+    if {column.dtype for column in columns} == {param.dtype}:
+        return entries
+    held = entries.keys() & {EMA, *MASTER_KEYS, *rule.moments}
+    return entries | {key: entries[key].to(wide) for key in held}
+
+
+def _saved_state(rule: Rule, group: Group, live: Mapping[str, Any], param: Tensor) -> StateDict:
+    entries = dict(live)
+    if isinstance(entries.get(STEP), Tensor):
+        entries[STEP] = entries[STEP].to(step_device(group, param))
+    for format in filter(None, (layouts.stored_format(rule, n, live) for n in rule.moments)):
+        first: Any = live.get(format.columns[0].key)
+        if hasattr(first, UNWRITTEN):
+            entries[format.columns[0].key] = first.detach()  # without the attribute
+            for column in format.columns if getattr(first, UNWRITTEN) else ():
+                del entries[column.key]
+    return entries
+
+
+@torch.no_grad()
+def handed_over(optimizer: "FusedOptimizer", saved: StateDict, loans: in_place.Loans) -> None:
+    """Make torch's packed state look as torch's own would, without touching the live state."""
+    for key, param, index in _members(optimizer, saved):
+        live = saved["state"][key]
+        entries = _saved_state(optimizer.fused_rule, optimizer.param_groups[index], live, param)
+        regrouped = entries and parallelism.is_fsdp1_shard(param) and layouts.has_formats(param)
+        entries = _for_fsdp1(optimizer, entries, param) if regrouped else validation.paired(entries)
+        saved["state"][key] = {k: loans.lend(v, alias=k == STEP) for k, v in entries.items()}
+        if live and not entries:
+            del saved["state"][key]
+    for group in saved["param_groups"]:
+        group.update({name: loans.lend(value, alias=True) for name, value in group.items()})
+        if isinstance(group.get("state_dtype"), torch.dtype):  # `full_state_dict` takes no dtype
+            group["state_dtype"] = str(group["state_dtype"]).removeprefix("torch.")
+
+
+def _merged_group(
+    optimizer: "FusedOptimizer", saved: Group, live: Group, chosen: set[str]
+) -> dict[str, Any]:
+    version = saved.get(options.VERSION, formats.VERSION)
+    if version != formats.VERSION:
+        raise ValueError(
+            f"this checkpoint has fusedopt storage version {version!r}, and this release reads "
+            f"only version {formats.VERSION}. Upgrade fusedopt."
+        )
+    rule, theirs = optimizer.fused_rule, optimizer.torch_options()
+    missing = [name for name in rule.options if name not in (*saved, *rule.switches, "momentum")]
+    if missing:
+        name = type(optimizer).__name__
+        raise ValueError(f"this is no checkpoint of {name}: its groups lack {missing[0]!r}")
+    lasting = options.DEFAULTS.keys() - theirs - set(options.CHOICES)
+    group = {name: value for name, value in live.items() if name in lasting}
+    group |= {name: value for name, value in saved.items() if name not in chosen}
+    group |= {name: value for name, value in live.items() if name in chosen}
+    for name, value in group.items():  # a graph can follow a learning rate only on its GPU
+        if isinstance(value, Tensor) and isinstance(live.get(name), Tensor) and live[name].is_cuda:
+            group[name] = value.to(live[name].device)
+    options.check(group)
+    optimizer.refuse_unread(group)
+    options.stamp(group)
+    return group
+
+
+def _fit_buffer_average(optimizer: "FusedOptimizer", groups: list[dict[str, Any]]) -> None:
+    """The average of the buffers needs the model that they belong to."""
+    saved = [group.pop(EMA_BUFFERS) for group in groups if EMA_BUFFERS in group]
+    group, average = buffers.averaging_group(groups), optimizer.buffer_average
+    if group is None or average is None:
+        return
+    blank = average.blank()
+    sizes = [0 if each is None else len(each) for each in (*saved[:1], blank)]
+    if len(set(sizes)) > 1:
+        raise validation.MisfitError(
+            f"this checkpoint averages {sizes[0]} buffer elements, and the model has {sizes[1]}"
+        )
+    if blank is not None:
+        group[EMA_BUFFERS] = blank.copy_(saved[0]) if saved else blank
+
+
+def _fitted_state(
+    optimizer: "FusedOptimizer", group: Group, saved: Mapping[str, Any], param: Tensor
+) -> dict[str, Any]:
+    rule, layout = optimizer.fused_rule, layouts.storage_for(optimizer.fused_rule, group, param)
+    ours = {column.key: column for column in layout.columns}
+    unused = {*MASTER_KEYS, *[EMA] * parallelism.is_fsdp1_shard(param)} - ours.keys()
+    entries = {
+        key: value.to(param.device) if isinstance(value, Tensor) and key != STEP else value
+        for key, value in validation.unpaired(saved, param).items()
+        if key not in unused
+    }
+    found = validation.stored_moments(rule, entries, param)
+    wanted: dict[str, Format] = found | {format.name: format for format in layout.moments}
+    sparse = any(entries[f.columns[0].key].is_sparse for f in found.values())
+    if sparse and any(format.columns != wanted[name].columns for name, format in found.items()):
+        entries |= {name: entries[name].to_dense() for name in found}
+    entries = validation.converted(found, wanted, entries, param)
+    for key in (EMA, *MASTER_KEYS):
+        if key in entries:
+            validation.check_fit(f"optimizer state {key!r}", entries[key], param, param.shape)
+    if EMA in entries:
+        entries[EMA] = entries[EMA].to(torch.promote_types(param.dtype, torch.float32))
+    # As the next step needs them, for it may be captured in a graph, and then can move nothing.
+    for key in ours.keys() & entries.keys():
+        if not entries[key].is_sparse:
+            entries[key] = validation.laid_out(entries[key], param)
+    if STEP in entries:
+        device = param.device if param.is_cuda else step_device(group, param)
+        entries[STEP] = validation.step_count(entries[STEP], device)
+    return entries
+
+
+class Loading:
+    """One call of `load_state_dict`, as hooks around torch's. `take` changes nothing."""
+
+    def __init__(self, choices: Choices, transient: Transient) -> None:
+        self.choices, self.transient = choices, transient
+        self.states: dict[Tensor, dict[str, Any]] = {}
+
+    @torch.no_grad()
+    def take(self, optimizer: "FusedOptimizer", saved: StateDict) -> StateDict:
+        """Fit the checkpoint, and keep back from torch the state that it must not cast."""
+        self.old_state, self.old_groups = optimizer.state, optimizer.param_groups
+        self.chosen = [self.choices.made(*pair) for pair in enumerate(self.old_groups)]
+        both = saved["param_groups"], self.old_groups
+        sizes = ([len(group["params"]) for group in groups] for groups in both)
+        if next(sizes) != next(sizes) or optimizer.defaults.get("differentiable"):
+            return saved  # torch has the words for a wrong size
+        groups = [_merged_group(optimizer, *each) for each in zip(*both, self.chosen, strict=True)]
+        _fit_buffer_average(optimizer, groups)
+        rest = dict(saved["state"])
+        for key, param, index in _members(optimizer, saved):
+            if layouts.has_formats(param):
+                self.states[param] = _fitted_state(optimizer, groups[index], rest.pop(key), param)
+        if self.transient.captured:  # a replay goes on to use state that the checkpoint may lack
+            for group, old in zip(groups, self.old_groups, strict=True):
+                for param in old["params"]:
+                    if param.is_cuda and self.old_state.get(param) and layouts.has_formats(param):
+                        self.states[param] = self._completed(optimizer, group, param)
+        return {**saved, "state": rest, "param_groups": groups}
+
+    def _completed(self, optimizer: "FusedOptimizer", group: Group, param: Tensor) -> StateDict:
+        rule, settings = optimizer.fused_rule, {**optimizer.defaults, **group}
+        layout, loaded = layouts.storage_for(rule, group, param), self.states.get(param, {})
+        return validation.completed(rule, layout, settings, loaded, param, param.device)
+
+    def put(self, optimizer: "FusedOptimizer") -> None:
+        """Put the state in place, once torch has accepted the rest."""
+        optimizer.state.update(self.states)
+        if optimizer.buffer_average:
+            optimizer.buffer_average.loaded()
+        for index, group in enumerate(optimizer.param_groups):
+            followed = group.keys() & (set(options.CHOICES) - self.chosen[index])
+            self.choices.adopted[index] = {name: group[name] for name in followed}
+        if optimizer.clipping.on:
+            optimizer.clipping.move_beside([p for g in optimizer.param_groups for p in g["params"]])
+        if self.transient.captured:
+            self._reuse_memory(optimizer)
+
+    def _reuse_memory(self, optimizer: "FusedOptimizer") -> None:
+        overwriter = in_place.Overwriter(self.transient.loans)
+        for param, entries in self.states.items():
+            old = self.old_state.get(param, {})
+            for key in entries.keys() & old.keys():
+                entries[key] = old[key] = overwriter.state(old[key], entries[key])
+        read = {EMA_BUFFERS, *(hyper.key for hyper in optimizer.fused_rule.hypers)}
+        for group, old in zip(optimizer.param_groups, self.old_groups, strict=True):
+            for name in group.keys() & old.keys() & read:
+                group[name] = overwriter.option(old[name], group[name])
+
+
+@torch.no_grad()
+def exported(optimizer: "FusedOptimizer") -> StateDict:
+    """A checkpoint that the optimizer's namesake in torch.optim can load."""
+    saved, rule = optimizer.state_dict(), optimizer.fused_rule
+    dropped = EMA, *MASTER_KEYS, *[STEP] * (not rule.counts_steps)
+    for key, param, _ in _members(optimizer, saved):
+        # torch's loader casts them to the parameter's dtype.
+        entries = _decoded(rule, saved["state"][key], param)
+        saved["state"][key] = {k: v for k, v in entries.items() if k not in dropped}
+    ours = {*options.DEFAULTS, options.VERSION, EMA_BUFFERS} - optimizer.torch_options()
+    groups = [{k: v for k, v in group.items() if k not in ours} for group in saved["param_groups"]]
+    return {**saved, "param_groups": copy.deepcopy(groups)}

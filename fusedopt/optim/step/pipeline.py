@@ -1,0 +1,208 @@
+"""Everything that happens around a rule, composed with it into one program.
+
+The order is: unscale, clip, negate, decay, the rule, decoupled decay, threshold, store, average.
+"""
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from fusedopt.optim.features import skips
+from fusedopt.optim.rule import Rule, is_on
+from fusedopt.optim.state import formats
+from fusedopt.optim.state.formats import Format
+from fusedopt.optim.state.layouts import UNSTARTED, Storage
+from fusedopt.optim.state.validation import STEP
+from fusedopt.tracing.language import Value, clamp, lerp, lift, rounded, sign, sqrt, where
+from fusedopt.tracing.program import GRAD, WEIGHT, Cell, Column, Program
+
+SWITCHES = (
+    *("maximize", "decoupled_weight_decay", "l1_proximal"),
+    *("rounding", "master_weights", "state_dtype", "fused", "capturable"),
+)
+UNWRITTEN = Cell("unwritten", torch.float32)
+UNIT_FACTOR = "unit_factor"
+GRAD_NORM, SKIPPED_STEPS = Cell("grad_norm", torch.float32), Cell("skipped_steps", torch.int64)
+SUMMED = ("square_sum", "found_inf")  # over all devices and ranks, when a step clips
+CONTROLS = (*SUMMED, "grad_scale", "clip", "skip")  # cells shared by a device
+
+
+@dataclass(frozen=True)
+class Gate:
+    """What one step does to all gradients alike."""
+
+    unscales: bool = False
+    checks_overflow: bool = False
+    clips: bool = False
+
+    def __bool__(self) -> bool:
+        return self.unscales or self.checks_overflow or self.clips
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """All that a program depends on. Numbers are not here, so a schedule never recompiles."""
+
+    rule: Rule
+    switches: tuple[Any, ...]
+    storage: Storage
+    gate: Gate
+    grad_dtype: torch.dtype
+    step_dtype: torch.dtype
+    control_dtype: torch.dtype
+    maximize: bool
+    decoupled: bool
+    l1: bool
+    proximal: bool
+    projects: bool
+
+    @staticmethod
+    def options(group: Mapping[str, Any]) -> dict[str, bool]:
+        """The fields that come straight from a group."""
+        l1 = is_on(group.get("l1_decay"))
+        return {
+            "maximize": bool(group.get("maximize")),
+            "decoupled": bool(group.get("decoupled_weight_decay")),
+            "l1": l1,
+            "proximal": l1 and bool(group.get("l1_proximal")),
+            "projects": group.get("max_weight_norm") is not None,
+        }
+
+    def control(self, name: str) -> Value:
+        return Cell(name, self.control_dtype).read()
+
+    @property
+    def skip(self) -> Value | None:
+        if self.gate.clips:
+            return self.control("skip") != 0
+        return self.control("found_inf") != 0 if self.gate.checks_overflow else None
+
+    @property
+    def step(self) -> Cell:
+        return Cell(STEP, self.step_dtype)
+
+
+def _stored(
+    recipe: Recipe, values: dict[str, Value], step: Value, inputs: list[Value], first_use: int = 0
+) -> tuple[dict[Column, Value], Value]:
+    """The stores for a new weight and moments, and the weight as it will read back."""
+    layout = recipe.storage
+    if layout.weight.needs_noise and not layout.is_coded:  # a 16-bit gradient has few values
+        inputs = [*inputs, layout.weight.read()]
+    by_name: dict[str, Format] = {f.name: f for f in (layout.weight, *layout.moments)}
+    noises = {name: formats.draw(step, inputs, use) for use, name in enumerate(by_name, first_use)}
+    written = formats.write_all(by_name, values, noises)
+    kept = written[WEIGHT].value
+    assert kept is not None
+    return {c: v for name in values for c, v in written[name].stores.items()}, kept
+
+
+def _next_count(recipe: Recipe) -> Value:
+    """An fp32 count stops at 2^24. One that seeds noise goes on, in twos and round in a circle."""
+    count = recipe.step.read()
+    if not recipe.storage.has_noise or recipe.step_dtype is not torch.float32:
+        return count + 1
+    return where(count < 2**24, count + 1, where(count == 2**25, 2.0**24, count + 2))
+
+
+def _averaged(recipe: Recipe, average: Value, weight: Value, step: Value) -> dict[Column, Value]:
+    """The store for the average after this step."""
+    assert recipe.storage.ema is not None
+    new = lerp(average, weight, 1 - recipe.rule.number("ema_decay"))
+    empty = (step == 1) & (recipe.rule.number("lr") == 0)
+    return {recipe.storage.ema.columns[0]: where(empty, UNSTARTED, new)}
+
+
+@functools.cache
+def update_program(recipe: Recipe) -> Program:
+    """One optimizer step on one element."""
+    layout, number = recipe.storage, recipe.rule.number
+    grad_column, step = Column(GRAD, recipe.grad_dtype), recipe.step.read() + 1
+    old_weight = weight = layout.weight.read()
+    grad, lr, decay = grad_column.read(), number("lr"), number("weight_decay")
+    unscaled = {}
+    if recipe.gate.unscales:
+        grad = grad * (1 / recipe.control("grad_scale"))
+        unscaled[grad_column] = rounded(grad, recipe.grad_dtype)  # as torch's fused steps leave it
+    given = grad  # replicas agree on its bits, whatever the loss scale
+    if recipe.gate.clips:
+        grad = where(recipe.control("clip") != 1, recipe.control("clip") * grad, grad)
+    if recipe.maximize:
+        grad = -grad
+    if not recipe.decoupled:
+        grad = where(decay != 0, grad + decay * weight, grad)
+    if recipe.l1 and not recipe.proximal:
+        grad = grad + number("l1_decay") * sign(weight)
+
+    resolution = max((format.resolution for format in layout.moments), default=0)
+    first = UNWRITTEN.read() != 0
+    supplied = {"weight": weight, "step": step, "first": first, "resolution": resolution}
+    moments = {format.name: format.read() for format in layout.moments}
+    change, moments = recipe.rule.trace(grad, moments, recipe.switches, supplied)
+
+    if recipe.decoupled:
+        weight = where(decay != 0, (1 - lr * decay) * weight, weight)
+    weight = weight - change
+    if recipe.proximal:
+        threshold = lr * number("l1_decay")
+        weight = weight - clamp(weight, -threshold, threshold)
+    stores, kept = _stored(recipe, {**moments, WEIGHT: weight}, step, [given])
+    if layout.ema:
+        # The state may be older than the weights that training starts from.
+        average = layout.ema.read()
+        average = where(step == 2, where(average == UNSTARTED, old_weight, average), average)
+        average = where(step == 1, old_weight, average)
+        later = {layout.ema.columns[0]: average}  # the projection has the final weight
+        stores |= later if recipe.projects else _averaged(recipe, average, kept, step)
+
+    cells = {recipe.step: _next_count(recipe)} if layout.counts_steps else {}
+    if "first" in recipe.rule.supplied and layout.moments:
+        cells[UNWRITTEN] = lift(0.0)
+    approximate = layout.real is torch.float32 and layout.is_coded  # 8 bits are far coarser
+    return Program(layout.real, stores | unscaled, cells, recipe.skip, approximate)
+
+
+@functools.cache
+def projection_program(recipe: Recipe) -> Program:
+    """Shrinks each unit by the factor that `max_weight_norm` calls for after the update."""
+    layout = recipe.storage
+    weight, factor = layout.weight.read(), Column(UNIT_FACTOR, layout.real, "unit").read()
+    values = {WEIGHT: where(recipe.rule.number("lr") != 0, weight * factor, weight)}
+    stores, kept = _stored(recipe, values, recipe.step.read(), [], 1 + len(layout.moments))
+    if layout.ema:
+        stores |= _averaged(recipe, layout.ema.read(), kept, recipe.step.read())
+    return Program(layout.real, stores, skip=recipe.skip)
+
+
+@functools.cache
+def idle_program(recipe: Recipe) -> Program:
+    """Moves the average of a weight that has no gradient in this step, if it has started."""
+    layout = recipe.storage
+    assert layout.ema is not None
+    average, count = layout.ema.read(), recipe.step.read()
+    new = lerp(average, layout.weight.read(), 1 - recipe.rule.number("ema_decay"))
+    new = where(count == 1, where(average == UNSTARTED, average, new), new)
+    stores = {layout.ema.columns[0]: new}
+    skip = count == 0 if recipe.skip is None else (count == 0) | recipe.skip
+    return Program(layout.real, stores, skip=skip, idle=True)
+
+
+@functools.cache
+def verdict_program(rule: Rule, dtype: torch.dtype) -> Program:
+    """From the sum of all squared gradients: the norm, the clip factor and whether to skip."""
+    cell = {name: Cell(name, dtype) for name in CONTROLS}
+    norm = sqrt(cell["square_sum"].read())
+    overflow = cell["found_inf"].read() != 0
+    skip = ~(norm < float("inf")) | overflow
+    factor = rule.number("max_grad_norm") / (norm + 1e-6)
+    stores = {
+        GRAD_NORM: norm,
+        SKIPPED_STEPS: SKIPPED_STEPS.read() + skip,
+        cell["clip"]: where(factor < 1, factor, 1.0),
+        cell["skip"]: skip * 1.0,
+        cell["found_inf"]: lift(0.0),  # a rank that no scaler writes to must not keep the sum
+    }
+    return Program(torch.float32, {}, stores | skips.tallied(skip, skip & ~overflow))

@@ -1,0 +1,291 @@
+"""The work of one step, prepared once and repeated for as long as the walk sees no change."""
+
+import weakref
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from fusedopt.engine.change_detection import NO_WORD, UNPLANNED, Walk, Watched
+from fusedopt.engine.dispatch import KERNELS, Device, Work
+from fusedopt.engine.moves import Moves
+from fusedopt.engine.rows import ALWAYS, Live, Row, scalar_dtype
+from fusedopt.engine.tables import Words
+from fusedopt.optim import options
+from fusedopt.optim.features.max_norm import UnitFactors
+from fusedopt.optim.features.skips import TALLY, SkipWatch
+from fusedopt.optim.state import sharding
+from fusedopt.optim.state.validation import STEP
+from fusedopt.optim.step import pipeline
+from fusedopt.optim.step.batching import Batch, Survey
+from fusedopt.optim.step.routing import CPU, Group
+from fusedopt.runtime import build
+from fusedopt.runtime.compat import torch_optim
+from fusedopt.tracing.program import off_host
+
+if TYPE_CHECKING:
+    from fusedopt.optim.base import FusedOptimizer
+
+
+class _DevicePlan:
+    """What one device does in a step, in three phases."""
+
+    def __init__(
+        self,
+        device: torch.device,
+        survey: Survey,
+        words: Words,
+        groups: Sequence[Group],
+        watch: SkipWatch | None,
+    ) -> None:
+        batches = {batch: rows for batch, rows in survey.batches.items() if batch.device == device}
+        backend = next((batch.backend for batch in batches if batch.backend in KERNELS), None)
+        self.device, self.engine = device, Device(device, backend, words)
+        self.stream = torch_optim.current_stream(device)
+        self.controls: dict[str, Tensor] = {}
+        if survey.gate:
+            cells = torch.zeros(len(pipeline.CONTROLS), dtype=scalar_dtype(device), device=device)
+            self.controls = dict(zip(pipeline.CONTROLS, cells.unbind(), strict=True))
+            self.controls["grad_scale"].fill_(1)
+            self.summed = cells[: len(pipeline.SUMMED)]
+        self.uploads = self.engine.uploads()
+        self.updates: list[Work] = []
+        self.idle_updates: list[Work] = []
+        self.measures: list[Work] = []
+        # Numbers in device tensors go over the uploaded ones without visiting the host.
+        self.device_numbers = [
+            (self.engine.memory.numbers[index * words.hypers + hyper.slot], index, hyper)
+            for index, group in enumerate(groups if backend else ())
+            for hyper in survey.optimizer.fused_rule.hypers
+            if off_host(hyper.of(group))
+        ]
+        if survey.gate.clips:
+            parts = [(rows, batch.backend, batch.replicas) for batch, rows in batches.items()]
+            scale, total = self.controls["grad_scale"], self.controls["square_sum"]
+            self.measures = self.engine.square_sum(parts, scale, total)
+            self._add_verdict(survey, backend or "torch", len(groups) - 1, watch)
+        for batch in sorted(batches, key=lambda batch: batch.wave):
+            self._add_update(batch, batches[batch], survey)
+
+    def _add_verdict(
+        self, survey: Survey, backend: str, group: int, watch: SkipWatch | None
+    ) -> None:
+        clipping, device = survey.optimizer.clipping, self.device
+        reports = [clipping.grad_norm, clipping.skipped_steps]
+        if watch is None:  # the same verdict, which nobody reads here
+            reports = [torch.zeros_like(report, device=device) for report in reports]
+            tally = reports[1].new_zeros(len(TALLY))
+        else:
+            # After this copy, torch reuses the pinned tally only when the stream is done with it.
+            tally = watch.tally.to(device, non_blocking=True)
+            if backend in KERNELS:  # these write to the host themselves, which saves a launch
+                tally = watch.tally
+        keys = (cell.key for cell in (pipeline.GRAD_NORM, pipeline.SKIPPED_STEPS, *TALLY))
+        cells = self.controls | dict(zip(keys, (*reports, *tally), strict=True))
+        program = pipeline.verdict_program(survey.optimizer.fused_rule, scalar_dtype(device))
+        row = Row(ALWAYS, group, {}, cells)
+        self.updates += self.engine.update(program, [row], backend, device == CPU)
+        if watch and tally is not watch.tally:
+            self.updates.append(Work(lambda _: watch.tally.copy_(tally, non_blocking=True), False))
+
+    def _add_update(self, batch: Batch, rows: list[Row], survey: Survey) -> None:
+        for row in rows:
+            row.cells |= self.controls
+        where = batch.backend, batch.cell_device == CPU
+        self.updates += self.engine.update(pipeline.update_program(batch.recipe), rows, *where)
+        if batch.recipe.projects:
+            self.updates.append(Work(UnitFactors(batch.recipe.storage, rows, survey.params), True))
+            self.updates += self.engine.update(
+                pipeline.projection_program(batch.recipe), rows, *where
+            )
+        if batch.recipe.storage.ema and survey.has_idle_rows:
+            self.idle_updates += self.engine.update(
+                pipeline.idle_program(batch.recipe), rows, *where
+            )
+
+    def perform(self, work: list[Work], live: Live | None) -> None:
+        stream = torch_optim.current_stream(self.device)
+        for call, takes_live in work:
+            call(live if takes_live else stream)
+
+    def receive(self, groups: Sequence[Group], scaler: dict[str, Tensor]) -> None:
+        """Copy in the tensors that steer this step."""
+        pairs = [(self.controls[name], tensor) for name, tensor in scaler.items()]
+        pairs += [(word, hyper.of(groups[index])) for word, index, hyper in self.device_numbers]
+        sources = [sharding.shard(source).reshape(()) for _, source in pairs]
+        torch_optim.foreach("copy_")([target for target, _ in pairs], sources)
+
+
+class Plan:
+    """Between steps it holds addresses and tiny tensors, but no parameter, gradient or moment.
+
+    A plan that clips reports its norm and its skips only if it is given a `watch`.
+    """
+
+    def __init__(
+        self, survey: Survey, groups: Sequence[Group], watch: SkipWatch | None, in_capture: bool
+    ) -> None:
+        optimizer, batches = survey.optimizer, survey.batches
+        rule, self.scope, self.watch = optimizer.fused_rule, survey.scope, watch
+        on_kernels = [
+            r.ordinal for b, rows in batches.items() if b.backend in KERNELS for r in rows
+        ]
+        words = self.words = Words(len(groups), len(rule.hypers), [*on_kernels, ALWAYS])
+        watches: dict[torch.device, SkipWatch | None] = {watch.device: watch} if watch else {}
+        devices = dict.fromkeys([*watches, *(batch.device for batch in batches)])
+        self.devices = [_DevicePlan(d, survey, words, groups, watches.get(d)) for d in devices]
+        self.clips = survey.gate.clips
+        self.gpus = [plan for plan in self.devices if plan.device.type == "cuda"]
+        self.size, self.delegated = len(survey.params), dict(survey.delegated)
+        self.ordinals = {row.ordinal for rows in batches.values() for row in rows}
+        self.ordinals.update(*self.delegated.values())
+        # A graph would replay the kernels of such a step, but not what its host did.
+        self.uses_host = bool(self.delegated) or any(
+            batch.cell_device == CPU and (batch.device == CPU or rows[0].cells)
+            for batch, rows in batches.items()
+            if batch.backend in ("torch", "cpp")
+        )
+        special = any(sharding.is_dtensor(p) or p.is_complex() for p in survey.params)
+        self.unwrap = sharding.local if special else None
+        self.sent: bytes | None = None  # the words that the devices hold
+        self.in_graph, self.made_in_capture = False, in_capture
+        counts = [row.cells.get(STEP) for rows in batches.values() for row in rows]
+        self.counters = counts, optimizer.clipping.grad_norm, optimizer.clipping.skipped_steps
+        self.averages = any(batch.recipe.storage.ema for batch in batches)
+        self.needs_gradients = self.averages and not survey.has_idle_rows
+        # The walk lets a number change, and those of our own options have limits.
+        self.checked = [
+            (index, hyper.key, number)
+            for hyper in rule.hypers
+            if hyper.key in options.DEFAULTS
+            for index, group in enumerate(groups)
+            if (number := hyper.of(group)) is not None and not off_host(number)
+        ]
+        self.groups: Sequence[Group] = ()
+        self.live: Any = None
+
+        survey.commit()
+        unplanned = dict.fromkeys(self.ordinals, NO_WORD) | words.places
+        gates = [moment.when for moment in rule.moments.values() if moment.when]
+        switches = {*pipeline.SWITCHES, *rule.switches, *gates} - {
+            hyper.key for hyper in rule.hypers
+        }
+        watched = Watched(
+            switches=tuple(switches),
+            hypers=rule.hypers,
+            state_keys=tuple(survey.state_keys),
+            places=[unplanned.get(ordinal, UNPLANNED) for ordinal in range(len(survey.params))],
+            words=words.host if on_kernels else None,
+            exact=special
+            or any(b.backend in KERNELS or b.recipe.storage.has_noise for b in batches),
+            unwrap=sharding.described,
+        )
+        module = build.load("walk") if on_kernels else None  # PyTorch's operators need no build
+        self.walk: Any = (module.Walk if module else Walk)(watched, groups, optimizer.state)
+        work = [item for plan in self.devices for item in (*plan.measures, *plan.updates)]
+        self.needs_live = not module or bool(self.delegated) or any(w.takes_live for w in work)
+        self.uploads, self.moves = bool(on_kernels), Moves(survey.params)
+
+    def on_its_streams(self) -> bool:
+        """Whether each GPU's current stream is the one that the tables belong to."""
+        return all(plan.stream == torch_optim.current_stream(plan.device) for plan in self.gpus)
+
+    def enter_graph(self, groups: Sequence[Group]) -> None:
+        """Keep what replays use while the weights exist: a graph can outlive its optimizer.
+
+        Tables that were made in the capture are the graph's own temporaries, which each replay
+        fills. To keep one would keep the graph's memory after the graph is gone.
+        """
+        if self.watch:
+            self.watch.enter_graph()
+        self.in_graph, kept = True, self.counters if self.made_in_capture else self
+        for param in (p for group in groups for p in group["params"] if p.grad is not None):
+            weakref.finalize(sharding.shard(param).untyped_storage(), lambda kept: None, kept)
+
+    def read(self, state: Any, groups: Sequence[Group], capturing: bool) -> list[int] | None:
+        """Begin a step, which `release` must end. Returns None if the plan no longer fits.
+
+        Otherwise it returns the ordinals of the parameters that have a gradient but no row.
+        """
+        self.groups = groups
+        live = self.live = Live(groups, state, self.unwrap) if self.needs_live else None
+        missed = self.walk.read(groups, state, live)
+        if missed is None and not capturing and self._follow(groups):
+            missed = self.walk.read(groups, state, live)
+        if missed is None or (self.needs_gradients and self.walk.idle):
+            return None
+        for index, name, checked in self.checked:
+            if groups[index][name] is not checked or isinstance(checked, Tensor):
+                options.check({name: groups[index][name]})
+        return missed
+
+    def release(self) -> None:
+        """End a step, and let go of its tensors."""
+        self.groups, self.live = (), None
+        self.walk.release()
+
+    def send(self, optimizer: "FusedOptimizer", scaler: dict[str, Tensor]) -> None:
+        """Give the devices all that differs from step to step."""
+        if self.delegated:  # first, because torch's code may still refuse its input
+            optimizer.step_with_torch(self._delegated_groups(self.live))
+        if self.uploads:
+            words = self.words.host[: self.words.count].tobytes()
+            if words != self.sent or self.in_graph:  # a replay leaves its own words behind
+                for plan in self.devices:
+                    plan.perform(plan.uploads, self.live)
+                self.sent = words
+        for plan in self.devices:
+            if scaler or plan.device_numbers:
+                plan.receive(self.groups, scaler)
+
+    def update(self) -> None:
+        """Write the weights and their state."""
+        for plan in self.devices:
+            plan.perform(plan.updates, self.live)
+            if plan.idle_updates and self.walk.idle:
+                plan.perform(plan.idle_updates, self.live)
+
+    def _follow(self, groups: Sequence[Group]) -> bool:
+        """Follow weights that have moved. A graph's tables must stay as they were captured."""
+        params = [param for group in groups for param in group["params"]]
+        if self.in_graph or (addresses := self.moves.new_addresses(params)) is None:
+            return False
+        for plan in self.devices:
+            plan.engine.follow(addresses)
+        self.walk.expect(addresses)
+        return True
+
+    def _delegated_groups(self, live: Live) -> list[dict[str, Any]]:
+        plain = {"fused": None, "capturable": False, "foreach": False}
+        return [
+            {**live.groups[index], **plain, "params": [live.params[i] for i in ordinals]}
+            for index, ordinals in self.delegated.items()
+        ]
+
+
+def run(plans: Sequence[Plan], optimizer: "FusedOptimizer", scaler: dict[str, Tensor]) -> None:
+    """Take one step with plans that have been read, and that share no parameter."""
+    for plan in plans:
+        plan.send(optimizer, scaler)
+    if plans[0].clips:
+        _measure(plans)
+    for plan in plans:
+        plan.update()
+
+
+def _measure(plans: Sequence[Plan]) -> None:
+    """Leave the global sum of squared gradients, and any scaler's overflow, on every device."""
+    sums = []
+    for plan in plans:
+        for device in plan.devices:
+            device.perform(device.measures, plan.live)
+            sums.append(device.summed)
+    total, *others = sums
+    for other in others:
+        total += other.to(total.dtype).to(total.device)
+    for group in plans[0].scope.groups:
+        dist.all_reduce(total, group=group)
+    for other in others:
+        other.copy_(total)

@@ -1,0 +1,96 @@
+"""Every use of Triton's private API. Triton itself is imported only when a kernel compiles.
+
+Any of it may raise under a new Triton. `launch.py` then uses Triton's public launcher.
+"""
+
+import functools
+import re
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+
+if TYPE_CHECKING:
+    from fusedopt.runtime.replay.plan import Signature
+
+_POINTERS: dict[Any, Any] = {
+    torch.float64: "*fp64",
+    torch.float32: "*fp32",
+    torch.float16: "*fp16",
+    torch.bfloat16: "*bf16",
+    torch.int64: "*i64",
+    torch.int32: "*i32",
+    torch.int16: "*i16",
+    torch.int8: "*i8",
+    torch.uint8: "*u8",
+}
+_SCRATCH_POINTERS = 2  # Triton appends these to every kernel's parameters
+OPTIONS = {
+    "enable_fp_fusion": True,  # Triton's default is about to change
+    "sanitize_overflow": False,  # or a kernel with assertions would check every integer operation
+}
+
+
+class Binary(NamedTuple):
+    """What the driver needs to load and launch a compiled kernel."""
+
+    cubin: bytes
+    name: str
+    threads: int
+    shared_bytes: int
+
+
+def why_driver_fails() -> str | None:
+    """The reason that Triton cannot build the C module which loads its kernels, if it cannot."""
+    import triton
+
+    try:
+        _ = triton.runtime.driver.active
+    except Exception as error:  # its type depends on what is missing: compiler, header or library
+        return f"Triton could not start ({error})"
+    return None
+
+
+@functools.cache
+def unspecialized(kernel: Any) -> frozenset[int]:
+    """The positions of the parameters named in `do_not_specialize`. Missing one costs compiles."""
+    params = getattr(kernel, "params", ())
+    return frozenset(at for at, each in enumerate(params) if getattr(each, "do_not_specialize", 0))
+
+
+def compile_kernel(signature: "Signature", target: Any = None) -> Any:
+    """Compile for the current device, or with no GPU for a `GPUTarget`. Triton caches on disk."""
+    import triton
+
+    names = signature.kernel.arg_names
+    types: dict[str, Any] = dict.fromkeys(names, "constexpr")
+    hints = {}
+    constants = dict(signature.constants)
+    for position, kind in enumerate(signature.kinds):
+        if isinstance(kind, tuple):
+            types[names[position]] = _POINTERS.get(kind[0], kind[0])
+            if kind[1] > 1:
+                hints[position,] = [["tt.divisibility", kind[1]]]
+        else:
+            constants[names[position]] = kind
+    limits = {"num_warps": signature.warps, "maxnreg": constants.pop("maxnreg", None)}
+    source = triton.compiler.ASTSource(signature.kernel, types, constants, hints)
+    # `debug` is what turns a kernel's assertions on.
+    return triton.compile(source, target, OPTIONS | limits | {"debug": signature.kernel.debug})
+
+
+def plain_binary(compiled: Any, signature: "Signature") -> Binary:
+    """Raises unless cuLaunchKernel is enough, with the signature's arguments and null pointers."""
+    facts = compiled.metadata
+    extras = "global_scratch_size", "profile_scratch_size", "launch_cooperative_grid", "launch_pdl"
+    if facts.target.backend != "cuda" or facts.num_ctas != 1:
+        raise ValueError(f"{facts.name} is no plain CUDA kernel")
+    if needed := [name for name in extras if getattr(facts, name)]:
+        raise ValueError(f"{facts.name} has a {needed[0]}")
+    if "ptx" not in compiled.asm:
+        raise ValueError("TRITON_STORE_BINARY_ONLY drops the PTX, which declares the parameters")
+    parameters = compiled.asm["ptx"].partition(".entry")[2].partition(")")[0]
+    declared = [int(bits) for bits in re.findall(r"\.param \.[a-z](\d+)", parameters)]
+    passed = [32 if k[0] in ("i32", "fp32") else 64 for k in signature.kinds if type(k) is tuple]
+    if declared != passed + [64] * _SCRATCH_POINTERS:
+        raise ValueError(f"{facts.name} has other parameters than its signature gives")
+    return Binary(compiled.asm["cubin"], facts.name, 32 * facts.num_warps, facts.shared)

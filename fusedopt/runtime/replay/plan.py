@@ -1,0 +1,237 @@
+"""What a layer's host function sees, and the plan of allocations and launches that it leaves.
+
+A host function never touches a real tensor. So its plan depends on nothing but the layouts and
+options that it was given, and can be replayed for every call that shares them.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from fusedopt.runtime.compat import triton_compiler
+
+VECTOR_BYTES = 16  # the widest load or store of one thread
+Shape = tuple[int, ...]
+
+# A buffer's `source` is the slot that it copies, or one of these. csrc/host/plan.h has them too.
+EMPTY, RANDOM = -1, -2
+SEEDS = 2**62  # a RANDOM buffer is drawn below this on every path, so all give the same masks
+
+
+def ceil_div(count: int, size: int) -> int:
+    return (count + size - 1) // size
+
+
+def next_power_of_2(count: int) -> int:
+    return 1 << (count - 1).bit_length()
+
+
+def contiguous_strides(shape: Sequence[int]) -> Shape:
+    strides: Shape = (1,) if shape else ()
+    for size in shape[:0:-1]:
+        strides = (strides[0] * size, *strides)
+    return strides
+
+
+def _strides_in_order(shape: Sequence[int], order: Sequence[int]) -> Shape:
+    """The strides of a tensor without gaps whose dimensions lie in `order`, outermost first."""
+    ordered = contiguous_strides([shape[dim] for dim in order])
+    return tuple(ordered[order.index(dim)] for dim in range(len(shape)))
+
+
+def channels_last_strides(shape: Sequence[int]) -> Shape:
+    """With dimension 1 innermost, for any rank from 2 up."""
+    return _strides_in_order(shape, (0, *range(2, len(shape)), 1))
+
+
+@dataclass(slots=True, eq=False)
+class Spec:
+    """A tensor without its data. It answers a tensor's questions about layout."""
+
+    slot: int | None  # its position among the plan's tensors; None where it is out of reach
+    shape: Shape
+    strides: Shape
+    dtype: torch.dtype
+    aligned: bool = True  # starts on a 16-byte boundary
+    source: int = EMPTY
+    needs_grad: bool = False  # set on the inputs that a backward host function is shown
+
+    def dim(self) -> int:
+        return len(self.shape)
+
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    def stride(self, dim: int | None = None) -> Any:
+        return self.strides if dim is None else self.strides[dim]
+
+    def element_size(self) -> int:
+        return self.dtype.itemsize
+
+    def has_strides(self, strides: Shape) -> bool:
+        """Whether these strides address the same memory. Those of size-1 dimensions are free."""
+        return self.strides == strides or all(
+            size == 1 or mine == theirs
+            for size, mine, theirs in zip(self.shape, self.strides, strides, strict=True)
+        )
+
+    def is_contiguous(self) -> bool:
+        return self.has_strides(contiguous_strides(self.shape))
+
+    def dense_strides(self) -> Shape:
+        """Strides that keep this tensor's order in memory, and leave no gap and no overlap."""
+        if self.is_contiguous() or 0 in self.strides:
+            return contiguous_strides(self.shape)
+        order = sorted(range(self.dim()), key=lambda dim: -self.strides[dim])
+        return _strides_in_order(self.shape, order)
+
+
+def promoted(first: Spec, *others: Spec | None) -> torch.dtype:
+    """The type of arithmetic on the floating-point ones of these tensors."""
+    dtype = first.dtype
+    for other in others:
+        if other and other.dtype != dtype and other.dtype.is_floating_point:
+            dtype = torch.promote_types(dtype, other.dtype)
+    return dtype
+
+
+@dataclass(slots=True, eq=False)
+class Scalar:
+    """A float that may change with every call. A host function can only hand it to a kernel."""
+
+    index: int  # its position among the call's floats
+
+
+Argument = Spec | Scalar | int | float | None
+
+
+class Signature(NamedTuple):
+    """All that one compiled variant of a kernel depends on."""
+
+    kernel: Any
+    # For each run-time argument: None or 1 if it is that constant, else its type and a power of
+    # two that divides it.
+    kinds: tuple[Any, ...]
+    constants: tuple[tuple[str, Any], ...]
+    warps: int
+
+
+def _kind(value: Argument, varies: bool) -> Any:
+    """`argument_kinds` in csrc/host/layouts.h must tell apart whatever this does."""
+    if value is None:
+        return None
+    if isinstance(value, Spec):
+        assert value.slot is not None, "backward can only reach what forward saved"
+        return value.dtype, VECTOR_BYTES if value.aligned else 1
+    if not isinstance(value, int):
+        return "fp32", 1
+    if value == 1 and not varies:
+        return 1
+    # Finer than Triton's own "divisible by 16 or not": a width of 1000 gets vectors.
+    return "i32" if -(2**31) <= value < 2**31 else "i64", 1 if varies else math.gcd(value, 16)
+
+
+@dataclass(slots=True)
+class Launch:
+    kernel: Any
+    grid: tuple[int, ...]  # always three sizes
+    arguments: tuple[Argument, ...]
+    constants: tuple[tuple[str, Any], ...]
+    warps: int
+
+    @property
+    def signature(self) -> Signature:
+        varying = triton_compiler.unspecialized(self.kernel)
+        kinds = tuple(_kind(value, at in varying) for at, value in enumerate(self.arguments))
+        return Signature(self.kernel, kinds, self.constants, self.warps)
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """The facts about a device that tilings depend on."""
+
+    multiprocessors: int
+    shared_bytes: int  # the most shared memory that one program may use
+
+
+@functools.cache
+def gpu_of(device: torch.device) -> Gpu:
+    if device.type != "cuda":
+        return Gpu(1, 227 * 1024)  # the interpreter: few programs, so that small tests loop
+    facts: Any = torch.cuda.get_device_properties(device)
+    shared = getattr(facts, "shared_memory_per_block_optin", facts.shared_memory_per_block)
+    return Gpu(facts.multi_processor_count, shared)  # ROCm has no opt-in size
+
+
+class Run:
+    """Collects what a host function allocates and launches."""
+
+    __slots__ = "buffers", "gpu", "launches", "needs_backward", "seed", "shapes_only", "slots"
+
+    def __init__(self, inputs: int, gpu: Gpu, shapes_only: bool = False) -> None:
+        self.slots = inputs
+        self.gpu = gpu
+        # Under torch.compile sizes are symbols, and comparing one would tie the graph to it.
+        # A host function then returns as soon as it has allocated its results.
+        self.shapes_only = shapes_only
+        self.seed: Spec | None = None  # one int64, the same in both directions, if there is dropout
+        self.needs_backward = True  # if not, forward may skip what only backward reads
+        self.buffers: list[Spec] = []
+        self.launches: list[Launch] = []
+
+    def empty(
+        self, shape: Shape, dtype: torch.dtype, strides: Shape | None = None, source: int = EMPTY
+    ) -> Spec:
+        """A new tensor, contiguous unless strides are given."""
+        buffer = Spec(self.slots, shape, strides or contiguous_strides(shape), dtype, True, source)
+        self.slots += 1
+        self.buffers.append(buffer)
+        return buffer
+
+    def with_strides(self, tensor: Spec, strides: Shape) -> Spec:
+        """An input in the given layout: itself if possible, else a copy made before any launch."""
+        if not self.shapes_only and (tensor.strides == strides or tensor.has_strides(strides)):
+            return tensor
+        assert tensor.slot is not None
+        return self.empty(tensor.shape, tensor.dtype, strides, self.origin(tensor))
+
+    def contiguous(self, tensor: Any) -> Any:
+        """An input as a contiguous tensor. None stays None."""
+        return tensor and self.with_strides(tensor, contiguous_strides(tensor.shape))
+
+    @staticmethod
+    def origin(tensor: Spec | None) -> int:
+        """The slot of a tensor, or of the input that it copies; -1 for None."""
+        if tensor is None:
+            return -1
+        assert tensor.slot is not None, "backward can only reach the inputs that forward saved"
+        return tensor.source if tensor.source >= 0 else tensor.slot
+
+    def launch(
+        self,
+        kernel: Any,
+        grid: int | tuple[int, ...],
+        *arguments: Argument,
+        warps: int = 4,
+        **constants: Any,
+    ) -> None:
+        """Launch a Triton kernel. Its `tl.constexpr` parameters come last, and go by name.
+
+        `maxnreg` among them is no parameter: it limits the registers of a thread.
+        """
+        sizes = (grid, 1, 1) if isinstance(grid, int) else (*grid, 1, 1)[:3]
+        if 0 not in sizes:
+            self.launches.append(Launch(kernel, sizes, arguments, tuple(constants.items()), warps))
+
+
+class Plan(NamedTuple):
+    """One direction of one operator. Slots count its input tensors, then its buffers."""
+
+    buffers: list[Spec]
+    launches: list[Launch]
+    results: list[int]  # slots, with -1 for None
+    mutated: Sequence[int] = ()  # slots of the inputs that the launches write to

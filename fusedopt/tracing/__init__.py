@@ -1,0 +1,1 @@
+"""The elementwise language in which rules are written, and the programs traced from it."""

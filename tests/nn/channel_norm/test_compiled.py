@@ -1,0 +1,121 @@
+"""The channel norms' kernels as real GPUs would run them."""
+
+import math
+import re
+
+import pytest
+import torch
+
+from fusedopt.nn.channel_norm.operator import CHANNEL_NORM
+from fusedopt.nn.channel_norm.reference import Options
+from tests.gpu_compiler import assert_streams, compile_all, launches, meta
+
+F32, BF16 = torch.float32, torch.bfloat16
+SMALL_KERNELS = "count_batch", "merge_moments", "merge_grads", "track_instances"
+
+
+def call(norm, shape, last=False, activation="relu", residual=False, dtype=BF16, **changes):
+    x = meta(*shape, dtype=dtype)
+    if last:
+        x = meta(shape[0], *shape[2:], shape[1], dtype=dtype).movedim(-1, 1)
+    name, groups = ("group", norm) if isinstance(norm, int) else (norm, 0)
+    options = Options(name, groups, last, True, False, 1e-5, activation, 0.0, None, False)
+    parameter, statistic = meta(shape[1], dtype=F32), meta(shape[1], dtype=F32, grad=False)
+    buffers = [None] * 3 if groups else [statistic, statistic, None]
+    if norm == "batch":
+        buffers[2] = meta(dtype=torch.int64)
+    inputs = x, parameter, parameter, x if residual else None, *buffers, 0.1
+    return CHANNEL_NORM, options._replace(**changes), *inputs
+
+
+HOT = {
+    "group": call(32, (32, 320, 64, 64), activation="silu"),
+    "group, channels-last": call(32, (32, 320, 64, 64), True, "silu"),
+    "instance": call("instance", (16, 128, 128, 128)),
+    "batch with a residual, channels-last": call("batch", (256, 256, 56, 56), True, residual=True),
+}
+WARM = {
+    "batch": call("batch", (128, 256, 56, 56)),
+    "7 x 7": call("batch", (256, 2048, 7, 7), residual=True, cumulative=True),
+    "57 x 57": call("batch", (64, 129, 57, 57), residual=True),
+    "57 x 57 groups": call(32, (64, 128, 57, 57)),
+    "3 channels": call("instance", (3, 3, 2001, 2001), True),
+    "groups of ten with dropout": call(32, (64, 320, 8, 8), True, "silu", p=0.1, autocast=True),
+    "frozen, fp32": call("batch", (8, 256, 200, 304), True, dtype=F32, use_input_stats=False),
+    "past 2^31 elements": call(2, (1, 2, 2**31 + 3), activation="gelu"),
+}
+
+
+def layouts_of_tiles(kernel, elements):
+    """(values a thread holds, threads of a warp along the memory) for each large fp32 tile."""
+    numbers = r"\[(.*?)\]"
+    pattern = rf"(#blocked\d*) = .*Thread = {numbers}, .*Warp = {numbers}, .*CTA = {numbers}"
+    layouts = {
+        name: [list(map(int, sizes.split(","))) for sizes in rest]
+        for name, *rest in re.findall(pattern, kernel.ttgir)
+    }
+    for sizes, name in set(re.findall(r"tensor<(\d+x\d+)xf32, (#blocked\d*)>", kernel.ttgir)):
+        shape, (own, threads, warps) = list(map(int, sizes.split("x"))), layouts[name]
+        if math.prod(shape) >= elements:
+            spread = zip(shape, own, threads, warps, strict=True)
+            held = math.prod(max(mine, size // (t * w)) for size, mine, t, w in spread)
+            yield held * 32 * math.prod(warps) // math.prod(shape), threads[1]
+
+
+@pytest.mark.parametrize(
+    ("name", "arch"), [*((n, a) for n in HOT for a in (80, 90, 100)), *((n, 90) for n in WARM)]
+)
+def test_bulk_kernels_use_coalesced_vectors_and_do_not_spill(request, name, arch):
+    if (name, arch) == ("group", 100) and pytest.importorskip("triton").__version__[:3] == "3.9":
+        request.applymarker(pytest.mark.xfail(reason="its backward spills 40 bytes a thread"))
+    for kernel in compile_all(*(HOT | WARM)[name], arch=arch):
+        if kernel.name not in SMALL_KERNELS:
+            assert_streams(kernel)
+            assert "atom." not in kernel.ptx
+            tiles = list(layouts_of_tiles(kernel, 2048))
+            assert tiles and all(copies == 1 and along >= 8 for copies, along in tiles), kernel.name
+            if kernel.name in ("normalize", "resident_forward", "resident_backward"):
+                assert kernel.widest("store") == 16, kernel.name
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        call(32, (8, 960, 32, 32), activation="silu"),
+        call(32, (8, 512, 40, 40), activation="silu"),
+        call(32, (8, 320, 64, 64), activation="gelu"),
+        call("batch", (24, 64, 28, 28)),
+    ],
+    ids=["groups of 30", "groups of 16", "gelu", "a batch of 24"],
+)
+def test_statistics_near_the_capacity_spill_at_most_16_registers(case):
+    for kernel in compile_all(*case):
+        assert kernel.spilled_bytes <= 64, kernel.name
+
+
+@pytest.mark.parametrize(
+    ("case", "wanted"),
+    [
+        (HOT["group"], "resident_forward resident_backward merge_grads"),
+        (HOT["instance"], "resident_forward track_instances resident_backward merge_grads"),
+        (call("batch", (32, 512, 4, 4), True), "resident_forward resident_backward"),
+        (WARM["frozen, fp32"], "normalize backward_sweep merge_grads"),
+        (
+            WARM["batch"],
+            "partial_moments merge_moments normalize backward_sweep merge_grads backward_sweep",
+        ),
+    ],
+)
+def test_no_more_passes_are_made_than_needed(case, wanted):
+    assert [launch.signature.kernel.fn.__name__ for launch in launches(*case)] == wanted.split()
+
+
+@pytest.mark.parametrize("last", [False, True])
+def test_a_new_batch_size_compiles_nothing_large(last):
+    def variants(samples):
+        found = launches(*call("batch", (samples, 256, 56, 56), last))
+        return [
+            each.signature for each in found if "merge" not in each.signature.kernel.fn.__name__
+        ]
+
+    assert variants(128) == variants(97)

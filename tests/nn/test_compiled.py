@@ -1,0 +1,179 @@
+"""The kernels as real GPUs would run them."""
+
+import re
+
+import pytest
+import torch
+
+from fusedopt.nn.cross_entropy import api as cross_entropy
+from fusedopt.nn.cross_entropy import chunk as loss_chunk
+from fusedopt.nn.pointwise import api as elementwise
+from fusedopt.nn.row_norm import api as row_norm
+from tests.gpu_compiler import assert_streams, compile_all, launches, meta
+
+F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
+SMALL_KERNELS = "column_sums", "reduce_losses"
+
+
+def norm(width, centered=True, p=0.0, residual=None, dtype=BF16, rows=16384, **options):
+    options = {"activation": None, "out_dtype": None, "returns_sum": bool(residual), **options}
+    weight = meta(width, dtype=residual or dtype)
+    return (
+        row_norm.ADD_NORM if residual else row_norm.NORM,
+        row_norm.Options((width,), centered, 1e-5, p=p, **options),
+        *(meta(rows, width, dtype=dtype), residual and meta(rows, width, dtype=residual)),
+        *(weight, weight if centered else None),
+    )
+
+
+def dropout(p, activation=None, shape=(4099, 1001), dtype=BF16):
+    x = meta(*shape, dtype=dtype)
+    return (
+        elementwise.DROPOUT,
+        elementwise.PointwiseOptions(activation, p),
+        x,
+        None,
+        activation and x,
+    )
+
+
+def gated(gate, up, activation="silu"):
+    return elementwise.ACTIVATION, elementwise.PointwiseOptions(activation, 0.0), gate, up, None
+
+
+def loss(*shape, smoothing=0.1, soft=False, extras=False, reduction="mean"):
+    labels = meta(shape[0], *shape[2:], dtype=torch.int64)
+    weight, share = meta(shape[1], grad=False), meta(dtype=F32, grad=False)
+    return (
+        cross_entropy.CROSS_ENTROPY,
+        cross_entropy.Options(reduction, -100, smoothing, None),
+        *(meta(*shape), meta(*shape, dtype=F32, grad=False) if soft else labels),
+        *((weight, labels, share) if extras else (None, None, None)),
+        1.0,
+    )
+
+
+def chunk(rows=4096):
+    logits, upstream = meta(rows, 50304, grad=False)[:, :50257], meta(rows, dtype=F32, grad=False)
+    options = cross_entropy.Options("none", -100, 0.0, F32)
+    labels = meta(rows, dtype=torch.int64), None, None, None
+    return loss_chunk.CHUNK, options, logits, *labels, upstream
+
+
+HOT = {
+    "dropout, add and LayerNorm, 768": norm(768, p=0.1, residual=BF16),
+    "dropout, add and LayerNorm, 4096": norm(4096, p=0.1, residual=BF16),
+    "LayerNorm, 64": norm(64),
+    "RMSNorm, 16384": norm(16384, centered=False),
+    "dropout": dropout(0.1),
+    "gated halves": gated(*meta(4096, 2 * 11008).chunk(2, -1)),
+    "cross-entropy, 50257": loss(8192, 50257),
+}
+WARM = {
+    "fp32 residual": norm(768, p=0.1, residual=F32, out_dtype=BF16),
+    "LayerNorm, 256": norm(256),
+    "LayerNorm, 1000, fp16": norm(1000, dtype=F16, activation="relu"),
+    "LayerNorm, 8192, fp32": norm(8192, dtype=F32),
+    "LayerNorm, 262144": norm(262_144, p=0.1, residual=BF16, rows=64),
+    "past 2^31 elements": dropout(0.001, "gelu", (2**16, 2**16)),
+    "gated": gated(meta(4096, 11008), meta(4096, 11008), "gelu_tanh"),
+    "probabilities": loss(256, 1000, soft=True),
+    "a chunk of logits": chunk(),
+    "segmentation": loss(16, 21, 512, 512, extras=True, reduction="none"),
+}
+# These need not have vectors or fit the registers.
+RARE = {
+    "one column": norm(1, p=0.5, residual=F16, dtype=F16, rows=1, activation="leaky_relu"),
+    "misaligned": (*norm(768)[:2], meta(769 * 768)[1:769], *norm(768)[3:]),
+    "odd and wide": norm(20001, centered=False, activation="silu"),
+    "rows past 2^31": norm(2, rows=2**31 + 5),
+    "gated odd halves": gated(*meta(7, 2 * 301).chunk(2, -1)),
+    "one class": loss(1, 1, extras=True, reduction="sum"),
+    "one position": loss(3, 5, 1, 1, smoothing=0.0),
+    "odd probabilities": loss(8, 2049, soft=True),
+}
+
+
+def assert_all_stream(call, arch):
+    for kernel in compile_all(*call, arch=arch):
+        if kernel.name not in SMALL_KERNELS:
+            assert_streams(kernel)
+            assert kernel.widest("store") == 16 or kernel.name in ("row_losses", "wide_row_sums")
+
+
+@pytest.mark.parametrize("arch", [80, 90, 100])
+@pytest.mark.parametrize("name", HOT)
+def test_hot_kernels_move_16_bytes_at_a_time_and_spill_nothing(name, arch):
+    assert_all_stream(HOT[name], arch)
+
+
+@pytest.mark.parametrize("name", WARM)
+def test_their_variants_do_too(name):
+    assert_all_stream(WARM[name], 90)
+
+
+@pytest.mark.parametrize("name", RARE)
+def test_rare_variants_compile(name):
+    assert len(compile_all(*RARE[name])) >= 2
+
+
+@pytest.mark.parametrize("width", [4096, 8192])
+def test_pipelines_fit_a_consumer_gpus_shared_memory(width):
+    assert compile_all(*norm(width, p=0.1, residual=F32), arch=86)
+
+
+@pytest.mark.parametrize(
+    "name", ["LayerNorm, 64", "LayerNorm, 256", "dropout, add and LayerNorm, 768"]
+)
+def test_the_backward_loop_is_pipelined_and_keeps_one_layout(name):
+    kernel = compile_all(*(HOT | WARM)[name])[1]
+    loop = re.search(r"scf\.for.*scf\.yield", kernel.ttgir, re.DOTALL)[0]
+    assert "async_copy_global_to_local" in loop and "convert_layout" not in loop
+
+
+@pytest.mark.parametrize("width", [127, 1023, 2730, 4099, 8191])
+def test_rows_without_vectors_spill_nothing_and_ask_for_their_next_tile(width):
+    forward, backward, _ = compile_all(*norm(width))
+    assert forward.spilled_bytes == backward.spilled_bytes == 0 and backward.registers <= 128
+    assert "prefetch.global.L2" in backward.ptx
+
+
+def test_rows_and_weights_are_read_as_widely_as_the_width_allows():
+    forward = compile_all(*norm(100))[0]
+    assert forward.widest("load") == 8 and "ld.global.b16" not in forward.ptx
+
+
+def test_threads_share_the_draws_of_a_row_that_starts_anywhere():
+    def draws(width):
+        return [k.ptx.count("mul.hi.u32") for k in compile_all(*norm(width, p=0.1, residual=BF16))]
+
+    assert 0 < sum(draws(1023)) <= 2.5 * sum(draws(1024))
+
+
+@pytest.mark.parametrize("width", [12288, 16384])
+def test_the_widest_rows_fill_the_registers_and_spill_at_most_four(width):
+    """Whether these few spill depends on the version of ptxas."""
+    forward, backward, _ = compile_all(*norm(width))
+    assert forward.registers <= 64  # two programs on a multiprocessor
+    for kernel in (forward, backward):
+        assert kernel.widest("load") == kernel.widest("store") == 16 and kernel.spilled_bytes <= 16
+
+
+def test_the_loss_asserts_that_targets_are_in_range():
+    assert "__assertfail" in compile_all(*HOT["cross-entropy, 50257"])[0].ptx
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda rows: norm(1023, p=0.1, residual=BF16, rows=rows),
+        lambda rows: norm(20000, rows=rows),
+        lambda rows: dropout(0.1, shape=(rows, 301)),
+        lambda rows: loss(rows, 50257),
+        lambda rows: loss(rows, 10),
+        lambda rows: chunk(rows + 1),
+    ],
+)
+def test_a_new_row_count_needs_no_new_kernel(call):
+    kernels = {tuple(each.signature for each in launches(*call(rows))) for rows in (1, 2, 48, 1001)}
+    assert len(kernels) == 1
