@@ -14,7 +14,7 @@ def _culprit(error: BaseException) -> Tensor | None:
     So the checks need not pass names around, and a step that raises nothing pays nothing.
     """
     for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
-        if frame.f_globals.get("__package__") == __package__:
+        if frame.f_globals.get("__name__", "").startswith(f"{__package__}."):
             arguments = inspect.getargvalues(frame)
             if "param" in arguments.args:
                 return arguments.locals["param"]

@@ -27,7 +27,7 @@ _MODULE = """\
 import triton
 import triton.language as tl
 
-from fusedopt.engine import triton_kernels as op
+from fusedopt.engine.backends.triton import kernels as op
 
 
 @triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["grads"])
