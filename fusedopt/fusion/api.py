@@ -1,58 +1,62 @@
-"""`fuse`, `unfuse` and the report."""
+"""`fuse` and `unfuse`."""
 
 import contextlib
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass, field
 
 from torch import nn
 
-from fusedopt.fusion import instances as classes
-from fusedopt.fusion import subclasses
+from fusedopt.fusion import instances
 from fusedopt.fusion.analysis import patches
-from fusedopt.fusion.analysis.source import Unreadable
+from fusedopt.fusion.errors import CannotFuse
+from fusedopt.fusion.report import NOT_THE_MODEL, Report
+from fusedopt.fusion.runtime import subclasses
 
 NOTHING = "nothing to fuse"
-
-
-@dataclass
-class Report:
-    """What `fuse` did to each module, by its name in `named_modules()`. Print it for a summary."""
-
-    fused: dict[str, list[str]] = field(default_factory=dict)  # the chains in its code
-    left: dict[str, str] = field(default_factory=dict)  # why it is as it was
-    class_names: dict[str, str] = field(default_factory=dict)
-
-    def __str__(self) -> str:
-        chains = Counter(
-            (self.class_names[name], chain) for name, found in self.fused.items() for chain in found
-        )
-        lines = [f"Fused {len(self.fused)} of {len(self.class_names)} modules"]
-        lines += [f"  {count:>4} x {cls}: {chain}" for (cls, chain), count in chains.items()]
-        for reason in dict.fromkeys(self.left.values()):
-            kinds = Counter(self.class_names[n] for n, why in self.left.items() if why == reason)
-            lines.append(f"Left as they were ({reason})")
-            lines.append("  " + ", ".join(f"{count} x {cls}" for cls, count in kinds.items()))
-        return "\n".join(lines)
-
-    __repr__ = __str__
 
 
 def fuse(model: nn.Module, *, linear_loss: bool = False) -> Report:
     """Make a model run its norms, activations, dropouts and loss on fused kernels, in place.
 
-    Parameters, children, hooks and `state_dict` keys stay as they are, and so does any module that
-    cannot be fused safely: the report says why.
-    With `linear_loss`, a language model that is in training mode and is given labels computes its
-    head and loss together, and returns None for its logits.
+    It reads the source of each module's ``forward``, finds chains of layers such as
+    ``relu(norm(x) + residual)``, and runs each chain as one operator. The model computes what it
+    did, but for rounding and for dropout's random masks. Parameters, children, hooks and
+    ``state_dict`` keys stay as they are, and so does any module that cannot be fused safely.
+
+    Call it before ``torch.compile``, ``fully_shard`` and ``accelerator.prepare``, and again after
+    you change the model's structure. On a CPU, torch's own layers keep running.
+
+    Args:
+        model: The model to change. It may be on any device, also ``meta``.
+        linear_loss: Whether a language model that is in training mode and is given labels computes
+            its head and its loss together. That saves the logits' memory, and the output's
+            ``logits`` is then ``None``.
+
+    Returns:
+        A report of what was fused, and of why each other module was left. It is not the model, so
+        do not write ``model = fuse(model)``.
+
+    Raises:
+        TypeError: If ``model`` is not a ``torch.nn.Module``.
+
+    Example:
+        >>> import fusedopt
+        >>> from torch import nn
+        >>> model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU())
+        >>> print(fusedopt.fuse(model))
+        Fused 2 of 4 modules
+             1 x BatchNorm2d: batch_norm
+             1 x Sequential: batch_norm + relu
+        Left as they were (nothing to fuse)
+          1 x Conv2d, 1 x ReLU
     """
     modules = dict(_children_first("", _checked(model), set()))
-    before = [(module, classes.fusion_of(module)) for module in modules.values()]
+    before = [(module, instances.fusion_of(module)) for module in modules.values()]
     try:
         return _fuse_all(modules, linear_loss)
     except BaseException:
         for module, fusion in before:
-            classes.set_fusion(module, fusion)
+            instances.set_fusion(module, fusion)
         raise
 
 
@@ -64,13 +68,13 @@ def _fuse_all(modules: dict[str, nn.Module], linear_loss: bool) -> Report:
         report.class_names[name] = type(module).__name__
         try:
             if subclasses.original_class(module) in compared:
-                classes.unfuse_module(module)
-                raise Unreadable("the model's code tests for its exact class")
-            if chains := classes.fuse_module(module, linear_loss):
+                instances.unfuse_module(module)
+                raise CannotFuse("the model's code tests for its exact class")
+            if chains := instances.fuse_module(module, linear_loss):
                 report.fused[name] = chains
             else:
                 report.left[name] = NOTHING
-        except Unreadable as reason:
+        except CannotFuse as reason:
             report.fused.pop(name, None)
             report.left[name] = str(reason)
 
@@ -84,35 +88,60 @@ def _fuse_all(modules: dict[str, nn.Module], linear_loss: bool) -> Report:
 
 
 def _compared_classes(modules: Iterable[nn.Module]) -> set[type]:
+    """The classes that the model may test with `type(...) is`, and that so must stay unfused."""
     compared: set[type] = set()
     by_class = defaultdict(list)
     for module in modules:
         by_class[subclasses.original_class(module)].append(module)
-    for cls, instances in by_class.items():
-        with contextlib.suppress(Exception):  # the module's own analysis reports it
-            compared.update(patches.compared_classes(instances, cls))
+    for cls, members in by_class.items():
+        with contextlib.suppress(Exception):  # fusing the module meets it again, and reports it
+            compared.update(patches.compared_classes(members, cls))
     return compared
 
 
 def _share_classes(modules: Collection[nn.Module]) -> set[int]:
-    """Modules that shared a class still must, since wrap policies find layers by it.
+    """Give a fused class to all modules of its original class, even those with nothing to fuse.
 
-    So those with nothing to fuse get their relatives' class. Returns their ids.
+    FSDP's wrap policies find layers by class, so one class must not split into two. Returns the
+    ids of the modules that were changed.
     """
     fused = {subclasses.original_class(m): type(m) for m in modules if subclasses.is_fused(m)}
     idle = [m for m in modules if type(m) in fused]
     for module in idle:
-        classes.set_fusion(module, classes.Fusion(fused[type(module)], {}))
+        instances.set_fusion(module, instances.Fusion(fused[type(module)], {}))
     return set(map(id, idle))
 
 
 def unfuse(model: nn.Module) -> None:
-    """Give every module of a model its own class back."""
+    """Undo :func:`fuse`, in place: every module gets its own class and methods back.
+
+    Call it before ``torch.jit.script``, static quantization or another tool that matches exact
+    classes. Parameters and buffers keep their values, and a model that is not fused is unchanged.
+
+    Args:
+        model: The model to change.
+
+    Raises:
+        TypeError: If ``model`` is not a ``torch.nn.Module``.
+
+    Example:
+        >>> import fusedopt
+        >>> from torch import nn
+        >>> norm = nn.LayerNorm(8)
+        >>> report = fusedopt.fuse(norm)
+        >>> type(norm) is nn.LayerNorm
+        False
+        >>> fusedopt.unfuse(norm)
+        >>> type(norm) is nn.LayerNorm
+        True
+    """
     for module in _checked(model).modules():
-        classes.unfuse_module(module)
+        instances.unfuse_module(module)
 
 
 def _checked(model: nn.Module) -> nn.Module:
+    if isinstance(model, Report):
+        raise TypeError(f"expected a torch.nn.Module, but got a report. {NOT_THE_MODEL}")
     if not isinstance(model, nn.Module):
         raise TypeError(f"expected a torch.nn.Module, but got {type(model).__name__}")
     return model
@@ -121,7 +150,7 @@ def _checked(model: nn.Module) -> nn.Module:
 def _children_first(
     name: str, module: nn.Module, seen: set[int]
 ) -> Iterator[tuple[str, nn.Module]]:
-    """A parent's checks name its children's classes, so those must be final."""
+    """Each module once, after its children, since a parent's guards name their final classes."""
     if id(module) not in seen:
         seen.add(id(module))
         for key, child in module.named_children():

@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from fusedopt.fusion import planning, subclasses
-from fusedopt.fusion.analysis.source import Unreadable
-from fusedopt.fusion.analysis.syntax import PREFIX
-from fusedopt.fusion.subclasses import BASE, Rewritten, original_class
+from fusedopt.fusion import planning
+from fusedopt.fusion.analysis import subclassing
+from fusedopt.fusion.errors import CannotFuse
+from fusedopt.fusion.runtime import subclasses
+from fusedopt.fusion.runtime.subclasses import BASE, PREFIX, Rewritten, original_class
 from fusedopt.runtime.compat import torch_modules
 
-_LINEAR_LOSS = f"{PREFIX}linear_loss"  # set only while a module waits for its state
+_LINEAR_LOSS = f"{PREFIX}linear_loss"  # set from `restore` until `__setstate__`
 _CHAINED = f"{PREFIX}chained"  # set on a dropout that is part of another module's chain
 
 
@@ -30,7 +31,7 @@ def fusion_of(module: nn.Module) -> Fusion:
 
 
 def set_fusion(module: nn.Module, fusion: Fusion) -> None:
-    """Not by assignment, which a wrapper may pass on to the module inside it."""
+    """Avoids `setattr`, which a wrapper module may forward to the module inside it."""
     for name in fusion_of(module).attributes:
         del vars(module)[name]
     vars(module).update(fusion.attributes)
@@ -38,24 +39,24 @@ def set_fusion(module: nn.Module, fusion: Fusion) -> None:
 
 
 def fuse_module(module: nn.Module, linear_loss: bool) -> list[str]:
-    """Returns what was fused, or raises `Unreadable` to say why the module runs its own code.
+    """Returns the labels of what was fused, or raises `CannotFuse` to say why nothing was.
 
-    A module that has a fused class keeps it in either case, as its relatives do.
+    A module that already has a fused class keeps it either way, since other modules share it.
     """
     try:
         return _fuse(module, linear_loss, _CHAINED in vars(module))
     except Exception as error:  # no fault in one module's analysis may fail the model
         if subclasses.is_fused(module):
             set_fusion(module, Fusion(type(module), {}))
-        if isinstance(error, Unreadable):
+        if isinstance(error, CannotFuse):
             raise
-        raise Unreadable(f"its analysis failed with {error!r}") from error
+        raise CannotFuse(f"its analysis failed with {error!r}") from error
 
 
 def _check_fusable(base: type) -> None:
     if reason := torch_modules.why_unusable():
-        raise Unreadable(reason)
-    subclasses.check_subclassable(base)
+        raise CannotFuse(reason)
+    subclassing.check_subclassable(base)
 
 
 def _fuse(module: nn.Module, linear_loss: bool, chained: bool) -> list[str]:
@@ -103,7 +104,7 @@ def restore(base: Any, linear_loss: bool, *args: Any) -> nn.Module:
     try:
         _check_fusable(base)
         module = base.__new__(_fused_class(base), *args)
-    except Unreadable:
+    except CannotFuse:
         return base.__new__(base, *args)
     vars(module)[_LINEAR_LOSS] = linear_loss
     return module
@@ -114,11 +115,11 @@ def _set_state(self: Any, state: Any) -> None:
     getattr(self, BASE).__setstate__(self, state)
     if subclasses.is_fused(self):
         set_fusion(self, Fusion(type(self), {}))
-    if _is_whole(self):
-        with contextlib.suppress(Unreadable):
+    if _is_fully_loaded(self):
+        with contextlib.suppress(CannotFuse):
             fuse_module(self, linear_loss)
 
 
-def _is_whole(module: nn.Module) -> bool:
+def _is_fully_loaded(module: nn.Module) -> bool:
     """False while a cycle of references keeps a child waiting for its state."""
-    return all("_modules" in vars(inner) for inner in module.modules())
+    return all(map(torch_modules.has_state, module.modules()))

@@ -76,22 +76,22 @@ def assert_as_accurate(model, inputs, autocast=None, twin=None):
     """Each tensor of the fused step is about as near to float64's as torch's own tensor is."""
     twin = twin or fused_copy(model)
     exact = step(copy.deepcopy(model).cpu().double(), moved(inputs, "cpu", torch.float64))
-    got, rival = step(twin, inputs, autocast), step(model, inputs, autocast)
-    assert_steps_as_accurate(got, rival, exact, autocast)
+    got, baseline = step(twin, inputs, autocast), step(model, inputs, autocast)
+    assert_steps_as_accurate(got, baseline, exact, autocast)
 
 
-def assert_steps_as_accurate(got, rival, exact, autocast=None):
+def assert_steps_as_accurate(got, baseline, exact, autocast=None):
     assert {k: (t.dtype, t.shape) for k, t in got.items()} == {
-        k: (t.dtype, t.shape) for k, t in rival.items()
+        k: (t.dtype, t.shape) for k, t in baseline.items()
     }
     dtypes = [autocast or torch.float32, *(t.dtype for t in got.values() if t.is_floating_point())]
     # torch can be exact by luck, which no other arithmetic can be held to.
     least = max(torch.finfo(torch.float32).eps, *(torch.finfo(dtype).eps / 64 for dtype in dtypes))
     for name, tensor in got.items():
         if not tensor.is_floating_point():
-            assert torch.equal(tensor, rival[name]), name
+            assert torch.equal(tensor, baseline[name]), name
             continue
-        ours, theirs = ((t.cpu().double() - exact[name]).abs() for t in (tensor, rival[name]))
+        ours, theirs = ((t.cpu().double() - exact[name]).abs() for t in (tensor, baseline[name]))
         floor = least * _scale(name, exact)
         # Two roundings' errors are alike on average, and differ more the fewer elements they have.
         luck = 8 / math.sqrt(tensor.numel())

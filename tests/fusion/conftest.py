@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import fusedopt
-from fusedopt.fusion.runtime import losses
+from fusedopt.integrations import transformers_losses
 from fusedopt.nn.core.operator import Operator
 from tests.nn.conftest import backend, device, kernels, launcher  # noqa: F401
 
@@ -29,9 +29,9 @@ def launched(monkeypatch):
         return call(self, *arguments)
 
     # The first `fuse` in a process tries the losses out, which is no part of any model's step.
-    uncounted = mock.patch.object(Operator, "__call__", call)(losses._adopt)
+    uncounted = mock.patch.object(Operator, "__call__", call)(transformers_losses._adopt)
     monkeypatch.setattr(Operator, "__call__", counting)
-    monkeypatch.setattr(losses, "_adopt", uncounted)
+    monkeypatch.setattr(transformers_losses, "_adopt", uncounted)
     return counts
 
 

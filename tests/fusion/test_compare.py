@@ -44,10 +44,12 @@ def largest_is(value):
     ],
 )
 def test_a_fault_in_one_tensor_fails(family, autocast, name, fault):
-    rival, exact = steps(family, autocast)
-    compare.assert_steps_as_accurate(rival, rival, exact, autocast)
+    baseline, exact = steps(family, autocast)
+    compare.assert_steps_as_accurate(baseline, baseline, exact, autocast)
     with pytest.raises(AssertionError, match=name):
-        compare.assert_steps_as_accurate(rival | {name: fault(rival[name])}, rival, exact, autocast)
+        compare.assert_steps_as_accurate(
+            baseline | {name: fault(baseline[name])}, baseline, exact, autocast
+        )
 
 
 def test_a_wrong_output_of_a_fused_model_fails(references):

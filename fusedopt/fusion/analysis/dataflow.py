@@ -1,4 +1,8 @@
-"""A method as runs of simple steps, and where each step's value goes."""
+"""Splits a method into steps of one operation each, and finds which steps read each value.
+
+`y = relu(bn(x))` becomes `t0 = bn(x)` and `y = relu(t0)`. A step is named by its position, `at`,
+in a `Region`. Position -1 stands for the method's entry, where its arguments are defined.
+"""
 
 import ast
 import copy
@@ -9,7 +13,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from fusedopt.fusion.analysis.source import Source
-from fusedopt.fusion.analysis.syntax import PREFIX, Statements, assign, expression
+from fusedopt.fusion.analysis.syntax import Statements, assign, expression
+from fusedopt.fusion.runtime.subclasses import PREFIX
 
 TEMPORARY = f"{PREFIX}t"  # such a name is written once and read once
 BRANCHES = ast.If, ast.For, ast.While, ast.With  # not `try`: a handler could see half a chain
@@ -65,7 +70,10 @@ class _Splitter:
 
 
 def _may_be_rebound(call: ast.Call) -> bool:
-    """For `self.state.add(self.update(x))`, where Python looks `self.state` up first."""
+    """Whether evaluating a call's arguments might rebind the object whose method is called.
+
+    In `self.state.add(self.update(x))`, Python looks `self.state` up first, so the steps must too.
+    """
     owner = getattr(call.func, "value", None)
     if owner is None or name_of(owner) or not is_lookup(call.func):
         return False
@@ -124,7 +132,7 @@ def pieces_of(source: Source) -> dict[ast.stmt, list[ast.stmt]]:
 
 @functools.cache
 def reads(node: ast.stmt) -> list[str]:
-    """Each use of a name. Any mention counts, but for a plain assignment's own targets."""
+    """The names that a statement may read: every mention but a plain assignment's targets."""
     targets = _assigned(node) if isinstance(node, ast.Assign) else []
     return [n.id for n in nodes_in(node) if isinstance(n, ast.Name) and n not in targets]
 
@@ -141,7 +149,7 @@ def writes(node: ast.stmt) -> set[str | None]:
 
 
 def is_inert(node: ast.stmt) -> bool:
-    """Whether a statement only names something, and so cannot change a tensor."""
+    """Whether a statement only binds a name, and so cannot change a tensor."""
     if isinstance(node, ast.Assign) and target_of(node):
         return (
             isinstance(node.value, ast.Constant) or is_lookup(node.value) or _is_minus(node.value)
@@ -161,7 +169,7 @@ def method_called(node: ast.stmt) -> str | None:
     return None
 
 
-def optional(source: Source, node: ast.stmt) -> str | None:
+def optional_argument(source: Source, node: ast.stmt) -> str | None:
     """The argument in `if argument is not None:`, provided that it is never rebound."""
     match node:
         case ast.If(ast.Compare(ast.Name(name), [ast.IsNot()], [ast.Constant(None)])):
@@ -180,7 +188,7 @@ class Uses:
     """Where one value is read."""
 
     positions: list[int]
-    assumed: list[ast.expr]  # the tests that must hold for that to be all
+    assumed: list[ast.expr]  # the branch conditions under which there is no other reader
 
 
 class Region:
@@ -199,7 +207,7 @@ class Region:
             taken = self.decide(statement.test) if isinstance(statement, ast.If) else None
             if isinstance(statement, ast.If) and taken is not None:
                 inner = (*tests, statement.test if taken else expression("not {}", statement.test))
-                self.steps.append(_MARK)  # so that a branch with no steps is assumed too
+                self.steps.append(_BRANCH_MARKER)  # holds the test, even for an empty branch
                 self._tests.append(inner)
                 self._extend(statement.body if taken else statement.orelse, inner)
             else:
@@ -239,7 +247,7 @@ class Region:
         return Uses(found, self.assumed(at, len(self.steps)))
 
     def definition(self, at: int, name: str) -> int | None:
-        """The step that gave `name` the value that step `at` sees, if nothing else has seen it."""
+        """The step that assigned the value of `name` that step `at` reads, if it alone reads it."""
         for position in reversed(range(at)):
             if target_of(self.steps[position]) == name:
                 uses = self.uses(position, name)
@@ -247,4 +255,4 @@ class Region:
         return None
 
 
-_MARK = ast.Pass()
+_BRANCH_MARKER = ast.Pass()

@@ -1,4 +1,4 @@
-"""What a module or a function is, as far as fusion goes."""
+"""Recognizes a module or a function as a layer that can be fused."""
 
 import ast
 from dataclasses import dataclass, replace
@@ -9,33 +9,34 @@ import torch.nn.functional as F
 from torch import nn
 
 import fusedopt.nn
-from fusedopt.fusion import subclasses
 from fusedopt.fusion.analysis import dataflow, patches, probing
 from fusedopt.fusion.analysis.scope import Scope, is_called_plainly
-from fusedopt.fusion.analysis.source import Unreadable
 from fusedopt.fusion.analysis.syntax import expression
-from fusedopt.fusion.runtime.calls import RowNorm
-from fusedopt.fusion.subclasses import original_class
+from fusedopt.fusion.errors import CannotFuse
+from fusedopt.fusion.runtime import guards, subclasses
+from fusedopt.fusion.runtime.calls import RowNormStyle
+from fusedopt.fusion.runtime.subclasses import original_class
+from fusedopt.runtime.compat import torch_modules
 
 
 @dataclass(frozen=True)
 class Layer:
     kind: str  # "activation", "channel_norm", "dropout", "identity", "loss", "pool", "row_norm"
     label: str  # for the report; an activation's is its name in `fusedopt.nn.functional`
-    conditions: tuple[ast.expr, ...] = ()  # on the layer, as `self`
-    style: RowNorm | None = None
-    spelled: bool = False  # an activation of several ops
-    widens: bool = False  # ...of which autocast on a GPU runs one in fp32
+    conditions: tuple[ast.expr, ...] = ()  # guards, in which `self` is the layer
+    style: RowNormStyle | None = None
+    decomposed: bool = False  # an activation that is written as several operations
+    upcasts: bool = False  # one of those is `pow`, which autocast on a GPU runs in fp32
 
 
 def _activation(name: str, *conditions: ast.expr) -> Layer:
     return Layer("activation", name, conditions)
 
 
-_LAYER_NORM = Layer("row_norm", "layer_norm", style=RowNorm(centered=True))
+_LAYER_NORM = Layer("row_norm", "layer_norm", style=RowNormStyle(centered=True))
 _BY_NAME = {
     "LayerNorm": _LAYER_NORM,
-    "RMSNorm": Layer("row_norm", "rms_norm", style=RowNorm(centered=False)),
+    "RMSNorm": Layer("row_norm", "rms_norm", style=RowNormStyle(centered=False)),
     "GroupNorm": Layer("channel_norm", "group_norm"),
     **{f"BatchNorm{n}d": Layer("channel_norm", "batch_norm") for n in (1, 2, 3)},
     **{f"InstanceNorm{n}d": Layer("channel_norm", "instance_norm") for n in (1, 2, 3)},
@@ -60,7 +61,7 @@ _LAYER_NORM_ARGUMENTS = ["self.normalized_shape", "self.weight", "self.bias", "s
 
 def of_function(function: Any) -> Layer | None:
     """The layer that one of torch's own functions computes. A patch may compute anything."""
-    if not patches.is_torchs(function):
+    if not guards.defined_by_torch(function):
         return None
     name = function.__name__
     known = function is vars(F).get(name) or (name == "relu" and function is torch.relu)
@@ -93,11 +94,11 @@ def recognize(module: nn.Module) -> Layer | None:
         layer = _listed(module) if is_stock(module) else None
         stock = patches.stock_layer(original_class(module)) or ()
         return layer and replace(layer, conditions=(*stock, *layer.conditions))
-    if module._modules or not is_called_plainly(module):
+    if torch_modules.children(module) or not is_called_plainly(module):
         return None
     try:
         scope = Scope(module)
-    except Unreadable:
+    except CannotFuse:
         return None
     layer = _from_formula(scope) if len(scope.source.parameters) == 2 else None
     assumed = scope.body.assumed(0, len(scope.body.steps))
@@ -118,8 +119,8 @@ def _from_formula(scope: Scope) -> Layer | None:
         if not match or conditions is None:
             return None
         name, operations = match
-        spelled, widens = len(operations) > 1, "pow" in operations
-        return Layer("activation", name, (*conditions, *helpers), None, spelled, widens)
+        decomposed, upcasts = len(operations) > 1, "pow" in operations
+        return Layer("activation", name, (*conditions, *helpers), None, decomposed, upcasts)
     floats = [name for name, value in found.items() if isinstance(value, float)]
     if len(weights) != 1 or len(floats) != 1:
         return None
@@ -133,7 +134,7 @@ def _from_formula(scope: Scope) -> Layer | None:
 
 
 def _only_calls_layer_norm(scope: Scope) -> bool:
-    """Whether the method is torch's own, written out again as timm does."""
+    """Whether the method only calls `F.layer_norm` as `nn.LayerNorm.forward` does."""
     steps = [step for step in scope.body.steps if not isinstance(step, ast.Pass | ast.Expr)]
     if [type(step) for step in steps] != [ast.Assign] * 5 + [ast.Return]:
         return False

@@ -13,21 +13,15 @@ import torch.nn.functional as F
 from torch import nn
 
 from fusedopt.fusion.analysis.syntax import SELF, attribute, expression, same
+from fusedopt.fusion.runtime.guards import defined_by_torch
 
 
 class Lookup(NamedTuple):
     """A dotted name in a function's code, such as `nn.functional.silu`, and what it means now."""
 
     path: tuple[str, ...]
-    owner: ModuleType | None  # what holds the last name, unless that is a global itself
+    owner: ModuleType | None  # the module that has the last name; None for a bare global
     value: Any
-
-
-def is_torchs(function: Any, name: str | None = None) -> bool:
-    """Whether torch itself defined this function, and under this name if one is given."""
-    home = function.__globals__.get("__name__", "") if isinstance(function, FunctionType) else ""
-    own = isinstance(function, BuiltinFunctionType) or home.startswith("torch.")
-    return own and name in (None, function.__name__)
 
 
 def is_own_method(cls: type, name: str) -> bool:
@@ -73,7 +67,7 @@ def lookups(function: FunctionType) -> Iterator[Lookup]:
 def methods_reached(cls: type) -> dict[str, Any]:
     """`forward`, and the methods that it names, directly or not, other than `nn.Module`'s."""
     names = ["forward"]
-    for name in names:  # which grows
+    for name in names:  # the loop appends to it
         code = getattr(inspect.unwrap(getattr(cls, name)), "__code__", None)
         for other in code.co_names if code else ():
             is_method = inspect.isfunction(inspect.getattr_static(cls, other, None))
@@ -83,8 +77,8 @@ def methods_reached(cls: type) -> dict[str, Any]:
 
 
 def same_code(function: Any) -> list[Any]:
-    """That a function has not been reloaded in place, as IPython's autoreload does."""
-    if not isinstance(function, FunctionType) or is_torchs(function):
+    """Guards that a function has not been reloaded in place, as IPython's autoreload does."""
+    if not isinstance(function, FunctionType) or defined_by_torch(function):
         return []
     return [same(attribute(function, "__code__"), function.__code__)]
 
@@ -99,9 +93,9 @@ def not_on_instance(name: str) -> Any:
 
 
 def stock_layer(cls: type) -> list[Any] | None:
-    """That a library's layer, as `self`, uses only that library's code. None if it does not now.
+    """Guards that a layer, as `self`, calls only its library's code. None if it is patched now.
 
-    That `forward` itself stays the same is for whoever skips or replaces it to check.
+    They do not cover `forward` itself, which the code that skips or replaces it must guard.
     """
     conditions = []
     for name, method in methods_reached(cls).items():
@@ -111,14 +105,14 @@ def stock_layer(cls: type) -> list[Any] | None:
             conditions += [not_on_instance(name), *same_method(cls, name)]
         for path, owner, value in lookups(method):
             if owner in (F, torch) and callable(value) and not isinstance(value, type):
-                if not is_torchs(value, path[-1]):
+                if not defined_by_torch(value, path[-1]):
                     return None
                 conditions.append(same(attribute(owner, path[-1]), value))
     return conditions
 
 
 def same_helpers(function: FunctionType, callers: tuple[Any, ...] = ()) -> list[Any]:
-    """That every function which this one calls by a global name, directly or not, is the same."""
+    """Guards that no global function which this one calls, directly or not, has been replaced."""
     conditions = []
     for path, owner, value in lookups(function):
         if isinstance(value, FunctionType | BuiltinFunctionType):
@@ -130,9 +124,9 @@ def same_helpers(function: FunctionType, callers: tuple[Any, ...] = ()) -> list[
 
 
 @functools.cache
-def _takes_types(code: CodeType) -> bool:
-    """Whether the code takes some object's class, other than to read its name."""
-    if any(_takes_types(inner) for inner in code.co_consts if isinstance(inner, CodeType)):
+def _inspects_types(code: CodeType) -> bool:
+    """Whether the code uses `type(...)` or `__class__`, other than to read a `__name__`."""
+    if any(_inspects_types(inner) for inner in code.co_consts if isinstance(inner, CodeType)):
         return True
     if not {"type", "__class__"} & set(code.co_names):
         return False
@@ -150,7 +144,7 @@ def _names(code: CodeType) -> frozenset[str]:
 def _functions_run(cls: type) -> list[FunctionType]:
     """Each base's version of the methods that `forward` may reach, and the helpers they call."""
     names, methods = ["forward"], []
-    for name in names:  # which grows
+    for name in names:  # the loop appends to it
         for base in cls.__mro__:
             method: Any = vars(base).get(name)
             is_code = isinstance(method, FunctionType | staticmethod | classmethod)
@@ -160,10 +154,12 @@ def _functions_run(cls: type) -> list[FunctionType]:
                     n for n in _names(method.__code__) - {*names} if not hasattr(nn.Module, n)
                 ]
     functions = list(methods)
-    for function in functions:  # which grows too; a helper leads on only within its own file
+    for function in functions:  # also appended to; helpers are followed within their own file
         for _, _, value in lookups(function):
             new = (
-                isinstance(value, FunctionType) and value not in functions and not is_torchs(value)
+                isinstance(value, FunctionType)
+                and value not in functions
+                and not defined_by_torch(value)
             )
             if new and (function in methods or value.__globals__ is function.__globals__):
                 functions.append(value)
@@ -173,7 +169,7 @@ def _functions_run(cls: type) -> list[FunctionType]:
 def compared_classes(modules: Sequence[nn.Module], cls: type) -> Iterator[type]:
     """The classes that the code of these modules may test for exactly, which no subclass passes."""
     for function in _functions_run(cls):
-        if _takes_types(function.__code__):
+        if _inspects_types(function.__code__):
             values = [found.value for found in lookups(function)]
             for name in _names(function.__code__):
                 values += [inspect.getattr_static(cls, name, None)]

@@ -1,4 +1,4 @@
-"""Recognizes activations, RMSNorms and rotary embeddings that are spelled as several ops.
+"""Recognizes activations, RMSNorms and rotary embeddings in decomposed form.
 
 The code must be one formula: no branch on data, and only the smooth operations listed here. Two
 such formulas that agree on varied input agree everywhere, however they are written.
@@ -19,13 +19,16 @@ from torch.overrides import TorchFunctionMode
 
 from fusedopt.fusion.analysis import dataflow, patches
 from fusedopt.fusion.analysis.scope import Found, Scope
-from fusedopt.fusion.analysis.source import Source, Unreadable, read
+from fusedopt.fusion.analysis.source import Source, read
 from fusedopt.fusion.analysis.syntax import LITERALS, SELF, attribute, expression, same
-from fusedopt.fusion.runtime.calls import RowNorm
-from fusedopt.fusion.subclasses import original_class
+from fusedopt.fusion.errors import CannotFuse
+from fusedopt.fusion.runtime import guards
+from fusedopt.fusion.runtime.calls import RowNormStyle
+from fusedopt.fusion.runtime.subclasses import original_class
 from fusedopt.nn.core import references
 from fusedopt.nn.core.operator import FLOATS
 from fusedopt.nn.rotary import api as rotary
+from fusedopt.runtime.compat import torch_modules
 
 _ARITHMETIC = {"add", "radd", "sub", "rsub", "mul", "rmul", "div", "truediv", "neg", "pow"}
 _POINTWISE = _ARITHMETIC | {"tanh", "erf", "sigmoid", "gelu", "silu"}
@@ -96,14 +99,16 @@ def _is_formula(source: Source, steps: Iterable[ast.stmt], callers: tuple[Any, .
                 return False
     library = [found for found in patches.lookups(source.function) if found.owner in _LIBRARIES]
     functions = [found for found in library if callable(found.value)]
-    unpatched = all(patches.is_torchs(f.value) or isinstance(f.value, type) for f in functions)
+    unpatched = all(
+        guards.defined_by_torch(f.value) or isinstance(f.value, type) for f in functions
+    )
     return unpatched and not source.wrappers and not source.function.__closure__
 
 
 def _is_formula_function(value: Any, callers: tuple[Any, ...] = ()) -> bool:
     try:
         source = read(value) if isinstance(value, FunctionType) else None
-    except Unreadable:
+    except CannotFuse:
         return False
     if source is None or value in callers:
         return False
@@ -111,14 +116,14 @@ def _is_formula_function(value: Any, callers: tuple[Any, ...] = ()) -> bool:
 
 
 def _is_torch_function(value: Any) -> bool:
-    return patches.is_torchs(value) and any(
+    return guards.defined_by_torch(value) and any(
         value is getattr(library, value.__name__, None) for library in (F, torch)
     )
 
 
 class Formula(NamedTuple):
     settings: dict[str, Any]  # the attributes that it reads, through helper methods too
-    helpers: list[ast.expr]  # that the functions which it calls stay the same
+    helpers: list[ast.expr]  # guards that the functions which it calls stay the same
 
 
 def formula_of(scope: Scope) -> Formula | None:
@@ -153,12 +158,12 @@ def formula_of(scope: Scope) -> Formula | None:
 
 
 def same_type(name: str, value: Any) -> ast.expr:
-    """A parameter that takes a number's place would compare equal to it, and must be trained."""
+    """Guards a setting's type, since a trainable parameter could compare equal to a number."""
     return expression("{}({}) is {}", type, attribute(SELF, name), type(value))
 
 
 def conditions_for(found: dict[str, Any]) -> list[ast.expr] | None:
-    """That these settings keep their values. None if one is of a kind that cannot be checked."""
+    """Guards that these settings keep their values. None if one cannot be checked."""
     conditions: list[ast.expr] = []
     for name, value in found.items():
         setting = attribute(SELF, name)
@@ -193,10 +198,9 @@ def activation(module: nn.Module) -> tuple[str, set[str]] | None:
     return (name, set(seen)) if name else None
 
 
-def rms_norm(module: nn.Module, weight: str, eps: str) -> RowNorm | None:
-    """How a formula of this weight and this epsilon spells RMSNorm, if it does."""
-    twin = object.__new__(original_class(module))
-    vars(twin).update(vars(module), _parameters={})
+def rms_norm(module: nn.Module, weight: str, eps: str) -> RowNormStyle | None:
+    """The style of RMSNorm that the module computes from these two attributes, if it is one."""
+    twin = torch_modules.copy_without_parameters(module, original_class(module))
 
     def run(x: Tensor, scale: Tensor, size: float = 1.0) -> tuple[Any, Any]:
         vars(twin).update({weight: scale, eps: size**2 / 4})
@@ -220,14 +224,14 @@ def rms_norm(module: nn.Module, weight: str, eps: str) -> RowNorm | None:
     promotes = dtypes == [torch.promote_types(*pair) for pair in pairs]
     if not promotes and dtypes != [first for first, _ in pairs]:
         return None
-    # Autocast on a GPU would widen these, and with them the result.
+    # Autocast on a GPU runs these in fp32, which would change a 16-bit result's type.
     steps = [seen[name] for _, seen in runs for name in seen.keys() & {"mean", "pow", "rsqrt"}]
-    widens = set(steps) == {torch.float32}
-    return RowNorm(False, eps, weight, True, offset, promotes, widens)
+    upcasts = set(steps) == {torch.float32}
+    return RowNormStyle(False, eps, weight, True, offset, promotes, upcasts)
 
 
 def rotary_conditions(function: FunctionType) -> list[ast.expr] | None:
-    """When `function(q, k, cos, sin)` is the rotary embedding that pairs the two halves."""
+    """Guards under which `function(q, k, cos, sin)` is the rotate-half rotary embedding."""
     if not _is_formula_function(function):
         return None
     conditions = patches.same_code(function) + patches.same_helpers(function)

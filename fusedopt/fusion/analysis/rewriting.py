@@ -9,11 +9,15 @@ from typing import Any, NamedTuple
 
 from fusedopt.fusion.analysis import dataflow
 from fusedopt.fusion.analysis.source import Source, rebuild
-from fusedopt.fusion.analysis.syntax import PREFIX, Statements, assign, copied
+from fusedopt.fusion.analysis.syntax import Statements, assign, copied
+from fusedopt.fusion.runtime.subclasses import PREFIX
 
 
 class Edit(NamedTuple):
-    """`before`, and then `instead` of the step if `test` holds, or else the `otherwise` edit."""
+    """What replaces one step: `before; if test: instead; else: otherwise`.
+
+    Where `otherwise` is None, the original step takes its place.
+    """
 
     test: ast.expr
     instead: Statements

@@ -1,4 +1,4 @@
-"""One method of one module: what its names mean now, and how code can check that later."""
+"""Resolves the names in one method of one module, with guards that they keep their meaning."""
 
 import ast
 import functools
@@ -9,12 +9,13 @@ from typing import Any
 
 from torch import nn
 
-from fusedopt.fusion import subclasses
 from fusedopt.fusion.analysis import dataflow, patches, syntax
-from fusedopt.fusion.analysis.source import Source, Unreadable, from_tree, read
+from fusedopt.fusion.analysis.source import Source, from_tree, read
 from fusedopt.fusion.analysis.syntax import LITERALS, SELF, attribute, expression, same, seen_from
-from fusedopt.fusion.runtime import guards
-from fusedopt.fusion.subclasses import original_class
+from fusedopt.fusion.errors import CannotFuse
+from fusedopt.fusion.runtime import guards, subclasses
+from fusedopt.fusion.runtime.subclasses import original_class
+from fusedopt.runtime.compat import torch_modules
 
 MISSING = object()
 _IN_TESTS = (
@@ -25,11 +26,13 @@ _IN_TESTS = (
 
 def is_called_plainly(module: nn.Module) -> bool:
     """Whether calling the module is what torch makes of it: the hooks, and `forward`."""
-    return type(module).__call__ is nn.Module.__call__ and patches.is_torchs(nn.Module.__call__)
+    return type(module).__call__ is nn.Module.__call__ and guards.defined_by_torch(
+        nn.Module.__call__
+    )
 
 
-def unchanged(module: nn.Module, check: Any = guards.plain) -> list[ast.expr]:
-    """That calling this module, as `self`, still does only what its class did at fusion."""
+def unchanged(module: nn.Module, check: Any = torch_modules.is_plain) -> list[ast.expr]:
+    """Guards that calling this module, as `self`, still runs only the code that it runs now."""
     cls = type(module)
     called = same(attribute(cls, "__call__"), cls.__call__)
     return [syntax.call(check, SELF, cls), called, *_same_method(module, "forward")]
@@ -44,7 +47,7 @@ def _same_method(module: nn.Module, name: str) -> list[ast.expr]:
 
 @dataclass(frozen=True)
 class Found:
-    """What an expression stands for."""
+    """The object that an expression evaluates to now."""
 
     value: Any
     code: ast.expr  # a quick way to evaluate it
@@ -52,9 +55,9 @@ class Found:
 
 
 def as_matmul(found: Found) -> list[ast.expr] | None:
-    """That this is still a linear or convolution layer, with a cast by autocast as its first act.
+    """Guards that this is still a plain linear or convolution layer. None if it is not one now.
 
-    None if it is not one now.
+    Under autocast, the first thing that such a layer does is to cast its input.
     """
     module = found.value
     if not (guards.is_matmul(type(module)) and is_called_plainly(module)):
@@ -62,19 +65,24 @@ def as_matmul(found: Found) -> list[ast.expr] | None:
     stock = patches.stock_layer(type(module))
     if stock is None:
         return None
-    checks = seen_from(found.code, unchanged(module, guards.casts_input) + stock)
+    checks = seen_from(found.code, unchanged(module, torch_modules.is_plain_matmul) + stock)
     return [*found.conditions, *checks]
 
 
+def children_of(owner: ast.expr) -> ast.expr:
+    return attribute(owner, torch_modules.CHILDREN)
+
+
 def _child(owner: ast.expr, name: Any) -> ast.expr:
-    return expression("{}._modules.get({})", owner, name)
+    return expression("{}.get({})", children_of(owner), name)
 
 
 @functools.cache
 def _unrolled(names: tuple[str, ...]) -> Source:
     """`nn.Sequential.forward` with a statement for each child."""
     (tree,) = syntax.statements("def forward(self, input): return input")
-    steps = [syntax.statements("input = self._modules[{}](input)", name)[0] for name in names]
+    children = children_of(SELF)
+    steps = [syntax.statements("input = {}[{}](input)", children, name)[0] for name in names]
     function = syntax.copied(tree)
     function.body[:0] = syntax.copied(steps)
     return from_tree(function)
@@ -100,22 +108,23 @@ class Scope:
     def __init__(self, module: nn.Module, name: str = "forward") -> None:
         self.module, self.name = module, name
         self.conditions: list[ast.expr] = []  # under which `source` stands for the method
-        self.dropouts: list[nn.Module] = []  # those in chains, also in a callee's
+        self.dropouts: list[nn.Module] = []  # dropout modules in its chains or its callees'
         base = original_class(module)
         if name in vars(module):
-            raise Unreadable(f"`{name}` was replaced on the instance")
+            raise CannotFuse(f"`{name}` was replaced on the instance")
         if subclasses.is_patched(type(module), name):
-            raise Unreadable(f"`{name}` was replaced on its fused class")
+            raise CannotFuse(f"`{name}` was replaced on its fused class")
         method = inspect.getattr_static(base, name)
         if name == "forward" and _is_sequential(base):
-            names = tuple(map(str.__str__, module._modules))  # a key may be NumPy's string
+            # A key may be a subclass of `str`, such as NumPy's.
+            names = tuple(map(str.__str__, torch_modules.children(module)))
             self.source = _unrolled(names)
-            self.conditions = [expression("(*self._modules,) == {}", names)]
+            self.conditions = [expression("(*{},) == {}", children_of(SELF), names)]
             self.conditions += patches.same_method(base, "__iter__")
         elif isinstance(method, FunctionType):
             self.source = read(method)
         else:
-            raise Unreadable("its code is not a Python function")
+            raise CannotFuse("its code is not a Python function")
         self._stored = _attributes_stored(self.source)
         self.body = dataflow.Region(self.source, self.source.tree.body, self._decide)
 
@@ -144,8 +153,10 @@ class Scope:
             hidden = self.source.is_local(node.id) or dataflow.is_mangled(node.id)
             return None if hidden or value is MISSING else Found(value, syntax.variable(node.id))
         match node:
-            case ast.Subscript(ast.Attribute(ast.Name("self"), "_modules"), ast.Constant(key)):
-                child = self.module._modules.get(key)  # type: ignore[arg-type]
+            case ast.Subscript(
+                ast.Attribute(ast.Name("self"), torch_modules.CHILDREN), ast.Constant(key)
+            ):
+                child = torch_modules.children(self.module).get(key)  # type: ignore[arg-type]
                 return child if child is None else Found(child, _child(SELF, key))
             case ast.Attribute(value, name) if not (
                 name in self._stored or dataflow.is_mangled(name)
@@ -155,7 +166,7 @@ class Scope:
         return None
 
     def member(self, node: ast.AST) -> Found | None:
-        """As `find`, for what a caller can check too: it does not see this method's globals."""
+        """`find` for what starts at `self`. A caller's guards cannot see this method's globals."""
         return self.find(node) if "self" in map(dataflow.name_of, dataflow.nodes_in(node)) else None
 
     def callee(self, node: ast.AST) -> "tuple[Scope, Found] | None":
@@ -173,7 +184,7 @@ class Scope:
                 checks = [patches.not_on_instance(node.attr), *_same_method(self.module, node.attr)]
             else:
                 return None
-        except Unreadable:
+        except CannotFuse:
             return None
         scope.dropouts = self.dropouts
         checks += patches.same_code(scope.source.function) if scope.source.wrappers else []
@@ -193,7 +204,7 @@ def _attributes_stored(source: Source) -> set[str]:
     nodes = dataflow.nodes_in(source.tree)
     stores = [n for n in nodes if not isinstance(getattr(n, "ctx", ast.Load()), ast.Load)]
     if source.parameters[:1] != ["self"] or "self" in map(dataflow.name_of, stores):
-        raise Unreadable("its first argument is not a lasting `self`")
+        raise CannotFuse("its first argument is not a lasting `self`")
     return {node.attr for node in stores if isinstance(node, ast.Attribute)}
 
 
@@ -210,6 +221,6 @@ def _attribute(owner: Found, name: str) -> Found | None:
         return Found(vars(parent)[name], code, conditions)
     if on_class is not MISSING:
         return None if inspect.isdatadescriptor(on_class) else Found(on_class, code, conditions)
-    if name in parent._modules:  # `Module.__getattr__` takes ten times as long
-        return Found(parent._modules[name], _child(owner.code, name), conditions)
+    if name in (children := torch_modules.children(parent)):  # quicker than `Module.__getattr__`
+        return Found(children[name], _child(owner.code, name), conditions)
     return None if hasattr(parent, name) else Found(MISSING, code, conditions)

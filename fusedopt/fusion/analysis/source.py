@@ -1,4 +1,4 @@
-"""Reads a method's source, and compiles an edited copy that has the same surroundings."""
+"""Reads a method's source, and compiles an edited copy with the same globals and closure."""
 
 import ast
 import bisect
@@ -11,16 +11,13 @@ from dataclasses import dataclass
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
-from fusedopt.fusion.analysis.syntax import BOUND, PREFIX
+from fusedopt.fusion.analysis.syntax import BOUND
+from fusedopt.fusion.errors import CannotFuse
+from fusedopt.fusion.runtime.subclasses import PREFIX
+from fusedopt.integrations import transformers_models
 
-# Wrappers that hand arguments and results on untouched.
-_TRANSPARENT = "deprecate_kwarg.", "use_kernelized_func."
 _PADDING = "PUSH_NULL", "EXTENDED_ARG", "NOP"
 _SEES_LOCALS = {"locals", "vars", "eval", "exec", "breakpoint"}
-
-
-class Unreadable(Exception):
-    """A method that cannot be rewritten safely. The message goes into the report."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,7 +31,7 @@ class Source:
     @property
     def transparent(self) -> bool:
         """Whether a caller's arguments and result are those of the body."""
-        return all(w.__code__.co_qualname.startswith(_TRANSPARENT) for w in self.wrappers)
+        return all(map(transformers_models.is_transparent_decorator, self.wrappers))
 
     @property
     def parameters(self) -> list[str]:
@@ -57,16 +54,16 @@ def _read(function: Any, code: CodeType) -> Source:
     wrappers = []
     while isinstance(function, FunctionType) and hasattr(function, "__wrapped__"):
         if not any(_holds(cell, function.__wrapped__) for cell in function.__closure__ or ()):
-            raise Unreadable("its code is behind a decorator that cannot be reapplied")
+            raise CannotFuse("its code is behind a decorator that cannot be reapplied")
         wrappers.append(function)
         function = function.__wrapped__
     if not isinstance(function, FunctionType):
-        raise Unreadable("its code is not a Python function")
+        raise CannotFuse("its code is not a Python function")
     tree = _parse(function.__code__)
     if _instructions(_compile(function, tree, ())) != _instructions(function.__code__):
-        raise Unreadable("its source file differs from the code that is running")
+        raise CannotFuse("its source file differs from the code that is running")
     if inspect.isgeneratorfunction(function) or _SEES_LOCALS & set(function.__code__.co_names):
-        raise Unreadable("its code yields, or looks at its own local variables")
+        raise CannotFuse("its code yields, or looks at its own local variables")
     return Source(function, tree, tuple(wrappers))
 
 
@@ -111,10 +108,10 @@ def _parse(code: CodeType) -> ast.FunctionDef:
         indented = lines[0][0].isspace()
         tree: Any = ast.parse("if 1:\n" * indented + "".join(lines)).body[0]
     except (OSError, SyntaxError, IndexError) as error:
-        raise Unreadable("its source is not available") from error
+        raise CannotFuse("its source is not available") from error
     tree = tree.body[0] if indented else tree
     if not isinstance(tree, ast.FunctionDef):
-        raise Unreadable("its code is not a plain `def`")
+        raise CannotFuse("its code is not a plain `def`")
     tree.decorator_list = []
     return ast.increment_lineno(tree, first - 1 - indented)
 
@@ -142,7 +139,7 @@ def _compile(like: FunctionType, tree: ast.FunctionDef, constants: Sequence[str]
 
 
 def _instructions(code: CodeType) -> list[Any]:
-    """What the code does, less the details that depend on the imports around it."""
+    """The bytecode, less the details that depend on where it was compiled."""
     kept = [i for i in dis.get_instructions(code) if i.opname not in _PADDING]
     offsets, found = [instruction.offset for instruction in kept], []
     for instruction in kept:
@@ -151,7 +148,7 @@ def _instructions(code: CodeType) -> list[Any]:
             value = code.co_consts[instruction.arg or 0]
         if isinstance(value, CodeType):
             value = _instructions(value)
-        elif instruction.opcode in dis.hasjrel:  # all that changes when a line is indented
+        elif instruction.opcode in dis.hasjrel:  # a jump's target, as an index into `kept`
             value = bisect.bisect_left(offsets, value)
         found.append((instruction.opname.replace("LOAD_METHOD", "LOAD_ATTR"), type(value), value))
     return found

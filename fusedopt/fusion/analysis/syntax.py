@@ -11,7 +11,8 @@ import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
-PREFIX = "_fusedopt_"  # of every name that generated code adds
+from fusedopt.fusion.runtime.subclasses import PREFIX
+
 LITERALS = bool, int, float, str, type(None)
 BOUND: dict[str, Any] = {}  # the objects that generated code names; they stay alive for good
 _NODES: dict[int, ast.expr] = {}  # by the id of the object

@@ -1,7 +1,6 @@
-"""What can be fused inside attention: its projections, their casts, and the rotary embedding."""
+"""What can be fused inside attention: its projections and the rotary embedding."""
 
 import ast
-import inspect
 from types import FunctionType
 
 from torch import nn
@@ -18,33 +17,11 @@ from fusedopt.fusion.analysis.syntax import (
     statements,
     variable,
 )
-from fusedopt.fusion.patterns import narrowing
 from fusedopt.fusion.runtime import calls, guards
+from fusedopt.integrations import transformers_models
 from fusedopt.nn.rotary import api as rotary
 
-_SDPA = expression(
-    "self.config._attn_implementation == 'sdpa'"
-)  # transformers' choice of attention
-
-
-def share_casts(scope: Scope, edits: Edits) -> None:
-    """Cast an argument once where autocast would cast it for each of several matmuls."""
-    if any(map(_writes_in_place, dataflow.nodes_in(scope.source.tree))):
-        return  # another argument may be the same tensor
-    for name in scope.source.parameters[1:]:
-        readers = narrowing.matmul_readers(scope, scope.body, -1, name)
-        if readers and readers.matmuls > 1:
-            x = variable(name)
-            wide = [call(check, x) for check in (guards.ready_in_eager, calls.narrows)]
-            test, cast = all_of(wide + readers.conditions), call(calls.cast_once, x)
-            edits.prologue += statements("if {}: {} = {}", test, x, cast)
-            edits.labels.append("shared cast")
-
-
-def _writes_in_place(node: ast.AST) -> bool:
-    if isinstance(node, ast.Attribute):
-        return node.attr.endswith("_") and not node.attr.endswith("__")
-    return isinstance(node, ast.AugAssign)
+_SDPA = expression(transformers_models.USES_SDPA)
 
 
 def merge_projections(scope: Scope, edits: Edits) -> None:
@@ -57,15 +34,13 @@ def merge_projections(scope: Scope, edits: Edits) -> None:
         if len(merged) < 2 or not all(map(_only_views, _others(region, list(merged)))):
             continue
         x, linears = variable(name), [linear.code for linear, _, _ in merged.values()]
-        conditions = [call(guards.ready_in_eager, x), *region.assumed(min(merged), max(merged))]
+        conditions = [call(guards.can_fuse_in_eager, x), *region.assumed(min(merged), max(merged))]
         conditions += [condition for _, _, checks in merged.values() for condition in checks]
-        conditions.append(call(calls.worth_merging, x, *linears))
+        conditions.append(call(calls.weights_to_merge, x, *linears))
         flag = edits.new_flag("merged projections")
         test, results = variable(flag), variable(f"{flag}y")
-        before = assign(flag, all_of(conditions))
-        before += statements(
-            "if {}: {} = {}", test, results, call(calls.merged_linear, x, *linears)
-        )
+        before = assign(flag, all_of(conditions))  # if true, the flag is the last condition's value
+        before += statements("if {0}: {1} = {2}({3}, *{0})", test, results, calls.merged_linear, x)
         for number, (at, (_, viewed_at, _)) in enumerate(merged.items()):
             step, view = region.steps[at], region.steps[viewed_at]
             result = dataflow.assigning(step, expression("{}[{}]", results, number))
@@ -122,26 +97,19 @@ def fuse_rotary(scope: Scope, region: dataflow.Region, at: int, edits: Edits) ->
             found = scope.find(rotation.func) if all(map(dataflow.name_of, (k, cos, sin))) else None
         case _:
             return
-    formula = _function_behind(found.value) if found else None
-    is_rotary = probing.rotary_conditions(formula) if formula else None
+    formula = transformers_models.unwrap_hub_kernel(found.value) if found else None
+    is_rotary = probing.rotary_conditions(formula) if isinstance(formula, FunctionType) else None
     if found is None or is_rotary is None or not dataflow.target_of(step):
         return
-    flag, narrow = edits.new_flag("rotary embedding"), _narrow_pair(scope, region, at + 1)
-    conditions = [call(guards.ready_in_eager, variable(q)), same(found.code, found.value)]
-    fused = call(rotary.rotate, found.code, narrow, *rotation.args)
+    flag, downcast = edits.new_flag("rotary embedding"), _can_downcast_pair(scope, region, at + 1)
+    conditions = [call(guards.can_fuse_in_eager, variable(q)), same(found.code, found.value)]
+    fused = call(rotary.rotate, found.code, downcast, *rotation.args)
     decision = assign(flag, all_of(conditions + is_rotary))
     edits.steps[step] = Edit(variable(flag), dataflow.assigning(step, fused), decision)
 
 
-def _function_behind(value: object) -> FunctionType | None:
-    """Where the `kernels` package is installed, transformers wraps the function in a module."""
-    if isinstance(value, nn.Module) and hasattr(value, "kernel_layer_name"):
-        value = inspect.getclosurevars(type(value).forward).nonlocals.get("func")
-    return value if isinstance(value, FunctionType) else None
-
-
-def _narrow_pair(scope: Scope, region: dataflow.Region, at: int) -> ast.expr:
-    """An expression for whether the q and k that this step unpacks may be 16-bit."""
+def _can_downcast_pair(scope: Scope, region: dataflow.Region, at: int) -> ast.expr:
+    """An expression for whether the q and k that this step unpacks may be written in 16 bits."""
     match region.steps[at : at + 1]:
         case [ast.Assign([ast.Tuple([ast.Name(q), ast.Name(k)])], ast.Name(pair))]:
             first, second = (_only_attention_reads(scope, region, at, name) for name in (q, k))
@@ -153,16 +121,16 @@ def _narrow_pair(scope: Scope, region: dataflow.Region, at: int) -> ast.expr:
 def _only_attention_reads(
     scope: Scope, region: dataflow.Region, at: int, name: str
 ) -> list[ast.expr] | None:
-    """When the value goes straight to `scaled_dot_product_attention`, and into no cache."""
+    """Guards under which only `scaled_dot_product_attention` reads the value, and no cache."""
     uses = region.uses(at, name)
-    if uses is None or not hasattr(vars(scope.module).get("config"), "_attn_implementation"):
+    if uses is None or not transformers_models.has_attention_setting(scope.module):
         return None
     conditions = [_SDPA, *uses.assumed]
     for position in uses.positions:
-        match region.steps[position]:
-            case ast.Assign(_, ast.Call(ast.Name("attention_interface"))):
+        match step := region.steps[position]:
+            case ast.Assign(_, ast.Call(ast.Name(transformers_models.ATTENTION_FUNCTION))):
                 pass
-            case ast.If(orelse=[]) as branch if cache := dataflow.optional(scope.source, branch):
+            case ast.If(orelse=[]) if cache := dataflow.optional_argument(scope.source, step):
                 conditions.append(same(variable(cache), None))
             case _:
                 return None

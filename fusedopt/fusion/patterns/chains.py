@@ -15,7 +15,7 @@ from fusedopt.fusion.analysis import dataflow, syntax
 from fusedopt.fusion.analysis.rewriting import Edit, Edits
 from fusedopt.fusion.analysis.scope import Scope
 from fusedopt.fusion.analysis.syntax import Statements, all_of, assign, call, expression, variable
-from fusedopt.fusion.patterns import links, narrowing
+from fusedopt.fusion.patterns import casts, links
 from fusedopt.fusion.patterns.links import Link
 from fusedopt.fusion.runtime import calls, guards
 from fusedopt.nn import functional
@@ -54,48 +54,54 @@ class Chains:
         elif head.kind in ("activation", "dropout"):
             self._elementwise(head)
 
-    def _grown(self, head: Link, *kinds: str) -> Chain:
-        """The head and as many of these kinds as follow it, in order."""
+    def _extend_chain(self, head: Link, *kinds: str) -> Chain:
+        """The longest safe chain from `head` whose further links have these kinds, in order."""
         chain, trial, wanted = [head], [head], list(kinds)
         while link := links.only_reader(self.scope, self.region, trial[-1]):
             trial = [*trial, link]
             if self.region.steps[link.at] in self.edits.steps:
                 break
             if link.kind != "identity":
-                if link.kind not in wanted or self._safety(trial) is None:
+                if link.kind not in wanted or self._deferral_guards(trial) is None:
                     break
-                if link.layer.widens:  # its result under autocast is fp32, and a norm's may not be
+                if link.layer.upcasts:  # under autocast it returns fp32, which a norm may not
                     break
                 chain, wanted = trial, wanted[wanted.index(link.kind) + 1 :]
         return chain
 
     def _between(self, chain: Sequence[Link]) -> list[ast.stmt]:
-        """Other work that runs while the chain's operand waits."""
+        """The statements that are not the chain's own, but run between its first and last link."""
         own = {link.at for link in chain}
         steps = [self.region.steps[at] for at in range(min(own), max(own)) if at not in own]
         return [step for step in steps if not dataflow.is_inert(step)]
 
-    def _safety(self, chain: Chain) -> list[ast.expr] | None:
-        """When nobody can tell that the chain runs late and out of place. None if they can."""
+    def _deferral_guards(self, chain: Chain) -> list[ast.expr] | None:
+        """The guards under which deferring the chain is safe. None if it never is.
+
+        The fused call runs at the last link, and out of place. So nothing may change the chain's
+        operands before then, or depend on a write that an in-place link would have made.
+        """
         head, between = chain[0], self._between(chain)
         if any(map(dataflow.may_exit, between)) or any(map(self._reaches_self, between)):
             return None
-        if between and self._shared(head, between):
+        if between and self._may_call_norm(head, between):
             return None
         # Our backward reads a ReLU's input. torch's does not, so callers are free to overwrite it.
-        conditions, private = [], bool(between) or head.layer.label == "relu"
+        conditions, needs_unaliased = [], bool(between) or head.layer.label == "relu"
         for link in chain:  # up to the first link that is sure to make a new tensor
-            private |= link.in_place
+            needs_unaliased |= link.in_place
             if link.module and "inplace" in vars(link.module.value):
                 conditions.append(expression("not {}.inplace", link.module.code))
             if link.kind not in ("identity", "dropout"):
                 break
-        # A residual waits too, from its add to the end, and others may hold it. A dropout that
-        # waited would draw its mask at another point than when the chain is off.
+        # No statement may come between an add or a dropout and the fused call. It could write to
+        # the residual, or draw random numbers in another order than when the chain is off.
         waiting = [link for link in chain if link.kind in ("add", "dropout")]
         if waiting and self._between(chain[chain.index(waiting[0]) :]):
             return None
-        return links.privacy(self.scope, self.region, head) if private else conditions
+        if needs_unaliased:
+            return links.unaliased_guards(self.scope, self.region, head)
+        return conditions
 
     def _reaches_self(self, step: ast.stmt) -> bool:
         """Whether a step could change a setting that the flag was chosen by."""
@@ -106,8 +112,8 @@ class Chains:
         mentions = [dataflow.name_of(node) for node in nodes].count("self")
         return mentions > [dataflow.name_of(node.value) for node in children].count("self")
 
-    def _shared(self, head: Link, between: list[ast.stmt]) -> bool:
-        """Whether that other work might call the head too, and so update its statistics first."""
+    def _may_call_norm(self, head: Link, between: list[ast.stmt]) -> bool:
+        """Whether these statements might call the same norm, and update its statistics first."""
         if head.kind != "channel_norm":
             return False
         if head.module is None:
@@ -118,25 +124,28 @@ class Chains:
         places = sum(module is norm for _, module in root.named_modules(remove_duplicate=False))
         return places > 1 or any(norm in other.modules() for other in others if other is not root)
 
-    def _narrow(self, last: Link) -> ast.expr | None:
+    def _can_downcast(self, last: Link) -> ast.expr | None:
         """An expression for whether only matmuls will read the result. None if they never do."""
-        readers = narrowing.matmul_readers(self.scope, self.region, last.at, last.target)
+        readers = casts.matmul_readers(self.scope, self.region, last.at, last.target)
         return all_of(readers.conditions) if readers and readers.matmuls else None
 
-    def _new_flag(self, chain: Chain, narrow: ast.expr | None) -> str:
+    def _new_flag(self, chain: Chain, downcast: ast.expr | None) -> str:
         names = [link.layer.label for link in chain if link.kind != "identity"]
-        return self.edits.new_flag(" + ".join(names + ["cast"] * bool(narrow)))
+        return self.edits.new_flag(" + ".join(names + ["cast"] * bool(downcast)))
 
     def _emit(
-        self, chain: Chain, flag: str, code: dict[int, Statements], safety: list[ast.expr] | None
+        self, chain: Chain, flag: str, code: dict[int, Statements], deferral: list[ast.expr] | None
     ) -> None:
-        """`code` replaces the steps at these positions. The others hand their operand on."""
+        """Add the chain's edits. The first link evaluates the guards and sets the flag.
+
+        `code` replaces the steps at its positions. The other links pass their operand on.
+        """
         head = chain[0]
-        ready = guards.ready if head.kind == "channel_norm" else guards.ready_in_eager
+        ready = guards.can_fuse if head.kind == "channel_norm" else guards.can_fuse_in_eager
         conditions = [call(ready, variable(head.operand))]
         conditions += self.region.assumed(head.at, chain[-1].at)
         conditions += [condition for link in chain for condition in link.conditions]
-        decision = assign(flag, all_of(conditions + (safety or [])))
+        decision = assign(flag, all_of(conditions + (deferral or [])))
         for link in chain:
             if link.layer is links.UNPACKING:
                 continue
@@ -144,13 +153,13 @@ class Chains:
             otherwise = None
             if link.kind == "dropout":
                 lines = assign(f"{flag}p", call(references.active_p, *link.other)) + lines
-                otherwise = self._dropout_alone(link)
+                otherwise = self._unfused_dropout(link)
             elif link.kind == "channel_norm" and link.unpatched:
-                otherwise = self._norm_alone(link, link.unpatched)
+                otherwise = self._unfused_norm(link, link.unpatched)
             edit = Edit(variable(flag), lines, decision if link is head else (), otherwise)
             self.edits.steps[self.region.steps[link.at]] = edit
 
-    def _dropout_alone(self, link: Link) -> Edit | None:
+    def _unfused_dropout(self, link: Link) -> Edit | None:
         """While the chain is off, its dropout must still draw the chain's mask.
 
         A hook may turn a chain off in a forward pass and be gone when a checkpoint repeats that.
@@ -160,26 +169,26 @@ class Chains:
             return None
         assert link.unpatched is not None
         x = variable(link.operand)
-        test = all_of([call(guards.draws_own_masks, x), link.unpatched])
+        test = all_of([call(guards.uses_dropout_kernel, x), link.unpatched])
         return Edit(test, assign(link.target, call(calls.dropout, x, *link.other, link.in_place)))
 
-    def _norm_alone(self, link: Link, unpatched: ast.expr) -> Edit:
+    def _unfused_norm(self, link: Link, unpatched: ast.expr) -> Edit:
         """While the chain is off, a functional norm must still give the chain's layout."""
         given = syntax.arguments_of(self.region.steps[link.at].value)
-        test = all_of([call(guards.keeps_own_layout, variable(link.operand)), unpatched])
+        test = all_of([call(guards.uses_channel_norm_kernel, variable(link.operand)), unpatched])
         return Edit(test, assign(link.target, call(getattr(functional, link.layer.label), *given)))
 
     def _channel_norm(self, head: Link) -> None:
-        chain = self._grown(head, "add", "activation", "dropout")
+        chain = self._extend_chain(head, "add", "activation", "dropout")
         # Backward would read the residual, which torch leaves callers free to overwrite.
         if _first(chain, "add") and _activation(chain) not in ("relu", "leaky_relu"):
-            chain = self._grown(head, "add", "dropout")
+            chain = self._extend_chain(head, "add", "dropout")
         last, add = chain[-1], _first(chain, "add")
-        # Only a group norm's result is wider than its input under autocast.
-        narrow = self._narrow(last) if head.layer.label == "group_norm" else None
-        if len(chain) == 1 and not narrow and head.module:
+        # Of the channel norms, only group norm returns fp32 under autocast.
+        downcast = self._can_downcast(last) if head.layer.label == "group_norm" else None
+        if len(chain) == 1 and not downcast and head.module:
             return
-        flag = self._new_flag(chain, narrow)
+        flag = self._new_flag(chain, downcast)
         code: dict[int, Statements] = {link.at: () for link in chain}
         norm: tuple[Any, Any]
         if head.module:
@@ -189,7 +198,7 @@ class Chains:
             function = getattr(functional, head.layer.label)
             code[head.at] += assign(f"{flag}n", call(calls.arguments, function, *given))
             norm = calls.apply_function, variable(f"{flag}n")
-        options = [_activation(chain), _dropout_p(chain, flag), narrow or False]
+        options = [_activation(chain), _dropout_p(chain, flag), downcast or False]
         if add:
             code[add.at] += assign(f"{flag}r", add.other[0])
             options += [variable(f"{flag}r"), add.other[1]]
@@ -197,23 +206,24 @@ class Chains:
         for link in chain:
             code[link.at] += assign(link.target, fused if link is last else variable(link.operand))
         code[last.at] += assign(f"{flag}r", None) if add else ()
-        self._emit(chain, flag, code, self._safety(chain))
+        self._emit(chain, flag, code, self._deferral_guards(chain))
 
     def _row_norm(self, head: Link) -> None:
         assert head.module is not None
-        chain = self._grown(head, "activation")
-        last, narrow = chain[-1], self._narrow(chain[-1])
-        if len(chain) > 1 or narrow:
-            given = head.module.code, variable(last.operand), _activation(chain), narrow or False
+        chain = self._extend_chain(head, "activation")
+        last, downcast = chain[-1], self._can_downcast(chain[-1])
+        if len(chain) > 1 or downcast:
+            given = head.module.code, variable(last.operand), _activation(chain), downcast or False
             code = {last.at: assign(last.target, call(calls.row_norm, head.layer.style, *given))}
-            self._emit(chain, self._new_flag(chain, narrow), code, self._safety(chain))
+            self._emit(chain, self._new_flag(chain, downcast), code, self._deferral_guards(chain))
 
     def _norm_after(self, add: Link) -> Link | None:
         """The row norm that reads the sum before anything else is done."""
         names, skipped = {add.target}, []
         for at in range(add.at + 1, len(self.region.steps)):
             step = self.region.steps[at]
-            if (argument := dataflow.optional(self.scope.source, step)) and not step.orelse:
+            argument = dataflow.optional_argument(self.scope.source, step)
+            if argument and not step.orelse:
                 skipped.append(syntax.same(variable(argument), None))  # such as cross-attention
             elif not dataflow.is_inert(step):
                 link = links.link_at(self.scope, self.region, at)
@@ -226,44 +236,48 @@ class Chains:
         return None
 
     def _add_row_norm(self, head: Link) -> bool:
-        """The sum may have other readers, so the add makes both results and the norm collects."""
-        front = self._grown(head, "add") if head.kind == "dropout" else [head]
-        add, safety = front[-1], self._safety(front)
+        """Fuse `[dropout +] add + norm`, and return whether there is such a chain.
+
+        Other steps may read the sum, so the fused call runs at the add and gives both results. The
+        norm's step then only picks up the second.
+        """
+        front = self._extend_chain(head, "add") if head.kind == "dropout" else [head]
+        add, deferral = front[-1], self._deferral_guards(front)
         norm = self._norm_after(add) if add.kind == "add" else None
-        if norm is None or norm.module is None or safety is None:
+        if norm is None or norm.module is None or deferral is None:
             return False
-        back = self._grown(norm, "activation")
+        back = self._extend_chain(norm, "activation")
         back = [norm] if self._between(back) else back
-        narrow = self._narrow(back[-1])
-        flag = self._new_flag(front + back, narrow)
+        downcast = self._can_downcast(back[-1])
+        flag = self._new_flag(front + back, downcast)
         fused = call(
             calls.add_row_norm,
             *(norm.layer.style, norm.module.code, variable(add.operand), _activation(back)),
-            *(_dropout_p(front, flag), narrow or False, *add.other),
+            *(_dropout_p(front, flag), downcast or False, *add.other),
         )
         normed = f"{flag}y"
         code = {
             add.at: syntax.statements("{}, {} = {}", variable(normed), variable(add.target), fused),
             norm.at: assign(norm.target, variable(normed)) + assign(normed, None),
         }
-        self._emit(front + back, flag, code, safety)
+        self._emit(front + back, flag, code, deferral)
         return True
 
     def _elementwise(self, head: Link) -> None:
         activates = head.kind == "activation"
-        chain = self._grown(head, "multiply") if activates else [head]
+        chain = self._extend_chain(head, "multiply") if activates else [head]
         if len(chain) == 1:
-            chain = self._grown(head, *["dropout"] * activates, "add")
-        last, safety = chain[-1], self._safety(chain)
-        narrow = self._narrow(last) if head.layer.widens else None
-        if safety is None or (len(chain) == 1 and not narrow):
+            chain = self._extend_chain(head, *["dropout"] * activates, "add")
+        last, deferral = chain[-1], self._deferral_guards(chain)
+        downcast = self._can_downcast(last) if head.layer.upcasts else None
+        if deferral is None or (len(chain) == 1 and not downcast):
             return
-        flag, x = self._new_flag(chain, narrow), variable(last.operand)
-        if head.layer.widens:
-            x = expression("{} if {} else {}", x, narrow or False, call(calls.widened, x))
+        flag, x = self._new_flag(chain, downcast), variable(last.operand)
+        if head.layer.upcasts:
+            x = expression("{} if {} else {}", x, downcast or False, call(calls.upcast, x))
         if last.kind == "multiply":
             fused = call(calls.gated, x, _activation(chain), *last.other)
         else:
             other = last.other if last.kind == "add" else ()
             fused = call(calls.elementwise, x, _activation(chain), _dropout_p(chain, flag), *other)
-        self._emit(chain, flag, {last.at: assign(last.target, fused)}, safety)
+        self._emit(chain, flag, {last.at: assign(last.target, fused)}, deferral)

@@ -13,8 +13,10 @@ from fusedopt.fusion.analysis import dataflow, syntax
 from fusedopt.fusion.analysis.rewriting import Edit, Edits
 from fusedopt.fusion.analysis.scope import Scope, as_matmul
 from fusedopt.fusion.analysis.syntax import all_of, assign, expression, same, variable
-from fusedopt.fusion.patterns import epilogues
+from fusedopt.fusion.patterns import final_layers
 from fusedopt.fusion.runtime import guards, losses
+from fusedopt.integrations import transformers_losses, transformers_models
+from fusedopt.integrations.transformers_models import LOGITS
 
 
 class Loss(NamedTuple):
@@ -33,10 +35,10 @@ def find_loss(scope: Scope, region: dataflow.Region, at: int) -> Loss | None:
     if not isinstance(call, ast.Call):
         return None
     keywords = {keyword.arg: keyword.value for keyword in call.keywords}
-    logits = dataflow.name_of(call.args[0] if call.args else keywords.get("logits"))
+    logits = dataflow.name_of(call.args[0] if call.args else keywords.get(LOGITS))
     function = call.func
-    if dataflow.is_lookup(function) and ast.unparse(function) == "self.loss_function":
-        named = "vocab_size" in keywords or len(call.args) > 2
+    if dataflow.is_lookup(function) and ast.unparse(function) == transformers_losses.LOSS_FUNCTION:
+        named = transformers_losses.is_language_model_call(len(call.args), keywords)
         known = named and losses.knows_transformers_losses()
     elif (name := dataflow.name_of(call.func)) and scope.source.is_local(name):
         made = [s.value for s in region.steps[:at] if dataflow.target_of(s) == name]
@@ -54,10 +56,10 @@ def find_loss(scope: Scope, region: dataflow.Region, at: int) -> Loss | None:
 
 
 def fuse_loss(loss: Loss, edits: Edits, skipped: str | None) -> None:
-    """`skipped` is the flag that says that there are no logits, so that only we can go on."""
+    """Edit the loss's step. While the flag `skipped` is set, only the fused loss can run."""
     step, flag = loss.region.steps[loss.at], edits.new_flag("cross_entropy")
     fused = syntax.call(losses.call_loss, loss.function, *syntax.arguments_of(step.value))
-    ready = syntax.call(guards.ready_in_eager, variable(loss.logits))
+    ready = syntax.call(guards.can_fuse_in_eager, variable(loss.logits))
     decision = assign(flag, expression("{} or {}", variable(skipped), ready) if skipped else ready)
     edits.steps[step] = Edit(variable(flag), dataflow.assigning(step, fused), decision)
 
@@ -76,7 +78,7 @@ def _is_linear(module: nn.Module) -> bool:
 
 
 def fuse_projection(
-    scope: Scope, loss: Loss, edits: Edits, plan: epilogues.Planner, skip_logits: bool
+    scope: Scope, loss: Loss, edits: Edits, plan: final_layers.Planner, skip_logits: bool
 ) -> str | None:
     """Edit the step that makes the logits. Returns the flag under which it makes none."""
     body, (reader, name) = scope.body, _before_view(loss)
@@ -86,19 +88,20 @@ def fuse_projection(
     step = body.steps[writers[-1]] if writers else None
     if not isinstance(step, ast.Assign) or not isinstance(step.value, ast.Call):
         return None
-    tail = epilogues.tail_of(scope, step.value, _is_linear, plan, 3 * skip_logits)
+    depth = final_layers.DEEPEST if skip_logits else 0  # only the linear loss looks into callees
+    final = final_layers.final_layer_of(scope, step.value, _is_linear, plan, depth)
     hidden = dataflow.name_of(step.value.args[0]) if step.value.args else None
-    if tail is None or tail.element is not None or hidden is None or step in edits.steps:
+    if final is None or final.element is not None or hidden is None or step in edits.steps:
         return None
-    head, at, checks = tail.layer, writers[-1], as_matmul(tail.layer)
+    head, at, checks = final.layer, writers[-1], as_matmul(final.layer)
     if checks is None:
         return None
     exits = _other_readers(scope, loss, at, holders[0]) if skip_logits else None
     if exits is None:
-        if head.value.out_features % 8 and dataflow.name_of(tail.call) == hidden:
+        if head.value.out_features % losses.ALIGNMENT and dataflow.name_of(final.call) == hidden:
             flag = edits.new_flag("aligned projection")
-            padded = assign(name, syntax.call(losses.aligned_projection, head.code, tail.call))
-            aligned = all_of([syntax.call(guards.ready_in_eager, variable(hidden)), *checks])
+            padded = assign(name, syntax.call(losses.aligned_projection, head.code, final.call))
+            aligned = all_of([syntax.call(guards.can_fuse_in_eager, variable(hidden)), *checks])
             edits.steps[step] = Edit(variable(flag), padded, assign(flag, aligned))
         return None
     conditions, outputs = exits
@@ -106,7 +109,7 @@ def fuse_projection(
         return None
     flag = edits.new_flag("linear + cross_entropy")
     can_skip = [expression("self.training"), syntax.call(losses.can_skip_logits, variable(hidden))]
-    deferred = assign(name, syntax.call(losses.Unprojected, head.code, tail.call))
+    deferred = assign(name, syntax.call(losses.DeferredLogits, head.code, final.call))
     decision = assign(flag, all_of(can_skip + conditions + checks))
     edits.steps[step] = Edit(variable(flag), deferred, decision)
     for output, cls in outputs.items():
@@ -119,7 +122,7 @@ def _without_logits(output: Any, cls: type, logits: str) -> syntax.Statements:
     if not issubclass(cls, dict):
         return (*assign(logits, None), output)
     # transformers leaves out a field that is given as None, which would move all later ones up.
-    cleared = syntax.statements("{}['logits'] = None", variable(output.targets[0].id))
+    cleared = syntax.statements("{}[{}] = None", variable(output.targets[0].id), LOGITS)
     return (*assign(logits, False), output, *cleared)
 
 
@@ -140,9 +143,10 @@ def _only_prepares(scope: Scope, step: ast.stmt) -> bool:
 def _other_readers(
     scope: Scope, loss: Loss, at: int, holder: int
 ) -> tuple[list[ast.expr], dict[ast.stmt, type]] | None:
-    """When the loss is computed, and the steps that put the logits in an output, with its class.
+    """The guards under which the loss runs, and the steps that store the logits in an output.
 
-    None if anything else reads the logits, as a soft cap or a second loss would.
+    Each such step maps to its output's class. None if anything else reads the logits, as a soft
+    cap or a second loss would.
     """
     body, (reader, name) = scope.body, _before_view(loss)
     uses, branch = body.uses(at, name), body.steps[holder]
@@ -159,7 +163,7 @@ def _other_readers(
         if rebound or loss.region.steps[reader] not in taken:
             return None
         conditions.append(expression("{} is not None", variable(labels)))
-    # The head's input waits for the loss, so nothing may run that could change it.
+    # The projection is deferred to the loss, so nothing in between may change its input.
     waiting = body.steps[at + 1 : holder] + loss.region.steps[: loss.at] * (loss.region is not body)
     waiting += body.steps[holder : loss.at] * (loss.region is body)
     if not all(dataflow.is_inert(step) or _only_prepares(scope, step) for step in waiting):
@@ -170,9 +174,7 @@ def _other_readers(
         if not isinstance(call, ast.Call) or dataflow.reads(step).count(name) != 1:
             return None
         made = scope.find(call.func)
-        as_field = any(
-            k.arg == "logits" and dataflow.name_of(k.value) == name for k in call.keywords
-        )
+        as_field = any(k.arg == LOGITS and dataflow.name_of(k.value) == name for k in call.keywords)
         if not (as_field and made and _only_stores(made.value)):
             return None
         outputs[step] = made.value
@@ -186,5 +188,5 @@ def _only_stores(cls: Any) -> bool:
         return False
     if dataclasses.is_dataclass(cls):
         after = getattr(cls, "__post_init__", None)
-        return after is None or after.__qualname__ == "ModelOutput.__post_init__"
+        return after is None or transformers_models.is_output_post_init(after)
     return cls in (dict, OrderedDict, SimpleNamespace) or hasattr(cls, "_fields")

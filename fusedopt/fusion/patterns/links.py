@@ -1,4 +1,4 @@
-"""Steps of a method as links that a chain can be made of."""
+"""Recognizes single steps as links, of which chains are made."""
 
 import ast
 import operator
@@ -8,12 +8,11 @@ from typing import Any
 import torch.nn.functional as F
 from torch import nn
 
-from fusedopt.fusion import subclasses
 from fusedopt.fusion.analysis import dataflow, layers, patches, syntax
 from fusedopt.fusion.analysis.layers import Layer
 from fusedopt.fusion.analysis.scope import Found, Scope, unchanged
 from fusedopt.fusion.analysis.syntax import attribute, same, seen_from, variable
-from fusedopt.fusion.runtime import calls, guards
+from fusedopt.fusion.runtime import calls, guards, subclasses
 
 _ALIAS, _ADD, _MULTIPLY = Layer("identity", ""), Layer("add", "add"), Layer("multiply", "multiply")
 UNPACKING = Layer("identity", "unpacking")  # of a tuple; the step itself stays as it is
@@ -33,13 +32,13 @@ class Link:
     operand: str
     conditions: list[ast.expr] = field(default_factory=list)
     module: Found | None = None
-    other: tuple[
-        Any, ...
-    ] = ()  # the second operand and how it is combined; or dropout's p and training
+    # An add's or multiply's second operand and combining function, or dropout's p and training.
+    other: tuple[Any, ...] = ()
     in_place: bool = False
-    call: ast.expr | None = None  # of a callee's copy that stops short of this layer
-    unpatched: ast.expr | None = None  # that the step still calls torch's own function
-    element: int | None = None  # where the value is, if that copy returns a tuple
+    unpatched: ast.expr | None = None  # guards that the step still calls torch's own function
+    # If the layer is a callee's final one, these are its `FinalLayer`'s.
+    call: ast.expr | None = None
+    element: int | None = None
 
     @property
     def kind(self) -> str:
@@ -82,7 +81,7 @@ def of_module(found: Found, link: Link) -> Link | None:
         return None
     drops = layer.kind == "dropout"
     if drops and not subclasses.is_edited(found.value):
-        return None  # alone it would draw another mask than in the chain
+        return None  # with the chain off, it would draw a different mask
     checks = seen_from(found.code, [*unchanged(found.value), *layer.conditions])
     return replace(
         link,
@@ -142,8 +141,8 @@ def _unpacking(region: dataflow.Region, link: Link, element: int) -> Link | None
     return None
 
 
-def privacy(scope: Scope, region: dataflow.Region, link: Link) -> list[ast.expr] | None:
-    """When the link's operand is a new tensor that nothing else can reach. None if it never is."""
+def unaliased_guards(scope: Scope, region: dataflow.Region, link: Link) -> list[ast.expr] | None:
+    """Guards under which the link's operand is a new tensor with no other reference, or None."""
     at = None if link.call else region.definition(link.at, link.operand)
     if at is None or not isinstance(region.steps[at], ast.Assign):
         return None

@@ -1,7 +1,9 @@
-"""What rewritten code calls in place of a chain. Each copes with any second operand.
+"""What rewritten code calls in place of a chain.
 
-A result has the strides that the original statements give it. A dropout draws the mask that
-`dropout` draws alone, since a checkpoint may repeat with the chain on what it first ran without.
+The analysis cannot know an add's or multiply's second operand, so each function accepts any, and
+falls back to separate operations. A result has the strides that the original statements give it.
+A fused dropout draws the same mask as the unfused `dropout` here, since gradient checkpointing
+may recompute with the chain on what it first ran with the chain off.
 """
 
 import operator
@@ -18,8 +20,9 @@ from fusedopt.nn.core.operator import FLOATS
 from fusedopt.nn.pointwise.api import DROPOUT, PointwiseOptions
 from fusedopt.runtime.backend import backend_for
 from fusedopt.runtime.compat.torch_autograd import PLAIN_TYPES, transforming
+from fusedopt.runtime.compat.torch_modules import weights_and_biases
 
-# Reasoned, not measured: up to here a projection's kernels take less time than their launches.
+# Estimated, not measured: up to this many elements, a projection is bound by its launches.
 SMALL_PROJECTION = 2**22
 Combine = Callable[[Any, Any], Any]  # takes the chain's value, then the other operand
 
@@ -32,16 +35,16 @@ def multiply_into(x: Any, other: Any) -> Any:
     return other * x
 
 
-class RowNorm(NamedTuple):
-    """How a class spells LayerNorm or RMSNorm."""
+class RowNormStyle(NamedTuple):
+    """How a class computes LayerNorm or RMSNorm."""
 
     centered: bool
     eps: str = "eps"  # the attribute's name
     weight: str = "weight"
-    spelled: bool = False  # as several ops over the last dimension, with a dtype rule of its own
+    decomposed: bool = False  # into several operations; the next fields apply only then
     offset: bool = False  # it multiplies by 1 + weight
     promotes: bool = False  # the result's type takes the weight's into account
-    widens: bool = True  # 16-bit input is squared in fp32
+    upcasts: bool = True  # 16-bit input is squared in fp32
 
 
 def matmul_dtype(x: Tensor) -> torch.dtype | None:
@@ -53,7 +56,7 @@ def is_float_tensor(x: Any) -> bool:
     return type(x) is Tensor and x.is_floating_point()
 
 
-def narrows(x: Tensor) -> bool:
+def autocast_downcasts(x: Tensor) -> bool:
     return x.dtype == torch.float32 and references.autocast_dtype(x) is not None
 
 
@@ -62,27 +65,28 @@ def cast_once(x: Tensor) -> Tensor:
     return references.cast(x, matmul_dtype(x))
 
 
-def worth_merging(x: Tensor, *linears: Any) -> bool:
-    """Whether the step waits on the host, so that fewer launches pay for a copy of the weights."""
+def weights_to_merge(x: Tensor, *linears: Any) -> tuple[list[Any], list[Any]] | None:
+    """The layers' weights and biases, or None if one matmul for all of them would not be quicker.
+
+    Merging saves launches and costs a copy of the weights, so it pays only on a small layer.
+    """
     if x.numel() > SMALL_PROJECTION or not torch.is_grad_enabled():
-        return False
-    kinds = set()
-    for linear in linears:
-        weight, bias = linear._parameters["weight"], linear._parameters.get("bias", False)
+        return None
+    weights, biases = weights_and_biases(linears)
+    for weight, bias in zip(weights, biases, strict=True):
         if weight.numel() > SMALL_PROJECTION or not weight.requires_grad or bias is False:
-            return False
-        kinds.add((weight.dtype, type(bias)))
-    return len(kinds) == 1
+            return None
+        if weight.dtype != weights[0].dtype or type(bias) is not type(biases[0]):
+            return None
+    return weights, biases
 
 
-def merged_linear(x: Tensor, *linears: Any) -> tuple[Tensor, ...]:
-    weights = [linear._parameters["weight"] for linear in linears]
-    biases = [linear._parameters["bias"] for linear in linears]
+def merged_linear(x: Tensor, weights: list[Any], biases: list[Any]) -> tuple[Tensor, ...]:
     merged = F.linear(x, torch.cat(weights), None if biases[0] is None else torch.cat(biases))
     return merged.split_with_sizes([weight.shape[0] for weight in weights], -1)
 
 
-def _alike(x: Any, other: Any, combine: Combine) -> bool:
+def _kernel_can_combine(x: Any, other: Any, combine: Combine) -> bool:
     """Whether a kernel gives the shape and type that `combine` would."""
     if type(other) not in PLAIN_TYPES or type(x) is not Tensor or other.is_nested:
         return False
@@ -92,11 +96,11 @@ def _alike(x: Any, other: Any, combine: Combine) -> bool:
 
 
 def _same_layout(x: Tensor, other: Tensor) -> bool:
-    """If not, the left operand sets the layout of their sum or product."""
+    """Whether the strides agree. If not, a sum or product takes its left operand's layout."""
     return x.stride() == other.stride() or (x.is_contiguous() and other.is_contiguous())
 
 
-def widened(x: Tensor) -> Tensor:
+def upcast(x: Tensor) -> Tensor:
     """`x` in the type that `pow` gives, which autocast on a GPU runs in fp32."""
     return x.float() if x.dtype in FLOATS and references.autocasting(x) else x
 
@@ -111,8 +115,8 @@ def _laid_out_like(x: Tensor, y: Tensor) -> Tensor:
 def _dropped(x: Any, activation: str | None, p: float, residual: Any = None) -> Tensor:
     """`dropout(activation(x)) + residual`, for a residual that is laid out as `x` is.
 
-    A kernel numbers its output's elements in memory order. A row norm's output is contiguous, so
-    here too, rows that lie in another order are numbered as if they did not.
+    A mask depends on each element's position in the output's memory, and a row norm's output is
+    always contiguous. To draw the same mask as that kernel, permuted rows are made contiguous.
     """
     options = PointwiseOptions(activation, p)
     if type(x) is not Tensor or x.is_contiguous() or not _drops_by_rows(x):
@@ -138,7 +142,7 @@ def elementwise(
     x: Any, activation: str | None, p: float, residual: Any = None, add: Combine | None = None
 ) -> Any:
     """`dropout(activation(x)) + residual`."""
-    alike = add is not None and _alike(x, residual, add) and _same_layout(x, residual)
+    alike = add is not None and _kernel_can_combine(x, residual, add) and _same_layout(x, residual)
     if alike and (p or activation):
         if p:
             return _dropped(x, activation, p, residual)
@@ -149,13 +153,15 @@ def elementwise(
 
 
 def gated(gate: Tensor, activation: str, up: Any, multiply: Combine) -> Any:
-    if _alike(gate, up, multiply) and (multiply is not multiply_into or _same_layout(gate, up)):
+    if _kernel_can_combine(gate, up, multiply) and (
+        multiply is not multiply_into or _same_layout(gate, up)
+    ):
         return functional.gated_activation(gate, up, activation)
     return multiply(references.activate(gate, activation), up)
 
 
 def apply_function(norm: tuple[Any, ...], x: Tensor, **fusions: Any) -> Tensor:
-    """A functional norm whose other arguments were put aside by `arguments`."""
+    """Call a functional norm with the arguments that `arguments` saved at its original step."""
     function, args, kwargs = norm
     return function(x, *args, **kwargs, **fusions)
 
@@ -164,7 +170,7 @@ def arguments(function: Any, x: Tensor, /, *args: Any, **kwargs: Any) -> tuple[A
     return function, args, kwargs
 
 
-def _is_usual(x: Tensor) -> bool:
+def _has_standard_layout(x: Tensor) -> bool:
     """Whether `x` is contiguous or channels-last, as a channel norm's result then is too."""
     if transforming():  # vmap refuses to test for channels-last
         return x.is_contiguous()
@@ -180,51 +186,57 @@ def channel_norm(
     x: Tensor,
     activation: str | None,
     p: float,
-    narrow: bool,
+    downcast: bool,
     residual: Any = None,
     add: Combine | None = None,
 ) -> Any:
-    """`dropout(activation(norm(x) + residual))`; `narrow` if only matmuls read it."""
-    if add is not None and not _alike(x, residual, add):
+    """`dropout(activation(norm(x) + residual))`; `downcast` if only matmuls read it."""
+    if add is not None and not _kernel_can_combine(x, residual, add):
         return elementwise(add(apply(norm, x), residual), activation, p)
-    # In other layouts, a mask or a residual on the left would not lie as the norm's result does.
-    if (p or add is add_to) and not (_is_usual(x) and (add is None or _same_layout(x, residual))):
+    # In other layouts the kernel's mask, or the strides of `residual + y`, would differ.
+    if (p or add is add_to) and not (
+        _has_standard_layout(x) and (add is None or _same_layout(x, residual))
+    ):
         y = apply(norm, x)
         return elementwise(y if add is None else add(y, residual), activation, p)
-    dtype = matmul_dtype(x) if narrow else None
+    dtype = matmul_dtype(x) if downcast else None
     return apply(norm, x, residual=residual, activation=activation, dropout_p=p, out_dtype=dtype)
 
 
-def serves_spelled(style: RowNorm, norm: Any, x: Tensor) -> bool:
-    """Whether this input gets what probing found the class to compute."""
+def supports_decomposed(style: RowNormStyle, norm: Any, x: Tensor) -> bool:
+    """Whether probing covered these types and shapes, so that the kernel matches the class."""
     weight = getattr(norm, style.weight)
     return (
-        (x.dtype in FLOATS if style.widens else x.dtype == torch.float32)
+        (x.dtype in FLOATS if style.upcasts else x.dtype == torch.float32)
         and type(weight) in PLAIN_TYPES
         and weight.dtype in FLOATS
         and weight.shape == x.shape[-1:]
     )
 
 
-def _spelled_parts(style: RowNorm, norm: Any, dtype: torch.dtype) -> tuple[Tensor, torch.dtype]:
+def _decomposed_weight_and_dtype(
+    style: RowNormStyle, norm: Any, dtype: torch.dtype
+) -> tuple[Tensor, torch.dtype]:
     weight = getattr(norm, style.weight)
     if style.promotes and weight.dtype != dtype:
         dtype = torch.float32
     return (1 + weight.float() if style.offset else weight), dtype
 
 
-def row_norm(style: RowNorm, norm: Any, x: Tensor, activation: str | None, narrow: bool) -> Tensor:
-    """`activation(norm(x))`; `narrow` if only matmuls read it."""
-    dtype, eps = matmul_dtype(x) if narrow else None, getattr(norm, style.eps)
+def row_norm(
+    style: RowNormStyle, norm: Any, x: Tensor, activation: str | None, downcast: bool
+) -> Tensor:
+    """`activation(norm(x))`; `downcast` if only matmuls read it."""
+    dtype, eps = matmul_dtype(x) if downcast else None, getattr(norm, style.eps)
     if style.centered:
         parts = norm.normalized_shape, norm.weight, norm.bias
         return functional.layer_norm(x, *parts, eps, activation=activation, out_dtype=dtype)
-    if not style.spelled:
+    if not style.decomposed:
         parts = norm.normalized_shape, norm.weight, eps
         return functional.rms_norm(x, *parts, activation=activation, out_dtype=dtype)
-    if not serves_spelled(style, norm, x):
+    if not supports_decomposed(style, norm, x):
         return references.activate(norm(x), activation)
-    weight, own = _spelled_parts(style, norm, x.dtype)
+    weight, own = _decomposed_weight_and_dtype(style, norm, x.dtype)
     rows, back = (x, None) if x.is_contiguous() else _in_memory_order(x)
     y = functional.rms_norm(
         rows, weight.shape, weight, eps, activation=activation, out_dtype=dtype or own
@@ -240,12 +252,17 @@ def _in_memory_order(x: Tensor) -> tuple[Tensor, list[int]]:
     return x.permute(order), [order.index(dim) for dim in range(last + 1)]
 
 
-def _sums_as_torch(style: RowNorm, x: Tensor, p: float, residual: Tensor, add: Combine) -> bool:
-    """Whether the kernel, whose sum follows its residual, keeps the layouts and the mask."""
+def _sums_as_torch(
+    style: RowNormStyle, x: Tensor, p: float, residual: Tensor, add: Combine
+) -> bool:
+    """Whether the kernel, which lays its sum out as the residual, gives torch's strides.
+
+    It must also draw the mask that the unfused dropout would.
+    """
     if x.is_contiguous() and residual.is_contiguous():
         return True
     left = residual if add is add_to else x
-    if style.spelled and not left.is_contiguous():  # then neither is the norm's result
+    if style.decomposed and not left.is_contiguous():  # then neither is the norm's result
         return False
     if not p:
         return True
@@ -254,22 +271,22 @@ def _sums_as_torch(style: RowNorm, x: Tensor, p: float, residual: Tensor, add: C
 
 
 def add_row_norm(
-    style: RowNorm,
+    style: RowNormStyle,
     norm: Any,
     x: Any,
     activation: str | None,
     p: float,
-    narrow: bool,
+    downcast: bool,
     residual: Any,
     add: Combine,
 ) -> tuple[Any, Any]:
     """`activation(norm(s)), s` for `s = dropout(x) + residual`."""
     if not (
-        _alike(x, residual, add)
+        _kernel_can_combine(x, residual, add)
         and _sums_as_torch(style, x, p, residual, add)
         and (
-            serves_spelled(style, norm, x if x.dtype == residual.dtype else residual)
-            if style.spelled
+            supports_decomposed(style, norm, x if x.dtype == residual.dtype else residual)
+            if style.decomposed
             else x.shape[-1:] == norm.normalized_shape
         )
     ):
@@ -277,7 +294,7 @@ def add_row_norm(
         return references.activate(norm(total), activation), total
     if not p and add is not add_to:
         x, residual = residual, x
-    dtype, eps = matmul_dtype(x) if narrow else None, getattr(norm, style.eps)
+    dtype, eps = matmul_dtype(x) if downcast else None, getattr(norm, style.eps)
     if style.centered:
         return functional.dropout_add_layer_norm(
             x,
@@ -290,9 +307,9 @@ def add_row_norm(
             activation=activation,
             out_dtype=dtype,
         )
-    if style.spelled:
+    if style.decomposed:
         summed = x.dtype if x.dtype == residual.dtype else torch.float32
-        weight, own = _spelled_parts(style, norm, summed)
+        weight, own = _decomposed_weight_and_dtype(style, norm, summed)
         dtype = dtype or own
     else:
         weight = norm.weight

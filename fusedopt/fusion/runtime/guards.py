@@ -1,57 +1,62 @@
 """The checks that rewritten code makes on every call. Dynamo traces them too."""
 
+from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
+from fusedopt.integrations.peft import LORA_LAYERS
+from fusedopt.integrations.transformers_models import CONV1D
 from fusedopt.runtime.backend import forced_backend
-from fusedopt.runtime.compat.torch_modules import plain, unobserved
+from fusedopt.runtime.compat.torch_modules import is_plain, no_global_hooks
 
 MATMULS = nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d
 
 
-def ready(x: Any) -> bool:
+def can_fuse(x: Any) -> bool:
     """Whether a chain that starts from `x` should run fused. On a CPU, torch's layers are best."""
     return (
         type(x) is Tensor
         and (x.is_cuda or forced_backend() is not None)
         and not x.is_nested
-        and unobserved()
+        and no_global_hooks()
     )
 
 
-def ready_in_eager(x: Any) -> bool:
-    """For chains that Inductor fuses itself, also across blocks and with cheaper launches."""
-    return ready(x) and (not is_compiling() or forced_backend() is not None)
+def can_fuse_in_eager(x: Any) -> bool:
+    """`can_fuse`, but false under `torch.compile`: Inductor fuses these chains better itself."""
+    return can_fuse(x) and (not is_compiling() or forced_backend() is not None)
 
 
-def keeps_own_layout(x: Any) -> bool:
-    """`ready` but for hooks. A channel norm's layout may not be torch's, and sets later masks."""
+def uses_channel_norm_kernel(x: Any) -> bool:
+    """`can_fuse`, whether or not there are hooks.
+
+    The kernel's layout may differ from torch's, and later dropout masks depend on the layout. So
+    a hook must not change which of the two runs.
+    """
     return type(x) is Tensor and (x.is_cuda or forced_backend() is not None) and not x.is_nested
 
 
-def draws_own_masks(x: Any) -> bool:
-    """`ready_in_eager` but for hooks, which must not change a dropout's mask."""
+def uses_dropout_kernel(x: Any) -> bool:
+    """`can_fuse_in_eager`, whether or not there are hooks: they must not change a mask."""
     if type(x) is not Tensor or x.is_nested:
         return False
     return forced_backend() is not None or (x.is_cuda and not is_compiling())
 
 
-def casts_input(module: Any, cls: type) -> bool:
-    """Whether autocast is what first touches this matmul's input."""
-    return plain(module, cls) and type(module._parameters.get("weight")) is torch.nn.Parameter
-
-
 def is_matmul(cls: type) -> bool:
-    return cls in MATMULS or (cls.__module__, cls.__name__) == (
-        "transformers.pytorch_utils",
-        "Conv1D",
-    )
+    return cls in MATMULS or (cls.__module__, cls.__name__) == CONV1D
 
 
 def makes_new_tensor(module: Any) -> bool:
-    """Whether nobody else holds what the module returns. It stays so under a LoRA adapter."""
+    """Whether the module returns a tensor to which nothing else has a reference."""
     cls = type(module)
-    return (is_matmul(cls) or cls.__module__ == "peft.tuners.lora.layer") and plain(module, cls)
+    return (is_matmul(cls) or cls.__module__ == LORA_LAYERS) and is_plain(module, cls)
+
+
+def defined_by_torch(function: Any, name: str | None = None) -> bool:
+    """Whether torch itself defined this function, and under this name if one is given."""
+    home = function.__globals__.get("__name__", "") if isinstance(function, FunctionType) else ""
+    own = isinstance(function, BuiltinFunctionType) or home.startswith("torch.")
+    return own and name in (None, function.__name__)

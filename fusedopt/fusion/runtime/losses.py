@@ -1,42 +1,22 @@
 """What rewritten code calls in place of a loss, and of the projection before it."""
 
-import dis
-import functools
-import inspect
-import sys
-from collections.abc import Callable
-from types import CodeType
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fusedopt.fusion.analysis import patches
 from fusedopt.fusion.runtime import calls, guards
+from fusedopt.integrations.transformers_losses import find_replacements, replacement_for
 from fusedopt.nn import functional
 from fusedopt.nn.cross_entropy.linear import PADDING
+from fusedopt.runtime.compat.torch_modules import is_plain, no_global_hooks
 
-# Reasoned, not measured: from here up, a projection with unaligned rows loses more to cuBLAS's
+ALIGNMENT = 8  # 16-bit elements: cuBLAS's quick kernels need rows of a multiple of 16 bytes
+# Estimated, not measured: from here up, a projection with unaligned rows loses more to cuBLAS's
 # slower kernels than padding costs in launches and in one copy of the logits each way.
 MANY_LOGITS = 2**28
 TORCH_FUNCTION, _TORCH_FORWARD = F.cross_entropy, nn.CrossEntropyLoss.forward
-_WERE_STOCK = patches.is_torchs(TORCH_FUNCTION) and patches.is_torchs(_TORCH_FORWARD)
-_LIBRARY = "transformers.loss.loss_utils"
-_HELPER = "fixed_cross_entropy"  # what transformers' losses end in, and users patch
-_HELPER_TAKES = ["source", "target", "num_items_in_batch", "ignore_index", "kwargs"]
-
-
-class _Replacement(NamedTuple):
-    """Our version of a library's loss, and the code that it was found to agree with."""
-
-    ours: Callable[..., Tensor]
-    code: CodeType
-    helper: Any
-    helper_code: CodeType
-
-
-_REPLACEMENTS: dict[Any, _Replacement] = {}
+_WERE_STOCK = guards.defined_by_torch(TORCH_FUNCTION) and guards.defined_by_torch(_TORCH_FORWARD)
 
 
 def is_stock() -> bool:
@@ -45,14 +25,15 @@ def is_stock() -> bool:
     return same and _WERE_STOCK
 
 
-class Unprojected:
-    """Logits that were not computed. Rewritten code lets only a loss see one."""
+class DeferredLogits:
+    """A placeholder for logits that have not been computed. Only a loss ever receives one."""
 
     def __init__(self, head: nn.Linear, hidden: Tensor, shape: tuple[int, ...] = ()) -> None:
         self.head, self.hidden, self.viewed_as = head, hidden, shape
+        self.dtype, self.device = hidden.dtype, hidden.device
 
-    def view(self, *shape: int) -> "Unprojected":
-        return Unprojected(self.head, self.hidden, shape)
+    def view(self, *shape: int) -> "DeferredLogits":
+        return DeferredLogits(self.head, self.hidden, shape)
 
     reshape = view
 
@@ -66,16 +47,19 @@ class Unprojected:
         logits = self.head(self.hidden)
         return logits.reshape(self.viewed_as) if self.viewed_as else logits
 
+    def float(self) -> Tensor:
+        return self.computed().float()
+
 
 def can_skip_logits(hidden: Any) -> bool:
-    return type(hidden) is Tensor and not hidden.is_nested and guards.unobserved()
+    return type(hidden) is Tensor and not hidden.is_nested and no_global_hooks()
 
 
 def aligned_projection(head: nn.Linear, hidden: Tensor) -> Tensor:
     """`head(hidden)`, by matmuls whose rows are aligned although the vocabulary's size is odd."""
     classes, dtype = head.out_features, calls.matmul_dtype(hidden) or hidden.dtype
     many = hidden.numel() * classes >= MANY_LOGITS * head.in_features
-    if not many or classes % 8 == 0 or dtype.itemsize != 2:
+    if not many or classes % ALIGNMENT == 0 or dtype.itemsize != 2:
         return head(hidden)
     weight, extra = head.weight, -classes % PADDING
     bias = None if head.bias is None else F.pad(head.bias, (0, extra))
@@ -84,21 +68,18 @@ def aligned_projection(head: nn.Linear, hidden: Tensor) -> Tensor:
 
 
 def _computed(value: Any) -> Any:
-    return value.computed() if isinstance(value, Unprojected) else value
+    return value.computed() if isinstance(value, DeferredLogits) else value
 
 
 def call_loss(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """`function(*args, **kwargs)`, fused if it is a loss that we know."""
     if is_stock():
-        if guards.plain(function, nn.CrossEntropyLoss) and len(args) == 2 and not kwargs:
+        if is_plain(function, nn.CrossEntropyLoss) and len(args) == 2 and not kwargs:
             return of_module(function, *args)
         if function is TORCH_FUNCTION and len(args) == 2:
             return _cross_entropy(*args, **kwargs)
-        if inspect.isfunction(function) and function in _REPLACEMENTS:
-            ours, code, helper, helper_code = _REPLACEMENTS[function]
-            reloaded = function.__code__ is not code or helper.__code__ is not helper_code
-            if function.__globals__[_HELPER] is helper and not reloaded:
-                return ours(*args, **kwargs)
+        if (ours := replacement_for(function)) is not None:
+            return ours(_cross_entropy, *args, **kwargs)
     return function(*map(_computed, args), **{k: _computed(v) for k, v in kwargs.items()})
 
 
@@ -115,7 +96,7 @@ def of_module(module: nn.CrossEntropyLoss, logits: Any, target: Tensor) -> Tenso
 
 def _cross_entropy(logits: Any, target: Tensor, weight: Any = None, **options: Any) -> Tensor:
     legacy = "size_average" in options or "reduce" in options
-    hidden = logits.rows() if isinstance(logits, Unprojected) and not legacy else None
+    hidden = logits.rows() if isinstance(logits, DeferredLogits) and not legacy else None
     if hidden is None:
         return functional.cross_entropy(_computed(logits), target, weight, **options)
     head = logits.head
@@ -124,77 +105,5 @@ def _cross_entropy(logits: Any, target: Tensor, weight: Any = None, **options: A
     )
 
 
-def _masked_lm_loss(
-    logits: Any,
-    labels: Tensor,
-    vocab_size: int,
-    num_items_in_batch: Any = None,
-    ignore_index: int = -100,
-    **kwargs: Any,
-) -> Tensor:
-    """transformers' `ForMaskedLMLoss`, without its fp32 copy of the logits."""
-    source = logits.hidden if isinstance(logits, Unprojected) else logits
-    if source.dtype == torch.float64:
-        logits = _computed(logits).float()
-    loss = _cross_entropy(
-        logits.reshape(-1, vocab_size),
-        labels.reshape(-1).to(source.device),
-        ignore_index=ignore_index,
-        reduction="mean" if num_items_in_batch is None else "sum",
-        out_dtype=torch.float32,
-    )
-    if isinstance(num_items_in_batch, Tensor):
-        num_items_in_batch = num_items_in_batch.to(loss.device)
-    return loss if num_items_in_batch is None else loss / num_items_in_batch
-
-
-def _causal_lm_loss(
-    logits: Any,
-    labels: Tensor,
-    vocab_size: int,
-    num_items_in_batch: Any = None,
-    ignore_index: int = -100,
-    shift_labels: Tensor | None = None,
-    **kwargs: Any,
-) -> Tensor:
-    """transformers' `ForCausalLMLoss`: each position is scored on the next one's label."""
-    if shift_labels is None:
-        shift_labels = F.pad(labels[..., 1:], (0, 1), value=ignore_index)
-    return _masked_lm_loss(logits, shift_labels, vocab_size, num_items_in_batch, ignore_index)
-
-
-def _takes(function: Any) -> list[str]:
-    return list(inspect.signature(function).parameters)
-
-
-def _uses_of_kwargs(function: Any) -> int:
-    named = [step.argval for step in dis.get_instructions(function) if "LOAD_" in step.opname]
-    return sum("kwargs" in (name if isinstance(name, tuple) else (name,)) for name in named)
-
-
-@functools.cache
-def _adopt(theirs: Any, helper: Any, ours: Callable[..., Tensor]) -> bool:
-    """Replace a library's loss only if this version of it takes and gives what ours does."""
-    # A patch may agree on the trial below and on nothing else.
-    own = [getattr(f, "__globals__", {}).get("__name__") == _LIBRARY for f in (theirs, helper)]
-    if not all(own) or (_takes(theirs), _takes(helper)) != (_takes(ours), _HELPER_TAKES):
-        return False
-    if _uses_of_kwargs(theirs) > 1 or _uses_of_kwargs(helper):  # ours ignores them
-        return False
-    logits = torch.arange(30, dtype=torch.float64, device="cpu").sin().view(2, 3, 5)
-    labels = torch.tensor([[1, 4, -100], [0, 2, 3]], device="cpu")
-    trials = (logits, labels, 5), (logits, labels, 5, 7)
-    if all(torch.allclose(theirs(*trial), ours(*trial)) for trial in trials):
-        _REPLACEMENTS[theirs] = _Replacement(ours, theirs.__code__, helper, helper.__code__)
-    return theirs in _REPLACEMENTS
-
-
 def knows_transformers_losses() -> bool:
-    library = sys.modules.get(_LIBRARY) if is_stock() else None
-    pairs = ("ForCausalLMLoss", _causal_lm_loss), ("ForMaskedLMLoss", _masked_lm_loss)
-    adopted = [
-        _adopt(theirs, theirs.__globals__.get(_HELPER), ours)
-        for name, ours in pairs
-        if inspect.isfunction(theirs := getattr(library, name, None))
-    ]
-    return any(adopted)
+    return is_stock() and find_replacements(_cross_entropy)

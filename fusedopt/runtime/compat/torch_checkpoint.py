@@ -14,9 +14,10 @@ HOOKED: dict[int, set[int]] = {}
 
 
 def _frame(variable: str) -> Any:
-    """The variable by which the innermost checkpoint's pack hook holds its frame, if it has one.
+    """A closure variable of the innermost checkpoint's pack hook. None outside a checkpoint.
 
-    If torch has renamed any of this, its own check refuses a repeat that takes another path.
+    The hook holds its frame as `frame` in the forward pass, and weakly as `target_frame_ref` in the
+    repeat. If torch renames these, its own check refuses a repeat that takes another path.
     """
     try:
         pack: Any = torch._C._autograd._top_saved_tensors_default_hooks(False)[0]
@@ -29,6 +30,7 @@ def _frame(variable: str) -> Any:
 
 
 def note_hook(module: Any) -> None:
+    """Record that the module has a hook, if a checkpoint's forward pass is running."""
     if not torch.compiler.is_compiling() and (frame := _frame("frame")) is not None:
         frames = HOOKED.setdefault(id(module), set())
         if id(frame) not in frames:

@@ -1,4 +1,4 @@
-"""Things that users do to a model before or after it is fused."""
+"""`fuse` and `unfuse`, and what users do to a model before or after them."""
 
 import copy
 import functools

@@ -21,25 +21,25 @@ def swish(self, x):
     return x * torch.sigmoid(x)
 
 
-def spelled_norm(self, x, y):
-    return self.spelled(x), self.swish(x), self.silu(self.spelled(y))
+def decomposed_norm(self, x, y):
+    return self.decomposed(x), self.swish(x), self.silu(self.decomposed(y))
 
 
 def sum_and_norm(self, x, y):
     total = x + y
     other = self.drop(x) + y
     normed = self.norm(other)
-    return self.spelled(total), total, normed, other
+    return self.decomposed(total), total, normed, other
 
 
 def gate_and_dropout(self, x, y):
     return self.silu(x) * y, y + self.drop(self.silu(x))
 
 
-@pytest.mark.parametrize("forward", [spelled_norm, sum_and_norm, gate_and_dropout])
+@pytest.mark.parametrize("forward", [decomposed_norm, sum_and_norm, gate_and_dropout])
 def test_every_order_of_strides_is_kept(forward, device, kernels):
     model = block(forward)
-    model.spelled = formula(rms, tiny=1e-6, gain=nn.Parameter(torch.randn(16)))
+    model.decomposed = formula(rms, tiny=1e-6, gain=nn.Parameter(torch.randn(16)))
     model.swish, model.norm, model.drop.p = formula(swish), nn.LayerNorm(16), 1e-9
     twin = compare.fused_copy(model.to(device))
     dense = laid_out(ORDERS[0], device)

@@ -1,8 +1,8 @@
-"""Finds a child or helper method whose last act is a layer that its caller could fuse.
+"""Finds a child or helper method whose final layer its caller could fuse.
 
 GPT-2's attention ends in a dropout that belongs with the block's add and norm, and BERT's head
 ends in a projection that belongs with the loss. The caller then runs a copy of the callee that
-stops short of that layer, for as long as nothing watches the callee.
+returns before that layer, for as long as the callee has no hook and no patch.
 """
 
 import ast
@@ -16,46 +16,54 @@ from fusedopt.fusion.analysis.rewriting import Edit, Edits
 from fusedopt.fusion.analysis.scope import Found, Scope
 from fusedopt.fusion.analysis.syntax import seen_from
 
+DEEPEST = 3  # levels of callees to look through
 Planner = Callable[[Scope, Edits], None]  # adds a method's own fusions
 
 
-class Tail(NamedTuple):
-    layer: Found  # as the caller sees it
-    call: ast.expr  # gives what would have been the layer's input
-    element: int | None  # where that is, if the call returns a tuple
+class FinalLayer(NamedTuple):
+    layer: Found  # with code and guards that are valid in the caller
+    call: ast.expr  # evaluates to the layer's input
+    element: int | None  # that input's index, if `call` returns a tuple
 
 
-def tail_of(
-    scope: Scope, call: ast.Call, wanted: Callable[[nn.Module], bool], plan: Planner, depth: int = 3
-) -> Tail | None:
-    """The wanted layer that this call ends in, or is."""
+def final_layer_of(
+    scope: Scope,
+    call: ast.Call,
+    wanted: Callable[[nn.Module], bool],
+    plan: Planner,
+    depth: int = DEEPEST,
+) -> FinalLayer | None:
+    """The wanted layer that this call runs last, looking through `depth` levels of callees."""
     found = scope.member(call.func)
     if found and isinstance(found.value, nn.Module) and wanted(found.value):
         operand = (
             dataflow.name_of(call.args[0]) if len(call.args) == 1 and not call.keywords else None
         )
-        return Tail(found, syntax.variable(operand), None) if operand else None
+        return FinalLayer(found, syntax.variable(operand), None) if operand else None
     callee = scope.callee(call.func) if depth else None
     ending = callee and _last_call(callee[0])
     if not callee or not ending:
         return None
     (inner, owner), (at, element) = callee, ending
     step = inner.body.steps[at]
-    tail = tail_of(inner, step.value, wanted, plan, depth - 1)
-    if tail is None or tail.element is not None:
+    final = final_layer_of(inner, step.value, wanted, plan, depth - 1)
+    if final is None or final.element is not None:
         return None
     edits = Edits(inner.source)
-    edits.steps[step] = Edit(syntax.node_for(True), dataflow.assigning(step, tail.call))
+    edits.steps[step] = Edit(syntax.node_for(True), dataflow.assigning(step, final.call))
     plan(inner, edits)
-    inside = [*inner.body.assumed(0, len(inner.body.steps)), *tail.layer.conditions]
+    inside = [*inner.body.assumed(0, len(inner.body.steps)), *final.layer.conditions]
     conditions = (*owner.conditions, *seen_from(owner.code, inside))
-    layer = Found(tail.layer.value, seen_from(owner.code, [tail.layer.code])[0], conditions)
+    layer = Found(final.layer.value, seen_from(owner.code, [final.layer.code])[0], conditions)
     shortened = syntax.call(edits.function(), owner.code, *syntax.arguments_of(call))
-    return Tail(layer, shortened, element)
+    return FinalLayer(layer, shortened, element)
 
 
 def _last_call(scope: Scope) -> tuple[int, int | None] | None:
-    """The last step that does anything, if the method's only exit returns its result."""
+    """The step of the call whose result the method returns, if it has one `return`.
+
+    Also gives the result's index, if the method returns it in a tuple.
+    """
     region, element = scope.body, None
     returns = sum(isinstance(node, ast.Return) for node in dataflow.nodes_in(scope.source.tree))
     working = [at for at, step in enumerate(region.steps) if not dataflow.is_inert(step)]

@@ -1,4 +1,4 @@
-"""Activations and norms that are spelled as several ops."""
+"""Activations and norms that are decomposed into several operations."""
 
 import copy
 import enum
@@ -150,7 +150,7 @@ def test_a_formula_of_numpys_numbers_compiles_whole():
     torch.testing.assert_close(twin(x), model(x))
 
 
-def test_a_spelled_gelu_keeps_the_fp32_result_of_gpu_autocast():
+def test_a_decomposed_gelu_keeps_the_fp32_result_of_gpu_autocast():
     model = compare.fused_copy(formula(tanh_gelu, cubic=0.044715))
     with mock.patch("fusedopt.nn.core.references.autocasting", return_value=True):
         assert model(torch.randn(4).bfloat16()).dtype == torch.float32

@@ -1,11 +1,25 @@
-"""Finds values that only matmuls read, and which can so be made in autocast's type at once."""
+"""Saves autocast's casts, by finding values that only matmuls read.
+
+A kernel can write such a value in 16 bits at once, and an argument can be cast once for all.
+"""
 
 import ast
 from typing import Any, NamedTuple
 
 from fusedopt.fusion.analysis import dataflow
-from fusedopt.fusion.analysis.scope import MISSING, Scope, as_matmul
-from fusedopt.fusion.analysis.syntax import attribute, expression, same, seen_from
+from fusedopt.fusion.analysis.rewriting import Edits
+from fusedopt.fusion.analysis.scope import MISSING, Scope, as_matmul, children_of
+from fusedopt.fusion.analysis.syntax import (
+    all_of,
+    attribute,
+    call,
+    expression,
+    same,
+    seen_from,
+    statements,
+    variable,
+)
+from fusedopt.fusion.runtime import calls, guards
 
 _UNTYPED = {"shape", "size", "dim", "ndim", "device"}  # the same for a tensor of any dtype
 _DEEPEST = 3  # calls to follow: enough for block, attention, inner attention
@@ -16,10 +30,30 @@ class Readers(NamedTuple):
     matmuls: int
 
 
+def share_casts(scope: Scope, edits: Edits) -> None:
+    """Cast an argument once where autocast would cast it for each of several matmuls."""
+    if any(map(_writes_in_place, dataflow.nodes_in(scope.source.tree))):
+        return  # another argument may be the same tensor
+    for name in scope.source.parameters[1:]:
+        readers = matmul_readers(scope, scope.body, -1, name)
+        if readers and readers.matmuls > 1:
+            x = variable(name)
+            applies = [call(guards.can_fuse_in_eager, x), call(calls.autocast_downcasts, x)]
+            test, cast = all_of(applies + readers.conditions), call(calls.cast_once, x)
+            edits.prologue += statements("if {}: {} = {}", test, x, cast)
+            edits.labels.append("shared cast")
+
+
+def _writes_in_place(node: ast.AST) -> bool:
+    if isinstance(node, ast.Attribute):
+        return node.attr.endswith("_") and not node.attr.endswith("__")
+    return isinstance(node, ast.AugAssign)
+
+
 def matmul_readers(
     scope: Scope, region: dataflow.Region, at: int, name: str, depth: int = 0
 ) -> Readers | None:
-    """When only matmuls read the value that `name` has after step `at`. None if others do."""
+    """Guards under which only matmuls read `name` after step `at`. None if anything else does."""
     uses = region.uses(at, name)
     if uses is None or depth > _DEEPEST:
         return None
@@ -59,7 +93,7 @@ def _as_argument(scope: Scope, call: ast.Call, argument: ast.expr, depth: int) -
         return Readers([*found.conditions, same(found.code, None)], 0)
     if found.value is MISSING:
         assert isinstance(found.code, ast.Attribute)
-        tables = [attribute(found.code.value, table) for table in ("_modules", "__dict__")]
+        tables = children_of(found.code.value), attribute(found.code.value, "__dict__")
         absent = [expression("{} not in {}", found.code.attr, table) for table in tables]
         return Readers([*found.conditions, *absent], 0)
     if conditions := as_matmul(found):

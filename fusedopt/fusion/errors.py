@@ -1,0 +1,5 @@
+"""The exception by which any layer of `fuse` declines a module."""
+
+
+class CannotFuse(Exception):
+    """A module or method that cannot be rewritten safely. The message goes into the report."""
