@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from bench import publish
 from tests import simulator
 
 
@@ -37,11 +38,22 @@ def main() -> int:
     parser.add_argument(
         "--compare", nargs=2, type=Path, metavar=("OLD", "NEW"), help="compare two output folders"
     )
+    parser.add_argument(
+        "--publish",
+        action="store_true",
+        help="run the cases of docs/benchmarks.md, then rewrite it and the README's figures",
+    )
     arguments = parser.parse_args()
+    if arguments.publish and (arguments.k or arguments.parameters or arguments.shape):
+        parser.error("--publish runs a fixed set, so it takes no -k, --parameters or --shape")
+    arguments.full |= arguments.publish
     # Each of these imports torch only once it has settled which GPU torch is to see.
     if arguments.compare:
         return compare(*arguments.compare)
-    return count(arguments) if arguments.counts else race(arguments)
+    status = count(arguments) if arguments.counts else race(arguments)
+    if arguments.publish and status == 0:
+        publish.publish(arguments.out / ("counts.json" if arguments.counts else "results.json"))
+    return status
 
 
 def compare(*folders: Path) -> int:
@@ -74,11 +86,13 @@ def count(arguments: argparse.Namespace) -> int:
 def race(arguments: argparse.Namespace) -> int:
     if simulator.active():
         print("A simulated GPU's times mean nothing, so this times the CPU. See --counts.")
+    if simulator.active() or arguments.publish:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     own = [f"--parameters={text}" for text in arguments.parameters]
     own += [f"--shape={text}" for text in arguments.shape]
     chosen = " and ".join(f"({words})" for words in (arguments.k, own and "your_") if words)
     options = ["-k", chosen, f"--out={arguments.out}", *own, *["--full"] * arguments.full]
+    options += ["--published"] * arguments.publish
     return pytest.main([str(Path(__file__).parent), "-v", "--benchmark-quiet", *options])
 
 

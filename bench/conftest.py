@@ -11,8 +11,8 @@ import torch
 from pytest_benchmark.fixture import BenchmarkFixture
 
 import fusedopt
+from bench import published, report, timing
 from bench import race as racing
-from bench import report, timing
 from tests import simulator
 
 RECORDS = pytest.StashKey[dict[str, dict]]()
@@ -20,6 +20,7 @@ RECORDS = pytest.StashKey[dict[str, dict]]()
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--full", action="store_true", help="run the cases marked `full` too")
+    parser.addoption("--published", action="store_true", help="only the benchmarks page's cases")
     parser.addoption("--out", type=Path, help="a folder for the table, JSON and plots")
     for name in ("--parameters", "--shape"):
         parser.addoption(name, action="append", default=[], help="see `python -m bench -h`")
@@ -41,10 +42,18 @@ def pytest_configure(config: pytest.Config) -> None:
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-2:])
 
 
+def _name(item: pytest.Item) -> str:
+    return item.name.removeprefix("test_")
+
+
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
     """Leave out what this run cannot or should not time."""
     left_out = {"skip": True, "gpu": not timing.ON_GPU, "full": not config.getoption("--full")}
     items[:] = [i for i in items if not any(left_out.get(m.name) for m in i.iter_markers())]
+    if config.getoption("--published"):
+        items[:] = [item for item in items if _name(item) in published.CASES]
+        if missing := published.CASES - set(map(_name, items)):
+            raise pytest.UsageError(f"These published cases do not exist: {sorted(missing)}")
     for item in items:
         item.add_marker(pytest.mark.benchmark(timer=timing.clock))
 
@@ -55,9 +64,7 @@ def race(benchmark: BenchmarkFixture, request: pytest.FixtureRequest) -> Iterato
 
     def run(case: racing.Case) -> None:
         racing.race(benchmark, case, rounds=15 if request.config.getoption("--full") else 7)
-        request.config.stash[RECORDS][request.node.name.removeprefix("test_")] = (
-            benchmark.extra_info
-        )
+        request.config.stash[RECORDS][_name(request.node)] = benchmark.extra_info
 
     torch.manual_seed(0)
     yield run

@@ -43,9 +43,9 @@ def widened(tensors: Sequence[Tensor]) -> list[Tensor]:
     return [tensor.detach().float().contiguous().requires_grad_() for tensor in tensors]
 
 
-def assert_agree(got: Any, wanted: Any, rival: Any = None) -> None:
-    """A `rival`'s error is allowed too: where rounding flips a ReLU, its gradient jumps."""
-    for mine, exact, theirs in zip(got, wanted, rival or wanted, strict=True):
+def assert_agree(got: Any, wanted: Any, baseline: Any = None) -> None:
+    """A `baseline`'s error is allowed too: where rounding flips a ReLU, its gradient jumps."""
+    for mine, exact, theirs in zip(got, wanted, baseline or wanted, strict=True):
         allowed = (1e-2 if ON_GPU else 1e-4) * exact.norm() + 2 * exact.dist(theirs.float())
         assert exact.dist(mine.float()) <= allowed
 

@@ -19,7 +19,7 @@ Builder = Callable[[list[Tensor]], Work]  # from parameters to the function that
 DEFAULT, FUSED = "torch", "torch fused"
 LARGE, HUGE = ("gpt2", "llama1b") if ON_GPU else ("resnet50", "gpt2")
 
-# Each optimizer's namesake in torch.optim, and the arguments that both get.
+# Each optimizer's class in torch.optim, and the arguments that both get.
 EIGHT: dict[str, tuple[str, dict[str, Any]]] = {
     "SGD": ("SGD", {}),
     "Momentum": ("SGD", {"momentum": 0.9, "weight_decay": 1e-4}),

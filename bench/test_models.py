@@ -36,9 +36,9 @@ def check(name: str, way: Way) -> None:
     torch.backends.cudnn.benchmark = False
     exact = gradients(False)
     torch.backends.cudnn.benchmark = True
-    rival = error(gradients(True))
+    baseline = error(gradients(True))
     assert fusedopt.fuse(model, linear_loss=way.linear_loss).fused
-    assert error(gradients(True)) <= 2 * rival
+    assert error(gradients(True)) <= 2 * baseline
 
 
 def contender(name: str, way: Way) -> tuple[Callable[[], Tensor], dict[str, float], int]:

@@ -82,8 +82,8 @@ def test_100_groups(race: Race) -> None:
 def test_in_a_graph(race: Race, backend: None, name: str, model: str) -> None:
     contest = plain_step(name, model)
     contest.check()
-    params, (namesake, options) = parameters(shapes_of(model)), EIGHT[name]
-    cls = getattr(torch.optim, namesake)
+    params, (torch_class, options) = parameters(shapes_of(model)), EIGHT[name]
+    cls = getattr(torch.optim, torch_class)
     quickest = {"fused": True} if FUSED in contest.peers else {}
     if "capturable" in inspect.signature(cls).parameters:
         quickest["capturable"] = True

@@ -73,8 +73,8 @@ def test_every_block_reaches_a_kernel_and_passes_its_check(kind, interface, laun
     shape, layout = ((2, 32, 4, 4), "channels_last") if kind.images else ((6, 16), "contiguous")
     ours = interfaces.Contender(kind, shape, layout, interfaces.INTERFACES[interface])
     eager = [interfaces.Contender(kind, shape, layout, interfaces.EAGER, w) for w in (True, False)]
-    got, exact, rival = (contender.results() for contender in (ours, *eager))
-    assert_agree(got, exact, rival)
+    got, exact, baseline = (contender.results() for contender in (ours, *eager))
+    assert_agree(got, exact, baseline)
     assert launched
     with pytest.raises(AssertionError):
-        assert_agree([result * 1.5 for result in got], exact, rival)
+        assert_agree([result * 1.5 for result in got], exact, baseline)
