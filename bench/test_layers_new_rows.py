@@ -18,10 +18,12 @@ WIDTH, FIRST_ROWS = 768, 500
 def by_tritons_launcher() -> Layer:
     """The same three kernels as a Triton library would call them, with nothing looked up."""
     from fusedopt.nn.core.masks import dropout_of
-    from fusedopt.nn.row_norm import kernels
+    from fusedopt.nn.row_norm import kernels, launch
 
     dropout = dropout_of(0.1)[:2]
-    tiling = True, None, False, 8, 1, 1024, 6
+    levels, kind = (None,) * 5, (True, None, False)  # contiguous rows; LayerNorm, no activation
+    forward_tile = kernels.Tile(rows=1, block=1024, eighths=6, vector=8)
+    backward_tile = kernels.Tile(rows=1, block=1024, eighths=6, vector=8, stages=3)
 
     class AddNorm(torch.autograd.Function):
         @staticmethod
@@ -29,8 +31,11 @@ def by_tritons_launcher() -> Layer:
             rows, y, total = len(x), torch.empty_like(x), torch.empty_like(x)
             seed = x.new_empty(1, dtype=torch.int64).random_(SEEDS)
             statistics = x.new_empty(rows, 2, dtype=torch.float32)
-            tensors = x, residual, weight, bias, y, total, statistics, seed
-            kernels.normalize[rows,](*tensors, rows, WIDTH, 1e-5, *dropout, *tiling, num_warps=2)
+            kernels.normalize[rows,](
+                kernels.ForwardTensors(x, residual, weight, bias, y, total, statistics, seed),
+                *(rows, WIDTH, 1e-5, *dropout, *levels, launch.NONE_SCATTERED, *kind, forward_tile),
+                num_warps=2,
+            )
             ctx.save_for_backward(total, weight, statistics, seed)
             return y, total
 
@@ -41,7 +46,8 @@ def by_tritons_launcher() -> Layer:
             partials = statistics.new_empty(rows, 2, WIDTH)
             given = total, y_grad, total_grad, weight, None, statistics, None, seed
             kernels.input_grad[1, rows](
-                *given, *grads[:2], partials, rows, WIDTH, *dropout, *tiling, 3, False, 1, 1
+                kernels.BackwardTensors(*given, *grads[:2], partials),
+                *(rows, WIDTH, *dropout, *levels, *kind, backward_tile, 1, 1),
             )
             kernels.column_sums[WIDTH // 32, 2](partials, *grads[2:], rows, WIDTH, 128, 32)
             return tuple(grads)

@@ -47,15 +47,15 @@ class Layer:
     dtype: torch.dtype
     shapes: Sequence[tuple[int, ...]]
     ours: Function
-    theirs: Function
+    baseline: Function
 
     def __call__(self, device: torch.device) -> str:
         inputs = [randn(*shape, dtype=self.dtype) for shape in self.shapes]
         wide = [tensor.double() for tensor in inputs]
-        upstream = randn(*self.theirs(*wide).shape, dtype=self.dtype)
+        upstream = randn(*self.baseline(*wide).shape, dtype=self.dtype)
         with on_kernels(device, self.operator):
             got = _results(self.ours, [tensor.to(device) for tensor in inputs], upstream)
-        expect_close(got, _results(self.theirs, wide, upstream), precision(self.dtype))
+        expect_close(got, _results(self.baseline, wide, upstream), precision(self.dtype))
         return layer_backend(device)
 
 
@@ -85,7 +85,7 @@ def dropout_add_norm(device: torch.device) -> str:
         torch.manual_seed(1)
         return fused.dropout_add_layer_norm(*inputs, p=DROP)  # type: ignore[arg-type, misc]
 
-    def theirs(x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    def baseline(x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         total = residual + x * kept / (1 - DROP)
         return torch.stack([F.layer_norm(total, VECTOR, weight, bias), total])
 
@@ -94,7 +94,7 @@ def dropout_add_norm(device: torch.device) -> str:
         ones = [torch.ones(shape, device=device, requires_grad=True) for shape in shapes]
         kept = seeded(*ones)[1].to(CPU) != 1
     _expect_drops(kept)
-    return Layer(name, torch.float32, shapes, lambda *t: torch.stack(seeded(*t)), theirs)(device)
+    return Layer(name, torch.float32, shapes, lambda *t: torch.stack(seeded(*t)), baseline)(device)
 
 
 def _last(x: Tensor) -> Tensor:

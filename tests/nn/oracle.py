@@ -63,31 +63,31 @@ def upstream_for(outputs):
     return [torch.empty_like(y).copy_(g) for y, g in zip(outputs, values, strict=True)]
 
 
-def assert_close(got, exact, rival, name="result"):
-    """Every element is within a few of `rival`'s largest errors, plus its own rounding."""
+def assert_close(got, exact, baseline, name="result"):
+    """Every element is within a few of `baseline`'s largest errors, plus its own rounding."""
     assert got.shape == exact.shape, name
     finite = exact.isfinite()
     torch.testing.assert_close(got[~finite].double(), exact[~finite], equal_nan=True)
     if not finite.any():
         return
     facts, got, exact = torch.finfo(got.dtype), got[finite].double(), exact[finite].double()
-    rivals_error = (rival[finite].double() - exact).abs().nan_to_num(0, 0).max()
+    baseline_error = (baseline[finite].double() - exact).abs().nan_to_num(0, 0).max()
     # torch can be exact by luck on a few elements; fp32 arithmetic cannot be held to that.
     floor = torch.finfo(torch.float32).eps * exact.abs().max() + facts.tiny * facts.eps
-    allowed = MULTIPLE * torch.maximum(rivals_error, floor) + facts.eps * exact.abs()
+    allowed = MULTIPLE * torch.maximum(baseline_error, floor) + facts.eps * exact.abs()
     error = (got - exact).abs()
     assert (error <= allowed).all(), (
-        f"{name}: off by {error.max():.3g}, torch by {rivals_error:.3g}"
+        f"{name}: off by {error.max():.3g}, torch by {baseline_error:.3g}"
     )
 
 
 def assert_matches(ours, theirs, *inputs):
     """`ours(*inputs)` has the dtypes, values and gradients of `theirs(*inputs)`. Returns ours."""
-    rival = outputs_and_grads(theirs, copies(inputs))
+    baseline = outputs_and_grads(theirs, copies(inputs))
     exact = outputs_and_grads(theirs, copies(inputs, torch.float64))
     got = outputs_and_grads(ours, inputs)
-    assert [t.dtype for t in got] == [t.dtype for t in rival]
-    for position, tensors in enumerate(zip(got, exact, rival, strict=True)):
+    assert [t.dtype for t in got] == [t.dtype for t in baseline]
+    for position, tensors in enumerate(zip(got, exact, baseline, strict=True)):
         assert_close(*tensors, name=f"result {position}")
     return got
 
@@ -112,9 +112,9 @@ def dropout_noise(like, p):
 
     `like` has the layout of the layer's output.
     """
-    from fusedopt.nn.pointwise.api import DROPOUT, Options
+    from fusedopt.nn.pointwise.api import DROPOUT, PointwiseOptions
 
     torch.manual_seed(1)
     ones = torch.ones_like(like, dtype=torch.float32)
-    kept = DROPOUT(Options(None, p), ones, None, None)[0] != 0
+    kept = DROPOUT(PointwiseOptions(None, p), ones, None, None)[0] != 0
     return kept.double() / (1 - p) if p < 1 else kept.double()

@@ -7,7 +7,7 @@ import torch
 
 from fusedopt.nn.cross_entropy import api as cross_entropy
 from fusedopt.nn.cross_entropy import chunk as loss_chunk
-from fusedopt.nn.pointwise import api as elementwise
+from fusedopt.nn.pointwise import api as pointwise
 from fusedopt.nn.row_norm import api as row_norm
 from tests.gpu_compiler import assert_streams, compile_all, launches, meta
 
@@ -20,7 +20,7 @@ def norm(width, centered=True, p=0.0, residual=None, dtype=BF16, rows=16384, **o
     weight = meta(width, dtype=residual or dtype)
     return (
         row_norm.ADD_NORM if residual else row_norm.NORM,
-        row_norm.Options((width,), centered, 1e-5, p=p, **options),
+        row_norm.RowNormOptions((width,), centered, 1e-5, p=p, **options),
         *(meta(rows, width, dtype=dtype), residual and meta(rows, width, dtype=residual)),
         *(weight, weight if centered else None),
     )
@@ -29,8 +29,8 @@ def norm(width, centered=True, p=0.0, residual=None, dtype=BF16, rows=16384, **o
 def dropout(p, activation=None, shape=(4099, 1001), dtype=BF16):
     x = meta(*shape, dtype=dtype)
     return (
-        elementwise.DROPOUT,
-        elementwise.PointwiseOptions(activation, p),
+        pointwise.DROPOUT,
+        pointwise.PointwiseOptions(activation, p),
         x,
         None,
         activation and x,
@@ -38,7 +38,7 @@ def dropout(p, activation=None, shape=(4099, 1001), dtype=BF16):
 
 
 def gated(gate, up, activation="silu"):
-    return elementwise.ACTIVATION, elementwise.PointwiseOptions(activation, 0.0), gate, up, None
+    return pointwise.ACTIVATION, pointwise.PointwiseOptions(activation, 0.0), gate, up, None
 
 
 def loss(*shape, smoothing=0.1, soft=False, extras=False, reduction="mean"):
@@ -46,7 +46,7 @@ def loss(*shape, smoothing=0.1, soft=False, extras=False, reduction="mean"):
     weight, share = meta(shape[1], grad=False), meta(dtype=F32, grad=False)
     return (
         cross_entropy.CROSS_ENTROPY,
-        cross_entropy.Options(reduction, -100, smoothing, None),
+        cross_entropy.CrossEntropyOptions(reduction, -100, smoothing, None),
         *(meta(*shape), meta(*shape, dtype=F32, grad=False) if soft else labels),
         *((weight, labels, share) if extras else (None, None, None)),
         1.0,
@@ -55,7 +55,7 @@ def loss(*shape, smoothing=0.1, soft=False, extras=False, reduction="mean"):
 
 def chunk(rows=4096):
     logits, upstream = meta(rows, 50304, grad=False)[:, :50257], meta(rows, dtype=F32, grad=False)
-    options = cross_entropy.Options("none", -100, 0.0, F32)
+    options = cross_entropy.CrossEntropyOptions("none", -100, 0.0, F32)
     labels = meta(rows, dtype=torch.int64), None, None, None
     return loss_chunk.CHUNK, options, logits, *labels, upstream
 

@@ -105,7 +105,7 @@ def test_contiguous_rows_are_read_where_they_lie(view, adds):
     pytest.importorskip("triton")
     x = VIEWS[view](torch.empty, 24)
     operator = row_norm.ADD_NORM if adds else row_norm.NORM
-    options = row_norm.Options((24,), False, 1e-5, None, None, returns_sum=adds)
+    options = row_norm.RowNormOptions((24,), False, 1e-5, None, None, returns_sum=adds)
     inputs = x, torch.empty(x.shape) if adds else None, None, None
     plan = Recording(operator.request(options, x.device), specs_of((*inputs, None))).plan
     assert operator.accepts(options, *inputs)

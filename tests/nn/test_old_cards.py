@@ -8,7 +8,7 @@ from tests.nn.channel_norm.test_compiled import call
 from tests.nn.test_compiled import norm
 
 CALLS = {
-    "single-read channel norm": call(4, (8, 16, 8, 8)),
+    "single-pass channel norm": call(4, (8, 16, 8, 8)),
     "row norm that prefetches": norm(27),
 }
 

@@ -1,7 +1,7 @@
 """The channel norms' host functions: what to allocate, and which kernels to launch.
 
-With statistics that fit on chip, each direction is one resident kernel. Otherwise it is a sum, a
-merge and an elementwise pass. With running statistics it is the pass alone.
+With statistics that fit on chip, each direction is one single-pass kernel. Otherwise it is a sum,
+a merge and an elementwise pass. With running statistics it is the pass alone.
 """
 
 import math
@@ -13,12 +13,13 @@ from typing import Any, NamedTuple
 import torch
 
 from fusedopt.nn.channel_norm import tiling as tilings
-from fusedopt.nn.channel_norm.kernels import merge as channel_merge
-from fusedopt.nn.channel_norm.kernels import multi_pass, single_pass
-from fusedopt.nn.channel_norm.tiling import VECTOR, Geometry, Resident, Sweep, Tiling
+from fusedopt.nn.channel_norm.kernels import merge, multi_pass, single_pass
+from fusedopt.nn.channel_norm.kernels.elements import EpilogueInputs, Norm
+from fusedopt.nn.channel_norm.tiling import VECTOR, Geometry, SinglePass, Sweep, Tiling
 from fusedopt.nn.core.masks import dropout_of
 from fusedopt.runtime.replay.plan import (
     Argument,
+    Group,
     Run,
     Scalar,
     Shape,
@@ -30,7 +31,7 @@ from fusedopt.runtime.replay.plan import (
 )
 from fusedopt.runtime.replay.record import Forward
 
-Arguments = tuple[Argument, ...]
+Arguments = tuple[Argument | Group, ...]
 PIECEWISE_LINEAR = "relu", "leaky_relu"  # their slopes take one bit an element
 
 
@@ -47,7 +48,7 @@ class Saved(NamedTuple):
 
 
 class Buffers(NamedTuple):
-    """What a training call updates, in the order that the kernels take it."""
+    """What a training call updates, in the order of the inputs."""
 
     mean: Spec | None
     variance: Spec | None
@@ -75,13 +76,13 @@ class Launcher:
     def over_tensor(
         self,
         kernel: Any,
-        division: tuple[Tiling, Sweep] | Resident,
+        division: tuple[Tiling, Sweep] | SinglePass,
         *arguments: Any,
         residual: Spec | None,
         signs: Spec | None,
         **constants: Any,
     ) -> None:
-        if isinstance(division, Resident):
+        if isinstance(division, SinglePass):
             tiling, programs, warps = division.tiling, division.programs, division.warps
             sizes = tiling.sizes
         else:
@@ -89,11 +90,11 @@ class Launcher:
             programs, warps = sweep.programs, tilings.WARPS
             sizes = *tiling.sizes, sweep.splits, sweep.steps
         dropout = dropout_of(self.options.p)
-        tail = residual, signs, self.run.seed, dropout.threshold, dropout.scale
+        epilogue = EpilogueInputs(residual, signs, self.run.seed, dropout.scale)
         self.run.launch(
             kernel,
             programs,
-            *(*arguments, self.options.eps, *tail, *sizes),
+            *(*arguments, epilogue, dropout.threshold, *sizes),
             warps=warps,
             ACTIVATION=self.options.activation,
             FINE=dropout.fine,
@@ -119,13 +120,15 @@ class Launcher:
         pooled = 1 if self.geometry.groups else tiling.samples
         return self.run.empty(shape, torch.float32), rows * pooled
 
-    def resident(self, x: Spec, y: Spec, *residuals: Spec | None) -> Resident | None:
-        """The single-read tiling, if one fits. `y` is the output or its gradient."""
+    def single_pass(self, x: Spec, y: Spec, *residuals: Spec | None) -> SinglePass | None:
+        """The single-pass tiling, if one fits. `y` is the output or its gradient."""
         if not self.options.use_input_stats:
             return None
         narrow = all(tensor.aligned and tensor.element_size() == 2 for tensor in (x, y))
         light = narrow and not any(residuals) and not self.options.p
-        return tilings.resident(self.geometry, light=light, erf=self.options.activation == "gelu")
+        return tilings.single_pass(
+            self.geometry, light=light, erf=self.options.activation == "gelu"
+        )
 
 
 def _strides(options: Any, x: Spec) -> Shape:
@@ -178,7 +181,7 @@ def forward(
     )
     if not run.shapes_only:
         _launch_forward(_launcher(run, options, x), given, y, Buffers(*buffers))
-    # Backward computes the activation's input again only where it has no signs to go by.
+    # Without signs, backward recomputes the activation's input, from the bias and the residual.
     recomputes = options.activation is not None and signs is None
     return Forward((y,), given if recomputes else given._replace(bias=None, residual=None))
 
@@ -186,29 +189,32 @@ def forward(
 def _launch_forward(launcher: Launcher, given: Saved, y: Spec, buffers: Buffers) -> None:
     run, options, geometry = launcher.run, launcher.options, launcher.geometry
     statistics = given.means, given.variances
-    tensors = given.x, y, given.weight, given.bias
+    norm = Norm(given.weight, given.bias, *statistics, options.eps)
     unbias, per_element = geometry.count / max(geometry.count - 1, 1), 1 / geometry.count
     # An instance norm's buffers average over samples, which no one program sees.
     pooled = buffers if options.norm == "batch" else Buffers(None, None, None, buffers.momentum)
-    moments = *statistics, *pooled, unbias, per_element
+    running = merge.Running(*pooled, unbias)
     if options.cumulative:
-        run.launch(channel_merge.count_batch, 1, buffers.batches, warps=1)
+        run.launch(merge.count_batch, 1, buffers.batches, warps=1)
 
-    resident = launcher.resident(given.x, y, given.residual)
-    tiling = resident.tiling if resident else tilings.streamed(geometry)
-    tail = {"residual": given.residual, "signs": None if tiling.tile.ragged else given.signs}
-    if resident:
-        kernel = single_pass.resident_forward
+    at_once = launcher.single_pass(given.x, y, given.residual)
+    tiling = at_once.tiling if at_once else tilings.multi_pass(geometry)
+    epilogue = {"residual": given.residual, "signs": None if tiling.tile.ragged else given.signs}
+    if at_once:
         launcher.over_tensor(
-            kernel, resident, *tensors, *moments, **tail, CUMULATIVE=options.cumulative
+            *(single_pass.single_pass_forward, at_once, given.x, y, norm, running, per_element),
+            **epilogue,
+            CUMULATIVE=options.cumulative,
         )
     else:
-        used_and_kept: Arguments = buffers.mean, buffers.variance, *statistics
         if options.use_input_stats:
-            _launch_moments(launcher, tiling, given.x, moments)
-            used_and_kept = *statistics, None, None
+            _launch_moments(launcher, tiling, given.x, (*statistics, running, per_element))
+            snapshot = multi_pass.Snapshot(None, None)
+        else:
+            norm = Norm(given.weight, given.bias, buffers.mean, buffers.variance, options.eps)
+            snapshot = multi_pass.Snapshot(*statistics)
         division = tiling, tilings.for_passes(tiling, launcher.run.gpu)
-        launcher.over_tensor(multi_pass.normalize, division, *tensors, *used_and_kept, **tail)
+        launcher.over_tensor(multi_pass.normalize, division, given.x, y, norm, snapshot, **epilogue)
 
     if given.signs and tiling.tile.ragged:
         vectors = tilings.TILE // VECTOR
@@ -219,10 +225,9 @@ def _launch_forward(launcher: Launcher, given: Saved, y: Spec, buffers: Buffers)
             VECTORS=vectors,
         )
     if buffers.mean and geometry.groups:
-        arguments = *statistics, buffers.mean, buffers.variance, buffers.momentum, unbias
-        launcher.merge(
-            channel_merge.track_instances, geometry.channels, geometry.samples, *arguments
-        )
+        running = merge.Running(buffers.mean, buffers.variance, None, buffers.momentum, unbias)
+        arguments = *statistics, running
+        launcher.merge(merge.track_instances, geometry.channels, geometry.samples, *arguments)
 
 
 def _launch_moments(launcher: Launcher, tiling: Tiling, x: Spec, moments: Arguments) -> None:
@@ -235,7 +240,7 @@ def _launch_moments(launcher: Launcher, tiling: Tiling, x: Spec, moments: Argume
         TILE=tiling.tile,
     )
     launcher.merge(
-        channel_merge.merge_moments,
+        merge.merge_moments,
         geometry.units,
         rows,
         *(partials, *moments),
@@ -269,21 +274,22 @@ def backward(
 
 def _launch_backward(launcher: Launcher, kept: Saved, y_grad: Spec, found: Gradients) -> None:
     geometry = launcher.geometry
-    tensors = y_grad, kept.x, kept.weight, kept.bias, kept.means, kept.variances
-    tail = {"residual": kept.residual, "signs": kept.signs}
+    norm = Norm(kept.weight, kept.bias, kept.means, kept.variances, launcher.options.eps)
+    tensors = y_grad, kept.x, norm
+    epilogue = {"residual": kept.residual, "signs": kept.signs}
     full_size, parameters = (found.x, found.residual), (found.weight, found.bias)
     per_element, unsummed = 1 / geometry.count, any(parameters)
     partials = None
 
-    if resident := launcher.resident(kept.x, y_grad, kept.residual, kept.signs, found.residual):
-        sums: Arguments = None, *parameters
+    if division := launcher.single_pass(kept.x, y_grad, kept.residual, kept.signs, found.residual):
+        gradients = single_pass.Gradients(None, *parameters, *full_size)
         if geometry.groups and unsummed:
             partials = launcher.run.empty((geometry.samples, geometry.channels, 2), torch.float32)
-            sums = partials, None, None
-        kernel = single_pass.resident_backward
-        launcher.over_tensor(kernel, resident, *tensors, *sums, *full_size, per_element, **tail)
+            gradients = single_pass.Gradients(partials, None, None, *full_size)
+        kernel = single_pass.single_pass_backward
+        launcher.over_tensor(kernel, division, *tensors, gradients, per_element, **epilogue)
     else:
-        kernel, tiling = multi_pass.backward_sweep, tilings.streamed(geometry)
+        kernel, tiling = multi_pass.backward_sweep, tilings.multi_pass(geometry)
         # The input's gradient has to wait for the sums only if the statistics came from the input.
         waits = launcher.options.use_input_stats and found.x is not None
         grad_means = None
@@ -291,22 +297,22 @@ def _launch_backward(launcher: Launcher, kept: Saved, y_grad: Spec, found: Gradi
             sweep = tilings.for_sums(tiling, launcher.run.gpu)
             partials, rows = launcher.partials(tiling, sweep, fields=2)
             written = (None, None) if waits else full_size
-            launcher.over_tensor(
-                kernel, (tiling, sweep), *tensors, partials, None, *written, **tail
-            )
+            summing = multi_pass.Gradients(partials, None, *written)
+            launcher.over_tensor(kernel, (tiling, sweep), *tensors, summing, **epilogue)
         if waits:
             grad_means = launcher.run.empty((geometry.units, 2), torch.float32)
             at_once = (None, None) if geometry.groups else parameters
             arguments: Arguments = partials, kept.weight, grad_means, *at_once, per_element
             launcher.merge(
-                channel_merge.merge_grads, geometry.units, rows, *arguments, WIDTH=geometry.width
+                merge.merge_grads, geometry.units, rows, *arguments, WIDTH=geometry.width
             )
             unsummed = unsummed and not any(at_once)
         if waits or partials is None:
-            division = tiling, tilings.for_passes(tiling, launcher.run.gpu)
-            launcher.over_tensor(kernel, division, *tensors, None, grad_means, *full_size, **tail)
+            sweep = tilings.for_passes(tiling, launcher.run.gpu)
+            writing = multi_pass.Gradients(None, grad_means, *full_size)
+            launcher.over_tensor(kernel, (tiling, sweep), *tensors, writing, **epilogue)
 
     if unsummed and partials:
         rows = partials.numel() // (2 * geometry.channels)
         arguments = partials, None, None, *parameters, per_element
-        launcher.merge(channel_merge.merge_grads, geometry.channels, rows, *arguments, WIDTH=1)
+        launcher.merge(merge.merge_grads, geometry.channels, rows, *arguments, WIDTH=1)

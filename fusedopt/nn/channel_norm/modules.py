@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from fusedopt.nn.channel_norm import api as channel_functional
+from fusedopt.nn.channel_norm import api
 from fusedopt.nn.channel_norm.reference import Inputs
 from fusedopt.runtime.compat.torch_norms import allows_unusual_rank
 
@@ -24,16 +24,41 @@ def apply_channel_norm(
     dropout_p: float = 0.0,
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """`dropout(activation(module(input) + residual))` for a BatchNorm, GroupNorm or InstanceNorm.
+    r"""A norm module's computation, fused with a residual add, an activation and dropout.
 
-    The module may be torch's. Its mode is followed and its buffers are updated, but its hooks and
-    any `forward` of a subclass are not run. `dropout_p` applies in eval mode too.
+    .. math::
+        y = \mathrm{dropout}(f(\mathrm{module}(x) + r))
+
+    The module's mode is followed and its buffers are updated, but its hooks and any ``forward`` of
+    a subclass are not run.
+
+    Args:
+        module: A BatchNorm, GroupNorm or InstanceNorm, of torch or of fusedopt.
+        input: The tensor :math:`x`, in a shape that the module takes.
+        residual: The tensor :math:`r`, added to the norm's result.
+        activation: The function :math:`f`: ``"relu"``, ``"leaky_relu"`` (slope 0.01), ``"gelu"``,
+            ``"gelu_tanh"`` or ``"silu"``. ``None`` applies none.
+        dropout_p: The probability of zeroing an element. It applies in eval mode too, since a
+            frozen norm may be followed by a live dropout: pass 0 to evaluate.
+        out_dtype: The type of the result. By default it is the type that torch's operators give.
+
+    Returns:
+        The tensor :math:`y`, in the shape of ``input``. Channels-last input gives a channels-last
+        result.
+
+    Example:
+        >>> import torch
+        >>> from fusedopt.nn import functional as fused
+        >>> norm, (x, shortcut) = torch.nn.BatchNorm2d(8), torch.randn(2, 4, 8, 5, 5)
+        >>> y = fused.apply_channel_norm(norm, x, residual=shortcut, activation="relu")
+        >>> y.shape, norm.num_batches_tracked
+        (torch.Size([4, 8, 5, 5]), tensor(1))
     """
     if isinstance(module, BATCH_NORMS):
-        tail = channel_functional.checked_tail(activation, dropout_p, out_dtype)
-        return _batch_norm(module, input, residual, tail)
+        epilogue = api.checked_epilogue(activation, dropout_p, out_dtype)
+        return _batch_norm(module, input, residual, epilogue)
     if isinstance(module, nn.GroupNorm):
-        return channel_functional.group_norm(
+        return api.group_norm(
             *(input, module.num_groups, module.weight, module.bias, module.eps),
             residual=residual,
             activation=activation,
@@ -42,7 +67,7 @@ def apply_channel_norm(
         )
     if isinstance(module, INSTANCE_NORMS):
         unbatched = _check_instance_input(module, input)
-        output = channel_functional.instance_norm(
+        output = api.instance_norm(
             input.unsqueeze(0) if unbatched else input,
             *(module.running_mean, module.running_var, module.weight, module.bias),
             use_input_stats=module.training or not module.track_running_stats,
@@ -68,7 +93,7 @@ def _check_rank(module: nn.Module, input: Tensor, *ranks: int) -> None:
 
 
 def _batch_norm(
-    module: Any, input: Tensor, residual: Tensor | None, tail: channel_functional.Tail
+    module: Any, input: Tensor, residual: Tensor | None, epilogue: api.EpilogueOptions
 ) -> Tensor:
     rank = _batched_rank(module)
     _check_rank(module, input, rank, 2 if rank == 3 else rank)
@@ -81,9 +106,7 @@ def _batch_norm(
     cumulative = module.momentum is None and counter is not None
     momentum = module.momentum or 0.0
     given = Inputs(input, module.weight, module.bias, residual, mean, variance, counter, momentum)
-    return channel_functional.tracking_norm(
-        "batch", given, use_input_stats, module.eps, tail, cumulative
-    )
+    return api.tracking_norm("batch", given, use_input_stats, module.eps, epilogue, cumulative)
 
 
 def _check_instance_input(module: Any, input: Tensor) -> bool:
@@ -102,6 +125,7 @@ def _check_instance_input(module: Any, input: Tensor) -> bool:
 class _Fused:
     def forward(self: Any, input: Tensor) -> Tensor:
         # torch.fx keeps torch's modules whole, knowing them by their package. It cannot trace ours.
+        """Normalize ``input``. In training mode, also update any running statistics."""
         if isinstance(input, fx.Proxy) and input.tracer.root is not self:
             path = input.tracer.path_of_module(self)
             return input.tracer.create_proxy("call_module", path, (input,), {})
@@ -109,28 +133,236 @@ class _Fused:
 
 
 class BatchNorm1d(_Fused, nn.BatchNorm1d):
-    """`torch.nn.BatchNorm1d` on fused kernels."""
+    r"""Batch normalization of ``[batch, channels, length]`` input.
+
+    .. math::
+        y = \frac{x - \mathrm{E}[x]}{\sqrt{\mathrm{Var}[x] + \epsilon}} \, \gamma + \beta
+
+    Each channel has one mean and one variance, over the batch and all positions. The length may be
+    left out.
+
+    A subclass of :class:`torch.nn.BatchNorm1d`, with the same arguments and ``state_dict``. To fuse
+    what follows it, call :func:`fusedopt.nn.functional.apply_channel_norm`.
+
+    Args:
+        num_features: The number of channels.
+        eps: Added to the variance, for numerical stability.
+        momentum: The weight of this batch in the running statistics. ``None`` gives every batch the
+            same weight.
+        affine: Whether to learn :math:`\gamma` and :math:`\beta`, one of each for each channel.
+        track_running_stats: Whether to keep running statistics, and to use them in eval mode.
+        device: Where to create the parameters.
+        dtype: The type of the parameters.
+        bias: If false, there is no :math:`\beta`. Only newer versions of torch take it.
+
+    Example:
+        >>> import torch
+        >>> import fusedopt
+        >>> fusedopt.nn.BatchNorm1d(8)(torch.randn(4, 8, 5)).shape
+        torch.Size([4, 8, 5])
+
+    References:
+        Ioffe and Szegedy, "Batch Normalization: Accelerating Deep Network Training by Reducing
+        Internal Covariate Shift", 2015.
+    """
 
 
 class BatchNorm2d(_Fused, nn.BatchNorm2d):
-    """`torch.nn.BatchNorm2d` on fused kernels."""
+    r"""Batch normalization of ``[batch, channels, height, width]`` input.
+
+    .. math::
+        y = \frac{x - \mathrm{E}[x]}{\sqrt{\mathrm{Var}[x] + \epsilon}} \, \gamma + \beta
+
+    Each channel has one mean and one variance, over the batch and all positions.
+
+    A subclass of :class:`torch.nn.BatchNorm2d`, with the same arguments and ``state_dict``. To fuse
+    what follows it, call :func:`fusedopt.nn.functional.apply_channel_norm`.
+
+    Args:
+        num_features: The number of channels.
+        eps: Added to the variance, for numerical stability.
+        momentum: The weight of this batch in the running statistics. ``None`` gives every batch the
+            same weight.
+        affine: Whether to learn :math:`\gamma` and :math:`\beta`, one of each for each channel.
+        track_running_stats: Whether to keep running statistics, and to use them in eval mode.
+        device: Where to create the parameters.
+        dtype: The type of the parameters.
+        bias: If false, there is no :math:`\beta`. Only newer versions of torch take it.
+
+    Example:
+        >>> import torch
+        >>> import fusedopt
+        >>> fusedopt.nn.BatchNorm2d(8)(torch.randn(4, 8, 5, 5)).shape
+        torch.Size([4, 8, 5, 5])
+
+    References:
+        Ioffe and Szegedy, "Batch Normalization: Accelerating Deep Network Training by Reducing
+        Internal Covariate Shift", 2015.
+    """
 
 
 class BatchNorm3d(_Fused, nn.BatchNorm3d):
-    """`torch.nn.BatchNorm3d` on fused kernels."""
+    r"""Batch normalization of ``[batch, channels, depth, height, width]`` input.
+
+    .. math::
+        y = \frac{x - \mathrm{E}[x]}{\sqrt{\mathrm{Var}[x] + \epsilon}} \, \gamma + \beta
+
+    Each channel has one mean and one variance, over the batch and all positions.
+
+    A subclass of :class:`torch.nn.BatchNorm3d`, with the same arguments and ``state_dict``. To fuse
+    what follows it, call :func:`fusedopt.nn.functional.apply_channel_norm`.
+
+    Args:
+        num_features: The number of channels.
+        eps: Added to the variance, for numerical stability.
+        momentum: The weight of this batch in the running statistics. ``None`` gives every batch the
+            same weight.
+        affine: Whether to learn :math:`\gamma` and :math:`\beta`, one of each for each channel.
+        track_running_stats: Whether to keep running statistics, and to use them in eval mode.
+        device: Where to create the parameters.
+        dtype: The type of the parameters.
+        bias: If false, there is no :math:`\beta`. Only newer versions of torch take it.
+
+    Example:
+        >>> import torch
+        >>> import fusedopt
+        >>> fusedopt.nn.BatchNorm3d(8)(torch.randn(4, 8, 5, 5, 5)).shape
+        torch.Size([4, 8, 5, 5, 5])
+
+    References:
+        Ioffe and Szegedy, "Batch Normalization: Accelerating Deep Network Training by Reducing
+        Internal Covariate Shift", 2015.
+    """
 
 
 class InstanceNorm1d(_Fused, nn.InstanceNorm1d):
-    """`torch.nn.InstanceNorm1d` on fused kernels."""
+    r"""Instance normalization of ``[batch, channels, length]`` input.
+
+    .. math::
+        y = \frac{x - \mathrm{E}[x]}{\sqrt{\mathrm{Var}[x] + \epsilon}} \, \gamma + \beta
+
+    Each channel of each sample has one mean and one variance, over its positions. The batch may be
+    left out.
+
+    A subclass of :class:`torch.nn.InstanceNorm1d`, with the same arguments and ``state_dict``. To
+    fuse what follows it, call :func:`fusedopt.nn.functional.apply_channel_norm`.
+
+    Args:
+        num_features: The number of channels.
+        eps: Added to the variance, for numerical stability.
+        momentum: The weight of this batch in the running statistics.
+        affine: Whether to learn :math:`\gamma` and :math:`\beta`, one of each for each channel.
+        track_running_stats: Whether to keep running statistics, and to use them in eval mode.
+        device: Where to create the parameters.
+        dtype: The type of the parameters.
+        bias: If false, there is no :math:`\beta`. Only newer versions of torch take it.
+
+    Example:
+        >>> import torch
+        >>> import fusedopt
+        >>> fusedopt.nn.InstanceNorm1d(8)(torch.randn(4, 8, 5)).shape
+        torch.Size([4, 8, 5])
+
+    References:
+        Ulyanov, Vedaldi and Lempitsky, "Instance Normalization: The Missing Ingredient for Fast
+        Stylization", 2016.
+    """
 
 
 class InstanceNorm2d(_Fused, nn.InstanceNorm2d):
-    """`torch.nn.InstanceNorm2d` on fused kernels."""
+    r"""Instance normalization of ``[batch, channels, height, width]`` input.
+
+    .. math::
+        y = \frac{x - \mathrm{E}[x]}{\sqrt{\mathrm{Var}[x] + \epsilon}} \, \gamma + \beta
+
+    Each channel of each sample has one mean and one variance, over its positions. The batch may be
+    left out.
+
+    A subclass of :class:`torch.nn.InstanceNorm2d`, with the same arguments and ``state_dict``. To
+    fuse what follows it, call :func:`fusedopt.nn.functional.apply_channel_norm`.
+
+    Args:
+        num_features: The number of channels.
+        eps: Added to the variance, for numerical stability.
+        momentum: The weight of this batch in the running statistics.
+        affine: Whether to learn :math:`\gamma` and :math:`\beta`, one of each for each channel.
+        track_running_stats: Whether to keep running statistics, and to use them in eval mode.
+        device: Where to create the parameters.
+        dtype: The type of the parameters.
+        bias: If false, there is no :math:`\beta`. Only newer versions of torch take it.
+
+    Example:
+        >>> import torch
+        >>> import fusedopt
+        >>> fusedopt.nn.InstanceNorm2d(8)(torch.randn(4, 8, 5, 5)).shape
+        torch.Size([4, 8, 5, 5])
+
+    References:
+        Ulyanov, Vedaldi and Lempitsky, "Instance Normalization: The Missing Ingredient for Fast
+        Stylization", 2016.
+    """
 
 
 class InstanceNorm3d(_Fused, nn.InstanceNorm3d):
-    """`torch.nn.InstanceNorm3d` on fused kernels."""
+    r"""Instance normalization of ``[batch, channels, depth, height, width]`` input.
+
+    .. math::
+        y = \frac{x - \mathrm{E}[x]}{\sqrt{\mathrm{Var}[x] + \epsilon}} \, \gamma + \beta
+
+    Each channel of each sample has one mean and one variance, over its positions. The batch may be
+    left out.
+
+    A subclass of :class:`torch.nn.InstanceNorm3d`, with the same arguments and ``state_dict``. To
+    fuse what follows it, call :func:`fusedopt.nn.functional.apply_channel_norm`.
+
+    Args:
+        num_features: The number of channels.
+        eps: Added to the variance, for numerical stability.
+        momentum: The weight of this batch in the running statistics.
+        affine: Whether to learn :math:`\gamma` and :math:`\beta`, one of each for each channel.
+        track_running_stats: Whether to keep running statistics, and to use them in eval mode.
+        device: Where to create the parameters.
+        dtype: The type of the parameters.
+        bias: If false, there is no :math:`\beta`. Only newer versions of torch take it.
+
+    Example:
+        >>> import torch
+        >>> import fusedopt
+        >>> fusedopt.nn.InstanceNorm3d(8)(torch.randn(4, 8, 5, 5, 5)).shape
+        torch.Size([4, 8, 5, 5, 5])
+
+    References:
+        Ulyanov, Vedaldi and Lempitsky, "Instance Normalization: The Missing Ingredient for Fast
+        Stylization", 2016.
+    """
 
 
 class GroupNorm(_Fused, nn.GroupNorm):
-    """`torch.nn.GroupNorm` on fused kernels."""
+    r"""Group normalization of ``[batch, channels, ...]`` input.
+
+    .. math::
+        y = \frac{x - \mathrm{E}[x]}{\sqrt{\mathrm{Var}[x] + \epsilon}} \, \gamma + \beta
+
+    Each group of channels of each sample has one mean and one variance.
+
+    A subclass of :class:`torch.nn.GroupNorm`, with the same arguments and ``state_dict``. To fuse
+    what follows it, call :func:`fusedopt.nn.functional.apply_channel_norm`.
+
+    Args:
+        num_groups: The number of groups. It must divide the number of channels.
+        num_channels: The number of channels.
+        eps: Added to the variance, for numerical stability.
+        affine: Whether to learn :math:`\gamma` and :math:`\beta`, one of each for each channel.
+        device: Where to create the parameters.
+        dtype: The type of the parameters.
+        bias: If false, there is no :math:`\beta`. Only newer versions of torch take it.
+
+    Example:
+        >>> import torch
+        >>> import fusedopt
+        >>> fusedopt.nn.GroupNorm(2, 8)(torch.randn(4, 8, 5, 5)).shape
+        torch.Size([4, 8, 5, 5])
+
+    References:
+        Wu and He, "Group Normalization", 2018.
+    """

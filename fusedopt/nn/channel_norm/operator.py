@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.utils.module_tracker import ModuleTracker
 
-from fusedopt.nn.channel_norm import reference as channel_reference
-from fusedopt.nn.channel_norm.reference import Inputs, Options
+from fusedopt.nn.channel_norm import reference
+from fusedopt.nn.channel_norm.reference import ChannelNormOptions, Inputs
 from fusedopt.nn.core import layouts, references
 from fusedopt.nn.core.autograd import Retrace
 from fusedopt.nn.core.operator import FLOATS, Operator
@@ -23,10 +23,10 @@ _TRACKER = ModuleTracker()  # only for `is_bw`, torch's public way to tell a bac
 _BUFFERS = tuple(map(Inputs._fields.index, ("running_mean", "running_var", "num_batches_tracked")))
 
 
-def _has_torchs_strides(options: Options, x: Tensor) -> bool:
+def _has_torchs_strides(options: ChannelNormOptions, x: Tensor) -> bool:
     """Whether the kernels' layout suits. A batch norm may keep any order, as cuDNN decides."""
     if options.channels_last:
-        return channel_reference.stays_channels_last(x)
+        return reference.stays_channels_last(x)
     return options.norm != "batch" or x.is_contiguous() or layouts.in_order(x, range(x.dim()))
 
 
@@ -34,14 +34,14 @@ def _recomputing() -> bool:
     return not torch.compiler.is_compiling() and _TRACKER.is_bw
 
 
-def _torch_updates_after_saving(options: Options) -> bool:
+def _torch_updates_after_saving(options: ChannelNormOptions) -> bool:
     return options.norm == "instance" and options.activation is None and not options.p
 
 
 class _ChannelNorm(Operator):
     name = "channel_norm"
     host = "fusedopt.nn.channel_norm.launch"
-    options = Options
+    options = ChannelNormOptions
     inputs = (
         "Tensor x, Tensor? weight, Tensor? bias, Tensor? residual, Tensor? running_mean,"
         " Tensor? running_var, Tensor? num_batches_tracked, float momentum"
@@ -49,16 +49,16 @@ class _ChannelNorm(Operator):
     # As in torch, which also saves the buffers: a bump would break an earlier call that it served.
     bumps_versions = False
 
-    def reference(self, options: Options, *inputs: Any, **noise: Any) -> tuple[Tensor]:
-        return (channel_reference.channel_norm(options, Inputs(*inputs)),)
+    def reference(self, options: ChannelNormOptions, *inputs: Any, **noise: Any) -> tuple[Tensor]:
+        return (reference.channel_norm(options, Inputs(*inputs)),)
 
-    def accepts(self, options: Options, *inputs: Any) -> bool:
+    def accepts(self, options: ChannelNormOptions, *inputs: Any) -> bool:
         given = Inputs(*inputs)
         x, residual, counter = given.x, given.residual, given.num_batches_tracked
         statistics = given.running_mean, given.running_var
         floats = x, given.weight, given.bias, residual, *statistics
         return (
-            channel_reference.is_well_formed(options, given)
+            reference.is_well_formed(options, given)
             and all(tensor is None or tensor.dtype in FLOATS for tensor in floats)
             and all(tensor is None or tensor.is_contiguous() for tensor in statistics)
             and (residual is None or residual.shape == x.shape)
@@ -67,7 +67,7 @@ class _ChannelNorm(Operator):
             and _has_torchs_strides(options, x)
         )
 
-    def mutated(self, options: Options) -> Sequence[int]:
+    def mutated(self, options: ChannelNormOptions) -> Sequence[int]:
         return _BUFFERS if options.use_input_stats and not options.in_place else ()
 
     def _traced(self, options: Any, inputs: tuple[Any, ...]) -> Sequence[Tensor]:
@@ -94,7 +94,7 @@ class _ChannelNorm(Operator):
                 buffer.copy_((1 - momentum) * buffer.float() + momentum * statistic.float())
         return outputs
 
-    def retrace(self, options: Options, call: Retrace) -> tuple[Tensor]:
+    def retrace(self, options: ChannelNormOptions, call: Retrace) -> tuple[Tensor]:
         """The forward again, with no buffer written and with saved signs for a lost residual."""
         x = call.inputs[0].float()
         weight, bias, residual = (t if t is None else t.float() for t in call.inputs[1:4])
@@ -105,7 +105,7 @@ class _ChannelNorm(Operator):
         # torch's channels-last backward cannot always be batched.
         x, bare = x.contiguous(), bare._replace(channels_last=False)
         given = Inputs(x, weight, bias, residual, mean, variance, None, 0.0)
-        y = channel_reference.channel_norm(bare, given)
+        y = reference.channel_norm(bare, given)
         if signs is None:
             y = references.activate(y, options.activation)
         else:
@@ -115,7 +115,7 @@ class _ChannelNorm(Operator):
         return (references.dropout(y, options.p, call.noise),)
 
 
-def _unpacked(signs: Tensor, x: Tensor, options: Options) -> Tensor:
+def _unpacked(signs: Tensor, x: Tensor, options: ChannelNormOptions) -> Tensor:
     """One bit for each element of the output, in memory order, as booleans shaped like `x`."""
     bits = signs[:, None] >> torch.arange(8, dtype=torch.uint8, device=signs.device) & 1
     flat = bits.flatten()[: x.numel()].bool()
@@ -127,7 +127,7 @@ def _unpacked(signs: Tensor, x: Tensor, options: Options) -> Tensor:
 CHANNEL_NORM = _ChannelNorm()
 
 
-def tracked_instance_norm(options: Options, given: Inputs) -> Tensor:
+def tracked_instance_norm(options: ChannelNormOptions, given: Inputs) -> Tensor:
     """An instance norm with running statistics, which a recomputation advances as in torch."""
     updates_last = options.use_input_stats and _torch_updates_after_saving(options)
     # Under a dispatch mode the operator works on copies anyway.

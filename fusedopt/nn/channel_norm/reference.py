@@ -21,7 +21,7 @@ FAR_IN_CHANNELS_LAST_GROUPS, LARGEST_UNCENTRED_MAP = 3, 64 * 64
 GROUP_KERNEL_CRASHES = torch.__version__ < "2.14.1"
 
 
-class Options(NamedTuple):
+class ChannelNormOptions(NamedTuple):
     """All about a call that is not a tensor, apart from the momentum."""
 
     norm: str  # "batch", "group" or "instance"
@@ -60,7 +60,7 @@ def stays_channels_last(x: Tensor) -> bool:
     return layouts.in_order(x, layouts.channels_last_order(x.dim()))
 
 
-def soundly(norm: str, function: Callable[..., Any], x: Tensor, *arguments: Any) -> Any:
+def with_safe_strides(norm: str, function: Callable[..., Any], x: Tensor, *arguments: Any) -> Any:
     """`function(x, *arguments)`, for a function that ends in torch's batch-norm kernel.
 
     A dimension of size 1 may have any stride, so a channels-last tensor may not look it. On a CPU,
@@ -94,7 +94,7 @@ def may_lose_digits(norm: str, x: Tensor) -> bool:
     return norm == "group" or not (x.is_contiguous() and math.prod(x.shape[2:]) > 1)
 
 
-def is_well_formed(options: Options, given: Inputs) -> bool:
+def is_well_formed(options: ChannelNormOptions, given: Inputs) -> bool:
     """Whether this is an ordinary, valid norm. torch gets to judge everything else."""
     x, statistics = given.x, (given.running_mean, given.running_var)
     if x.dim() < 2 or not x.is_floating_point() or not options.eps > 0:
@@ -118,7 +118,7 @@ def is_well_formed(options: Options, given: Inputs) -> bool:
     return math.prod(x.shape[2:]) * (x.shape[0] if options.norm == "batch" else 1) > 1
 
 
-def channel_norm(options: Options, given: Inputs) -> Tensor:
+def channel_norm(options: ChannelNormOptions, given: Inputs) -> Tensor:
     """`dropout(activation(norm(x) + residual))`. If it raises, no buffer has changed."""
     x, residual, counter = given.x, given.residual, given.num_batches_tracked
     if residual is not None:
@@ -158,7 +158,7 @@ def _check_addable(x: Tensor, residual: Tensor) -> None:
         torch.add(x.new_empty(0), residual.new_empty(0))
 
 
-def _in_channels_last(options: Options, given: Inputs) -> Tensor:
+def _in_channels_last(options: ChannelNormOptions, given: Inputs) -> Tensor:
     """The norm in the input's layout, which torch keeps only for some norms, ranks and devices."""
     x = given.x
     kept_by_torch = options.norm == "batch" and x.dim() > 3
@@ -176,7 +176,7 @@ def _in_channels_last(options: Options, given: Inputs) -> Tensor:
     return y if y.stride(1) == 1 else y.movedim(1, -1).contiguous().movedim(-1, 1)
 
 
-def _norm(options: Options, given: Inputs) -> Tensor:
+def _norm(options: ChannelNormOptions, given: Inputs) -> Tensor:
     """torch's norm, on an input less its means where they would cost digits."""
     x = given.x
     at_risk = options.use_input_stats and may_lose_digits(options.norm, x)
@@ -187,7 +187,7 @@ def _norm(options: Options, given: Inputs) -> Tensor:
     return (_centred_group_norm if options.norm == "group" else _centred_batch_norm)(options, given)
 
 
-def _by_torch(options: Options, given: Inputs) -> Tensor:
+def _by_torch(options: ChannelNormOptions, given: Inputs) -> Tensor:
     x, weight, bias, _, mean, variance, _, momentum = given
     if options.norm == "group":
         if _mixed_on_a_gpu(x, weight) and not options.autocast and is_well_formed(options, given):
@@ -197,7 +197,7 @@ def _by_torch(options: Options, given: Inputs) -> Tensor:
     dense = [s.contiguous() if _has_gaps(s) else s for s in (mean, variance)]
     norm = F.batch_norm if options.norm == "batch" else F.instance_norm
     settings = options.use_input_stats, momentum, options.eps
-    y = soundly(options.norm, norm, x, *dense, weight, bias, *settings)
+    y = with_safe_strides(options.norm, norm, x, *dense, weight, bias, *settings)
     for buffer, updated in zip((mean, variance), dense, strict=True):
         if options.use_input_stats and updated is not None and _has_gaps(buffer):
             buffer.copy_(updated)
@@ -216,8 +216,8 @@ def _may_branch_on_values() -> bool:
     return not (torch.compiler.is_compiling() or torch_autograd.intercepted())
 
 
-def _unless_far_from_zero(options: Options, given: Inputs) -> Tensor | None:
-    """torch's result; or None, with the buffers put back, if its own statistics condemn it.
+def _unless_far_from_zero(options: ChannelNormOptions, given: Inputs) -> Tensor | None:
+    """torch's result, or None if a mean turns out too far from zero. The buffers are then reset.
 
     This spares ordinary data the two passes and the second saved tensor that centring costs.
     """
@@ -235,7 +235,7 @@ def _unless_far_from_zero(options: Options, given: Inputs) -> Tensor | None:
         y, mean, rstd = torch.native_group_norm(x, weight, bias, *sizes, options.eps)
     else:
         arguments = weight, bias, running_mean, running_var, True, momentum, options.eps
-        y, mean, rstd = soundly("batch", torch.native_batch_norm, x, *arguments)
+        y, mean, rstd = with_safe_strides("batch", torch.native_batch_norm, x, *arguments)
     if (mean.data * rstd.data).abs_().max().item() <= far:
         return y
     for buffer, old in before:
@@ -248,7 +248,7 @@ def _is_plainly_channels_last(x: Tensor) -> bool:
     return x.dim() <= 5 and x.stride() == channels_last_strides(x.shape)
 
 
-def _centred_batch_norm(options: Options, given: Inputs) -> Tensor:
+def _centred_batch_norm(options: ChannelNormOptions, given: Inputs) -> Tensor:
     """Of `x` less each channel's mean, which changes nothing but the running mean."""
     x, running_mean, running_var = given.x, given.running_mean, given.running_var
     means = _at_least_fp32(x.detach()).mean((0, *range(2, x.dim())), keepdim=True)
@@ -261,7 +261,7 @@ def _centred_batch_norm(options: Options, given: Inputs) -> Tensor:
     return _by_torch(options, centred)
 
 
-def _centred_group_norm(options: Options, given: Inputs) -> Tensor:
+def _centred_group_norm(options: ChannelNormOptions, given: Inputs) -> Tensor:
     """Of `x` less each group's mean, which changes neither the result nor its gradients."""
     x = _at_least_fp32(given.x)
     means = x.detach().mean(tuple(range(2, x.dim())), keepdim=True) if x.dim() > 2 else x.detach()
@@ -274,7 +274,7 @@ def _at_least_fp32(tensor: Tensor) -> Tensor:
     return tensor if tensor.dtype == torch.float64 else tensor.float()
 
 
-def _group_norm_in_fp32(x: Tensor, options: Options, given: Inputs) -> Tensor:
+def _group_norm_in_fp32(x: Tensor, options: ChannelNormOptions, given: Inputs) -> Tensor:
     weight, bias = (None if v is None else _at_least_fp32(v) for v in (given.weight, given.bias))
     y = F.group_norm(_at_least_fp32(x), options.groups, weight, bias, options.eps)
     return y.to(given.x.dtype)

@@ -19,16 +19,16 @@ TILE = 2048
 WARPS = 4
 ROW_LANES = 64
 SUM_PROGRAMS = 4  # for each multiprocessor: as many as fit at 128 registers a thread
-FEWEST_SUM_STEPS = 4  # below this the partial results rival the data in size
+FEWEST_SUM_STEPS = 4  # below this the partial results are nearly as large as the data
 MOST_SUM_STEPS = 1024  # bounds the rounding error of one accumulator
 PASS_PROGRAMS = 32  # for each multiprocessor
 MOST_PASS_STEPS = 8  # enough to hide the loading of each lane's coefficients
 MERGE_TILE = 1024  # on WARPS warps
 
-RESIDENT_CAPACITY = 8192  # elements, for any types and fusions; lighter kernels hold more
+SINGLE_PASS_CAPACITY = 8192  # elements, for any types and fusions; lighter kernels hold more
 FULL_BLOCK_LANES = 8  # at most, in a block of a tile that fills the registers; 16 spill on sm_90
-RESIDENT_LEAST_FILL = 0.55  # with more padding, arithmetic costs more than a second read
-RESIDENT_UNITS = 16  # the sums of several groups cost units x lanes operations
+SINGLE_PASS_LEAST_FILL = 0.55  # with more padding, arithmetic costs more than a second read
+SINGLE_PASS_UNITS = 16  # the sums of several groups cost units x lanes operations
 LAUNCH_BOUND = 2**20  # elements; up to here one launch beats three, whatever the padding
 
 
@@ -73,9 +73,9 @@ class Tile:
     per_sample: bool
     width: int
     folded: bool = False  # a row holds each channel more than once
-    exact: bool = False  # resident only: a map is one whole step, so masks and addresses fold
-    units: int = 1  # resident only: the statistics of one program
-    blocks: int = 1  # resident only: the tiles that one program holds, side by side
+    exact: bool = False  # single-pass only: a map is one whole step, so masks and addresses fold
+    units: int = 1  # single-pass only: the statistics of one program
+    blocks: int = 1  # single-pass only: the tiles that one program holds, side by side
 
 
 @dataclass(frozen=True)
@@ -124,7 +124,7 @@ class Sweep:
 
 
 @dataclass(frozen=True)
-class Resident:
+class SinglePass:
     """A tiling whose programs each hold all the elements behind their statistics."""
 
     tiling: Tiling
@@ -132,7 +132,7 @@ class Resident:
     warps: int
 
 
-def streamed(geometry: Geometry) -> Tiling:
+def multi_pass(geometry: Geometry) -> Tiling:
     """The tiling of the kernels that loop, which serve any size."""
     samples, channels, positions = geometry.samples, geometry.channels, geometry.positions
     if geometry.channels_last:
@@ -173,15 +173,17 @@ def for_passes(tiling: Tiling, gpu: Gpu) -> Sweep:
     return _sweep(tiling, min(max(steps, 2), MOST_PASS_STEPS))
 
 
-def resident(geometry: Geometry, *, light: bool, erf: bool) -> Resident | None:
-    """The single-read tiling, if whole statistics fit in registers and fill them well enough.
+def single_pass(geometry: Geometry, *, light: bool, erf: bool) -> SinglePass | None:
+    """The single-pass tiling, if whole statistics fit in registers and fill them well enough.
 
     A `light` kernel moves only aligned 16-bit tensors, and has no residual and no dropout. One
     whose activation takes `erf` has fewer registers to spare.
     """
     if geometry.channels_last and geometry.channels % VECTOR:
         return None
-    tiling, programs = (_resident_rows if geometry.channels_last else _resident_maps)(geometry)
+    tiling, programs = (_single_pass_rows if geometry.channels_last else _single_pass_maps)(
+        geometry
+    )
     tile = tiling.tile
     interior = tile.blocks * tile.lanes * tile.depth * (VECTOR if tile.planar else 1)
     slots = interior + tile.ragged * tile.lanes * 2 * VECTOR
@@ -191,13 +193,13 @@ def resident(geometry: Geometry, *, light: bool, erf: bool) -> Resident | None:
     if held > _capacity(tile, light, erf) or slow_to_sum:
         return None
     if geometry.elements > LAUNCH_BOUND:
-        scattered = tile.ragged and not tile.per_sample  # streaming reads these as aligned rows
-        if scattered or geometry.elements < RESIDENT_LEAST_FILL * slots * programs:
+        scattered = tile.ragged and not tile.per_sample  # multi-pass reads aligned rows
+        if scattered or geometry.elements < SINGLE_PASS_LEAST_FILL * slots * programs:
             return None
     # 32 values a thread, so that programs can share a multiprocessor and one loads while another
     # stores. But no more than 8 warps, which may have 255 registers a thread.
     warps = min(max(next_power_of_2(held + 1) // 2048, 1), 8)
-    return Resident(tiling, programs, warps)
+    return SinglePass(tiling, programs, warps)
 
 
 def merge_tile(units: int, items: int) -> tuple[int, int, int]:
@@ -215,12 +217,12 @@ def merge_tile(units: int, items: int) -> tuple[int, int, int]:
 def _capacity(tile: Tile, light: bool, erf: bool) -> int:
     """The elements that a program can hold with few or no spills, as compiling for sm_90 shows."""
     if not light or tile.lanes > 64:
-        return RESIDENT_CAPACITY
+        return SINGLE_PASS_CAPACITY
     if erf or tile.ragged or not tile.planar:
-        return 2 * RESIDENT_CAPACITY
+        return 2 * SINGLE_PASS_CAPACITY
     if tile.lanes > FULL_BLOCK_LANES:
-        return 3 * RESIDENT_CAPACITY
-    return (5 if tile.exact and tile.lanes == 1 else 4) * RESIDENT_CAPACITY
+        return 3 * SINGLE_PASS_CAPACITY
+    return (5 if tile.exact and tile.lanes == 1 else 4) * SINGLE_PASS_CAPACITY
 
 
 def _tile(geometry: Geometry, lanes: int, depth: int, *, ragged: bool) -> Tile:
@@ -258,7 +260,7 @@ def _sweep(tiling: Tiling, most_steps: int) -> Sweep:
     return Sweep(tiling.lane_blocks * splits, splits, ceil_div(_steps(tiling), splits))
 
 
-def _resident_maps(geometry: Geometry) -> tuple[Tiling, int]:
+def _single_pass_maps(geometry: Geometry) -> tuple[Tiling, int]:
     """A program's lanes are the maps of some groups, or one channel's maps in every sample."""
     depth = next_power_of_2(max(geometry.positions // VECTOR, 1))
     ragged = geometry.positions % VECTOR > 0
@@ -266,15 +268,15 @@ def _resident_maps(geometry: Geometry) -> tuple[Tiling, int]:
     lanes, units = next_power_of_2(members), 1
     room = TILE // (max(depth, 8 if ragged else 2) * VECTOR)
     if geometry.groups and lanes < room:
-        units = room // lanes if members == 1 else min(room // lanes, RESIDENT_UNITS)
+        units = room // lanes if members == 1 else min(room // lanes, SINGLE_PASS_UNITS)
         lanes *= units
-    elif geometry.groups and depth >= 512 and members * depth * VECTOR > 4 * RESIDENT_CAPACITY:
+    elif geometry.groups and depth >= 512 and members * depth * VECTOR > 4 * SINGLE_PASS_CAPACITY:
         lanes = 1  # which leaves the most registers free
     elif geometry.groups and not ragged:
         # Ten channels are five blocks of two, where one block would pad them to sixteen.
         choices = [max(lanes >> shift, room, 1) for shift in range(4)]
         lanes = min(choices, key=lambda lanes: ceil_div(members, lanes) * lanes)
-        full = ceil_div(members, lanes) * lanes * depth * VECTOR > 3 * RESIDENT_CAPACITY
+        full = ceil_div(members, lanes) * lanes * depth * VECTOR > 3 * SINGLE_PASS_CAPACITY
         if full and members <= 8 * FULL_BLOCK_LANES:  # more blocks take long to compile
             lanes = min(lanes, FULL_BLOCK_LANES)
     tile = _tile(geometry, lanes, depth, ragged=ragged)
@@ -284,7 +286,7 @@ def _resident_maps(geometry: Geometry) -> tuple[Tiling, int]:
     return tiling, ceil_div(geometry.units, units)
 
 
-def _resident_rows(geometry: Geometry) -> tuple[Tiling, int]:
+def _single_pass_rows(geometry: Geometry) -> tuple[Tiling, int]:
     """A program's lanes are whole groups in whole vectors, and at least a 32-byte sector."""
     samples, positions = _pooled(geometry)
     width, depth, units = geometry.width, next_power_of_2(positions), 1

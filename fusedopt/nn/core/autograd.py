@@ -1,20 +1,16 @@
 """Autograd for a recorded call: by its backward kernels, or by its reference where they cannot."""
 
-import importlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any, ClassVar, Protocol
 
 import torch
 
 from fusedopt.runtime import fallback
 from fusedopt.runtime.compat import torch_autograd
 from fusedopt.runtime.replay import execute
-from fusedopt.runtime.replay.plan import Plan, Run, Scalar, Spec, gpu_of
+from fusedopt.runtime.replay.plan import LaunchPlan, Run, Scalar, Spec, gpu_of
 from fusedopt.runtime.replay.record import Input, Recording, specs_of
-
-if TYPE_CHECKING:
-    from fusedopt.nn.core.operator import Operator
 
 MOST_BACKWARD_PLANS = 16  # of one call; they differ in the gradients that came and are needed
 
@@ -28,12 +24,25 @@ class Retrace:
     noise: torch.Tensor | None  # dropout's factor for each element: 0 or 1 / (1 - p), in fp32
 
 
+class Differentiable(Protocol):
+    """What autograd needs of an operator. `Operator` describes each member."""
+
+    name: ClassVar[str]
+    outputs: ClassVar[int]
+
+    def dropout_p(self, options: Any) -> float: ...
+
+    def retrace(self, options: Any, call: Retrace) -> Sequence[torch.Tensor]: ...
+
+
 def dropout_noise(like: Spec, p: float, seed: torch.Tensor) -> torch.Tensor:
     """The factors that the kernels draw from this seed for a tensor of this layout."""
+    from fusedopt.nn.core import masks  # here, because it imports Triton
+
     run = Run(1, gpu_of(seed.device))
     run.seed = specs_of([seed])[0]
-    noise = importlib.import_module("fusedopt.nn.pointwise.launch").noise(run, like, p)
-    plan = Plan(run.buffers, run.launches, [noise.slot])
+    noise = masks.launch_noise(run, like, p)
+    plan = LaunchPlan(run.buffers, run.launches, [noise.slot])
     return execute.executable(plan, seed.device).run((seed,))[0]
 
 
@@ -46,7 +55,7 @@ def _stand_in(spec: Spec, device: torch.device, needs_grad: bool) -> torch.Tenso
 
 
 def must_retrace(grads: Sequence[torch.Tensor | None]) -> bool:
-    """Whether this backward is differentiated, batched or otherwise beyond a kernel."""
+    """Whether backward needs PyTorch's operators, as it is differentiated or batched itself."""
     return (
         torch.is_grad_enabled()
         or torch_autograd.transforming()
@@ -78,7 +87,9 @@ class Call:
 
     __slots__ = "backward_plans", "device", "operator", "recording"
 
-    def __init__(self, operator: "Operator", recording: Recording, device: torch.device) -> None:
+    def __init__(
+        self, operator: Differentiable, recording: Recording, device: torch.device
+    ) -> None:
         self.operator, self.recording, self.device = operator, recording, device
         self.backward_plans: dict[Any, Any] = {}
 

@@ -6,18 +6,15 @@ the buffers that it updates, both return only the tensors that they made, and th
 
 import functools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, ClassVar, Protocol
 
 import torch
 
-from fusedopt.nn.core.autograd import Call, must_retrace
+from fusedopt.nn.core.autograd import Call, Differentiable, must_retrace
 from fusedopt.runtime import fallback
 from fusedopt.runtime.replay import execute
-from fusedopt.runtime.replay.plan import SEEDS, Plan, Scalar, Spec
-from fusedopt.runtime.replay.record import Input, Recording, specs_of
-
-if TYPE_CHECKING:
-    from fusedopt.nn.core.operator import Operator
+from fusedopt.runtime.replay.plan import SEEDS, LaunchPlan, Scalar, Spec
+from fusedopt.runtime.replay.record import Input, Recording, Request, specs_of
 
 _SCHEMA_TYPES: dict[Any, str] = {
     bool: "bool",
@@ -31,6 +28,22 @@ _SCHEMA_TYPES: dict[Any, str] = {
 }
 _DTYPES = sorted({d for d in vars(torch).values() if isinstance(d, torch.dtype)}, key=str)
 _NONE, _SCALAR = -1, -2
+
+
+class Registrable(Differentiable, Protocol):
+    """What `torch.library` needs of an operator. `Operator` describes each member."""
+
+    options: ClassVar[Any]
+    inputs: ClassVar[str]
+    bumps_versions: ClassVar[bool]
+    calls: dict[Any, Any]
+    custom_op: Any
+
+    def mutated(self, options: Any) -> Sequence[int]: ...
+
+    def remember(self, key: Any, entry: Any) -> Any: ...
+
+    def request(self, options: Any, device: torch.device, shapes_only: bool = False) -> Request: ...
 
 
 def _encode(inputs: Sequence[Input]) -> list[int]:
@@ -58,18 +71,18 @@ def _decode(numbers: Sequence[int]) -> list[Input]:
     return inputs
 
 
-def _made(plan: Plan, inputs: int) -> list[int]:
+def _made(plan: LaunchPlan, inputs: int) -> list[int]:
     """The slots of the new tensors among a plan's results, each once."""
     return [slot for slot in dict.fromkeys(plan.results) if slot >= inputs]
 
 
-def _results(plan: Plan, inputs: Sequence[Any], made: Sequence[torch.Tensor]) -> list[Any]:
+def _results(plan: LaunchPlan, inputs: Sequence[Any], made: Sequence[torch.Tensor]) -> list[Any]:
     """A plan's results, from its inputs and the tensors that it made."""
     slots = dict(enumerate(inputs)) | dict(zip(_made(plan, len(inputs)), made, strict=False))
     return [slots.get(slot) for slot in plan.results]
 
 
-def _fakes(plan: Plan, inputs: int, device: torch.device) -> list[torch.Tensor]:
+def _fakes(plan: LaunchPlan, inputs: int, device: torch.device) -> list[torch.Tensor]:
     buffers = [plan.buffers[slot - inputs] for slot in _made(plan, inputs)]
     return [torch.empty_strided(b.shape, b.strides, dtype=b.dtype, device=device) for b in buffers]
 
@@ -77,7 +90,7 @@ def _fakes(plan: Plan, inputs: int, device: torch.device) -> list[torch.Tensor]:
 class _Operators:
     """The two operators' implementations. Every argument list ends in the options' fields."""
 
-    def __init__(self, operator: "Operator") -> None:
+    def __init__(self, operator: Registrable) -> None:
         self.operator = operator
         self.backward_op: Any = None
 
@@ -103,7 +116,7 @@ class _Operators:
         values = tuple(v.clone() if slot in mutated else v for slot, v in enumerate(given))
         device = values[0].device
 
-        def record() -> Plan:
+        def record() -> LaunchPlan:
             return Recording(self.operator.request(options, device), specs_of(values)).plan
 
         key = "forward", options, execute.strict_layout_key(values)
@@ -120,7 +133,7 @@ class _Operators:
         options, (given, scalars, layouts, needs) = self.split(arguments)
         values, device = (*given, *scalars), _device_of(given)
 
-        def record() -> Plan:
+        def record() -> LaunchPlan:
             recording = Recording(self.operator.request(options, device), _decode(layouts))
             return recording.backward(specs_of(values), needs)
 
@@ -168,7 +181,7 @@ def _device_of(tensors: Sequence[torch.Tensor | None]) -> torch.device:
     return next(tensor.device for tensor in tensors if tensor is not None)
 
 
-def register(operator: "Operator") -> Any:
+def register(operator: Registrable) -> Any:
     """Define `fusedopt::<name>` and `fusedopt::<name>_backward`, and return the first."""
     fields = operator.options.__annotations__.items()
     options = "".join(f", {_SCHEMA_TYPES[kind]} {name}" for name, kind in fields)
@@ -191,7 +204,7 @@ def register(operator: "Operator") -> Any:
     return getattr(torch.ops.fusedopt, operator.name).default
 
 
-def call(operator: "Operator", options: Any, inputs: Sequence[Any]) -> list[torch.Tensor]:
+def call(operator: Registrable, options: Any, inputs: Sequence[Any]) -> list[torch.Tensor]:
     """Run an operator through its `torch.library` form."""
     seed = None
     if operator.dropout_p(options) > 0:

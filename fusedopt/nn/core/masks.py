@@ -7,8 +7,13 @@ eight of 31 bits. An element is kept if its draw reaches the threshold.
 import functools
 from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
+
+from fusedopt.runtime.replay.plan import Run, Spec, ceil_div
+
+NOISE_BLOCK = 2048  # as in the pointwise kernel
 
 
 class Dropout(NamedTuple):
@@ -21,6 +26,7 @@ class Dropout(NamedTuple):
 
 @functools.lru_cache(256)
 def dropout_of(p: float) -> Dropout:
+    """16-bit draws if they give both the drop and the keep rate to 0.1%, and else 31-bit ones."""
     if p == 1:
         return Dropout(0, 0.0, False)
     threshold = round(p * 2**16)
@@ -86,5 +92,38 @@ def keep_runs(
 
 @triton.jit
 def drop(value: tl.tensor, keep: tl.tensor, scale: tl.tensor) -> tl.tensor:
-    """A product and not a choice, so that a dropped NaN stays NaN, as in torch."""
+    """Apply a mask. It multiplies by zero, so that a dropped NaN stays NaN, as in torch."""
     return value * tl.where(keep, scale, 0.0)
+
+
+@triton.jit(do_not_specialize=["count", "threshold"])
+def write_noise(
+    noise: tl.tensor,
+    seed: tl.tensor,
+    count: tl.tensor,
+    threshold: tl.tensor,
+    scale: tl.tensor,
+    FINE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Write dropout's factor, 0 or `scale`, for each of `count` elements."""
+    first = tl.program_id(0).to(tl.int64) * BLOCK
+    keep = keep_runs(tl.load(seed), first + tl.zeros([1], tl.int64), threshold, FINE, BLOCK, True)
+    at, factors = first + tl.arange(0, BLOCK)[None, :], tl.where(keep, scale, 0.0)
+    if first + BLOCK <= count:  # with no mask, the stores are vectors whatever the count is
+        tl.store(noise + at, factors)
+    else:
+        tl.store(noise + at, factors, at < count)
+
+
+def launch_noise(run: Run, like: Spec, p: float) -> Spec:
+    """The factors that `run.seed` gives a dense tensor of this layout, in fp32."""
+    noise, dropout = run.empty(like.shape, torch.float32, like.strides), dropout_of(p)
+    run.launch(
+        write_noise,
+        ceil_div(like.numel(), NOISE_BLOCK),
+        *(noise, run.seed, like.numel(), dropout.threshold, dropout.scale),
+        FINE=dropout.fine,
+        BLOCK=NOISE_BLOCK,
+    )
+    return noise

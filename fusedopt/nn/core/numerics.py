@@ -6,7 +6,7 @@ import triton.language as tl
 
 from fusedopt.runtime import backend
 
-# The interpreter truncates to bf16 where a GPU rounds, so there the conversions are spelled out.
+# The interpreter truncates to bf16 where a GPU rounds, so there we convert bit by bit.
 INTERPRETED = tl.constexpr(backend.interpreting())
 RUNS_PTX = tl.constexpr(not (backend.interpreting() or torch.version.hip))
 LOG2_E = tl.constexpr(1.4426950408889634)
@@ -28,6 +28,7 @@ def narrow(value: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """An fp32 value rounded to the nearest of `dtype`. NaN stays NaN."""
     if INTERPRETED and dtype == tl.bfloat16:
         bits = value.to(tl.uint32, bitcast=True).to(tl.uint64)
+        # Round to nearest, ties to even: add just under half a unit, and the lowest kept bit.
         nearest = tl.where(value == value, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16, 0x7FFF)
         rounded = nearest.to(tl.uint16).to(tl.bfloat16, bitcast=True)
     else:
@@ -105,10 +106,10 @@ def activation_grad(grad: tl.tensor, x: tl.tensor, ACTIVATION: tl.constexpr) -> 
         density = 0.3989422804014327 * tl.exp2(-0.7213475204444817 * x * x)
         grad = grad * (_normal_cdf(x) + x * density)
     elif ACTIVATION == "gelu_tanh":
-        tail = _tanh_cdf(-tl.abs(x))  # 1 - cdf would cancel where x is large
-        cdf = tl.where(x > 0, 1 - tail, tail)
+        smaller = _tanh_cdf(-tl.abs(x))  # of cdf and 1 - cdf, which would cancel for large x
+        cdf = tl.where(x > 0, 1 - smaller, smaller)
         inner_slope = 1.5957691216057308 + 0.21406444881780073 * x * x
-        grad = grad * (cdf + x * tail * (1 - tail) * inner_slope)
+        grad = grad * (cdf + x * smaller * (1 - smaller) * inner_slope)
     elif ACTIVATION == "silu":
         gate = sigmoid(x)
         grad = grad * gate * (1 + x * (1 - gate))

@@ -23,7 +23,7 @@ MOST_CALLS = 4096  # for each operator: every sequence length of a long context,
 
 @torch_autograd.constant_when_compiled
 def _has_kernels(device: torch.device, forced: str | None) -> bool:
-    """`forced` is an argument so that a compiled graph is guarded on it."""
+    """Whether Triton serves this device. `forced` is there for a compiled graph to guard on."""
     if backend.backend_for(device) == "torch":
         return False
     if device.type == "cuda" and backend.why_unusable("triton"):
@@ -39,8 +39,8 @@ def may_use_kernels(tensor: Any) -> bool:
 def torch_is_quicker(tensor: Any, below: int) -> bool:
     """Whether to leave an unfused layer to torch, as one of under `below` elements is.
 
-    Such a layer waits on the host, where torch's own call cannot be beaten by much. The choice
-    rests on the shape alone, so a checkpoint's recomputation makes the same one.
+    The time of so small a layer is host time, and torch's own call takes about as little as any.
+    The choice rests on the shape alone, so a checkpoint's recomputation makes the same one.
     """
     if type(tensor) not in PLAIN_TYPES:
         return True
@@ -66,7 +66,7 @@ class Operator:
     def __init__(self) -> None:
         self.calls: dict[Any, Any] = {}
         self.takes_tensor = ["Tensor" in declared for declared in self.inputs.split(",")]
-        self.custom_op = custom_ops.register(self)
+        self.custom_op: Any = custom_ops.register(self)
 
     def reference(self, options: Any, *inputs: Any, **noise: Any) -> Sequence[torch.Tensor]:
         """The operator in PyTorch. It raises on bad input, and takes `noise=` if it has dropout."""
@@ -110,8 +110,9 @@ class Operator:
         return call(values)
 
     def remember(self, key: Any, entry: Any) -> Any:
+        """Put a recorded call in the cache, and return it."""
         if len(self.calls) >= MOST_CALLS:
-            # The older half at once: a dict is slow to find its first key after many removals.
+            # Drop the older half at once: a dict finds its first key slowly after many removals.
             self.calls = dict(list(self.calls.items())[MOST_CALLS // 2 :])
         self.calls[key] = entry
         return entry
@@ -123,6 +124,7 @@ class Operator:
         return getattr(loaded, name) if name else loaded
 
     def request(self, options: Any, device: torch.device, shapes_only: bool = False) -> Request:
+        """What a `Recording` needs to know of a call, apart from its layouts."""
         draws = self.dropout_p(options) > 0
         mutated = self.mutated(options) if self.bumps_versions or shapes_only else ()
         return Request(self.host_functions, options, gpu_of(device), draws, mutated, shapes_only)
@@ -156,7 +158,7 @@ class Operator:
             return by_reference
 
     def _traced(self, options: Any, inputs: tuple[Any, ...]) -> Sequence[torch.Tensor]:
-        """As one operator that a compiler or a dispatch mode can see."""
+        """Run as one `torch.library` operator, which a compiler or a dispatch mode can see."""
         forced = forced_backend()
         tensors = [value for value in inputs if isinstance(value, torch.Tensor)]
         if (

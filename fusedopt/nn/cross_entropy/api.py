@@ -14,7 +14,7 @@ from fusedopt.runtime.compat import torch_autograd
 REDUCTIONS = "none", "mean", "sum"
 
 
-class Options(NamedTuple):
+class CrossEntropyOptions(NamedTuple):
     reduction: str
     ignore_index: int
     smoothing: float
@@ -22,7 +22,12 @@ class Options(NamedTuple):
 
 
 def reference(
-    options: Options, logits: Tensor, target: Tensor, weight: Any, mix_target: Any, share: Any
+    options: CrossEntropyOptions,
+    logits: Tensor,
+    target: Tensor,
+    weight: Any,
+    mix_target: Any,
+    share: Any,
 ) -> Tensor:
     """The loss by torch. `share` is the weight of `target` beside `mix_target`."""
     if options.out_dtype:
@@ -47,7 +52,7 @@ def reference(
 
 
 def targets_fit(
-    options: Options,
+    options: CrossEntropyOptions,
     logits: tuple[tuple[int, ...], int, torch.dtype],
     target: Tensor,
     weight: Tensor | None,
@@ -85,18 +90,18 @@ def targets_fit(
 class _CrossEntropy(Operator):
     name = "cross_entropy"
     host = "fusedopt.nn.cross_entropy.launch"
-    options = Options
+    options = CrossEntropyOptions
     inputs = (
         "Tensor logits, Tensor target, Tensor? weight, Tensor? mix_target, "
         "Tensor? share_tensor, float share"
     )
 
-    def reference(self, options: Options, *inputs: Any, **noise: Any) -> tuple[Tensor]:
+    def reference(self, options: CrossEntropyOptions, *inputs: Any, **noise: Any) -> tuple[Tensor]:
         logits, target, weight, mix_target, share_tensor, share = inputs
         share = share if share_tensor is None else share_tensor
         return (reference(options, logits, target, weight, mix_target, share),)
 
-    def accepts(self, options: Options, *inputs: Any) -> bool:
+    def accepts(self, options: CrossEntropyOptions, *inputs: Any) -> bool:
         logits, target, weight, mix_target, share, _ = inputs
         described = tuple(logits.shape), min(1, logits.dim() - 1), logits.dtype
         return (
@@ -126,12 +131,12 @@ def checked_share(mix_target: Tensor | None, mix_weight: Any, like: Tensor) -> A
 
 def options_for(
     x: Tensor, reduction: str, ignore_index: int, smoothing: float, out_dtype: torch.dtype | None
-) -> Options:
+) -> CrossEntropyOptions:
     """The options as plain numbers. Autocast gives an fp32 loss on every device."""
     if out_dtype is None and x.dtype in FLOATS and references.autocast_dtype(x):
         out_dtype = torch.float32
     integer: Any = int if torch.compiler.is_compiling() else operator.index  # Dynamo lacks NumPy's
-    return Options(reduction, integer(ignore_index), float(smoothing), out_dtype)
+    return CrossEntropyOptions(reduction, integer(ignore_index), float(smoothing), out_dtype)
 
 
 def differentiates(*tensors: Any) -> bool:
@@ -155,13 +160,47 @@ def cross_entropy(
     mix_weight: float | Tensor | None = None,
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """torch's cross-entropy, computed in fp32 with no copy of the logits.
+    r"""Cross-entropy, computed in fp32 with no copy of the logits.
 
-    With `mix_target` it is `mix_weight * CE(target) + (1 - mix_weight) * CE(mix_target)`.
-    `out_dtype=torch.float32` gives the loss of `input.float()`.
+    .. math::
+        \ell = -\sum_{c=1}^{C} w_c \, q_c \log \mathrm{softmax}(x)_c, \qquad
+        q = (1 - \varepsilon) \, t + \varepsilon / C
+
+    Here :math:`t` is one position's target, as a distribution over the :math:`C` classes.
+
+    Args:
+        input: The logits :math:`x`, of shape ``[classes]`` or ``[batch, classes, ...]``.
+        target: Class indices, in the shape of ``input`` less its classes, or probabilities in the
+            shape of ``input``.
+        weight: The weight :math:`w_c` of each class.
+        size_average: Deprecated, as in torch. Use ``reduction``.
+        ignore_index: A class index whose positions add nothing to the loss or to its gradient.
+        reduce: Deprecated, as in torch. Use ``reduction``.
+        reduction: ``"mean"``, ``"sum"`` or ``"none"``. For class indices, a mean divides by the
+            total weight of the targets that count.
+        label_smoothing: The amount :math:`\varepsilon` of smoothing, from 0 to 1.
+        mix_target: A second tensor of class indices, for Mixup and CutMix. The result is then
+            ``mix_weight * loss(target) + (1 - mix_weight) * loss(mix_target)``.
+        mix_weight: The share of ``target``, from 0 to 1. In a CUDA graph, make it a 0-d GPU tensor.
+        out_dtype: The type of the loss. ``torch.float32`` gives the loss of the logits cast to
+            fp32, and is the default under autocast.
+
+    Returns:
+        The loss: a scalar, or one value for each position if ``reduction`` is ``"none"``.
+
+    Example:
+        >>> import torch
+        >>> from fusedopt.nn import functional as fused
+        >>> logits, labels = torch.zeros(2, 4), torch.tensor([0, 3])
+        >>> fused.cross_entropy(logits, labels, mix_target=labels.roll(1), mix_weight=0.7)
+        tensor(1.3863)
+
+    References:
+        Szegedy et al., "Rethinking the Inception Architecture for Computer Vision", 2016, for label
+        smoothing. Zhang et al., "mixup: Beyond Empirical Risk Minimization", 2018.
     """
-    lone = mix_target is None and mix_weight is None and out_dtype is None
-    if lone and not may_use_kernels(input):
+    unfused = mix_target is None and mix_weight is None and out_dtype is None
+    if unfused and not may_use_kernels(input):
         return F.cross_entropy(
             input, target, weight, size_average, ignore_index, reduce, reduction, label_smoothing
         )
@@ -176,7 +215,36 @@ def cross_entropy(
 
 
 class CrossEntropyLoss(torch.nn.CrossEntropyLoss):
-    """`torch.nn.CrossEntropyLoss` that also takes a second label for Mixup and CutMix."""
+    r"""Cross-entropy that makes no copy of the logits, and takes a second label for Mixup.
+
+    .. math::
+        \ell = -\sum_{c=1}^{C} w_c \, q_c \log \mathrm{softmax}(x)_c, \qquad
+        q = (1 - \varepsilon) \, t + \varepsilon / C
+
+    Here :math:`t` is one position's target, as a distribution over the :math:`C` classes.
+
+    A subclass of :class:`torch.nn.CrossEntropyLoss`, with the same arguments and ``state_dict``.
+
+    Args:
+        weight: The weight :math:`w_c` of each class.
+        size_average: Deprecated, as in torch. Use ``reduction``.
+        ignore_index: A class index whose positions add nothing to the loss or to its gradient.
+        reduce: Deprecated, as in torch. Use ``reduction``.
+        reduction: ``"mean"``, ``"sum"`` or ``"none"``. For class indices, a mean divides by the
+            total weight of the targets that count.
+        label_smoothing: The amount :math:`\varepsilon` of smoothing, from 0 to 1.
+
+    Example:
+        >>> import torch
+        >>> import fusedopt
+        >>> criterion = fusedopt.nn.CrossEntropyLoss(label_smoothing=0.1)
+        >>> criterion(torch.zeros(2, 4), torch.tensor([0, 3]))
+        tensor(1.3863)
+
+    References:
+        Szegedy et al., "Rethinking the Inception Architecture for Computer Vision", 2016, for label
+        smoothing. Zhang et al., "mixup: Beyond Empirical Risk Minimization", 2018.
+    """
 
     def forward(
         self,
@@ -186,6 +254,20 @@ class CrossEntropyLoss(torch.nn.CrossEntropyLoss):
         mix_target: Tensor | None = None,
         mix_weight: float | Tensor | None = None,
     ) -> Tensor:
+        """Compute the loss.
+
+        Args:
+            input: The logits :math:`x`, of shape ``[classes]`` or ``[batch, classes, ...]``.
+            target: Class indices, in the shape of ``input`` less its classes, or probabilities in
+                the shape of ``input``.
+            mix_target: A second tensor of class indices, for Mixup and CutMix. The result is then
+                ``mix_weight * loss(target) + (1 - mix_weight) * loss(mix_target)``.
+            mix_weight: The share of ``target``, from 0 to 1. In a CUDA graph, make it a 0-d GPU
+                tensor.
+
+        Returns:
+            The loss: a scalar, or one value for each position if ``reduction`` is ``"none"``.
+        """
         return cross_entropy(
             input,
             target,

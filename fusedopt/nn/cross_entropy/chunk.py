@@ -8,11 +8,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusedopt.nn.core.operator import Operator
-from fusedopt.nn.cross_entropy.api import Options
+from fusedopt.nn.cross_entropy.api import CrossEntropyOptions
 
 
 def _by_probabilities(
-    options: Options, log_p: Tensor, target: Tensor, weight: Tensor, upstream: Tensor | None
+    options: CrossEntropyOptions,
+    log_p: Tensor,
+    target: Tensor,
+    weight: Tensor,
+    upstream: Tensor | None,
 ) -> Tensor:
     """The losses. Given `upstream`, `log_p` becomes the gradient of the logits."""
     wanted = (target.float() * (1 - options.smoothing) + options.smoothing / len(weight)) * weight
@@ -23,7 +27,7 @@ def _by_probabilities(
 
 
 def _by_labels(
-    options: Options,
+    options: CrossEntropyOptions,
     log_p: Tensor,
     shares: Sequence[tuple[Tensor, Any]],
     weight: Tensor,
@@ -55,14 +59,14 @@ class _Chunk(Operator):
 
     name = "cross_entropy_chunk"
     host = "fusedopt.nn.cross_entropy.launch:InPlace"
-    options = Options
+    options = CrossEntropyOptions
     inputs = (
         "Tensor logits, Tensor target, Tensor? weight, Tensor? mix_target, Tensor? share, "
         "Tensor? upstream"
     )
 
-    def reference(self, options: Options, *inputs: Any, **noise: Any) -> tuple[Tensor]:
-        """Spelled out, because autograd is off inside a `torch.library` operator."""
+    def reference(self, options: CrossEntropyOptions, *inputs: Any, **noise: Any) -> tuple[Tensor]:
+        """With the gradient written by hand: autograd is off inside a `torch.library` operator."""
         logits, target, weight, mix_target, share, upstream = inputs
         log_p = logits.log_softmax(1, dtype=torch.float32)
         weight = log_p.new_ones(log_p.shape[1]) if weight is None else weight.float()
@@ -76,10 +80,10 @@ class _Chunk(Operator):
             logits.copy_(log_p)
         return (losses,)
 
-    def accepts(self, options: Options, *inputs: Any) -> bool:
+    def accepts(self, options: CrossEntropyOptions, *inputs: Any) -> bool:
         return True  # `linear_cross_entropy` has checked
 
-    def mutated(self, options: Options) -> Sequence[int]:
+    def mutated(self, options: CrossEntropyOptions) -> Sequence[int]:
         return (0,)
 
 

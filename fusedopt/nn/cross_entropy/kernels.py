@@ -4,13 +4,19 @@ A row's target is a distribution over the classes, times the class weights. It h
 (label smoothing and probability targets) and up to two labels. With `p = softmax(x)`, the loss is
 `-sum(target * log(p))` and its gradient is `p * sum(target) - target`.
 
+1. `row_losses` reads each row once, with an online softmax: it keeps the largest logit so far,
+   `top`, and sums `exp(x - top)` and `dense * (x - top)`, correcting both whenever `top` rises.
+2. It keeps three `statistics` a row: `top`, the log of the sum of exponentials, and the sum of the
+   dense part. The first two stay apart because their sum would lose digits.
+3. `reduce_losses` adds the tiles' losses in a fixed order, for a sum or a mean.
+4. `logit_grads` recomputes `p` from the statistics, and writes the gradient in one pass.
+
 Logits are `[samples, positions, classes]` with strides. A tile is ROWS positions by BLOCK classes.
 With PEEL, a tile is one row that starts anywhere: its aligned interior gets 16-byte accesses, and
 the few classes before and after that get a tile of their own.
-
-`statistics` holds three numbers a row: the largest logit, the log of the sum of exponentials
-relative to that, and the sum of the dense part. Adding the first two would lose digits.
 """
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -18,6 +24,24 @@ import triton.language as tl
 from fusedopt.nn.core.numerics import INTERPRETED, LOG2_E, load, store
 
 LOWEST = tl.constexpr(-3.4028234663852886e38)  # finite, so that `-inf - top` is no NaN
+
+
+class Inputs(NamedTuple):
+    """What both directions read. A pointer is None where its part is absent."""
+
+    logits: tl.tensor
+    soft: tl.tensor  # a target of probabilities
+    labels: tl.tensor  # or a target of classes
+    mix_labels: tl.tensor  # the second label of Mixup or CutMix
+    weight: tl.tensor  # for each class
+    share_tensor: tl.tensor  # the first label's share of the loss; if None, the number `share`
+
+
+class Saved(NamedTuple):
+    """What forward leaves for `logit_grads`."""
+
+    statistics: tl.tensor
+    divisors: tl.tensor  # of a mean: the total weight of each label
 
 
 @triton.jit
@@ -124,12 +148,7 @@ def _share(share_tensor: tl.tensor, share: tl.tensor) -> tl.tensor:
 
 @triton.jit(do_not_specialize=["positions", "ignore_index"], debug=True)
 def row_losses(
-    logits: tl.tensor,
-    soft: tl.tensor,
-    labels: tl.tensor,
-    mix_labels: tl.tensor,
-    weight: tl.tensor,
-    share_tensor: tl.tensor,
+    inputs: Inputs,
     statistics: tl.tensor,
     losses: tl.tensor,
     partials: tl.tensor,
@@ -146,6 +165,7 @@ def row_losses(
     BLOCK: tl.constexpr,
 ) -> None:
     """Writes each row's loss, or the tile's `partials`: each label's summed loss and weight."""
+    logits, soft, labels, mix_labels, weight, share_tensor = inputs
     tile = tl.program_id(0)
     row, present, first, lines = _locate(
         tile, positions, classes, position_stride, class_stride, ROWS
@@ -259,27 +279,21 @@ def _store_grads(
     MIXED: tl.constexpr,
 ) -> None:
     top, log_sum, mass, dense_factor, label, factor, mix_label, mix_factor = terms
-    chance = tl.exp2((load(logits + at, inside) - top - log_sum) * LOG2_E)
-    # Each part subtracts before it scales, so a certain and right prediction gets exactly 0.
-    grad = factor * tl.where(column == label, chance - 1, chance)
+    p = tl.exp2((load(logits + at, inside) - top - log_sum) * LOG2_E)
+    # Subtract before scaling, so that a probability of 1 for the right class gives exactly 0.
+    grad = factor * tl.where(column == label, p - 1, p)
     if MIXED:
-        grad += mix_factor * tl.where(column == mix_label, chance - 1, chance)
+        grad += mix_factor * tl.where(column == mix_label, p - 1, p)
     if DENSE:
         dense = _dense_part(soft, weight, at, column, inside, classes, smoothing)
-        grad += dense_factor * (chance * mass - dense)
+        grad += dense_factor * (p * mass - dense)
     store(logits_grad + at, grad, inside)
 
 
 @triton.jit(do_not_specialize=["positions", "ignore_index"])
 def logit_grads(
-    logits: tl.tensor,
-    soft: tl.tensor,
-    labels: tl.tensor,
-    mix_labels: tl.tensor,
-    weight: tl.tensor,
-    share_tensor: tl.tensor,
-    statistics: tl.tensor,
-    divisors: tl.tensor,
+    inputs: Inputs,
+    saved: Saved,
     upstream: tl.tensor,
     logits_grad: tl.tensor,
     share: tl.tensor,
@@ -296,6 +310,8 @@ def logit_grads(
     BLOCK: tl.constexpr,
 ) -> None:
     """One tile of the gradient, which may overwrite the logits. `upstream` is applied in fp32."""
+    logits, soft, labels, mix_labels, weight, share_tensor = inputs
+    statistics, divisors = saved
     blocks = tl.cdiv(classes, BLOCK)
     # Last rows first: forward has just left them in cache.
     program = tl.num_programs(0) - 1 - tl.program_id(0)

@@ -65,8 +65,10 @@ class _Problem:
             self.tiles = logits.shape[0] * ceil_div(each, self.rows)
             layout = positions, classes, 1, each
         soft = target.dtype != torch.int64
-        targets = (target, None) if soft else (None, target)
-        self.tensors = logits, *targets, self.mix_target, weight, self.share_tensor
+        soft_target, labels = (target, None) if soft else (None, target)
+        self.inputs = kernels.Inputs(
+            logits, soft_target, labels, self.mix_target, weight, self.share_tensor
+        )
         self.numbers = self.share, *layout, self.options.ignore_index, self.options.smoothing
         self.constants: dict[str, Any] = {
             "DENSE": soft or self.options.smoothing > 0,
@@ -79,7 +81,7 @@ class _Problem:
         reduction = self.options.reduction
         partials = None if reduction == "none" else run.empty((self.tiles, 4), torch.float32)
         results = statistics, None if partials else loss, partials
-        arguments = *self.tensors, *results, *self.numbers
+        arguments = self.inputs, *results, *self.numbers
         run.launch(kernels.row_losses, self.tiles, *arguments, **self.constants)
         if partials:
             run.launch(
@@ -92,12 +94,11 @@ class _Problem:
                 BLOCK=TILE,
             )
 
-    def launch_grads(self, run: Run, *tensors: Spec | None) -> None:
-        """`tensors` are the statistics, the divisors, the upstream gradient and the result."""
+    def launch_grads(self, run: Run, saved: kernels.Saved, upstream: Spec, result: Spec) -> None:
         run.launch(
             kernels.logit_grads,
             self.tiles * ceil_div(self.classes, self.block),
-            *(*self.tensors, *tensors, *self.numbers),
+            *(self.inputs, saved, upstream, result, *self.numbers),
             PER_ROW=self.options.reduction == "none",
             **self.constants,
         )
@@ -138,7 +139,7 @@ def backward(
     result = run.empty(logits.shape, logits.dtype, logits.strides)
     if not run.shapes_only:
         problem = _Problem(options, logits, labels, inputs[-1])
-        problem.launch_grads(run, statistics, divisors, upstream, result)
+        problem.launch_grads(run, kernels.Saved(statistics, divisors), upstream, result)
     return (result,)
 
 
@@ -154,5 +155,5 @@ class InPlace:
             statistics = upstream and run.empty((logits.shape[0], 3), torch.float32)
             problem.launch_losses(run, statistics, losses, None)
             if upstream:
-                problem.launch_grads(run, statistics, None, upstream, logits)
+                problem.launch_grads(run, kernels.Saved(statistics, None), upstream, logits)
         return Forward((losses,))

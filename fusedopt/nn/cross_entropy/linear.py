@@ -10,7 +10,7 @@ from torch import Tensor
 from fusedopt.nn.core import references
 from fusedopt.nn.core.operator import FLOATS
 from fusedopt.nn.cross_entropy import api as loss
-from fusedopt.nn.cross_entropy.api import Options
+from fusedopt.nn.cross_entropy.api import CrossEntropyOptions
 from fusedopt.nn.cross_entropy.sweep import PADDING as PADDING
 from fusedopt.nn.cross_entropy.sweep import Problem, multiplies_into_fp32
 from fusedopt.runtime.backend import forced_backend
@@ -21,10 +21,10 @@ from fusedopt.runtime.compat import torch_autograd
 # near its caches.
 MOST_ROWS, MOST_LOGITS, MOST_CPU_LOGITS = 4096, 2**28, 2**22
 FEW_LOGITS = 2**24  # up to here the unfused layers cost the host less, and little memory
-FEW_BYTES = 2**20  # a forced back end sweeps what takes no more, so that small checks reach it
+FEW_BYTES = 2**20  # up to here a forced back end works in chunks, so that small checks do too
 
 
-def _can_sweep(options: Options, dtype: torch.dtype, *tensors: Any) -> bool:
+def _can_sweep(options: CrossEntropyOptions, dtype: torch.dtype, *tensors: Any) -> bool:
     """Whether the call is valid and plain. If not, the unfused layers run, and raise."""
     hidden, weight, bias, target, class_weight, mix_target, share = tensors
     given = [t for t in tensors if t is not None and not isinstance(t, float)]
@@ -68,17 +68,18 @@ def _many_logits(hidden: Tensor, weight: Tensor) -> bool:
 
 
 def _saves_memory(problem: Problem, needs: Sequence[bool]) -> bool:
-    """Whether a sweep takes less than all the logits at once, which need no fp32 weight gradient.
+    """Whether working in chunks takes less memory than holding all the logits at once.
 
-    With few rows they are the smaller, and then also the quicker.
+    Chunks need the weight's gradient in fp32. With few rows that outweighs the logits, and holding
+    them all is then also quicker.
     """
     hidden, weight, dtype = problem.hidden, problem.weight, problem.dtype
     by_kernels = _forces_kernels() or (hidden.is_cuda and forced_backend() is None)
     if by_kernels and weight.shape[0] % 8 == 0:
         each = dtype.itemsize * (1 + any(needs))  # the logits and their gradient
     else:
-        # Nearly torch's three fp32 tensors, or two with no backward. Unaligned products are slow,
-        # so a sweep, which pads them, is worth that much.
+        # Just under what torch holds: three fp32 tensors, or two with no backward. Chunks pad the
+        # classes, which makes the products quicker, so they may take up to that much memory.
         each = 10 if any(needs) else 6
     whole = hidden.shape[0] * weight.shape[0] * each
     if weight.dtype != dtype and needs[0]:
@@ -102,10 +103,43 @@ def linear_cross_entropy(
     out_dtype: torch.dtype | None = None,
     chunk_rows: int | None = None,
 ) -> Tensor:
-    """`cross_entropy` of `linear(hidden, weight, bias)`, holding `chunk_rows` rows of logits.
+    r"""A language model's output layer and its loss, without holding all the logits.
 
-    `hidden` is `[..., features]`. `target` is `[...]` of classes or `[..., classes]` of
-    probabilities. Without `chunk_rows`, it holds all the logits where that takes less memory.
+    .. math::
+        \ell = \mathrm{CrossEntropy}(h W^\top + b, \, t)
+
+    It works through the rows in chunks wherever that takes less memory. A mean or a sum then
+    computes its gradients during forward, so evaluate under :class:`torch.no_grad`. The labels are
+    not shifted.
+
+    Args:
+        hidden: The hidden states :math:`h`, of shape ``[..., features]``.
+        weight: The matrix :math:`W`, of shape ``[classes, features]``.
+        target: The target :math:`t`: class indices of shape ``[...]``, or probabilities of shape
+            ``[..., classes]``.
+        bias: The vector :math:`b`, of shape ``[classes]``.
+        class_weight: The weight of each class in the loss.
+        ignore_index: A class index whose positions add nothing to the loss or to its gradient.
+        reduction: ``"mean"``, ``"sum"`` or ``"none"``. For class indices, a mean divides by the
+            total weight of the targets that count.
+        label_smoothing: The amount of smoothing, from 0 to 1.
+        mix_target: A second tensor of class indices, for Mixup and CutMix. The result is then
+            ``mix_weight * loss(target) + (1 - mix_weight) * loss(mix_target)``.
+        mix_weight: The share of ``target``, from 0 to 1. In a CUDA graph, make it a 0-d GPU tensor.
+        out_dtype: The type of the loss. ``torch.float32`` gives the loss of the logits cast to
+            fp32, and is the default under autocast.
+        chunk_rows: Always work in chunks of at most this many rows. By default the size follows the
+            number of classes.
+
+    Returns:
+        The loss: a scalar, or one value for each position if ``reduction`` is ``"none"``.
+
+    Example:
+        >>> import torch
+        >>> from fusedopt.nn import functional as fused
+        >>> hidden, head = torch.randn(2, 5, 16), torch.zeros(4, 16)
+        >>> fused.linear_cross_entropy(hidden, head, torch.randint(4, (2, 5)), chunk_rows=4)
+        tensor(1.3863)
     """
     if chunk_rows is not None and chunk_rows < 1:
         raise ValueError(f"chunk_rows must be positive, but got {chunk_rows}")
@@ -146,7 +180,7 @@ def _flattened(target: Tensor, leading: torch.Size) -> Tensor:
 
 
 def _problem(
-    options: Options,
+    options: CrossEntropyOptions,
     dtype: torch.dtype,
     chunk_rows: int | None,
     needs: Sequence[bool],

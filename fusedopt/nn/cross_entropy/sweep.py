@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fusedopt.nn.core.autograd import must_retrace, vector_jacobian_product
 from fusedopt.nn.cross_entropy import api as loss
-from fusedopt.nn.cross_entropy.api import Options
+from fusedopt.nn.cross_entropy.api import CrossEntropyOptions
 from fusedopt.nn.cross_entropy.chunk import CHUNK
 from fusedopt.runtime.compat import torch_autograd
 from fusedopt.runtime.replay.plan import ceil_div
@@ -88,8 +88,8 @@ class Problem(NamedTuple):
     chunk_rows: int
     wanted: Sequence[bool]  # which gradients of the first three to compute
 
-    def options(self, reduction: str) -> Options:
-        return Options(reduction, self.ignore_index, self.smoothing, torch.float32)
+    def options(self, reduction: str) -> CrossEntropyOptions:
+        return CrossEntropyOptions(reduction, self.ignore_index, self.smoothing, torch.float32)
 
     def padded_classes(self) -> int:
         return ceil_div(self.weight.shape[0], PADDING) * PADDING

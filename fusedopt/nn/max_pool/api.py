@@ -15,7 +15,7 @@ SMALL_POOL = 2**21
 LARGEST_WINDOW = 5  # the kernels unroll a window
 
 
-class Options(NamedTuple):
+class MaxPoolOptions(NamedTuple):
     window: int
     stride: int
     padding: int
@@ -24,14 +24,14 @@ class Options(NamedTuple):
 class _MaxPool(Operator):
     name = "max_pool"
     host = "fusedopt.nn.max_pool.launch"
-    options = Options
+    options = MaxPoolOptions
     inputs = "Tensor x"
     inductor_matches = True
 
-    def reference(self, options: Options, *inputs: Any, **noise: Any) -> tuple[Tensor]:
+    def reference(self, options: MaxPoolOptions, *inputs: Any, **noise: Any) -> tuple[Tensor]:
         return (F.max_pool2d(inputs[0], *options),)
 
-    def accepts(self, options: Options, *inputs: Any) -> bool:
+    def accepts(self, options: MaxPoolOptions, *inputs: Any) -> bool:
         (x,), (window, stride, padding) = inputs, options
         return (
             x.dim() == 4
@@ -45,7 +45,7 @@ class _MaxPool(Operator):
             and x.shape[0] * (x.shape[2] + 1) * (x.shape[3] + 1) < 2**30  # pixels are int32
         )
 
-    def retrace(self, options: Options, call: Retrace) -> tuple[Tensor]:
+    def retrace(self, options: MaxPoolOptions, call: Retrace) -> tuple[Tensor]:
         """The input was not saved, but the winners' places in their windows were."""
         x, winners = call.inputs[0], call.saved[0].long()
         top, left = (
@@ -60,6 +60,7 @@ MAX_POOL = _MaxPool()
 
 
 def serves(pool: nn.MaxPool2d, x: Tensor) -> bool:
+    """Whether the kernels know this module's options, and the input is large enough to gain."""
     return (
         not torch_is_quicker(x, SMALL_POOL)
         and type(pool.kernel_size) is type(pool.stride) is type(pool.padding) is int
@@ -69,4 +70,5 @@ def serves(pool: nn.MaxPool2d, x: Tensor) -> bool:
 
 
 def max_pool(pool: Any, x: Tensor) -> Tensor:
-    return MAX_POOL(Options(pool.kernel_size, pool.stride, pool.padding), x)[0]
+    """`pool(x)`, for a module and an input that `serves` has accepted."""
+    return MAX_POOL(MaxPoolOptions(pool.kernel_size, pool.stride, pool.padding), x)[0]

@@ -9,7 +9,7 @@ from torch import Tensor
 from fusedopt.nn.core import references
 from fusedopt.nn.core.operator import FLOATS, Operator, may_use_kernels, torch_is_quicker
 
-# Reasoned, not measured: below this a lone dropout's kernels take less time than any launch.
+# Reasoned, not measured: below this an unfused dropout takes less time than its launch.
 SMALL_DROPOUT = 2**21
 
 
@@ -18,7 +18,7 @@ class PointwiseOptions(NamedTuple):
     p: float
 
 
-class _Elementwise(Operator):
+class _Pointwise(Operator):
     """`residual + dropout(activation(x)) * up`."""
 
     name = "dropout"
@@ -44,14 +44,14 @@ class _Elementwise(Operator):
         )
 
 
-class _Activation(_Elementwise):
+class _Activation(_Pointwise):
     """The same without dropout, which Inductor can fuse with its neighbours."""
 
     name = "activation"
     inductor_matches = True
 
 
-DROPOUT, ACTIVATION = _Elementwise(), _Activation()
+DROPOUT, ACTIVATION = _Pointwise(), _Activation()
 
 
 def dropout(
@@ -63,9 +63,37 @@ def dropout(
     activation: str | None = None,
     residual: Tensor | None = None,
 ) -> Tensor:
-    """`residual + dropout(activation(input))`, in one pass and with no stored mask.
+    r"""Dropout, with an optional activation before it and residual add after it, in one pass.
 
-    With `inplace` the result is written to `input`, by torch's operators.
+    .. math::
+        y = r + \frac{m \odot f(x)}{1 - p}, \qquad m_i \sim \mathrm{Bernoulli}(1 - p)
+
+    Backward draws the mask again from a seed, so none is stored. The seed comes from torch's
+    generator, but on a GPU the masks differ from torch's.
+
+    Args:
+        input: The tensor :math:`x`, of any shape.
+        p: The probability of zeroing an element.
+        training: If false, nothing is dropped or scaled.
+        inplace: Write the result to ``input``. This costs a copy if there is something to fuse, and
+            otherwise runs torch's dropout.
+        activation: The function :math:`f`: ``"relu"``, ``"leaky_relu"`` (slope 0.01), ``"gelu"``,
+            ``"gelu_tanh"`` or ``"silu"``. ``None`` applies none.
+        residual: The tensor :math:`r`, added last.
+
+    Returns:
+        The tensor :math:`y`.
+
+    Example:
+        >>> import torch
+        >>> from fusedopt.nn import functional as fused
+        >>> x = torch.tensor([-1.0, 2.0])
+        >>> fused.dropout(x, training=False, activation="relu", residual=torch.ones(2))
+        tensor([1., 3.])
+
+    References:
+        Srivastava et al., "Dropout: A Simple Way to Prevent Neural Networks from Overfitting",
+        2014.
     """
     p_now = references.active_p(p, training)
     if activation is None and residual is None:
@@ -83,14 +111,62 @@ def dropout(
 
 
 def gated_activation(gate: Tensor, up: Tensor, activation: str = "silu") -> Tensor:
-    """`activation(gate) * up`, as in SwiGLU. The two may be halves of one projection."""
+    r"""The gate of a gated linear unit, such as SwiGLU or GEGLU, in one pass.
+
+    .. math::
+        y = f(g) \odot u
+
+    The two inputs may be halves of one projection, and are then read without a copy.
+
+    Args:
+        gate: The tensor :math:`g`.
+        up: The tensor :math:`u`, of the same shape.
+        activation: The function :math:`f`: ``"relu"``, ``"leaky_relu"`` (slope 0.01), ``"gelu"``,
+            ``"gelu_tanh"`` or ``"silu"``.
+
+    Returns:
+        The tensor :math:`y`.
+
+    Example:
+        >>> import torch
+        >>> from fusedopt.nn import functional as fused
+        >>> projected = torch.tensor([-1.0, 2.0, 3.0, 4.0])
+        >>> fused.gated_activation(*projected.chunk(2, -1), activation="relu")
+        tensor([0., 8.])
+
+    References:
+        Shazeer, "GLU Variants Improve Transformer", 2020.
+    """
     if not may_use_kernels(gate):
         return references.activate(gate, activation) * up
     return ACTIVATION(PointwiseOptions(activation, 0.0), gate, up, None)[0]
 
 
 class Dropout(torch.nn.Dropout):
-    """`torch.nn.Dropout` that stores no mask."""
+    r"""Dropout that stores no mask.
+
+    .. math::
+        y = \frac{m \odot x}{1 - p}, \qquad m_i \sim \mathrm{Bernoulli}(1 - p)
+
+    A subclass of :class:`torch.nn.Dropout`, with the same arguments and ``state_dict``. Backward
+    draws the mask again from a seed, so none is stored. The seed comes from torch's generator, but
+    on a GPU the masks differ from torch's.
+
+    Args:
+        p: The probability of zeroing an element in training mode.
+        inplace: Write the result to the input. This runs torch's dropout, which stores its mask.
+
+    Example:
+        >>> import torch
+        >>> import fusedopt
+        >>> fusedopt.nn.Dropout(p=0.5)(torch.ones(1000)).unique()
+        tensor([0., 2.])
+
+    References:
+        Srivastava et al., "Dropout: A Simple Way to Prevent Neural Networks from Overfitting",
+        2014.
+    """
 
     def forward(self, input: Tensor) -> Tensor:
+        """Drop elements of ``input`` in training mode, and return it unchanged in eval mode."""
         return dropout(input, self.p, self.training, self.inplace)

@@ -1,19 +1,11 @@
-"""The elementwise family: `residual + dropout(activation(x)) * up`, where each part is optional.
-
-Outputs are dense and addressed flat. `x` and `up` may be rows with gaps between them, as the
-halves of one projection are.
-"""
+"""Host functions of the pointwise family."""
 
 from collections.abc import Sequence
 from typing import Any
 
-import torch
-import triton
-import triton.language as tl
-
 from fusedopt.nn.core.layouts import sum_strides
-from fusedopt.nn.core.masks import drop, dropout_of, keep_runs
-from fusedopt.nn.core.numerics import activate, activation_grad, load, store
+from fusedopt.nn.core.masks import dropout_of
+from fusedopt.nn.pointwise import kernels
 from fusedopt.runtime.replay.plan import Run, Spec, ceil_div, promoted
 from fusedopt.runtime.replay.record import Forward
 
@@ -22,112 +14,8 @@ from fusedopt.runtime.replay.record import Forward
 BLOCK = 2048
 
 
-@triton.jit
-def _load_rows(
-    pointer: tl.tensor,
-    first: tl.tensor,
-    lane: tl.tensor,
-    inside: tl.tensor,
-    width: tl.tensor,
-    gap: tl.tensor,
-    VECTOR: tl.constexpr,
-) -> tl.tensor:
-    """Elements `first + lane` of rows of `width` that lie `gap` apart, or of a flat array."""
-    at = first + lane
-    if gap is not None:
-        # The one 64-bit division is shared by the block. VECTOR divides `width`, so each run of
-        # that many elements lies in one row, and the compiler can see that it does.
-        ahead = ((first % width).to(tl.int32) // VECTOR + lane // VECTOR) // (width // VECTOR)
-        at += (first // width + ahead) * gap
-    return load(pointer + at, inside)
-
-
-@triton.jit
-def _block(
-    x: tl.tensor,
-    up: tl.tensor,
-    residual: tl.tensor,
-    grad: tl.tensor,
-    out: tl.tensor,
-    up_grad: tl.tensor,
-    seed: tl.tensor,
-    first: tl.tensor,
-    lane: tl.tensor,
-    inside: tl.tensor,
-    width: tl.tensor,
-    x_gap: tl.tensor,
-    up_gap: tl.tensor,
-    threshold: tl.tensor,
-    scale: tl.tensor,
-    ACTIVATION: tl.constexpr,
-    FINE: tl.constexpr,
-    VECTOR: tl.constexpr,
-) -> None:
-    at = first + lane
-    if x is not None:
-        value = _load_rows(x, first, lane, inside, width, x_gap, VECTOR)
-    else:
-        value = tl.full(lane.shape, 1.0, tl.float32)
-    if grad is None:
-        result = activate(value, ACTIVATION)
-    else:
-        result = load(grad + at, inside)
-        if up_grad is not None:
-            store(up_grad + at, result * activate(value, ACTIVATION), inside)
-    if up is not None:
-        result *= _load_rows(up, first, lane, inside, width, up_gap, VECTOR)
-    if seed is not None:
-        starts = first + tl.zeros([1], tl.int64)
-        keep = keep_runs(tl.load(seed), starts, threshold, FINE, lane.shape[1], True)
-        result = drop(result, keep, scale)
-    if grad is not None:
-        result = activation_grad(result, value, ACTIVATION)
-    if residual is not None:
-        result += load(residual + at, inside)
-    if out is not None:
-        store(out + at, result, inside)
-
-
-@triton.jit(do_not_specialize=["count", "threshold"])
-def elementwise(
-    x: tl.tensor,
-    up: tl.tensor,
-    residual: tl.tensor,
-    grad: tl.tensor,
-    out: tl.tensor,
-    up_grad: tl.tensor,
-    seed: tl.tensor,
-    count: tl.tensor,
-    width: tl.tensor,
-    x_gap: tl.tensor,
-    up_gap: tl.tensor,
-    threshold: tl.tensor,
-    scale: tl.tensor,
-    ACTIVATION: tl.constexpr,
-    FINE: tl.constexpr,
-    VECTOR: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    """Forward into `out`, or given `grad`, backward into `out` and `up_grad`."""
-    first, lane = tl.program_id(0).to(tl.int64) * BLOCK, tl.arange(0, BLOCK)[None, :]
-    # Only the last block has a mask, so the others get vector accesses whatever the count is.
-    # fmt: off
-    if first + BLOCK <= count:
-        _block(x, up, residual, grad, out, up_grad, seed, first, lane, None,
-               width, x_gap, up_gap, threshold, scale, ACTIVATION, FINE, VECTOR)
-    else:
-        # In pieces: whole, its scalar accesses would double the registers of every program.
-        piece = tl.arange(0, BLOCK // 4)[None, :]
-        left = (count - first).to(tl.int32)
-        for done in range(0, left, BLOCK // 4):
-            _block(x, up, residual, grad, out, up_grad, seed, first + done, piece,
-                   done + piece < left, width, x_gap, up_gap, threshold, scale,
-                   ACTIVATION, FINE, VECTOR)
-    # fmt: on
-
-
 def _gap(tensor: Spec | None, width: int) -> int | None:
-    """The distance between rows, if the tensor is evenly spaced contiguous rows with gaps."""
+    """The elements between one row and the next, if rows are contiguous and evenly spaced."""
     if tensor is None or not 1 < width < 2**30 or tensor.strides[-1] != 1:
         return None
     outer = [(n, step) for n, step in zip(tensor.shape[:-1], tensor.strides, strict=False) if n > 1]
@@ -145,15 +33,16 @@ def _readable(run: Run, tensor: Spec | None, like: Spec) -> Any:
     return tensor if in_rows else run.with_strides(tensor, like.strides)
 
 
-def _launch(run: Run, like: Spec, activation: str | None, p: float, *tensors: Spec | None) -> None:
-    """`tensors` are the kernel's first six arguments."""
+def _launch(
+    run: Run, like: Spec, activation: str | None, p: float, tensors: kernels.Tensors
+) -> None:
     width = like.shape[-1] if like.shape else 1
-    gaps = _gap(tensors[0], width), _gap(tensors[1], width)
+    gaps = _gap(tensors.x, width), _gap(tensors.up, width)
     dropout, count = dropout_of(p), like.numel()
     run.launch(
-        elementwise,
+        kernels.pointwise,
         ceil_div(count, BLOCK),
-        *(*tensors, run.seed, count, width if any(gaps) else None, *gaps),
+        *(tensors, count, width if any(gaps) else None, *gaps),
         *(dropout.threshold, dropout.scale),
         ACTIVATION=activation,
         FINE=dropout.fine,
@@ -167,7 +56,8 @@ def forward(run: Run, options: Any, x: Spec, up: Spec | None, residual: Spec | N
     x, up = _readable(run, x, out), _readable(run, up, out)
     if not run.shapes_only:
         residual = residual and run.with_strides(residual, out.strides)
-        _launch(run, out, options.activation, options.p, x, up, residual, None, out, None)
+        tensors = kernels.Tensors(x, up, residual, None, out, None, run.seed)
+        _launch(run, out, options.activation, options.p, tensors)
     return Forward((out,), (x if options.activation or up else None, up))
 
 
@@ -182,12 +72,6 @@ def backward(
         for spec in inputs[:2]
     )
     if (x_grad or up_grad) and not run.shapes_only:
-        _launch(run, grad, options.activation, options.p, x, up, None, grad, x_grad, up_grad)
+        tensors = kernels.Tensors(x, up, None, grad, x_grad, up_grad, run.seed)
+        _launch(run, grad, options.activation, options.p, tensors)
     return x_grad, up_grad, grad  # autograd casts the last to the residual's type
-
-
-def noise(run: Run, like: Spec, p: float) -> Spec:
-    """Dropout's factor for each element of a tensor: dropout of ones."""
-    out = run.empty(like.shape, torch.float32, like.strides)
-    _launch(run, out, None, p, None, None, None, None, out, None)
-    return out

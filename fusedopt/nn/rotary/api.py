@@ -11,7 +11,7 @@ from fusedopt.nn.core.operator import FLOATS, Operator
 WIDEST_HEAD = 2048  # a program holds at least one whole head
 
 
-class Options(NamedTuple):
+class RotaryOptions(NamedTuple):
     out_dtype: torch.dtype
 
 
@@ -24,14 +24,14 @@ def reference(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 class _Rotary(Operator):
     name = "rotary"
     host = "fusedopt.nn.rotary.launch"
-    options = Options
+    options = RotaryOptions
     inputs = "Tensor x, Tensor cos, Tensor sin"
     inductor_matches = True
 
-    def reference(self, options: Options, *inputs: Any, **noise: Any) -> tuple[Tensor]:
+    def reference(self, options: RotaryOptions, *inputs: Any, **noise: Any) -> tuple[Tensor]:
         return (references.cast(reference(*inputs), options.out_dtype),)
 
-    def accepts(self, options: Options, *inputs: Any) -> bool:
+    def accepts(self, options: RotaryOptions, *inputs: Any) -> bool:
         x, cos, sin = inputs
         batch, heads, positions, width = x.shape
         strides = positions * heads * width, width, heads * width, 1  # a projection, transposed
@@ -48,7 +48,11 @@ ROTARY = _Rotary()
 
 
 def rotate(function: Any, narrow: bool, q: Tensor, k: Any, cos: Any, sin: Any) -> tuple[Any, Any]:
-    """`function(q, k, cos, sin)`; `narrow` if only attention's matmuls read the results."""
+    """`function(q, k, cos, sin)`, a model's own rotary embedding, by the kernel where it can serve.
+
+    `narrow` says that only attention's matrix products read the results, so that they may be
+    written in autocast's type at once.
+    """
     if not (
         type(k) is type(cos) is type(sin) is Tensor
         and (q.dim(), k.dim(), cos.dim(), sin.dim()) == (4, 4, 3, 3)
@@ -63,5 +67,5 @@ def rotate(function: Any, narrow: bool, q: Tensor, k: Any, cos: Any, sin: Any) -
     ):
         return function(q, k, cos, sin)
     dtype = references.autocast_dtype(q) if narrow else None
-    options = Options(dtype or (q.dtype if q.dtype == cos.dtype else torch.float32))
+    options = RotaryOptions(dtype or (q.dtype if q.dtype == cos.dtype else torch.float32))
     return ROTARY(options, q, cos, sin)[0], ROTARY(options, k, cos, sin)[0]

@@ -1,13 +1,23 @@
 """Kernels for LayerNorm and RMSNorm of `residual + dropout(x)`, followed by an activation.
 
-A tile is ROWS rows by BLOCK columns of contiguous tensors. Each kernel moves its pointers to the
-tile by one 64-bit offset, so the offsets of its elements stay 32-bit. An optional part is absent
-when its pointer is None. `statistics` holds each row's mean and reciprocal deviation. VECTOR
-elements divide the start of every row, and EIGHTHS is None where a row is several blocks.
+Forward, for ROWS rows held in registers (`normalize`; `normalize_wide` reads longer rows twice):
+1. Load `x`, apply dropout, add the residual, and store that sum as `total`.
+2. Take each row's mean and `rstd = 1 / sqrt(variance + eps)`, and keep both in `statistics`.
+3. Store `y = activation(normed * weight + bias)`, where `normed = (total - mean) * rstd`.
 
-A scattered tensor's rows are contiguous, but out of order or with gaps between them, as in a
-transposed view. `_shifts` makes it look contiguous.
+Backward (`input_grad`), with `g` the gradient before the activation, times the weight:
+1. Recompute `normed`, and take the row means of `g` and `g * normed`.
+2. The sum's gradient is `rstd * (g - mean(g) - normed * mean(g * normed))`, plus `total_grad`.
+3. Store it for the residual, and with the same dropout mask for `x`.
+4. Each program adds up the parameters' gradients over its rows; `column_sums` adds up the programs.
+
+RMSNorm leaves out the mean and `mean(g)`. Each kernel moves its pointers to the tile by one 64-bit
+offset, so the offsets of its elements stay 32-bit. A *scattered* tensor's rows are contiguous, but
+out of order or with gaps between them, as in a transposed view. `_shifts` makes it look contiguous.
 """
+
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -23,8 +33,59 @@ from fusedopt.nn.core.numerics import (
     widen,
 )
 
-# Sequence lengths are among these, so a new value must not compile anything.
+# Where scattered rows lie. Sequence lengths are among these, so they must not be specialized on,
+# and therefore cannot travel as a group.
 LEVELS = ["middle", "inner", "outer_step", "middle_step", "inner_step"]
+
+
+class ForwardTensors(NamedTuple):
+    """Forward's pointers. Each is None where its part is absent."""
+
+    x: tl.tensor
+    residual: tl.tensor
+    weight: tl.tensor
+    bias: tl.tensor
+    y: tl.tensor
+    total: tl.tensor
+    statistics: tl.tensor  # [rows, 2]: the mean and rstd
+    seed: tl.tensor
+
+
+class BackwardTensors(NamedTuple):
+    """Backward's pointers. Each is None where its part is absent."""
+
+    source: tl.tensor  # what was normalized: `total`, or else `x`
+    y_grad: tl.tensor
+    total_grad: tl.tensor  # scattered if `source` is
+    weight: tl.tensor
+    bias: tl.tensor
+    statistics: tl.tensor
+    row_sums: tl.tensor  # [rows, 2], from `wide_row_sums`, for rows of several blocks
+    seed: tl.tensor
+    x_grad: tl.tensor
+    residual_grad: tl.tensor
+    partials: tl.tensor  # [programs, 1 or 2, width]: of the weight's and the bias's gradients
+
+
+@dataclass(frozen=True)
+class Tile:
+    """The part of the tensor that a program holds at once. A kernel is compiled for it."""
+
+    rows: int
+    block: int  # columns
+    eighths: int | None  # of the block that a row reaches into; None if it is several blocks
+    vector: int  # elements that divide the start of every row
+    stages: int = 1  # of backward's pipelined loop
+    rereads: bool = False  # backward has no registers to keep a row while it sums it
+
+
+@dataclass(frozen=True)
+class Scattered:
+    """Which of forward's tensors are scattered. A kernel is compiled for it."""
+
+    total: bool
+    x: bool
+    residual: bool
 
 
 @triton.jit
@@ -44,9 +105,9 @@ def _shifts(row: tl.tensor, width: tl.tensor, levels: tl.tuple, VECTOR: tl.const
 
 @triton.jit
 def _promise_width(width: tl.tensor, EIGHTHS: tl.constexpr, BLOCK: tl.constexpr) -> None:
-    """Say in which eighth of the block a row ends.
+    """Tell the compiler in which eighth of the block a row ends.
 
-    The compiler then drops the masks before it, and the instructions and registers after it.
+    It then drops the masks of the columns before that eighth, and all the code of those after it.
     """
     tl.assume(width > (EIGHTHS - 1) * BLOCK // 8)
     tl.assume(width <= EIGHTHS * BLOCK // 8)
@@ -56,8 +117,8 @@ def _promise_width(width: tl.tensor, EIGHTHS: tl.constexpr, BLOCK: tl.constexpr)
 def _columns(BLOCK: tl.constexpr, VECTOR: tl.constexpr) -> tl.tensor:
     """A block's columns, in runs no longer than a row's alignment.
 
-    The weight is always aligned. Triton would follow it, give each thread eight neighbouring
-    elements of any row, and read those one by one, uncoalesced.
+    Without this hint Triton takes its layout from the weight, which is always aligned. It then
+    gives each thread eight neighbouring elements of an unaligned row, and reads them uncoalesced.
     """
     return tl.multiple_of(tl.max_contiguous(tl.arange(0, BLOCK), VECTOR), VECTOR)[None, :]
 
@@ -92,7 +153,7 @@ def _add_and_store(
     at: tl.tensor,
     inside: tl.tensor,
 ) -> tl.tensor:
-    """The sum as it is stored: backward will see it rounded, so forward must too."""
+    """Add the residual and store the sum. Returns it rounded, as backward will read it."""
     if residual is not None:
         value += load(residual + first + at, inside)
     if total is not None:
@@ -115,14 +176,7 @@ def _affine(
 
 @triton.jit(do_not_specialize=["rows", "threshold", *LEVELS])
 def normalize(
-    x: tl.tensor,
-    residual: tl.tensor,
-    weight: tl.tensor,
-    bias: tl.tensor,
-    y: tl.tensor,
-    total: tl.tensor,
-    statistics: tl.tensor,
-    seed: tl.tensor,
+    tensors: ForwardTensors,
     rows: tl.tensor,
     width: tl.tensor,
     eps: tl.tensor,
@@ -133,19 +187,18 @@ def normalize(
     outer_step: tl.tensor,
     middle_step: tl.tensor,
     inner_step: tl.tensor,
-    SCATTERED_X: tl.constexpr,
-    SCATTERED_RESIDUAL: tl.constexpr,
-    SCATTERED_TOTAL: tl.constexpr,
+    SCATTERED: tl.constexpr,
     CENTERED: tl.constexpr,
     ACTIVATION: tl.constexpr,
     FINE: tl.constexpr,
-    VECTOR: tl.constexpr,
-    ROWS: tl.constexpr,
-    BLOCK: tl.constexpr,
-    EIGHTHS: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> None:
     """Forward for rows that fit one block."""
-    _promise_width(width, EIGHTHS, BLOCK)
+    x, residual, weight, bias, y, total, statistics, seed = tensors
+    ROWS: tl.constexpr = TILE.rows
+    BLOCK: tl.constexpr = TILE.block
+    VECTOR: tl.constexpr = TILE.vector
+    _promise_width(width, TILE.eighths, BLOCK)
     top, line = tl.program_id(0).to(tl.int64) * ROWS, tl.arange(0, ROWS)
     column = _columns(BLOCK, VECTOR)
     present = _present(top, rows, ROWS)
@@ -153,9 +206,9 @@ def normalize(
     if inner is not None:
         levels = middle, inner, outer_step, middle_step, inner_step
         shifts = _shifts(top + line[:, None], width, levels, VECTOR)
-        x = x + shifts if SCATTERED_X else x
-        residual = residual + shifts if SCATTERED_RESIDUAL else residual
-        total = total + shifts if SCATTERED_TOTAL else total
+        x = x + shifts if SCATTERED.x else x
+        residual = residual + shifts if SCATTERED.residual else residual
+        total = total + shifts if SCATTERED.total else total
     value = load(x + first + at, inside)
     if seed is not None:
         value = _dropped(value, tl.load(seed), first + line * width, threshold, scale, FINE, VECTOR)
@@ -163,7 +216,7 @@ def normalize(
     if CENTERED:
         mean = tl.sum(value, 1, keep_dims=True) / width
         value = tl.where(inside, value - mean, 0.0)
-        # The mean's rounding error. Left in, it would turn a constant row into noise times rstd.
+        # Remove the mean's rounding error too, or a constant row would give that error times rstd.
         error = tl.sum(value, 1, keep_dims=True) / width
         variance = tl.sum(value * value, 1, keep_dims=True) / width - error * error
         variance = tl.where(variance < 0, 0.0, variance)
@@ -172,7 +225,7 @@ def normalize(
         mean = 0.0
         variance = tl.sum(value * value, 1, keep_dims=True) / width
     rstd = tl.rsqrt(variance + eps)
-    # Broadcast, the parameters load in the tile's layout and need no trip through shared memory.
+    # With broadcast columns, the parameters load in the tile's layout, not through shared memory.
     columns = tl.broadcast_to(column, ROWS, BLOCK)
     result = activate(_affine(value * rstd, weight, bias, columns, width), ACTIVATION)
     store(y + first + at, result, inside)
@@ -183,14 +236,7 @@ def normalize(
 
 @triton.jit(do_not_specialize=["rows", "threshold", *LEVELS])
 def normalize_wide(
-    x: tl.tensor,
-    residual: tl.tensor,
-    weight: tl.tensor,
-    bias: tl.tensor,
-    y: tl.tensor,
-    total: tl.tensor,
-    statistics: tl.tensor,
-    seed: tl.tensor,
+    tensors: ForwardTensors,
     rows: tl.tensor,
     width: tl.tensor,
     eps: tl.tensor,
@@ -201,25 +247,23 @@ def normalize_wide(
     outer_step: tl.tensor,
     middle_step: tl.tensor,
     inner_step: tl.tensor,
-    SCATTERED_X: tl.constexpr,
-    SCATTERED_RESIDUAL: tl.constexpr,
-    SCATTERED_TOTAL: tl.constexpr,
+    SCATTERED: tl.constexpr,
     CENTERED: tl.constexpr,
     ACTIVATION: tl.constexpr,
     FINE: tl.constexpr,
-    VECTOR: tl.constexpr,
-    ROWS: tl.constexpr,
-    BLOCK: tl.constexpr,
-    EIGHTHS: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> None:
     """Forward for one row of several blocks. Each lane keeps Welford's moments of its columns."""
+    x, residual, weight, bias, y, total, statistics, seed = tensors
+    BLOCK: tl.constexpr = TILE.block
+    VECTOR: tl.constexpr = TILE.vector
     row, lane = tl.program_id(0).to(tl.int64), _columns(BLOCK, VECTOR)
     if inner is not None:
         levels = middle, inner, outer_step, middle_step, inner_step
         shifts = _shifts(row, width, levels, VECTOR)
-        x = x + shifts if SCATTERED_X else x
-        residual = residual + shifts if SCATTERED_RESIDUAL else residual
-        total = total + shifts if SCATTERED_TOTAL else total
+        x = x + shifts if SCATTERED.x else x
+        residual = residual + shifts if SCATTERED.residual else residual
+        total = total + shifts if SCATTERED.total else total
     blocks = tl.cdiv(width, BLOCK)
     means, squares = tl.zeros([1, BLOCK], tl.float32), tl.zeros([1, BLOCK], tl.float32)
     for block in range(blocks):
@@ -268,7 +312,7 @@ def _normed_and_grad(
     CENTERED: tl.constexpr,
     ACTIVATION: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """A tile normalized, the gradient before its activation, which is 0 where masked, and rstd."""
+    """The normalized tile, the gradient before its activation (0 where masked), and rstd."""
     normed, rstd = load(source, inside), tl.load(statistics + 1, present, 0.0)
     if CENTERED:
         normed -= tl.load(statistics, present, 0.0)
@@ -337,6 +381,7 @@ def wide_row_sums(
     VECTOR: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    """Backward's first pass over rows of several blocks: the sums of `g` and `g * normed`."""
     row = tl.program_id(0).to(tl.int64)
     if inner is not None:
         source += _shifts(row, width, (middle, inner, outer_step, middle_step, inner_step), VECTOR)
@@ -349,17 +394,7 @@ def wide_row_sums(
 
 @triton.jit(do_not_specialize=["rows", "threshold", *LEVELS])
 def input_grad(
-    source: tl.tensor,
-    y_grad: tl.tensor,
-    total_grad: tl.tensor,
-    weight: tl.tensor,
-    bias: tl.tensor,
-    statistics: tl.tensor,
-    row_sums: tl.tensor,
-    seed: tl.tensor,
-    x_grad: tl.tensor,
-    residual_grad: tl.tensor,
-    partials: tl.tensor,
+    tensors: BackwardTensors,
     rows: tl.tensor,
     width: tl.tensor,
     threshold: tl.tensor,
@@ -372,22 +407,25 @@ def input_grad(
     CENTERED: tl.constexpr,
     ACTIVATION: tl.constexpr,
     FINE: tl.constexpr,
-    VECTOR: tl.constexpr,
-    ROWS: tl.constexpr,
-    BLOCK: tl.constexpr,
-    EIGHTHS: tl.constexpr,
-    STAGES: tl.constexpr,
-    REREAD: tl.constexpr,
+    TILE: tl.constexpr,
     SUMS_WEIGHT: tl.constexpr,
     SUMS_BIAS: tl.constexpr,
 ) -> None:
     """Backward. A program walks down one block of columns, and sums its parameters' gradients.
 
-    `source` is what was normalized. If it is scattered, so is `total_grad`. Wide rows come with
-    their `row_sums`. With REREAD the registers have no room to keep a row while it is summed, so it
-    is read again from the cache. A loop of one stage over contiguous tensors asks the cache for
-    its next tile, since it has no loads in flight.
+    With `TILE.rereads` a row is read a second time, from the cache. A loop of one stage has no
+    loads in flight, so over contiguous tensors it prefetches its next tile into the cache.
     """
+    source, y_grad, total_grad = tensors.source, tensors.y_grad, tensors.total_grad
+    weight, bias, statistics = tensors.weight, tensors.bias, tensors.statistics
+    row_sums, seed, partials = tensors.row_sums, tensors.seed, tensors.partials
+    x_grad, residual_grad = tensors.x_grad, tensors.residual_grad
+    ROWS: tl.constexpr = TILE.rows
+    BLOCK: tl.constexpr = TILE.block
+    EIGHTHS: tl.constexpr = TILE.eighths
+    VECTOR: tl.constexpr = TILE.vector
+    STAGES: tl.constexpr = TILE.stages
+    REREAD: tl.constexpr = TILE.rereads
     left, line = 0, tl.arange(0, ROWS)
     if EIGHTHS is None:
         left = tl.program_id(0) * BLOCK
@@ -444,8 +482,8 @@ def input_grad(
             elif not REREAD:
                 plain = tl.sum(grad, 1, keep_dims=True)
                 weighted = tl.sum(grad * normed, 1, keep_dims=True)
-            # In torch's order. `grad - plain` would fuse with the product above, and give a row
-            # of one element that product's rounding error times rstd where it should get 0.
+            # Subtract in torch's order. If `plain` came first, it would form one fma with
+            # `grad * gain`, and a row of one element would get a rounding error in place of 0.
             grad -= normed * (weighted * (1.0 / width))
             if CENTERED:
                 grad -= plain * (1.0 / width)

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +11,7 @@ import torch
 from fusedopt.nn.core.layouts import MOST_LEVELS, Level, row_levels, sum_strides
 from fusedopt.nn.core.masks import dropout_of
 from fusedopt.nn.row_norm import kernels
+from fusedopt.nn.row_norm.kernels import BackwardTensors, ForwardTensors, Scattered, Tile
 from fusedopt.runtime.replay.plan import Gpu, Run, Spec, ceil_div, next_power_of_2, promoted
 from fusedopt.runtime.replay.record import Forward
 
@@ -17,7 +19,7 @@ from fusedopt.runtime.replay.record import Forward
 # elements a thread in forward, and in backward with 8 a thread, 16 warps on each multiprocessor
 # and 48 kB of loads in flight. The other rules rest on counts of registers and instructions.
 SMALLEST_TILE = 1024
-RESIDENT_WARPS = 16
+WARPS_PER_MULTIPROCESSOR = 16
 BYTES_IN_FLIGHT = 48 * 1024
 SPARE_SHARED_BYTES = 34 * 1024  # for reductions and changes of layout
 WIDEST_BLOCK = 16384  # a wider row does not fit the registers, and is read twice
@@ -26,47 +28,44 @@ SUM_TILE = 128 * 32
 
 
 class Tiling(NamedTuple):
-    rows: int
-    block: int
+    tile: Tile
     warps: int
-    eighths: int | None  # of the block that a row reaches into; None if it is several blocks
-    stages: int = 1
-    rereads: bool = False
     programs: int = 0  # of backward, for each block of columns
 
 
-def _tiling(width: int, vectors: bool, per_thread: int, widest: int, loop_block: int) -> Tiling:
+def _tiling(width: int, vector: int, per_thread: int, widest: int, loop_block: int) -> Tiling:
     wide = width > widest
     block = loop_block if wide else max(8, next_power_of_2(width))
-    # Without vectors Triton spreads even a short row over all warps, so such a tile gets one.
-    rows = max(1, (SMALLEST_TILE if vectors else 32 * per_thread) // block)
+    # Without whole vectors Triton spreads even a short row over all warps, so use a single warp.
+    rows = max(1, (SMALLEST_TILE if vector == 8 else 32 * per_thread) // block)
     warps = min(16, rows * block // (32 * per_thread))
-    return Tiling(rows, block, warps, None if wide else ceil_div(8 * width, block))
+    return Tiling(Tile(rows, block, None if wide else ceil_div(8 * width, block), vector), warps)
 
 
 @functools.lru_cache(256)
-def forward_tiling(width: int, vectors: bool) -> Tiling:
-    return _tiling(width, vectors, 16, WIDEST_BLOCK, LOOP_BLOCK)
+def forward_tiling(width: int, vector: int) -> Tiling:
+    return _tiling(width, vector, 16, WIDEST_BLOCK, LOOP_BLOCK)
 
 
 @functools.lru_cache(256)
-def backward_tiling(width: int, vectors: bool, loaded_bytes: int, gpu: Gpu) -> Tiling:
+def backward_tiling(width: int, vector: int, loaded_bytes: int, gpu: Gpu) -> Tiling:
     """`loaded_bytes` is for each element."""
-    widest = WIDEST_BLOCK if vectors else WIDEST_BLOCK // 2
-    tiling = _tiling(width, vectors, 8, widest, SMALLEST_TILE)
-    rereads = tiling.block == WIDEST_BLOCK
-    resident = RESIDENT_WARPS // tiling.warps
-    stage_bytes = resident * tiling.rows * tiling.block * loaded_bytes
+    widest = WIDEST_BLOCK if vector == 8 else WIDEST_BLOCK // 2
+    tile, warps, _ = _tiling(width, vector, 8, widest, SMALLEST_TILE)
+    rereads = tile.block == WIDEST_BLOCK
+    concurrent = WARPS_PER_MULTIPROCESSOR // warps  # programs on one multiprocessor
+    stage_bytes = concurrent * tile.rows * tile.block * loaded_bytes
     wanted = min(3, max(2, ceil_div(BYTES_IN_FLIGHT, stage_bytes)))
     ahead = min(wanted, (gpu.shared_bytes - SPARE_SHARED_BYTES) // stage_bytes)
-    if rereads or not vectors:  # 2-byte loads cannot be pipelined
+    if rereads or vector != 8:  # 2-byte loads cannot be pipelined
         ahead = 0
-    programs = max(1, gpu.multiprocessors * resident // ceil_div(width, tiling.block))
-    return tiling._replace(stages=ahead + 1, rereads=rereads, programs=programs)
+    programs = max(1, gpu.multiprocessors * concurrent // ceil_div(width, tile.block))
+    return Tiling(replace(tile, stages=ahead + 1, rereads=rereads), warps, programs)
 
 
 Levels = list[Level] | None  # None for rows that follow one another
 _NO_LEVELS = (None,) * (2 * MOST_LEVELS - 1)
+NONE_SCATTERED = Scattered(False, False, False)
 
 
 def _levels(tensor: Spec | None, options: Any) -> Levels:
@@ -103,29 +102,25 @@ def forward(run: Run, options: Any, x: Spec, residual: Any, weight: Any, bias: A
         # A launch takes one layout besides the contiguous one. An input in any other is copied.
         found = [_levels(tensor, options) for tensor in (total, x, residual)]
         levels = found[0] or found[1] or found[2]
-        scattered = [bool(levels) and own == levels for own in found]
-        x = x if scattered[1] else run.contiguous(x)
-        residual = residual if scattered[2] else run.contiguous(residual)
+        scattered = Scattered(*(own == levels for own in found)) if levels else NONE_SCATTERED
+        x = x if scattered.x else run.contiguous(x)
+        residual = residual if scattered.residual else run.contiguous(residual)
         vector = _vector(width, levels, x, residual)
-        tiling, dropout = forward_tiling(width, vector == 8), dropout_of(options.p)
+        (tile, warps, _), dropout = forward_tiling(width, vector), dropout_of(options.p)
         run.launch(
-            kernels.normalize if tiling.eighths else kernels.normalize_wide,
-            ceil_div(rows, tiling.rows),
-            *(x, residual, weight, bias, y, total, statistics, run.seed, rows, width),
-            *(options.eps, dropout.threshold, dropout.scale, *_level_arguments(levels, vector)),
-            warps=tiling.warps,
-            SCATTERED_TOTAL=scattered[0],
-            SCATTERED_X=scattered[1],
-            SCATTERED_RESIDUAL=scattered[2],
+            kernels.normalize if tile.eighths else kernels.normalize_wide,
+            ceil_div(rows, tile.rows),
+            ForwardTensors(x, residual, weight, bias, y, total, statistics, run.seed),
+            *(rows, width, options.eps, dropout.threshold, dropout.scale),
+            *_level_arguments(levels, vector),
+            warps=warps,
+            SCATTERED=scattered,
             CENTERED=options.centered,
             ACTIVATION=options.activation,
             FINE=dropout.fine,
-            VECTOR=vector,
-            ROWS=tiling.rows,
-            BLOCK=tiling.block,
-            EIGHTHS=tiling.eighths,
+            TILE=tile,
             # So that two programs fit, and one can load while the other computes.
-            maxnreg=64 if tiling.block == WIDEST_BLOCK and vector * dtype.itemsize == 16 else None,
+            maxnreg=64 if tile.block == WIDEST_BLOCK and vector * dtype.itemsize == 16 else None,
         )
     saved = total or x, weight, bias if options.activation else None, statistics
     return Forward((y, total) if total else (y,), saved)
@@ -162,32 +157,38 @@ def _launch_backward(
     levels = _levels(source, options)  # the sum's gradient has them too
     vector = _vector(width, levels, source, *grads)
     where = _level_arguments(levels, vector)
-    tiling = backward_tiling(width, vector == 8, loaded, run.gpu)
-    kind = {"CENTERED": options.centered, "ACTIVATION": options.activation, "VECTOR": vector}
+    tile, warps, most_programs = backward_tiling(width, vector, loaded, run.gpu)
+    kind = {"CENTERED": options.centered, "ACTIVATION": options.activation}
 
     row_sums = None
-    if not tiling.eighths and y_grad and (x_grad or residual_grad):
+    if not tile.eighths and y_grad and (x_grad or residual_grad):
         row_sums = run.empty((rows, 2), torch.float32)
         arguments = source, y_grad, weight, bias, statistics, row_sums, width, *where
-        run.launch(kernels.wide_row_sums, rows, *arguments, warps=8, BLOCK=LOOP_BLOCK, **kind)
+        run.launch(
+            kernels.wide_row_sums,
+            rows,
+            *arguments,
+            warps=8,
+            VECTOR=vector,
+            BLOCK=LOOP_BLOCK,
+            **kind,
+        )
 
-    programs = min(tiling.programs, ceil_div(rows, tiling.rows))
+    programs = min(most_programs, ceil_div(rows, tile.rows))
     sums = [grad for grad in (weight_grad, bias_grad) if grad]
     partials = run.empty((programs, len(sums), width), torch.float32) if sums else None
     dropout = dropout_of(options.p)
     run.launch(
         kernels.input_grad,
-        (ceil_div(width, tiling.block), programs),
-        *(source, y_grad, total_grad, weight, bias, statistics, row_sums, run.seed),
-        *(x_grad, residual_grad, partials, rows, width, dropout.threshold, dropout.scale),
-        *where,
-        warps=tiling.warps,
+        (ceil_div(width, tile.block), programs),
+        BackwardTensors(
+            *(source, y_grad, total_grad, weight, bias, statistics, row_sums, run.seed),
+            *(x_grad, residual_grad, partials),
+        ),
+        *(rows, width, dropout.threshold, dropout.scale, *where),
+        warps=warps,
         FINE=dropout.fine,
-        ROWS=tiling.rows,
-        BLOCK=tiling.block,
-        EIGHTHS=tiling.eighths,
-        STAGES=tiling.stages,
-        REREAD=tiling.rereads,
+        TILE=tile,
         SUMS_WEIGHT=int(weight_grad is not None),
         SUMS_BIAS=int(bias_grad is not None),
         **kind,
@@ -195,7 +196,7 @@ def _launch_backward(
     if sums:
         outputs = (*sums, None)[:2]
         # Wide rows leave few partial sums of many columns, and narrow ones the opposite.
-        lines = 8 if tiling.programs <= 32 else 128 if tiling.programs <= 1024 else 512
+        lines = 8 if most_programs <= 32 else 128 if most_programs <= 1024 else 512
         columns = SUM_TILE // lines
         grid = ceil_div(width, columns), len(sums)
         tensors = partials, *outputs

@@ -1,16 +1,14 @@
 """Every use of Triton's private API. Triton itself is imported only when a kernel compiles.
 
-Any of it may raise under a new Triton. `launch.py` then uses Triton's public launcher.
+Any of it may raise under a new Triton. `replay/execute.py` then uses Triton's public launcher.
 """
 
 import functools
 import re
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 import torch
-
-if TYPE_CHECKING:
-    from fusedopt.runtime.replay.plan import Signature
 
 _POINTERS: dict[Any, Any] = {
     torch.float64: "*fp64",
@@ -30,6 +28,17 @@ OPTIONS = {
 }
 
 
+class KernelSignature(NamedTuple):
+    """All that one compiled variant of a kernel depends on."""
+
+    kernel: Any
+    # The kind of each run-time parameter: None or 1 if it is that constant, or else a plain pair of
+    # its type and a power of two that divides it. A group has a NamedTuple of kinds.
+    kinds: tuple[Any, ...]
+    constants: tuple[tuple[str, Any], ...]
+    warps: int
+
+
 class Binary(NamedTuple):
     """What the driver needs to load and launch a compiled kernel."""
 
@@ -37,6 +46,28 @@ class Binary(NamedTuple):
     name: str
     threads: int
     shared_bytes: int
+
+
+def _is_group(parameter: Any) -> bool:
+    return hasattr(parameter, "_fields")
+
+
+def flattened(parameters: Iterable[Any]) -> tuple[Any, ...]:
+    """Parameters with each group replaced by its members, which is how Triton passes them."""
+    members: list[Any] = []
+    for parameter in parameters:
+        if hasattr(parameter, "_fields"):  # `_is_group`, inline: every recorded launch comes here
+            members += parameter
+        else:
+            members.append(parameter)
+    return tuple(members)
+
+
+def map_members(function: Callable[[Any], Any], parameter: Any) -> Any:
+    """`function` of a plain parameter, or a group with `function` of each member."""
+    return (
+        parameter._make(map(function, parameter)) if _is_group(parameter) else function(parameter)
+    )
 
 
 def why_driver_fails() -> str | None:
@@ -57,28 +88,33 @@ def unspecialized(kernel: Any) -> frozenset[int]:
     return frozenset(at for at, each in enumerate(params) if getattr(each, "do_not_specialize", 0))
 
 
-def compile_kernel(signature: "Signature", target: Any = None) -> Any:
+def _triton_type(kind: Any) -> str:
+    return _POINTERS.get(kind[0], kind[0]) if type(kind) is tuple else "constexpr"
+
+
+def compile_kernel(signature: KernelSignature, target: Any = None) -> Any:
     """Compile for the current device, or with no GPU for a `GPUTarget`. Triton caches on disk."""
     import triton
 
     names = signature.kernel.arg_names
     types: dict[str, Any] = dict.fromkeys(names, "constexpr")
     hints = {}
-    constants = dict(signature.constants)
-    for position, kind in enumerate(signature.kinds):
-        if isinstance(kind, tuple):
-            types[names[position]] = _POINTERS.get(kind[0], kind[0])
-            if kind[1] > 1:
-                hints[position,] = [["tt.divisibility", kind[1]]]
-        else:
-            constants[names[position]] = kind
+    constants: dict[Any, Any] = dict(signature.constants)
+    for position, parameter in enumerate(signature.kinds):
+        types[names[position]] = map_members(_triton_type, parameter)
+        for member, kind in enumerate(flattened([parameter])):
+            path = (position, member) if _is_group(parameter) else (position,)
+            if type(kind) is not tuple:
+                constants[path] = kind
+            elif kind[1] > 1:
+                hints[path] = [["tt.divisibility", kind[1]]]
     limits = {"num_warps": signature.warps, "maxnreg": constants.pop("maxnreg", None)}
     source = triton.compiler.ASTSource(signature.kernel, types, constants, hints)
     # `debug` is what turns a kernel's assertions on.
     return triton.compile(source, target, OPTIONS | limits | {"debug": signature.kernel.debug})
 
 
-def plain_binary(compiled: Any, signature: "Signature") -> Binary:
+def plain_binary(compiled: Any, signature: KernelSignature) -> Binary:
     """Raises unless cuLaunchKernel is enough, with the signature's arguments and null pointers."""
     facts = compiled.metadata
     extras = "global_scratch_size", "profile_scratch_size", "launch_cooperative_grid", "launch_pdl"
@@ -90,7 +126,8 @@ def plain_binary(compiled: Any, signature: "Signature") -> Binary:
         raise ValueError("TRITON_STORE_BINARY_ONLY drops the PTX, which declares the parameters")
     parameters = compiled.asm["ptx"].partition(".entry")[2].partition(")")[0]
     declared = [int(bits) for bits in re.findall(r"\.param \.[a-z](\d+)", parameters)]
-    passed = [32 if k[0] in ("i32", "fp32") else 64 for k in signature.kinds if type(k) is tuple]
+    kinds = flattened(signature.kinds)
+    passed = [32 if kind[0] in ("i32", "fp32") else 64 for kind in kinds if type(kind) is tuple]
     if declared != passed + [64] * _SCRATCH_POINTERS:
         raise ValueError(f"{facts.name} has other parameters than its signature gives")
     return Binary(compiled.asm["cubin"], facts.name, 32 * facts.num_warps, facts.shared)

@@ -9,7 +9,8 @@ import torch
 
 from fusedopt.runtime import backend, build, cache, cuda_driver, fallback
 from fusedopt.runtime.compat import torch_autograd, triton_compiler
-from fusedopt.runtime.replay.plan import RANDOM, SEEDS, VECTOR_BYTES, Plan, Scalar, Signature, Spec
+from fusedopt.runtime.compat.triton_compiler import KernelSignature, flattened, map_members
+from fusedopt.runtime.replay.plan import RANDOM, SEEDS, VECTOR_BYTES, LaunchPlan, Scalar, Spec
 
 Value = torch.Tensor | float | None  # an operator's input
 _known_handles: dict[Any, Any] = {}
@@ -40,7 +41,7 @@ def replayer() -> ModuleType | None:
 
 
 @cache.once
-def _handle(signature: Signature, device: torch.device) -> tuple[Any, ...] | None:
+def _handle(signature: KernelSignature, device: torch.device) -> tuple[Any, ...] | None:
     """A kernel as csrc/host/plan.h takes it, or None if only Triton can launch it."""
     try:
         with torch.cuda.device(device):
@@ -51,12 +52,13 @@ def _handle(signature: Signature, device: torch.device) -> tuple[Any, ...] | Non
     except Exception as error:  # a private interface can change in any way
         fallback.note("its C++ launcher", error)
         return None
-    passed = [position for position, kind in enumerate(signature.kinds) if type(kind) is tuple]
+    kinds = flattened(signature.kinds)
+    passed = [position for position, kind in enumerate(kinds) if type(kind) is tuple]
     return function, binary.threads, binary.shared_bytes, passed
 
 
 def _example(kind: Any, device: torch.device) -> Any:
-    """An argument of one of a signature's kinds."""
+    """An argument of this kind, for which Triton's launcher compiles the variant in question."""
     if type(kind) is not tuple:
         return kind
     name, divisor = kind
@@ -65,14 +67,18 @@ def _example(kind: Any, device: torch.device) -> Any:
     return 1.0 if name == "fp32" else 3 * divisor + 2**40 * (name == "i64")
 
 
+def _examples(signature: KernelSignature, device: torch.device) -> list[Any]:
+    return [map_members(lambda kind: _example(kind, device), each) for each in signature.kinds]
+
+
 @cache.once
-def _keywords(signature: Signature, device: torch.device) -> dict[str, Any] | KernelError:
+def _keywords(signature: KernelSignature, device: torch.device) -> dict[str, Any] | KernelError:
     """What Triton's launcher takes by name, once the kernel is known to compile and load."""
     keywords = dict(signature.constants)
     if backend.interpreting():
         return keywords
     keywords |= triton_compiler.OPTIONS | {"num_warps": signature.warps}
-    examples = [_example(kind, device) for kind in signature.kinds]
+    examples = _examples(signature, device)
     try:
         with torch.cuda.device(device):
             signature.kernel.warmup(*examples, grid=(1,), **keywords)[1, 1, 1]  # indexing loads it
@@ -121,7 +127,7 @@ def strict_layout_key(inputs: tuple[Any, ...]) -> Any:
 class PythonPlan:
     """A plan that runs without C++, with the interface of the one in csrc/host/plan.h."""
 
-    def __init__(self, plan: Plan, device: torch.device) -> None:
+    def __init__(self, plan: LaunchPlan, device: torch.device) -> None:
         self.plan, self.device = plan, device
         self.keywords: list[Any] = [_keywords(each.signature, device) for each in plan.launches]
         for error in self.keywords:
@@ -148,15 +154,17 @@ class PythonPlan:
         def resolve(argument: Any) -> Any:
             if type(argument) is Spec:
                 return slots[argument.slot]  # type: ignore[index]
+            if isinstance(argument, tuple):  # a group
+                return map_members(resolve, argument)
             return scalars[argument.index] if type(argument) is Scalar else argument
 
         with torch.cuda.device(self.device if self.device.type == "cuda" else -1):
             for each, keywords in zip(self.plan.launches, self.keywords, strict=True):
-                each.kernel[each.grid](*map(resolve, each.arguments), **keywords)
+                each.kernel[each.grid](*map(resolve, each.parameters), **keywords)
         return [slots[slot] if slot >= 0 else None for slot in self.plan.results]
 
 
-def executable(plan: Plan, device: torch.device) -> Any:
+def executable(plan: LaunchPlan, device: torch.device) -> Any:
     """An object whose `run(inputs)` carries out the plan.
 
     Compiles the plan's kernels, so a `KernelError` comes before anything has been launched.

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fusedopt.runtime.compat import triton_compiler
+from fusedopt.runtime.compat.triton_compiler import KernelSignature, flattened, map_members
 
 VECTOR_BYTES = 16  # the widest load or store of one thread
 Shape = tuple[int, ...]
@@ -52,7 +53,7 @@ def channels_last_strides(shape: Sequence[int]) -> Shape:
 class Spec:
     """A tensor without its data. It answers a tensor's questions about layout."""
 
-    slot: int | None  # its position among the plan's tensors; None where it is out of reach
+    slot: int | None  # its position among the plan's tensors; None if backward cannot read it
     shape: Shape
     strides: Shape
     dtype: torch.dtype
@@ -107,21 +108,15 @@ class Scalar:
 
 
 Argument = Spec | Scalar | int | float | None
-
-
-class Signature(NamedTuple):
-    """All that one compiled variant of a kernel depends on."""
-
-    kernel: Any
-    # For each run-time argument: None or 1 if it is that constant, else its type and a power of
-    # two that divides it.
-    kinds: tuple[Any, ...]
-    constants: tuple[tuple[str, Any], ...]
-    warps: int
+Group = tuple[Any, ...]  # a NamedTuple of arguments, which a kernel takes as one parameter
 
 
 def _kind(value: Argument, varies: bool) -> Any:
-    """`argument_kinds` in csrc/host/layouts.h must tell apart whatever this does."""
+    """What a kernel is compiled for, of one argument.
+
+    Arguments of different kinds must get different keys from `argument_kinds` in
+    csrc/host/layouts.h.
+    """
     if value is None:
         return None
     if isinstance(value, Spec):
@@ -136,18 +131,24 @@ def _kind(value: Argument, varies: bool) -> Any:
 
 
 @dataclass(slots=True)
-class Launch:
+class KernelLaunch:
+    """One launch of a plan. csrc/host/plan.h reads `grid` and `arguments`."""
+
     kernel: Any
     grid: tuple[int, ...]  # always three sizes
-    arguments: tuple[Argument, ...]
+    parameters: tuple[Argument | Group, ...]  # as the kernel declares them
+    arguments: tuple[Argument, ...]  # the same with the groups flattened, as the GPU gets them
     constants: tuple[tuple[str, Any], ...]
     warps: int
 
     @property
-    def signature(self) -> Signature:
+    def signature(self) -> KernelSignature:
         varying = triton_compiler.unspecialized(self.kernel)
-        kinds = tuple(_kind(value, at in varying) for at, value in enumerate(self.arguments))
-        return Signature(self.kernel, kinds, self.constants, self.warps)
+        kinds = tuple(
+            map_members(functools.partial(_kind, varies=at in varying), value)
+            for at, value in enumerate(self.parameters)
+        )
+        return KernelSignature(self.kernel, kinds, self.constants, self.warps)
 
 
 @dataclass(frozen=True)
@@ -181,7 +182,7 @@ class Run:
         self.seed: Spec | None = None  # one int64, the same in both directions, if there is dropout
         self.needs_backward = True  # if not, forward may skip what only backward reads
         self.buffers: list[Spec] = []
-        self.launches: list[Launch] = []
+        self.launches: list[KernelLaunch] = []
 
     def empty(
         self, shape: Shape, dtype: torch.dtype, strides: Shape | None = None, source: int = EMPTY
@@ -215,23 +216,27 @@ class Run:
         self,
         kernel: Any,
         grid: int | tuple[int, ...],
-        *arguments: Argument,
+        *parameters: Argument | Group,
         warps: int = 4,
         **constants: Any,
     ) -> None:
         """Launch a Triton kernel. Its `tl.constexpr` parameters come last, and go by name.
 
         `maxnreg` among them is no parameter: it limits the registers of a thread.
+
+        Triton's launcher ignores `do_not_specialize` inside a group, so an integer that varies from
+        call to call must be a parameter of its own.
         """
         sizes = (grid, 1, 1) if isinstance(grid, int) else (*grid, 1, 1)[:3]
         if 0 not in sizes:
-            self.launches.append(Launch(kernel, sizes, arguments, tuple(constants.items()), warps))
+            arguments, named = flattened(parameters), tuple(constants.items())
+            self.launches.append(KernelLaunch(kernel, sizes, parameters, arguments, named, warps))
 
 
-class Plan(NamedTuple):
+class LaunchPlan(NamedTuple):
     """One direction of one operator. Slots count its input tensors, then its buffers."""
 
     buffers: list[Spec]
-    launches: list[Launch]
+    launches: list[KernelLaunch]
     results: list[int]  # slots, with -1 for None
     mutated: Sequence[int] = ()  # slots of the inputs that the launches write to

@@ -5,7 +5,16 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fusedopt.runtime.replay.plan import EMPTY, RANDOM, VECTOR_BYTES, Gpu, Plan, Run, Scalar, Spec
+from fusedopt.runtime.replay.plan import (
+    EMPTY,
+    RANDOM,
+    VECTOR_BYTES,
+    Gpu,
+    LaunchPlan,
+    Run,
+    Scalar,
+    Spec,
+)
 
 Input = Spec | Scalar | None
 
@@ -45,7 +54,10 @@ def specs_of(values: Sequence[Any], symbolic: bool = False) -> list[Any]:
 
 
 def _as_recorded(run: Run, actual: Spec, expected: Spec) -> Spec:
-    """Gradients come in any layout, and so does what went through a saved-tensor hook."""
+    """A backward input in the layout that forward gave it, by a copy if need be.
+
+    Gradients come in any layout, and so does what went through a saved-tensor hook.
+    """
     if not run.shapes_only:
         if actual.shape != expected.shape:  # as after `weight.data = ...`
             raise RuntimeError(
@@ -79,13 +91,13 @@ class Recording:
         # Saving an input, and not a copy of it, costs no memory and keeps its place in the graph.
         results = [*map(run.origin, self.outputs), *map(run.origin, self.saved)]
         mutated = [slot for slot in request.mutated if inputs[slot] is not None]
-        self.plan = Plan(run.buffers, run.launches, results, mutated)
+        self.plan = LaunchPlan(run.buffers, run.launches, results, mutated)
 
     @property
     def saved_slots(self) -> list[int]:
         return self.plan.results[len(self.outputs) :]
 
-    def backward(self, given: Sequence[Any], needs: Sequence[bool]) -> Plan:
+    def backward(self, given: Sequence[Any], needs: Sequence[bool]) -> LaunchPlan:
         """The plan for these gradients and saved tensors, and these needed input gradients."""
         request, count = self.request, len(self.outputs)
         run = Run(len(given), request.gpu, request.shapes_only)
@@ -104,4 +116,4 @@ class Recording:
         )
         results = [run.origin(g) if need else -1 for g, need in zip(grads, needs, strict=False)]
         results += [-1] * (len(needs) - len(results))
-        return Plan(run.buffers, run.launches, results)
+        return LaunchPlan(run.buffers, run.launches, results)

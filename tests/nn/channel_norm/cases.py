@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from fusedopt.nn import functional
-from fusedopt.nn.channel_norm import tiling as channel_tiling
+from fusedopt.nn.channel_norm import tiling as tilings
 from fusedopt.nn.channel_norm.operator import CHANNEL_NORM
 from fusedopt.nn.core import references
 from tests.nn import oracle
@@ -19,10 +19,10 @@ def channels_last(tensor):
 
 
 @contextlib.contextmanager
-def streaming():
+def in_several_passes():
     """Send small tensors down the path of those that do not fit on chip."""
     with (
-        mock.patch.object(channel_tiling, "resident", return_value=None),
+        mock.patch.object(tilings, "single_pass", return_value=None),
         mock.patch.object(CHANNEL_NORM, "calls", {}),
     ):
         yield
@@ -82,7 +82,7 @@ class Case:
         return self.norm_by(functional, x, weight, bias, mean, variance, **fusions)
 
     def theirs(self, *inputs, noise=None):
-        """torch on contiguous data, in at least fp32 and rounded once: the strictest rival."""
+        """torch on contiguous data, in at least fp32 and rounded once: the strictest baseline."""
         wide = [t if t is None or t.dtype == torch.float64 else t.float() for t in inputs]
         x, weight, bias, residual, mean, variance = wide
         if weight is None and bias is not None:  # some of torch's backward kernels need both
@@ -103,10 +103,10 @@ class Case:
         """Outputs, gradients and buffers match float64 torch. Returns the first two."""
         inputs = inputs or self.inputs(device)
         noise = oracle.dropout_noise(inputs[0], self.p) if self.p else None
-        rival, exact = oracle.copies(inputs), oracle.copies(inputs, torch.float64)
+        baseline, exact = oracle.copies(inputs), oracle.copies(inputs, torch.float64)
         got = oracle.assert_matches(self.ours, lambda *i: self.theirs(*i, noise=noise), *inputs)
-        self.theirs(*rival), self.theirs(*exact)
-        for buffers in zip(inputs[4:], exact[4:], rival[4:], strict=True):
+        self.theirs(*baseline), self.theirs(*exact)
+        for buffers in zip(inputs[4:], exact[4:], baseline[4:], strict=True):
             if buffers[0] is not None:
                 oracle.assert_close(*buffers, name="running statistic")
         return got

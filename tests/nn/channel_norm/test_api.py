@@ -17,10 +17,10 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from fusedopt.nn import functional as fused
-from fusedopt.nn.channel_norm import tiling as channel_tiling
+from fusedopt.nn.channel_norm import tiling as tilings
 from fusedopt.nn.core import references
 from tests.nn import oracle
-from tests.nn.channel_norm.cases import Case, channels_last, streaming
+from tests.nn.channel_norm.cases import Case, channels_last, in_several_passes
 from tests.nn.oracle import assert_same_bits, randn, strides_that_matter
 
 F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
@@ -53,16 +53,18 @@ FUSED = [replace(case, activation="relu", residual=F32, p=0.25) for case in SHAP
 BATCH, BATCH_LAST, INSTANCE, GROUP_LAST = FUSED[3], FUSED[6], FUSED[8], FUSED[17]
 
 
-@pytest.fixture(params=["resident", "streamed"])
+@pytest.fixture(params=["single_pass", "multi_pass"])
 def path(request):
     """The single read wherever it fits, and then never."""
-    with streaming() if request.param == "streamed" else contextlib.nullcontext():
+    with in_several_passes() if request.param == "multi_pass" else contextlib.nullcontext():
         yield
 
 
-def on_paths(resident, streamed):
-    """Runs a test on some cases by the single read, and on others streamed."""
-    pairs = [(case, "resident") for case in resident] + [(case, "streamed") for case in streamed]
+def on_paths(single_pass, multi_pass):
+    """Runs a test on some cases in a single pass, and on others in several."""
+    pairs = [(case, "single_pass") for case in single_pass] + [
+        (case, "multi_pass") for case in multi_pass
+    ]
     return pytest.mark.parametrize(("case", "path"), pairs, indirect=["path"], ids=str)
 
 
@@ -253,9 +255,9 @@ def cases(draw):
 
 @settings(max_examples=8)
 @given(cases(), st.booleans())
-def test_drawn_cases_match_torch(kernels, device, case, streams):
+def test_drawn_cases_match_torch(kernels, device, case, multi_pass):
     torch.manual_seed(0)
-    with streaming() if streams else contextlib.nullcontext():
+    with in_several_passes() if multi_pass else contextlib.nullcontext():
         case.check(device)
 
 
@@ -282,12 +284,12 @@ def test_a_numpy_integer_counts_groups(kernels, device):
 
 @pytest.mark.parametrize("case", [FUSED[5], FUSED[16]], ids=str)
 def test_a_merge_loops_over_many_partial_results(kernels, device, case):
-    with streaming(), mock.patch.object(channel_tiling, "MERGE_TILE", 8):
+    with in_several_passes(), mock.patch.object(tilings, "MERGE_TILE", 8):
         case.check(device)
 
 
 @pytest.mark.parametrize("shape", [(1, 20, 64, 64), (1, 60, 28, 28)])
-def test_the_largest_resident_groups_match_torch(kernels, device, shape):
+def test_the_largest_single_pass_groups_match_torch(kernels, device, shape):
     Case(2, shape, activation="silu", dtype=BF16).check(device)
 
 

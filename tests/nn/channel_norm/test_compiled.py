@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from fusedopt.nn.channel_norm.operator import CHANNEL_NORM
-from fusedopt.nn.channel_norm.reference import Options
+from fusedopt.nn.channel_norm.reference import ChannelNormOptions
 from tests.gpu_compiler import assert_streams, compile_all, launches, meta
 
 F32, BF16 = torch.float32, torch.bfloat16
@@ -19,7 +19,9 @@ def call(norm, shape, last=False, activation="relu", residual=False, dtype=BF16,
     if last:
         x = meta(shape[0], *shape[2:], shape[1], dtype=dtype).movedim(-1, 1)
     name, groups = ("group", norm) if isinstance(norm, int) else (norm, 0)
-    options = Options(name, groups, last, True, False, 1e-5, activation, 0.0, None, False)
+    options = ChannelNormOptions(
+        name, groups, last, True, False, 1e-5, activation, 0.0, None, False
+    )
     parameter, statistic = meta(shape[1], dtype=F32), meta(shape[1], dtype=F32, grad=False)
     buffers = [None] * 3 if groups else [statistic, statistic, None]
     if norm == "batch":
@@ -74,7 +76,7 @@ def test_bulk_kernels_use_coalesced_vectors_and_do_not_spill(request, name, arch
             assert "atom." not in kernel.ptx
             tiles = list(layouts_of_tiles(kernel, 2048))
             assert tiles and all(copies == 1 and along >= 8 for copies, along in tiles), kernel.name
-            if kernel.name in ("normalize", "resident_forward", "resident_backward"):
+            if kernel.name in ("normalize", "single_pass_forward", "single_pass_backward"):
                 assert kernel.widest("store") == 16, kernel.name
 
 
@@ -96,9 +98,9 @@ def test_statistics_near_the_capacity_spill_at_most_16_registers(case):
 @pytest.mark.parametrize(
     ("case", "wanted"),
     [
-        (HOT["group"], "resident_forward resident_backward merge_grads"),
-        (HOT["instance"], "resident_forward track_instances resident_backward merge_grads"),
-        (call("batch", (32, 512, 4, 4), True), "resident_forward resident_backward"),
+        (HOT["group"], "single_pass_forward single_pass_backward merge_grads"),
+        (HOT["instance"], "single_pass_forward track_instances single_pass_backward merge_grads"),
+        (call("batch", (32, 512, 4, 4), True), "single_pass_forward single_pass_backward"),
         (WARM["frozen, fp32"], "normalize backward_sweep merge_grads"),
         (
             WARM["batch"],

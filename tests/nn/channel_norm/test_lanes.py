@@ -7,8 +7,8 @@ triton = pytest.importorskip("triton")
 
 import triton.language as tl  # noqa: E402
 
-from fusedopt.nn.channel_norm import tiling as channel_tiling  # noqa: E402
-from fusedopt.nn.channel_norm.kernels.lanes import Sizes, edges, interior, streamed_lanes  # noqa: E402
+from fusedopt.nn.channel_norm import tiling as tilings  # noqa: E402
+from fusedopt.nn.channel_norm.kernels.lanes import Sizes, edges, interior, multi_pass_lanes  # noqa: E402
 from tests.gpu_compiler import GPUS  # noqa: E402
 
 
@@ -17,7 +17,7 @@ def highest_offset(
     out, first, splits, steps, samples, channels, positions, pitch, repeat, TILE: tl.constexpr
 ):
     sizes = Sizes(samples, channels, positions, pitch, repeat)
-    lanes, split = streamed_lanes(first + tl.program_id(0), splits, sizes, TILE)
+    lanes, split = multi_pass_lanes(first + tl.program_id(0), splits, sizes, TILE)
     highest = tl.full([], -1, tl.int64)
     if TILE.ragged:
         ends = edges(lanes, 0, TILE)
@@ -34,9 +34,9 @@ def highest_offset(
     "shape", [(1, 3, 2**32 + 5), (721, 3, 1001**2), (2**27, 8, 4), (2**12, 64, 2**14)]
 )
 def test_the_last_programs_end_at_the_last_element_past_2_to_the_31(device, shape, groups, last):
-    geometry = channel_tiling.Geometry(*shape, last, groups)
-    tiling = channel_tiling.streamed(geometry)
-    sweep = channel_tiling.for_passes(tiling, GPUS[90])
+    geometry = tilings.Geometry(*shape, last, groups)
+    tiling = tilings.multi_pass(geometry)
+    sweep = tilings.for_passes(tiling, GPUS[90])
     out = torch.zeros(3, dtype=torch.int64, device=device)
     arguments = sweep.programs - 3, sweep.splits, sweep.steps, *tiling.sizes
     highest_offset[3,](out, *arguments, tiling.tile, enable_fp_fusion=False)

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
 from fusedopt.nn import functional as fused
-from fusedopt.nn.channel_norm import reference as channel_reference
+from fusedopt.nn.channel_norm import reference
 from tests.nn import oracle
 from tests.nn.channel_norm.cases import Case, channels_last
 
@@ -31,7 +31,7 @@ FAR = [
 
 
 def assert_far_data_matches_float64(case, function=None, mean=100.0, std=0.01):
-    """An absolute bound, since torch in fp32 is no rival here: it is off by up to 2%."""
+    """An absolute bound, since torch in fp32 is no baseline here: it is off by up to 2%."""
     inputs = replace(case, mean=mean, std=std).inputs("cpu")
     doubles = oracle.copies(inputs, torch.float64)
     got = oracle.outputs_and_grads(function or case.ours, inputs)
@@ -122,7 +122,7 @@ def test_a_nan_does_not_hide_another_groups_large_mean():
     ids=str,
 )
 def test_ordinary_data_on_a_cpu_is_saved_as_it_came(case):
-    if case.norm == 2 and case.last and channel_reference.GROUP_KERNEL_CRASHES:
+    if case.norm == 2 and case.last and reference.GROUP_KERNEL_CRASHES:
         pytest.skip("this torch needs a contiguous copy")
     inputs, saved = case.inputs("cpu"), []
     with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):

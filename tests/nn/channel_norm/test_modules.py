@@ -16,7 +16,7 @@ import fusedopt.nn
 from fusedopt.nn.core import references
 from fusedopt.nn.functional import apply_channel_norm
 from tests.nn import oracle
-from tests.nn.channel_norm.cases import streaming
+from tests.nn.channel_norm.cases import in_several_passes
 from tests.nn.guarantees import assert_near
 from tests.nn.oracle import randn
 
@@ -89,7 +89,7 @@ def test_torchs_modules_can_be_applied_with_fusions(
 @pytest.mark.parametrize("momentum", [0.2, None])
 def test_many_merging_programs_count_a_batch_once(kernels, device, momentum):
     ours, theirs = twins("BatchNorm1d", 300, momentum=momentum, device=device)
-    with streaming():
+    with in_several_passes():
         for _ in range(3):
             assert_step_agrees(ours, theirs, randn(9, 300, device=device))
 

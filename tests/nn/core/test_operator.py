@@ -15,13 +15,13 @@ from torch.utils.flop_counter import FlopCounterMode
 import fusedopt
 from fusedopt.nn import functional as fused
 from fusedopt.nn.core import operator
-from fusedopt.nn.cross_entropy.api import CROSS_ENTROPY, Options
+from fusedopt.nn.cross_entropy.api import CROSS_ENTROPY, CrossEntropyOptions
 from fusedopt.nn.cross_entropy.chunk import CHUNK
 from fusedopt.nn.row_norm.api import NORM
 from fusedopt.runtime import backend, build
 from fusedopt.runtime.backend import why_unusable
 from fusedopt.runtime.replay import execute
-from fusedopt.runtime.replay.plan import Plan
+from fusedopt.runtime.replay.plan import LaunchPlan
 from tests.nn.oracle import assert_matches, assert_same_bits, randn
 
 
@@ -104,7 +104,7 @@ def test_a_saved_weight_that_shrank_is_not_read(launcher, device):
 
 @pytest.mark.gpu
 def test_a_plan_refuses_a_tensor_of_another_device(kernels, device):
-    plan = execute.executable(Plan([], [], []), device)
+    plan = execute.executable(LaunchPlan([], [], []), device)
     with pytest.raises(RuntimeError, match="found one on meta"):
         plan.run((torch.empty(3, device="meta"),))
 
@@ -127,7 +127,7 @@ def test_a_back_end_without_layer_kernels_takes_the_references(recorded, device,
 @pytest.mark.parametrize("bumps", [True, False])
 def test_an_operator_chooses_whether_its_writes_bump_versions(launcher, device, watched, bumps):
     logits, target = torch.ones(3, 8, device=device), torch.arange(3, device=device)
-    options = Options("none", -100, 0.0, torch.float32)
+    options = CrossEntropyOptions("none", -100, 0.0, torch.float32)
     mode = FlopCounterMode(display=False) if watched else contextlib.nullcontext()
     with mock.patch.multiple(CHUNK, bumps_versions=bumps, calls={}), mode:
         CHUNK(options, logits, target, None, None, None, torch.ones(3, device=device))

@@ -203,9 +203,9 @@ def test_the_loss_scale_reaches_fp16_gradients_before_they_round(kernels, device
 def test_autocast_gives_an_fp32_loss(backend, device):
     logits, target, _, weight = batch(6, device, dtype=BF16)
     with torch.autocast(device.type, BF16):
-        got, rival = (m.cross_entropy(logits, target, weight.float()) for m in (fused, F))
-    assert got.dtype == rival.dtype == F32
-    oracle.assert_close(got, F.cross_entropy(logits.double(), target, weight.double()), rival)
+        got, baseline = (m.cross_entropy(logits, target, weight.float()) for m in (fused, F))
+    assert got.dtype == baseline.dtype == F32
+    oracle.assert_close(got, F.cross_entropy(logits.double(), target, weight.double()), baseline)
 
 
 def test_backward_keeps_the_logits_and_no_copy_of_them(kernels, device):

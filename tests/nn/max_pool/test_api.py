@@ -1,12 +1,13 @@
 """Max pooling's operator."""
 
+from unittest import mock
+
 import pytest
 import torch
 from torch import nn
 
 from fusedopt.nn.max_pool import api as pooling
 from tests.fusion import compare
-from tests.fusion.conftest import launched  # noqa: F401
 from tests.nn import oracle
 from tests.nn.guarantees import Guarantees, Layer
 
@@ -31,14 +32,15 @@ NARROW = (3, 3, 3, 9), torch.half
     ],
     ids=str,
 )
-def test_matches_torch_also_where_values_tie(options, shape, dtype, device, kernels, launched):  # noqa: F811
+def test_matches_torch_also_where_values_tie(options, shape, dtype, device, kernels):
     x, pool = (
         channels_last(torch.randn(shape, device=device).relu().to(dtype)),
         nn.MaxPool2d(*options),
     )
-    y, grad = oracle.assert_matches(compare.fused_copy(pool), pool, x)
+    with mock.patch.object(pooling, "MAX_POOL", wraps=pooling.MAX_POOL) as operator:
+        y, grad = oracle.assert_matches(compare.fused_copy(pool), pool, x)
     assert (
-        launched["max_pool"] == 1 and torch.equal(y, pool(x)) and y.stride(1) == grad.stride(1) == 1
+        operator.call_count == 1 and torch.equal(y, pool(x)) and y.stride(1) == grad.stride(1) == 1
     )
 
 
@@ -76,13 +78,13 @@ def test_compiles_to_wide_accesses_with_no_spills(arch):
     from tests.gpu_compiler import compile_all
 
     x = channels_last(torch.empty(256, 64, 112, 112, dtype=torch.bfloat16, device="meta"))
-    compiled = compile_all(pooling.MAX_POOL, pooling.Options(3, 2, 1), x, arch=arch)
+    compiled = compile_all(pooling.MAX_POOL, pooling.MaxPoolOptions(3, 2, 1), x, arch=arch)
     facts = [(k.widest("load"), k.widest("store"), k.spilled_bytes) for k in compiled]
     assert facts == [(16, 16, 0)] * 2
 
 
 def pooled(x):
-    return pooling.MAX_POOL(pooling.Options(3, 2, 1), x.movedim(-1, 1))[0]
+    return pooling.MAX_POOL(pooling.MaxPoolOptions(3, 2, 1), x.movedim(-1, 1))[0]
 
 
 class TestGuarantees(Guarantees):

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 import fusedopt.nn
 from fusedopt.nn import functional as fused
 from fusedopt.nn.core.references import ACTIVATIONS, activate
-from fusedopt.nn.pointwise.api import ACTIVATION, Options
+from fusedopt.nn.pointwise.api import ACTIVATION, PointwiseOptions
 from fusedopt.runtime.replay.record import Recording, specs_of
 from tests.nn import oracle
 from tests.nn.guarantees import Guarantees, Layer
@@ -114,7 +114,7 @@ def test_gate_and_up_may_be_parts_of_one_tensor(kernels, device, shape, split, c
     assert_matches(
         lambda x: fused.gated_activation(*split(x)), lambda x: F.silu(split(x)[0]) * split(x)[1], x
     )
-    request = ACTIVATION.request(Options("silu", 0.0), device)
+    request = ACTIVATION.request(PointwiseOptions("silu", 0.0), device)
     plan = Recording(request, specs_of((*split(x), None, None))).plan
     assert len(plan.buffers) == 1 + copies
 

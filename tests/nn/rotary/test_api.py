@@ -1,10 +1,11 @@
 """The rotary embedding's operator."""
 
+from unittest import mock
+
 import pytest
 import torch
 
 from fusedopt.nn.rotary import api as rotary
-from tests.fusion.conftest import launched  # noqa: F401
 from tests.nn import oracle
 from tests.nn.guarantees import Guarantees, Layer
 
@@ -45,10 +46,11 @@ FULL, AUTOCAST, HALF = (torch.float32,) * 2, (torch.bfloat16, torch.float32), (t
     ],
     ids=str,
 )
-def test_matches_the_formula(positions, width, tables, dtypes, device, backend, launched):  # noqa: F811
+def test_matches_the_formula(positions, width, tables, dtypes, device, backend):
     given = inputs(positions, device, width, tables, *dtypes)
-    oracle.assert_matches(projected(ours), projected(theirs), *given)
-    assert launched["rotary"] == 2
+    with mock.patch.object(rotary, "ROTARY", wraps=rotary.ROTARY) as operator:
+        oracle.assert_matches(projected(ours), projected(theirs), *given)
+    assert operator.call_count == 2
 
 
 def test_other_layouts_and_learned_angles_get_the_formula(device, kernels):
@@ -65,7 +67,7 @@ def test_compiles_to_wide_accesses_with_no_spills(arch):
     x = torch.empty(4, 1024, 32, 64, dtype=torch.bfloat16, device="meta").transpose(1, 2)
     table = torch.empty(1, 1024, 64, device="meta")
     given = x.requires_grad_(), table, table
-    compiled = compile_all(rotary.ROTARY, rotary.Options(torch.bfloat16), *given, arch=arch)
+    compiled = compile_all(rotary.ROTARY, rotary.RotaryOptions(torch.bfloat16), *given, arch=arch)
     facts = [(k.widest("load"), k.widest("store"), k.spilled_bytes) for k in compiled]
     assert facts == [(16, 16, 0)] * 2
 

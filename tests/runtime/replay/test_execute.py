@@ -34,7 +34,7 @@ def torch_norm(x):
 
 def norm_plan(rows=6):
     x, weight = torch.zeros(rows, 768), torch.zeros(768)
-    options = row_norm.Options((768,), True, 1e-5, None, None, 0.1, True)
+    options = row_norm.RowNormOptions((768,), True, 1e-5, None, None, 0.1, True)
     values = x, x, weight, None, torch.zeros(1, dtype=torch.int64)
     return Recording(row_norm.ADD_NORM.request(options, GPU), specs_of(values)).plan
 
@@ -53,7 +53,7 @@ def first_use(monkeypatch):
 
 def test_a_plan_compiles_what_tritons_own_launcher_would():
     signature = norm_plan().launches[0].signature
-    examples = [execute._example(kind, GPU) for kind in signature.kinds]
+    examples = execute._examples(signature, GPU)
     theirs = signature.kernel.warmup(*examples, grid=(1,), **execute._keywords(signature, GPU))
     assert triton_compiler.compile_kernel(signature).asm["ttgir"] == theirs.asm["ttgir"]
 
@@ -142,14 +142,14 @@ def test_a_changed_private_interface_costs_only_speed(first_use, owner, name):
     ("broken", "node"), [("normalize", "SiluBackward"), ("input_grad", "Replay")]
 )
 def test_a_kernel_that_triton_cannot_build_is_left_to_torch(first_use, broken, node):
-    from fusedopt.nn.row_norm import kernels as row_norm_kernels
+    from fusedopt.nn.row_norm import kernels
 
     @triton.jit
     def other_parameters(pointer):
         pass
 
     x = randn(3, 16, device=GPU)
-    with mock.patch.object(row_norm_kernels, broken, other_parameters), pytest.warns() as warnings:
+    with mock.patch.object(kernels, broken, other_parameters), pytest.warns() as warnings:
         assert_matches(norm, torch_norm, x)
         assert node in norm(x).grad_fn.name()
         with FlopCounterMode(display=False):  # a dispatch mode sees the `torch.library` operators

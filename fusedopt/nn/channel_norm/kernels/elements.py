@@ -23,7 +23,26 @@ class Affine(NamedTuple):
     bias: tl.tensor
 
 
-class Tail(NamedTuple):
+class Norm(NamedTuple):
+    """The norm's parameters and statistics, as the kernels take them."""
+
+    weights: tl.tensor
+    biases: tl.tensor
+    means: tl.tensor
+    variances: tl.tensor
+    eps: tl.tensor
+
+
+class EpilogueInputs(NamedTuple):
+    """An `Epilogue` less its threshold, on which Triton would specialize if it were in a group."""
+
+    residual: tl.tensor
+    signs: tl.tensor
+    seed: tl.tensor
+    keep_scale: tl.tensor
+
+
+class Epilogue(NamedTuple):
     """What follows the norm. A pointer is None where its part is absent."""
 
     residual: tl.tensor
@@ -74,19 +93,21 @@ def pack_signs(value: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _dropped(value: tl.tensor, piece: Piece, tail: Tail, FINE: tl.constexpr) -> tl.tensor:
-    if tail.seed is not None:
-        keep = unpack(keep_bits(tl.load(tail.seed), piece.vector, tail.threshold, FINE))
-        value = drop(value, keep, tail.keep_scale)
+def _dropped(value: tl.tensor, piece: Piece, epilogue: Epilogue, FINE: tl.constexpr) -> tl.tensor:
+    if epilogue.seed is not None:
+        keep = unpack(keep_bits(tl.load(epilogue.seed), piece.vector, epilogue.threshold, FINE))
+        value = drop(value, keep, epilogue.keep_scale)
     return value
 
 
 @triton.jit
-def _before_activation(centred: tl.tensor, piece: Piece, affine: Affine, tail: Tail) -> tl.tensor:
+def _before_activation(
+    centred: tl.tensor, piece: Piece, affine: Affine, epilogue: Epilogue
+) -> tl.tensor:
     # An explicit fma: backward must round as forward did, to see the same side of ReLU's kink.
     value = tl.fma(centred, affine.scale, affine.bias)
-    if tail.residual is not None:
-        value += load(tail.residual + piece.offset, piece.mask)
+    if epilogue.residual is not None:
+        value += load(epilogue.residual + piece.offset, piece.mask)
     return value
 
 
@@ -96,15 +117,17 @@ def write_output(
     x: tl.tensor,
     piece: Piece,
     affine: Affine,
-    tail: Tail,
+    epilogue: Epilogue,
     ACTIVATION: tl.constexpr,
     FINE: tl.constexpr,
 ) -> None:
     """Store `dropout(activation(norm(x) + residual))` for the values `x`."""
-    value = _before_activation(x - affine.mean, piece, affine, tail)
-    if tail.signs is not None:
-        tl.store(tail.signs + piece.vector, pack_signs(value, ACTIVATION), piece.touched)
-    store(y + piece.offset, _dropped(activate(value, ACTIVATION), piece, tail, FINE), piece.mask)
+    value = _before_activation(x - affine.mean, piece, affine, epilogue)
+    if epilogue.signs is not None:
+        tl.store(epilogue.signs + piece.vector, pack_signs(value, ACTIVATION), piece.touched)
+    store(
+        y + piece.offset, _dropped(activate(value, ACTIVATION), piece, epilogue, FINE), piece.mask
+    )
 
 
 @triton.jit
@@ -113,17 +136,19 @@ def norm_grad(
     centred: tl.tensor,
     piece: Piece,
     affine: Affine,
-    tail: Tail,
+    epilogue: Epilogue,
     ACTIVATION: tl.constexpr,
     FINE: tl.constexpr,
 ) -> tl.tensor:
     """The gradient at the norm's output, which is also the residual's. Zero outside the mask."""
-    grad = _dropped(y_grad, piece, tail, FINE)
-    if tail.signs is not None:
-        upper = unpack(tl.load(tail.signs + piece.vector, piece.touched, 0).to(tl.int32))
+    grad = _dropped(y_grad, piece, epilogue, FINE)
+    if epilogue.signs is not None:
+        upper = unpack(tl.load(epilogue.signs + piece.vector, piece.touched, 0).to(tl.int32))
         grad = activation_grad(grad, tl.where(upper, 1.0, -1.0), ACTIVATION)
     elif ACTIVATION is not None:
-        grad = activation_grad(grad, _before_activation(centred, piece, affine, tail), ACTIVATION)
+        grad = activation_grad(
+            grad, _before_activation(centred, piece, affine, epilogue), ACTIVATION
+        )
     return grad
 
 

@@ -118,7 +118,7 @@ def column_lanes(
 
 
 @triton.jit
-def streamed_lanes(
+def multi_pass_lanes(
     program: tl.tensor, splits: tl.tensor, sizes: Sizes, tile: tl.constexpr
 ) -> tuple[Lanes, tl.tensor]:
     """A looping program's lanes, and which share of them it takes. Programs follow the memory."""
@@ -143,7 +143,7 @@ def lane_numbers(tile: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def resident_lanes(block: tl.constexpr, sizes: Sizes, tile: tl.constexpr) -> Lanes:
+def single_pass_lanes(block: tl.constexpr, sizes: Sizes, tile: tl.constexpr) -> Lanes:
     """One block of the lanes of a program that holds whole statistics."""
     program = tl.program_id(0)
     owned: tl.constexpr = tile.units * tile.width

@@ -38,7 +38,10 @@ def track(
     mask: tl.tensor,
     CUMULATIVE: tl.constexpr,
 ) -> None:
-    """Update the buffers. Where every program reads the count, an earlier launch advanced it."""
+    """Update the buffers.
+
+    With CUMULATIVE every program reads the count of batches, so an earlier launch has advanced it.
+    """
     if CUMULATIVE:
         momentum = tl.div_rn(1.0, tl.load(running.batches).to(tl.float32))
     else:
@@ -82,11 +85,7 @@ def merge_moments(
     partials: tl.tensor,
     means: tl.tensor,
     variances: tl.tensor,
-    running_mean: tl.tensor,
-    running_var: tl.tensor,
-    batches: tl.tensor,
-    momentum: tl.tensor,
-    unbias: tl.tensor,
+    running: Running,
     per_element: tl.tensor,
     units: tl.tensor,
     rows: tl.tensor,
@@ -113,13 +112,16 @@ def merge_moments(
     mean, variance = moments_around(rough, tl.sum(deviations, 0), tl.sum(squares, 0), per_element)
     tl.store(means + unit, mean, unit < units)
     tl.store(variances + unit, variance, unit < units)
-    running = Running(running_mean, running_var, batches, momentum, unbias)
     track(running, unit, mean, variance, unit < units, CUMULATIVE)
 
 
 @triton.jit
 def rough_mean(total: tl.tensor, per_element: tl.tensor) -> tl.tensor:
-    """A plain product would fuse with `x - mean`, whose sum would then miss its rounding error."""
+    """`total * per_element`, rounded to fp32 before anything uses it.
+
+    A plain product would form one fma with `x - mean`. The sum of those deviations would then not
+    show the mean's rounding error, which `moments_around` has to correct.
+    """
     return tl.fma(total, per_element, 0.0)
 
 
@@ -137,10 +139,7 @@ def moments_around(
 def track_instances(
     means: tl.tensor,
     variances: tl.tensor,
-    running_mean: tl.tensor,
-    running_var: tl.tensor,
-    momentum: tl.tensor,
-    unbias: tl.tensor,
+    running: Running,
     units: tl.tensor,
     rows: tl.tensor,
     channels: tl.tensor,
@@ -154,7 +153,6 @@ def track_instances(
         index, _, mask = _items(unit, first, units, rows, channels, 1, ITEMS)
         mean += load(means + index, mask)
         variance += load(variances + index, mask)
-    running = Running(running_mean, running_var, None, momentum, unbias)
     track(running, unit, tl.sum(mean, 0) / rows, tl.sum(variance, 0) / rows, unit < units, False)
 
 

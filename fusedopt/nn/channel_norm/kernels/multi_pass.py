@@ -4,12 +4,16 @@ The programs of a sum take turns along their lanes, so together they sweep the m
 end. The pass then runs from end to start, and finds the first of its input still in L2.
 """
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
 from fusedopt.nn.channel_norm.kernels.elements import (
     Affine,
-    Tail,
+    Epilogue,
+    EpilogueInputs,
+    Norm,
     centre,
     norm_grad,
     pack_signs,
@@ -23,15 +27,31 @@ from fusedopt.nn.channel_norm.kernels.lanes import (
     edges,
     interior,
     lane_sum,
+    multi_pass_lanes,
     partial_index,
     step_count,
-    streamed_lanes,
     strided_count,
 )
 from fusedopt.nn.channel_norm.kernels.merge import moments_around
 from fusedopt.nn.core.numerics import load, store
 
 _VARYING = [*Sizes._fields, "splits", "steps"]
+
+
+class Snapshot(NamedTuple):
+    """Where to copy running statistics, which may change before backward. Both may be None."""
+
+    means: tl.tensor
+    variances: tl.tensor
+
+
+class Gradients(NamedTuple):
+    """The tensors of one backward sweep. Each is None where that sweep has no use for it."""
+
+    partials: tl.tensor  # written: each lane's sums of the gradient, and of it times normed x
+    means: tl.tensor  # read: what `merge_grads` made of those sums, two for each statistic
+    x: tl.tensor
+    residual: tl.tensor
 
 
 @triton.jit(do_not_specialize=_VARYING)
@@ -49,7 +69,7 @@ def partial_moments(
 ) -> None:
     """The count, mean and sum of squared deviations of this program's share of each lane."""
     sizes = Sizes(samples, channels, positions, pitch, repeat)
-    lanes, split = streamed_lanes(tl.program_id(0), splits, sizes, TILE)
+    lanes, split = multi_pass_lanes(tl.program_id(0), splits, sizes, TILE)
     piece = interior(lanes, split, TILE)
     total, count = (
         lane_sum(load(x + piece.offset, piece.mask), TILE),
@@ -91,18 +111,10 @@ def partial_moments(
 def normalize(
     x: tl.tensor,
     y: tl.tensor,
-    weights: tl.tensor,
-    biases: tl.tensor,
-    means: tl.tensor,
-    variances: tl.tensor,
-    kept_means: tl.tensor,
-    kept_variances: tl.tensor,
-    eps: tl.tensor,
-    residual: tl.tensor,
-    signs: tl.tensor,
-    seed: tl.tensor,
+    norm: Norm,
+    snapshot: Snapshot,
+    epilogue_inputs: EpilogueInputs,
     threshold: tl.tensor,
-    keep_scale: tl.tensor,
     samples: tl.tensor,
     channels: tl.tensor,
     positions: tl.tensor,
@@ -114,17 +126,22 @@ def normalize(
     FINE: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """Write the output. Running statistics may change before backward, so it can keep a copy."""
+    """Write the output, from statistics that are already known."""
+    kept_means, kept_variances = snapshot
     sizes = Sizes(samples, channels, positions, pitch, repeat)
-    tail = Tail(residual, signs, seed, threshold, keep_scale)
-    lanes, split = streamed_lanes(tl.num_programs(0) - 1 - tl.program_id(0), splits, sizes, TILE)
+    weights, biases, means, variances, eps = norm
+    residual, signs, seed, keep_scale = epilogue_inputs
+    epilogue = Epilogue(residual, signs, seed, threshold, keep_scale)
+    lanes, split = multi_pass_lanes(tl.num_programs(0) - 1 - tl.program_id(0), splits, sizes, TILE)
     affine = saved_affine(means, variances, weights, biases, eps, lanes)
     for step in range(steps):
         piece = interior(lanes, split * steps + step, TILE)
-        write_output(y, load(x + piece.offset, piece.mask), piece, affine, tail, ACTIVATION, FINE)
+        write_output(
+            y, load(x + piece.offset, piece.mask), piece, affine, epilogue, ACTIVATION, FINE
+        )
     if TILE.ragged:
         ends = edges(lanes, split, TILE)
-        write_output(y, load(x + ends.offset, ends.mask), ends, affine, tail, ACTIVATION, FINE)
+        write_output(y, load(x + ends.offset, ends.mask), ends, affine, epilogue, ACTIVATION, FINE)
     if kept_means is not None:
         # One sum, since Triton 3.9's interpreter cannot combine a scalar condition with a mask.
         first = lanes.live & (tl.zeros_like(lanes.channel) + split + lanes.sample + lanes.copy == 0)
@@ -141,7 +158,7 @@ def signs_of_output(
     ACTIVATION: tl.constexpr,
     VECTORS: tl.constexpr,
 ) -> None:
-    """The signs, for ragged lanes: two programs of `normalize` would share a byte at their ends."""
+    """Write the signs where lanes are ragged, as two programs of `normalize` may share a byte."""
     first = (tl.num_programs(0) - 1 - tl.program_id(0)).to(tl.int64) * VECTORS
     vector, element = tl.arange(0, VECTORS)[None, :], tl.arange(0, 8 * VECTORS)[None, :]
     left = tl.minimum(vectors - first, VECTORS).to(tl.int32)
@@ -161,7 +178,7 @@ def _piece_backward(
     residual_grad: tl.tensor,
     piece: Piece,
     affine: Affine,
-    tail: Tail,
+    epilogue: Epilogue,
     grad_means: tl.tuple,
     ACTIVATION: tl.constexpr,
     FINE: tl.constexpr,
@@ -169,7 +186,7 @@ def _piece_backward(
     """Write the gradients that are asked for, and give the terms of the two sums."""
     centred = centre(load(x + piece.offset, piece.mask), piece, affine)
     grad = norm_grad(
-        load(y_grad + piece.offset, piece.mask), centred, piece, affine, tail, ACTIVATION, FINE
+        load(y_grad + piece.offset, piece.mask), centred, piece, affine, epilogue, ACTIVATION, FINE
     )
     if residual_grad is not None:
         store(residual_grad + piece.offset, grad, piece.mask)
@@ -186,20 +203,10 @@ def _piece_backward(
 def backward_sweep(
     y_grad: tl.tensor,
     x: tl.tensor,
-    weights: tl.tensor,
-    biases: tl.tensor,
-    means: tl.tensor,
-    variances: tl.tensor,
-    partials: tl.tensor,
-    grad_means: tl.tensor,
-    x_grad: tl.tensor,
-    residual_grad: tl.tensor,
-    eps: tl.tensor,
-    residual: tl.tensor,
-    signs: tl.tensor,
-    seed: tl.tensor,
+    norm: Norm,
+    gradients: Gradients,
+    epilogue_inputs: EpilogueInputs,
     threshold: tl.tensor,
-    keep_scale: tl.tensor,
     samples: tl.tensor,
     channels: tl.tensor,
     positions: tl.tensor,
@@ -211,12 +218,15 @@ def backward_sweep(
     FINE: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """The sums into `partials`, or the pass that writes gradients. Fixed statistics allow both."""
+    """Either sum into `partials` or write the gradients. With running statistics, do both."""
+    partials, grad_means, x_grad, residual_grad = gradients
     sizes = Sizes(samples, channels, positions, pitch, repeat)
-    tail = Tail(residual, signs, seed, threshold, keep_scale)
+    weights, biases, means, variances, eps = norm
+    residual, signs, seed, keep_scale = epilogue_inputs
+    epilogue = Epilogue(residual, signs, seed, threshold, keep_scale)
     SUMS: tl.constexpr = partials is not None
     program = tl.program_id(0) if SUMS else tl.num_programs(0) - 1 - tl.program_id(0)
-    lanes, split = streamed_lanes(program, splits, sizes, TILE)
+    lanes, split = multi_pass_lanes(program, splits, sizes, TILE)
     affine = saved_affine(means, variances, weights, biases, eps, lanes)
     pair = None
     if grad_means is not None:
@@ -228,7 +238,7 @@ def backward_sweep(
     for step in tl.range(0, steps, num_stages=3 if SUMS else 1):
         piece = interior(lanes, split + step * splits if SUMS else split * steps + step, TILE)
         grad, product = _piece_backward(
-            y_grad, x, x_grad, residual_grad, piece, affine, tail, pair, ACTIVATION, FINE
+            y_grad, x, x_grad, residual_grad, piece, affine, epilogue, pair, ACTIVATION, FINE
         )
         grads += grad
         products += product
@@ -236,7 +246,7 @@ def backward_sweep(
     if TILE.ragged:
         ends = edges(lanes, split, TILE)
         end_grad, end_product = _piece_backward(
-            y_grad, x, x_grad, residual_grad, ends, affine, tail, pair, ACTIVATION, FINE
+            y_grad, x, x_grad, residual_grad, ends, affine, epilogue, pair, ACTIVATION, FINE
         )
         grad_sum += lane_sum(end_grad, TILE)
         product_sum += lane_sum(end_product, TILE)

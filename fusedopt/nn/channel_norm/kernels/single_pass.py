@@ -1,13 +1,17 @@
-"""The single-read kernels: a program holds all the elements behind its statistics in registers.
+"""The single-pass kernels: a program holds all the elements behind its statistics in registers.
 
 It holds them as `TILE.blocks` interior pieces, followed by one of edges if the lanes are ragged.
 """
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
 from fusedopt.nn.channel_norm.kernels.elements import (
-    Tail,
+    Epilogue,
+    EpilogueInputs,
+    Norm,
     centre,
     lane_affine,
     norm_grad,
@@ -23,7 +27,7 @@ from fusedopt.nn.channel_norm.kernels.lanes import (
     interior,
     lane_numbers,
     lane_sum,
-    resident_lanes,
+    single_pass_lanes,
 )
 from fusedopt.nn.channel_norm.kernels.merge import Running, moments_around, rough_mean, track
 from fusedopt.nn.core.numerics import load, store, widen
@@ -31,10 +35,20 @@ from fusedopt.nn.core.numerics import load, store, widen
 _VARYING = [*Sizes._fields, "threshold"]
 
 
+class Gradients(NamedTuple):
+    """What backward writes. Each is None where it is not wanted."""
+
+    partials: tl.tensor  # [samples, channels, 2]: the parameters' gradients, for `merge_grads`
+    weight: tl.tensor
+    bias: tl.tensor
+    x: tl.tensor
+    residual: tl.tensor
+
+
 @triton.jit
 def _held(number: tl.constexpr, sizes: Sizes, tile: tl.constexpr) -> tuple[Lanes, Piece]:
     """One of the program's pieces, and its lanes. A ragged tile has one block."""
-    lanes = resident_lanes(number % tile.blocks, sizes, tile)
+    lanes = single_pass_lanes(number % tile.blocks, sizes, tile)
     piece = interior(lanes, 0, tile) if number < tile.blocks else edges(lanes, 0, tile)
     return lanes, piece
 
@@ -90,25 +104,14 @@ def _leads(lanes: Lanes, tile: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit(do_not_specialize=_VARYING)
-def resident_forward(
+def single_pass_forward(
     x: tl.tensor,
     y: tl.tensor,
-    weights: tl.tensor,
-    biases: tl.tensor,
-    means: tl.tensor,
-    variances: tl.tensor,
-    running_mean: tl.tensor,
-    running_var: tl.tensor,
-    batches: tl.tensor,
-    momentum: tl.tensor,
-    unbias: tl.tensor,
+    norm: Norm,
+    running: Running,
     per_element: tl.tensor,
-    eps: tl.tensor,
-    residual: tl.tensor,
-    signs: tl.tensor,
-    seed: tl.tensor,
+    epilogue_inputs: EpilogueInputs,
     threshold: tl.tensor,
-    keep_scale: tl.tensor,
     samples: tl.tensor,
     channels: tl.tensor,
     positions: tl.tensor,
@@ -119,8 +122,11 @@ def resident_forward(
     FINE: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
+    """Write the statistics and the output, and update a batch norm's buffers."""
     sizes = Sizes(samples, channels, positions, pitch, repeat)
-    tail = Tail(residual, signs, seed, threshold, keep_scale)
+    weights, biases, means, variances, eps = norm
+    residual, signs, seed, keep_scale = epilogue_inputs
+    epilogue = Epilogue(residual, signs, seed, threshold, keep_scale)
     PIECES: tl.constexpr = TILE.blocks + TILE.ragged
     values: tl.tuple = ()
     for number in tl.static_range(PIECES):
@@ -139,36 +145,24 @@ def resident_forward(
     for number in tl.static_range(PIECES):
         lanes, piece = _held(number, sizes, TILE)
         affine = lane_affine(mean, variance, weights, biases, eps, lanes)
-        write_output(y, values[number], piece, affine, tail, ACTIVATION, FINE)
+        write_output(y, values[number], piece, affine, epilogue, ACTIVATION, FINE)
 
-    lanes = resident_lanes(0, sizes, TILE)
+    lanes = single_pass_lanes(0, sizes, TILE)
     leads = _leads(lanes, TILE)
     tl.store(means + lanes.statistic, mean, leads)
     tl.store(variances + lanes.statistic, variance, leads)
-    running = Running(running_mean, running_var, batches, momentum, unbias)
     track(running, lanes.channel, mean, variance, leads, CUMULATIVE)
 
 
 @triton.jit(do_not_specialize=_VARYING)
-def resident_backward(
+def single_pass_backward(
     y_grad: tl.tensor,
     x: tl.tensor,
-    weights: tl.tensor,
-    biases: tl.tensor,
-    means: tl.tensor,
-    variances: tl.tensor,
-    partials: tl.tensor,
-    weight_grad: tl.tensor,
-    bias_grad: tl.tensor,
-    x_grad: tl.tensor,
-    residual_grad: tl.tensor,
+    norm: Norm,
+    gradients: Gradients,
     per_element: tl.tensor,
-    eps: tl.tensor,
-    residual: tl.tensor,
-    signs: tl.tensor,
-    seed: tl.tensor,
+    epilogue_inputs: EpilogueInputs,
     threshold: tl.tensor,
-    keep_scale: tl.tensor,
     samples: tl.tensor,
     channels: tl.tensor,
     positions: tl.tensor,
@@ -179,8 +173,11 @@ def resident_backward(
     TILE: tl.constexpr,
 ) -> None:
     """A batch norm writes the parameters' gradients; the others leave `partials` by sample."""
+    partials, weight_grad, bias_grad, x_grad, residual_grad = gradients
     sizes = Sizes(samples, channels, positions, pitch, repeat)
-    tail = Tail(residual, signs, seed, threshold, keep_scale)
+    weights, biases, means, variances, eps = norm
+    residual, signs, seed, keep_scale = epilogue_inputs
+    epilogue = Epilogue(residual, signs, seed, threshold, keep_scale)
     PIECES: tl.constexpr = TILE.blocks + TILE.ragged
     directs: tl.tuple = ()
     grad_terms: tl.tuple = ()
@@ -190,17 +187,17 @@ def resident_backward(
         affine = saved_affine(means, variances, weights, biases, eps, lanes)
         centred = centre(load(x + piece.offset, piece.mask), piece, affine)
         upstream = load(y_grad + piece.offset, piece.mask)
-        grad = norm_grad(upstream, centred, piece, affine, tail, ACTIVATION, FINE)
+        grad = norm_grad(upstream, centred, piece, affine, epilogue, ACTIVATION, FINE)
         if residual_grad is not None:
             store(residual_grad + piece.offset, grad, piece.mask)
         directs += (grad * affine.scale,)
         grad_terms += (_by_vector(grad, TILE),)
         product_terms += (_by_vector(grad * centred, TILE),)
 
-    # The sums' barriers come after all the loads, which could not be moved ahead of them.
+    # Sum only now: a sum has a barrier, and the compiler cannot move a later load ahead of one.
     weighted_grad, weighted_product = 0.0, 0.0
     for block in tl.static_range(PIECES - TILE.ragged):
-        lanes = resident_lanes(block, sizes, TILE)
+        lanes = single_pass_lanes(block, sizes, TILE)
         affine = saved_affine(means, variances, weights, None, eps, lanes)
         grad_sum = lane_sum(grad_terms[block], TILE)
         product_sum = lane_sum(product_terms[block], TILE)
