@@ -1,4 +1,8 @@
-"""The functions that a rule may call, beside Python's operators and `abs`."""
+"""The functions that a custom rule may call, beside Python's operators and ``abs``.
+
+They work on the traced values that a :class:`fusedopt.Optimizer` passes to its rule, and not on
+tensors. torch's functions of the same names work there too.
+"""
 
 from fusedopt.tracing.language import (
     TraceError,

@@ -20,9 +20,9 @@ class Walk {
         switches_(FIELD(watched, switches).cast<std::vector<py::object>>()),
         state_keys_(FIELD(watched, state_keys).cast<std::vector<py::object>>()),
         places_(FIELD(watched, places).cast<std::vector<int64_t>>()),
-        words_(reinterpret_cast<int64_t*>(FIELD(FIELD(FIELD(watched, words), ctypes), data).cast<uintptr_t>())) {
-    for (py::handle hyper : FIELD(watched, hypers))
-      hypers_.push_back({FIELD(hyper, key), FIELD(hyper, item).cast<std::optional<int>>()});
+        argument_buffer_(reinterpret_cast<int64_t*>(FIELD(FIELD(FIELD(watched, argument_buffer), ctypes), data).cast<uintptr_t>())) {
+    for (py::handle hyperparameter : FIELD(watched, hyperparameters))
+      hyperparameters_.push_back({FIELD(hyperparameter, key), FIELD(hyperparameter, item).cast<std::optional<int>>()});
     visit(groups, state);
     expected_ = found_;
     expected_switches_ = std::move(found_switches_);
@@ -49,12 +49,12 @@ class Walk {
         if (grad.defined()) unplanned.push_back(i);
       } else if (grad.defined()) {
         layout_.clear();
-        address = std::max<int64_t>(describe(grad, layout_, /*holds=*/true), 16);  // an empty tensor's address is 0
+        address = std::max<int64_t>(describe(grad, layout_, /*holds=*/true), 16);  // 0 means no gradient
         if (layout_ != grads_[i]) return {};
       } else {
         idle = true;
       }
-      if (places_[i] >= 0) words_[places_[i]] = address;
+      if (places_[i] >= 0) argument_buffer_[places_[i]] = address;
     }
     for (size_t i = 0; i < params_.size(); ++i) {
       const at::Tensor& tensor = THPVariable_Unpack(params_[i].ptr());
@@ -72,7 +72,7 @@ class Walk {
   bool idle = false;
 
  private:
-  struct Hyper {
+  struct Hyperparameter {
     py::object key;
     std::optional<int> item;
   };
@@ -86,7 +86,7 @@ class Walk {
     return py::reinterpret_borrow<py::object>(value ? value : Py_None);
   }
 
-  // A tensor's hash is a Python call. States are mostly in their parameters' order, which needs none.
+  // A lookup hashes the tensor in Python. States are mostly in their parameters' order, so try the next one first.
   static py::object state_of(py::handle state, py::handle param, Py_ssize_t& cursor) {
     Py_ssize_t next = cursor;
     PyObject *key, *value;
@@ -104,12 +104,21 @@ class Walk {
     return inner.key_set().has(c10::DispatchKey::Python) ? 0 : describe_plain(inner, out, holds);
   }
 
+  // Elements from the first to the last, gaps included.
+  static int64_t span(const c10::TensorImpl& impl) {
+    if (!impl.numel() || impl.is_contiguous()) return impl.numel();
+    int64_t last = 0;
+    for (int64_t dim = 0; dim < impl.dim(); ++dim) last += (impl.sizes()[dim] - 1) * impl.strides()[dim];
+    return last + 1;
+  }
+
   int64_t describe_plain(const at::Tensor& tensor, Description& out, bool holds) {
     const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
     const bool strided = impl.layout() == at::kStrided && impl.has_storage();
     const int64_t start = strided ? impl.storage_offset() * impl.itemsize() : 0;
-    const bool fits = strided && start + impl.numel() * impl.itemsize() <= impl.storage().nbytes();
+    const bool fits = strided && start + span(impl) * impl.itemsize() <= impl.storage().nbytes();
     const c10::Device device = impl.device();
+    // The small facts share one integer.
     out.push_back(int64_t(tensor.scalar_type()) | int64_t(device.type()) << 8 | int64_t(uint8_t(device.index())) << 16 |
                   int64_t(impl.layout()) << 24 | impl.dim() << 32 | int64_t(fits) << 48 | int64_t(impl.is_neg()) << 49 |
                   int64_t(impl.is_conj()) << 50);
@@ -127,9 +136,10 @@ class Walk {
     found_.push_back(address);
   }
 
-  double visit_hyper(py::handle group, const Hyper& hyper) {
-    py::object value = get(group, hyper.key);
-    if (hyper.item && !value.is_none()) value = value[py::int_(*hyper.item)];
+  // Returns the number, and describes its kind: zero (0), not zero (1), None (2) or a device tensor (3).
+  double visit_hyperparameter(py::handle group, const Hyperparameter& hyperparameter) {
+    py::object value = get(group, hyperparameter.key);
+    if (hyperparameter.item && !value.is_none()) value = value[py::int_(*hyperparameter.item)];
     if (value.is_none() || (!PyFloat_Check(value.ptr()) && THPVariable_Check(value.ptr()) && !THPVariable_Unpack(value.ptr()).is_cpu())) {
       found_.push_back(value.is_none() ? 2 : 3);
       return 0;
@@ -144,12 +154,12 @@ class Walk {
     found_.clear(), found_switches_.clear(), release();
     const size_t count = py::len(groups);
     found_.push_back(count);
-    if (!expected_.empty() && expected_[0] != found_[0]) return;  // the words have room for no more
-    double* numbers = reinterpret_cast<double*>(words_);
+    if (!expected_.empty() && expected_[0] != found_[0]) return;  // the argument buffer has room for no more
+    double* numbers = reinterpret_cast<double*>(argument_buffer_);
     Py_ssize_t cursor = 0;
     for (py::handle group : groups) {
       for (const py::object& key : switches_) found_switches_.push_back(get(group, key));
-      for (const Hyper& hyper : hypers_) *numbers++ = visit_hyper(group, hyper);
+      for (const Hyperparameter& hyperparameter : hyperparameters_) *numbers++ = visit_hyperparameter(group, hyperparameter);
       const py::object params = get(group, params_key_);
       found_.push_back(py::len(params));
       for (py::handle param : params) {
@@ -158,7 +168,7 @@ class Walk {
         if (!planned(params_.size() - 1)) continue;
         visit_value(param);
         if (expected_.empty()) address_places_.emplace_back(params_.size() - 1, found_.size() - 1);
-        const py::object entries = state_of(state, param, cursor);
+        const py::object entries = state_keys_.empty() ? py::object(py::none()) : state_of(state, param, cursor);
         const int64_t size = entries.is_none() ? 0 : py::len(entries);
         found_.push_back(2 * size + THPVariable_Unpack(param.ptr()).requires_grad());
         if (size)
@@ -173,8 +183,8 @@ class Walk {
   std::vector<int64_t> places_;
   std::vector<std::pair<size_t, size_t>> address_places_;  // a parameter's ordinal, and its place in a description
   std::vector<c10::Storage> held_;
-  int64_t* words_;
-  std::vector<Hyper> hypers_;
+  int64_t* argument_buffer_;
+  std::vector<Hyperparameter> hyperparameters_;
   Description expected_, found_, layout_;
   std::vector<Description> grads_;
   std::vector<py::object> expected_switches_, found_switches_, params_;

@@ -35,8 +35,8 @@ extern "C" void square_sums(int threads, Word chunks, const Word* rows, const in
   }
 }
 #else
-extern "C" void prepare(int, Word, const Word* rows, const double* words, const Word* grads, Word* scalars, Word count) {
-  for (Word index = 0; index < count; ++index) prepare_at(index, rows, words, grads, scalars);
+extern "C" void prepare(int, Word, const Word* rows, const double* arguments, const Word* grads, Word* scalars, Word count) {
+  for (Word index = 0; index < count; ++index) prepare_at(index, rows, arguments, grads, scalars);
 }
 
 extern "C" void update(int threads, Word chunks, const Word* rows, const int* owners, const Word* all_scalars) {

@@ -3,7 +3,7 @@
 
 #define DEVICE __device__ __forceinline__
 #define EACH_LANE _Pragma("unroll") for (int lane = 0; lane < LANES; ++lane)
-// A GPU's thread holds a part of one block, and a CPU's several blocks.
+// A block is the BLOCK elements that share an 8-bit header. A GPU thread holds part of one, a CPU thread several.
 #define BLOCKS ((LANES + BLOCK - 1) / BLOCK)
 #define EACH_BLOCK _Pragma("unroll") for (int block = 0; block < BLOCKS; ++block)
 #define EACH_LANE_OF_BLOCK _Pragma("unroll") for (int at = 0, lane = block * BLOCK; at < LANES / BLOCKS; ++at, ++lane)
@@ -60,7 +60,7 @@ template <int LANES, bool WHOLE> struct Slice {
   DEVICE bool has(int lane) const { return WHOLE || start + lane < size; }
 
   template <class T> DEVICE Pack<Held<T>, LANES> load_element(const T* column) const {
-#ifdef __CUDA_ARCH__  // for all that the compiler knows, an address from a table could be anywhere
+#ifdef __CUDA_ARCH__  // or the compiler uses generic loads for an address that came from a table
     __builtin_assume(__isGlobal(column));
 #endif
     if constexpr (WHOLE && sizeof(Held<T>) == sizeof(T)) return *(const Pack<T, LANES>*)(column + start);

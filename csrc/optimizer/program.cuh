@@ -1,7 +1,7 @@
 // What a traced program defines and may call. Its two functions come last in the source.
 
-// Works out one row's scalars in double and advances its cells. False skips the row.
-#define PREPARE_ROW DEVICE bool prepare_row(const Word* row, const double* hypers, Word* scalars)
+// Works out one row's scalars in double and advances its scalar state. False skips the row.
+#define PREPARE_ROW DEVICE bool prepare_row(const Word* row, const double* hyperparameters, Word* scalars)
 #define UPDATE_SLICE \
   template <int LANES, bool WHOLE> \
   DEVICE void update_slice(const Slice<LANES, WHOLE> slice, const Word* row, const Word* scalars)
@@ -9,11 +9,11 @@ PREPARE_ROW;
 UPDATE_SLICE;
 
 // A row's first scalar is its gradient's address, or 0 if this step leaves the row alone.
-DEVICE void prepare_at(Word index, const Word* rows, const double* words, const Word* grads, Word* all_scalars) {
+DEVICE void prepare_at(Word index, const Word* rows, const double* arguments, const Word* grads, Word* all_scalars) {
   const Word* row = rows + index * ROW_WORDS;
   Word* scalars = all_scalars + index * SCALAR_WORDS;
-  const Word grad = IDLE ? !grads[index] : grads[index];  // such a program reads no gradient
-  scalars[0] = grad && prepare_row(row, words + row[HYPERS], scalars) ? grad : 0;
+  const Word grad = IDLE ? !grads[index] : grads[index];  // an IDLE program runs where there is no gradient
+  scalars[0] = grad && prepare_row(row, arguments + row[HYPERPARAMETERS], scalars) ? grad : 0;
 }
 
 // The operations of the traced language that are not C++ operators.
@@ -71,6 +71,7 @@ DEVICE float round_float32(float x) { return x; }
 DEVICE float round_float16(float x) { return half_to_float(float_to_half(x)); }
 DEVICE float round_bfloat16(float x) {
   const unsigned pattern = where(truth(x != x), 0x7fc00000, bits(x));  // a GPU's NaN would carry into -0
+  // Add just under half a unit, and one more if the kept half is odd, so that ties go to even.
   return from_bits((pattern + 0x7fff + (pattern >> 16 & 1)) & 0xffff0000);
 }
 }  // namespace op

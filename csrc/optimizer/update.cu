@@ -1,9 +1,18 @@
-// The multi-tensor engine. It walks tensors and knows no arithmetic: see program.cuh.
+// One optimizer step over many tensors, in two launches. The arithmetic is a traced program's (program.cuh).
+//
+// `rows` is a table with one row for each tensor: its size, its first chunk and the addresses of its state.
+// 1. `prepare` runs one thread for each tensor. It advances the step count, and works out in double what all
+//    elements share, such as Adam's bias corrections. That goes to the tensor's `scalars`, behind the
+//    gradient's address, which is 0 if the tensor has no gradient or the step is skipped.
+// 2. `update` runs one block for each chunk of THREADS * WIDTH elements. `owners` gives each chunk's row.
+//    A thread loads WIDTH neighbouring elements of the weight, the gradient and each moment, computes in
+//    registers, and stores the results. So each byte is read once and written at most once.
+// 3. A whole, aligned chunk uses 16-byte accesses. Any other takes a scalar path that gives the same bits.
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-prepare(const Word* rows, const double* words, const Word* grads, Word* all_scalars, Word count) {
+prepare(const Word* rows, const double* arguments, const Word* grads, Word* all_scalars, Word count) {
   const Word index = (Word)blockIdx.x * THREADS + threadIdx.x;
-  if (index < count) prepare_at(index, rows, words, grads, all_scalars);
+  if (index < count) prepare_at(index, rows, arguments, grads, all_scalars);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
@@ -16,7 +25,7 @@ update(const Word* __restrict__ rows, const int* __restrict__ owners, const Word
     update_slice(Slice<WIDTH, true>{row, base + threadIdx.x * WIDTH, size}, row, scalars);
   } else if (scalars[0]) {
     // One element at a time, which keeps this path from setting the kernel's register count.
-    // A warp leaves as a whole, for block_max.
+    // All threads of a warp stay in the loop together, since block_max shuffles between them.
 #pragma unroll 1
     for (int at = threadIdx.x; at < THREADS * WIDTH && base + at / 32 * 32 < size; at += THREADS)
       update_slice(Slice<1, false>{row, base + at, size}, row, scalars);

@@ -7,16 +7,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fusedopt.engine.backends import cpu as cpp_backend
-from fusedopt.engine.backends import cuda as cuda_backend
-from fusedopt.engine.backends.eager import backend as torch_backend
+from fusedopt.engine.backends import cpu, cuda
+from fusedopt.engine.backends.eager import backend as eager_backend
 from fusedopt.engine.backends.triton import backend as triton_backend
 from fusedopt.engine.rows import Row, scalar_dtype
-from fusedopt.engine.tables import NORM_CHUNK, THREADS, Memory, ProgramTable, Table, Words
+from fusedopt.engine.tables import NORM_CHUNK, THREADS, ArgumentBuffer, Memory, ProgramTable, Table
 from fusedopt.runtime.replay.plan import ceil_div
 from fusedopt.tracing.program import GRAD, Program
 
-KERNELS: dict[str, Any] = {"cuda": cuda_backend, "triton": triton_backend, "cpp": cpp_backend}
+KERNELS: dict[str, Any] = {"cuda": cuda, "triton": triton_backend, "cpp": cpu}
 
 
 class KernelError(RuntimeError):
@@ -37,14 +36,20 @@ class Work(NamedTuple):
 class Device:
     """Makes work for one device. Nothing runs until that work is called."""
 
-    def __init__(self, device: torch.device, kernel_backend: str | None, words: Words) -> None:
-        self.device, self.words, self.backend = device, words, kernel_backend or ""
+    def __init__(
+        self, device: torch.device, kernel_backend: str | None, argument_buffer: ArgumentBuffer
+    ) -> None:
+        self.device, self.argument_buffer, self.backend = (
+            device,
+            argument_buffer,
+            kernel_backend or "",
+        )
         self.kernels: Any = KERNELS.get(self.backend)
         self.tables: list[ProgramTable] = []
 
     @functools.cached_property
     def memory(self) -> Memory:
-        return Memory(self.device, self.words)
+        return Memory(self.device, self.argument_buffer)
 
     def _built(self, maker: Callable[..., Any], *arguments: Any) -> Any:
         try:
@@ -53,21 +58,21 @@ class Device:
             raise KernelError(self.backend, error) from error
 
     def uploads(self) -> list[Work]:
-        """Sends the step's words."""
+        """Sends the argument buffer to the device."""
         launches = self._built(self.kernels.uploads, self.memory) if self.kernels else []
         return [Work(launch, False) for launch in launches]
 
     def update(
-        self, program: Program, rows: Sequence[Row], backend: str, cells_on_host: bool
+        self, program: Program, rows: Sequence[Row], backend: str, scalars_on_host: bool
     ) -> list[Work]:
         """Runs a program: one tiny launch for the per-tensor scalars, one for all elements."""
         if backend == "torch":
-            kind = torch_backend.HostUpdate if cells_on_host else torch_backend.DeviceUpdate
+            kind = eager_backend.HostUpdate if scalars_on_host else eager_backend.DeviceUpdate
             return [Work(kind(program, rows, self.device), True)]
         table = ProgramTable(program, rows, self.memory, self.kernels.chunk(program))
         self.tables.append(table)
         kernel = functools.partial(self._built, self.kernels.program_kernel)
-        arguments = table.rows, self.memory.device_words, table.grads, table.scalars, len(rows)
+        arguments = table.rows, self.memory.device_arguments, table.grads, table.scalars, len(rows)
         launches = [kernel(program, "prepare", ceil_div(len(rows), THREADS), *arguments)]
         if table.chunks:
             tensors = table.rows, table.owners, table.scalars
@@ -94,7 +99,7 @@ class Device:
             batches, tables, sums.split(counts), strict=True
         ):
             if table is None:
-                call = torch_backend.SquareSum(rows, grad_scale, part, divisor)
+                call = eager_backend.SquareSum(rows, grad_scale, part, divisor)
                 work.append(Work(call, True))
             elif table.chunks:
                 dtype = rows[0].columns[GRAD].dtype

@@ -9,17 +9,17 @@ from torch import Tensor
 
 from fusedopt.tracing.program import GRAD, WEIGHT
 
-ALWAYS = -1  # the ordinal of a row that has only cells, and needs no gradient to run
+ALWAYS = -1  # the ordinal of a row that has only scalar state, and needs no gradient to run
 
 
 @dataclass
 class Row:
-    """One parameter's tensors. A pass keeps no column alive: users free them between steps."""
+    """One parameter's tensors. Plans do not keep `columns`, which users may free between steps."""
 
     ordinal: int  # among the parameters that the walk visits
     group: int
     columns: dict[str, Tensor]
-    cells: dict[str, Tensor]
+    scalar_state: dict[str, Tensor]
     position: int = 0
     offset: int = 0
     scratch: dict[str, Tensor] = field(default_factory=dict)  # the per-unit columns, which are kept
@@ -82,15 +82,16 @@ def is_flat(tensor: Tensor, order: Sequence[int]) -> bool:
 
 def span_bytes(tensor: Tensor) -> int:
     """From the start of the first element to the end of the last."""
+    if tensor.is_contiguous():
+        return tensor.nbytes
     last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
     return (last + 1) * tensor.itemsize if tensor.numel() else 0
 
 
-def fits_storage(tensor: Tensor, span: int) -> bool:
-    """Whether `span` bytes from the first element exist: offloading code frees them in place."""
-    return bool(
-        tensor.storage_offset() * tensor.itemsize + span <= tensor.untyped_storage().nbytes()
-    )
+def fits_storage(tensor: Tensor) -> bool:
+    """Whether the storage holds every element: offloading code frees it under the tensor."""
+    end = tensor.storage_offset() * tensor.itemsize + span_bytes(tensor)
+    return bool(end <= tensor.untyped_storage().nbytes())
 
 
 def scalar_dtype(device: torch.device) -> torch.dtype:

@@ -8,21 +8,29 @@ from torch import Tensor
 
 from fusedopt.engine.rows import ALWAYS, Row
 from fusedopt.runtime.replay.plan import ceil_div
-from fusedopt.tracing.program import GRAD, WEIGHT, Cell, Column, Program
+from fusedopt.tracing.program import GRAD, WEIGHT, Column, Program, ScalarState
 
-# The words that start every row. The addresses of its columns and cells follow.
-FIELDS = ("SIZE", "FIRST_CHUNK", "HYPERS", "POSITION", "OFFSET", "UNIT_STRIDE", "UNIT_COUNT")
+# The words that start every row. The addresses of its columns and scalar state follow.
+FIELDS = (
+    "SIZE",
+    "FIRST_CHUNK",
+    "HYPERPARAMETERS",
+    "POSITION",
+    "OFFSET",
+    "UNIT_STRIDE",
+    "UNIT_COUNT",
+)
 NORM_ROW_WORDS = 2  # the norm needs only the first two
 THREADS = 256  # with one 16-byte access each, the shape that reaches an H100's copy rate
 NORM_CHUNK = 16384  # a pass that only reads needs more bytes in flight for each block
 UPLOAD_WORDS = 496  # what fits, beside two more arguments, in a launch's 4 KB
 
-Launch = Callable[[int], object]  # takes the raw handle of the current stream
+Launcher = Callable[[int], object]  # takes the raw handle of the current stream
 
 
-def row_words(program: Program) -> dict[Column | Cell, int]:
+def row_words(program: Program) -> dict[Column | ScalarState, int]:
     """Where a row holds each address. The gradient's is not there: it changes every step."""
-    held = [*(column for column in program.columns if column.key != GRAD), *program.cells]
+    held = [*(column for column in program.columns if column.key != GRAD), *program.scalar_state]
     return {item: len(FIELDS) + place for place, item in enumerate(held)}  # type: ignore[misc]
 
 
@@ -36,32 +44,33 @@ def scalar_words(program: Program) -> int:
     return 1 + len(program.scalars)
 
 
-class Words:
-    """What changes from step to step: each group's numbers, then each gradient's address."""
+class ArgumentBuffer:
+    """What changes between steps: each group's hyperparameters, then each gradient's address."""
 
-    def __init__(self, groups: int, hypers: int, ordinals: Sequence[int]) -> None:
-        self.hypers, self.count = hypers, groups * hypers + len(ordinals)
-        self.places = {ordinal: word for word, ordinal in enumerate(ordinals, groups * hypers)}
+    def __init__(self, groups: int, per_group: int, ordinals: Sequence[int]) -> None:
+        self.per_group, self.count = per_group, groups * per_group + len(ordinals)
+        self.places = {ordinal: slot for slot, ordinal in enumerate(ordinals, groups * per_group)}
         # Padded, because an upload always reads a whole payload.
         self.host = np.zeros(self.count + UPLOAD_WORDS, np.int64)
+        self.used = self.host[: self.count]
         if ALWAYS in self.places:
-            self.host[self.places[ALWAYS]] = 1
+            self.host[self.places[ALWAYS]] = 1  # any address but 0 makes a row run
 
     def of(self, rows: Sequence[Row]) -> int:
-        """The word of the first row's gradient. Those of the others follow it."""
-        words = [self.places[row.ordinal] for row in rows]
-        assert words == list(range(words[0], words[0] + len(rows)))
-        return words[0]
+        """The slot of the first row's gradient. Those of the others follow it."""
+        slots = [self.places[row.ordinal] for row in rows]
+        assert slots == list(range(slots[0], slots[0] + len(rows)))
+        return slots[0]
 
 
 class Memory:
     """A plan's memory on one device. It belongs to the stream that was current at its making."""
 
-    def __init__(self, device: torch.device, words: Words) -> None:
-        self.device, self.words = device, words
-        self.device_words = torch.empty(words.count, dtype=torch.int64, device=device)
-        self.numbers = self.device_words.view(torch.float64)
-        self.kept: list[object] = []  # what launches know only by its address
+    def __init__(self, device: torch.device, argument_buffer: ArgumentBuffer) -> None:
+        self.device, self.argument_buffer = device, argument_buffer
+        self.device_arguments = torch.empty(argument_buffer.count, dtype=torch.int64, device=device)
+        self.numbers = self.device_arguments.view(torch.float64)
+        self.kept: list[object] = []  # kept alive, since launches hold only their addresses
 
     def send(self, array: np.ndarray, target: Tensor | None = None) -> Tensor:
         """Copy to the device without waiting for it."""
@@ -95,20 +104,20 @@ class Table:
         self.chunks = int(counts.sum())
         self.rows = memory.send(self.host)
         self.owners = memory.send(np.repeat(np.arange(len(rows), dtype=np.int32), counts))
-        self.grads = memory.device_words[memory.words.of(rows) :]
-        memory.kept += [self, *((row.cells, row.scratch) for row in rows)]
+        self.grads = memory.device_arguments[memory.argument_buffer.of(rows) :]
+        memory.kept += [self, *((row.scalar_state, row.scratch) for row in rows)]
 
 
 class ProgramTable(Table):
     """A table with all that a program reads, and room for the scalars that its prologue leaves."""
 
     def __init__(self, program: Program, rows: Sequence[Row], memory: Memory, chunk: int) -> None:
-        places, hypers = row_words(program), memory.words.hypers
+        places, per_group = row_words(program), memory.argument_buffer.per_group
 
         def more_words(row: Row) -> list[int]:
             units = max((tensor.numel() for tensor in row.scratch.values()), default=1)
             stride = max(1, row.columns[WEIGHT].stride(0)) if units > 1 else 1
-            fields = row.group * hypers, row.position, row.offset, stride, units
+            fields = row.group * per_group, row.position, row.offset, stride, units
             return [*fields, *(_address(row, item) for item in places)]
 
         super().__init__(rows, memory, chunk, more_words)
@@ -123,7 +132,9 @@ class ProgramTable(Table):
             memory.send(self.host, self.rows)
 
 
-def _address(row: Row, item: Column | Cell) -> int:
-    tensor = (row.cells if isinstance(item, Cell) else row.columns | row.scratch)[item.key]
+def _address(row: Row, item: Column | ScalarState) -> int:
+    tensor = (row.scalar_state if isinstance(item, ScalarState) else row.columns | row.scratch)[
+        item.key
+    ]
     assert tensor.dtype == item.dtype, f"{item} was given {tensor.dtype}"
     return tensor.data_ptr()

@@ -7,7 +7,9 @@ from collections.abc import Iterator, Sequence
 from types import FrameType
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
+
+from fusedopt.runtime.compat import torch_distributed
 
 # Modules whose code steps an optimizer on one rank's part of the model.
 _PARTITIONING_CALLERS = (
@@ -64,32 +66,26 @@ def is_tensor_parallel_shard(param: Tensor) -> bool:
 
 def in_a_pipeline(params: Sequence[Tensor]) -> bool:
     """Whether a stage of a torch pipeline over several ranks holds one of these parameters."""
-    module = "torch.distributed.pipelining.stage"
-    stage_class = imported(module, "_PipelineStageBase") or imported(module, "PipelineStage")
+    stage_class = torch_distributed.pipeline_stage_class()
     stages = instances(stage_class) if stage_class else ()
     spread = (stage for stage in stages if getattr(stage, "group_size", 1) > 1)
     return any(not set(params).isdisjoint(stage.submod.parameters()) for stage in spread)
 
 
-def is_fsdp1_shard(param: Tensor) -> bool:
-    return hasattr(param, "_fsdp_flattened")
+def is_hidden_shard(param: Tensor) -> bool:
+    """Whether FSDP1 or DeepSpeed made this plain-looking tensor one rank's part of a larger one."""
+    return torch_distributed.belongs_to_fsdp1(param) or hasattr(param, "ds_id")
+
+
+def may_step_copies() -> bool:
+    """Whether DeepSpeed or Megatron is imported. They give an optimizer fp32 copies to step."""
+    return "deepspeed" in sys.modules or "megatron.core" in sys.modules
 
 
 def fsdp2_modules() -> list[Any]:
     """Every module that `fully_shard` has been applied to."""
     if not (fsdp_module := imported("torch.distributed.fsdp", "FSDPModule")):
         return []
-    registry = imported("torch.distributed._composable_state", "_module_state_mapping")
-    modules = instances(fsdp_module) if registry == () else registry
+    registry = torch_distributed.composable_modules()
+    modules = instances(fsdp_module) if registry is None else registry
     return [module for module in modules if isinstance(module, fsdp_module)]
-
-
-def reshard_fsdp1(model: nn.Module) -> None:
-    """Free the gathered weights that FSDP1 keeps after a forward pass with no backward pass."""
-    from torch.distributed.fsdp import FullyShardedDataParallel
-    from torch.distributed.fsdp._runtime_utils import _reshard
-
-    for module in FullyShardedDataParallel.fsdp_modules(model):
-        handle = module._handle
-        if handle and hasattr(handle.flat_param, "_full_param_padded"):  # it has gathered before
-            _reshard(module, handle, free_unsharded_flat_param=True)

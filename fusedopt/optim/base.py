@@ -3,41 +3,38 @@
 import contextlib
 import copy
 import functools
-import inspect
-from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 
 from fusedopt.integrations import parallelism, wrappers
-from fusedopt.optim import naming, options
+from fusedopt.optim import options
+from fusedopt.optim.core import OptimizerCore
 from fusedopt.optim.features import averaging, buffers
 from fusedopt.optim.features.clipping import Clipping
 from fusedopt.optim.features.explain import Explanation, explain
 from fusedopt.optim.features.in_backward import StepInBackward
-from fusedopt.optim.rule import Rule
 from fusedopt.optim.state import checkpoint, layouts, sharding, validation
 from fusedopt.optim.state.checkpoint import StateDict
-from fusedopt.optim.step.routing import Group
 from fusedopt.optim.step.stepper import Stepper
 from fusedopt.runtime import cuda_driver
 from fusedopt.runtime.compat import torch_optim
 
 Params = ParamsT | nn.Module
-# Beside a rule's own options and ours, a step reads these of torch's. `foreach` changes no result.
-_ALWAYS_READ = ("params", "weight_decay", "maximize", "differentiable", "foreach")
+_PICKLED = (
+    "_clipping",
+    "_buffer_average",
+    "_under_zero",
+    "_choices",
+    torch_optim.HANDLES_GRAD_SCALER,
+)
 
 
-class FusedOptimizer(torch.optim.Optimizer):
-    """Takes fusedopt's options, and hands every other argument to the torch class behind it."""
-
-    fused_rule: ClassVar[Rule]
-    takes_sparse_gradients: ClassVar[bool] = False
-    makes_state_early: ClassVar[bool] = False  # in the constructor, as torch's Adagrad does
-    buffer_average: buffers.BufferAverage | None  # None unless the model was given
-    under_zero: bool  # whether a ZeRO wrapper made it, for one rank's parameters
+class FusedOptimizer(OptimizerCore):
+    """The methods that every fused optimizer has, beside those of ``torch.optim.Optimizer``."""
 
     def __init__(
         self,
@@ -55,61 +52,38 @@ class FusedOptimizer(torch.optim.Optimizer):
             # Unnamed, so that checkpoints are the same as those of `model.parameters()`.
             params = sharding.resharded(list(params.parameters()))
         ours = {
-            n: kwargs.pop(n) for n in options.DEFAULTS.keys() - self.torch_options() if n in kwargs
+            n: kwargs.pop(n) for n in options.DEFAULTS.keys() - self._torch_options() if n in kwargs
         }
         options.check(ours)
         self._choices = checkpoint.Choices(frozenset(ours.keys() & options.STORAGE))
         ours = options.changed(ours)
-        self.refuse_unread(kwargs)
-        self.clipping = Clipping(process_group_name=process_group and process_group.group_name)
+        self._refuse_unread(kwargs)
+        self._clipping = Clipping(process_group_name=process_group and process_group.group_name)
         self.max_grad_norm = max_grad_norm
-        self.buffer_average = None if model is None else buffers.BufferAverage(model)
+        self._buffer_average = None if model is None else buffers.BufferAverage(model)
         self._forget_plans()
         super().__init__(params, *args, **kwargs)
         self.defaults.update(ours)
         for group in self.param_groups:
             self._admit(group)
         held = [param for group in self.param_groups for param in group["params"]]
-        self.under_zero = bool(
+        self._under_zero = bool(
             parallelism.calling_zero(held) or parallelism.called_on_a_partition()
         )
         self._fit_buffer_average()
         if ours.get("fused"):
-            self._step_supports_amp_scaling = True
-        if self.makes_state_early and not self.defaults["differentiable"]:
+            setattr(self, torch_optim.HANDLES_GRAD_SCALER, True)
+        if self._makes_state_early and not self.defaults["differentiable"]:
             for group in self.param_groups:
                 for param in group["params"]:
-                    self.state[param] = self.initial_state(group, param)
+                    self.state[param] = self._initial_state(group, param)
 
     def _forget_plans(self) -> None:
         self._stepper = Stepper()
         self._in_backward: StepInBackward | None = None
         self._transient = checkpoint.Transient()
-        self.norms_nearby = buffers.NormsNearby()
+        self._norms_nearby = buffers.NormsNearby()
         wrappers.forward_attributes(FusedOptimizer)
-
-    @classmethod
-    @functools.cache
-    def torch_class(cls) -> Any:
-        """The namesake in torch.optim, or None for a custom rule."""
-        bases = (base for base in cls.__mro__ if base.__module__.startswith("torch.optim."))
-        return next((base for base in bases if base is not torch.optim.Optimizer), None)
-
-    @classmethod
-    @functools.cache
-    def torch_options(cls) -> frozenset[str]:
-        """The options that the namesake has too."""
-        return frozenset(options.torch_defaults(cls.torch_class()))
-
-    def refuse_unread(self, group: Group) -> None:
-        """Raise if a group uses an option of the namesake that the fused step would ignore."""
-        if not group.get("differentiable"):  # that runs torch's own code
-            rule = self.fused_rule
-            of_moments = (
-                name for m in rule.moments.values() for name in (m.initial, m.when) if name
-            )
-            read = {*_ALWAYS_READ, *options.DEFAULTS, *rule.options, *of_moments}
-            options.refuse_unread(group, self.torch_class(), read)
 
     def _admit(self, group: dict[str, Any]) -> None:
         """Give a group the defaults of our options, and check them."""
@@ -122,37 +96,56 @@ class FusedOptimizer(torch.optim.Optimizer):
                 )
         merged = options.changed(self.defaults) | group
         options.check(merged)
-        self.refuse_unread(merged)
-        used = set(options.changed(merged)) - self.torch_options()
-        if self.defaults.get("differentiable") and (used or self.clipping.on):
+        self._refuse_unread(merged)
+        used = set(options.changed(merged)) - self._torch_options()
+        if self.defaults.get("differentiable") and (used or self._clipping.on):
             name = min(used, default="max_grad_norm")
             raise RuntimeError(f"`{name}` does not support `differentiable`")
         group.update(merged)
         options.stamp(group)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Add parameters with options of their own, as in torch.
+
+        Args:
+            param_group: A dict with ``"params"``, and any option but ``model``, ``max_grad_norm``
+                and ``process_group``.
+
+        Example:
+            >>> import torch, fusedopt
+            >>> model = torch.nn.Linear(4, 2)
+            >>> optimizer = fusedopt.AdamW([model.weight])
+            >>> optimizer.add_param_group({"params": [model.bias], "weight_decay": 0})
+        """
         if isinstance(param_group, dict):
             self._admit(param_group)
         super().add_param_group(param_group)
-        if self.buffer_average:
-            self.buffer_average.search_again()
-        if self._in_backward and self._in_backward.active:
-            self._in_backward.hook(param_group["params"])
-
-    @torch.no_grad()
-    def initial_state(self, group: Group, param: Tensor) -> dict[str, Any]:
-        """A parameter's state before its first step."""
-        rule, settings = self.fused_rule, {**self.defaults, **group}
-        if not layouts.has_formats(param):
-            return self.state.get(param, {})  # as torch made it
-        layout = layouts.storage_for(rule, group, param)
-        return validation.completed(
-            rule, layout, settings, {}, param, validation.step_device(group, param)
-        )
+        if self._buffer_average:
+            self._buffer_average.search_again()
+        if self._in_backward and self._in_backward._active:
+            self._in_backward._hook(param_group["params"])
 
     @torch_optim.hooked_step
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Update every parameter that has a gradient. It never waits for the GPU."""
+        """Update every parameter that has a gradient. It never waits for the GPU.
+
+        The order is: unscale, clip, negate for ``maximize``, add L2 and L1 to the gradient, the
+        rule, decoupled decay, the L1 threshold, rounding, the average.
+
+        Args:
+            closure: Computes the loss and its gradients before the update.
+
+        Returns:
+            The closure's result, or None.
+
+        Example:
+            >>> import torch, fusedopt
+            >>> model = torch.nn.Linear(4, 2)
+            >>> optimizer = fusedopt.AdamW(model)
+            >>> model(torch.ones(4)).sum().backward()
+            >>> optimizer.step()
+            >>> optimizer.zero_grad()
+        """
         loss = None
         if closure is not None:
             with torch.enable_grad():
@@ -168,133 +161,225 @@ class FusedOptimizer(torch.optim.Optimizer):
         with torch.set_grad_enabled(differentiable):
             try:
                 if differentiable:
-                    return self.step_with_torch(self.param_groups)
+                    return self._step_with_torch(self.param_groups)
                 self._stepper.step(self, self.param_groups)
             except Exception as error:
                 self._name_parameter(error)
                 raise
             if not (plan := self._stepper.plan) or plan.in_graph:  # spares a steady step the call
                 self._note_capture()
-            if self.buffer_average:
+            if self._buffer_average:
                 self._average_buffers()
 
     @torch_optim.never_compiled
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """As torch's, and safe while another thread steps."""
+        """Reset the gradients, as in torch. It is safe while another thread steps.
+
+        Args:
+            set_to_none: Free the gradients. If False, fill them with zeros.
+        """
         if not set_to_none:
             return super().zero_grad(set_to_none)
         for group in self.param_groups:
             for param in group["params"]:
-                # Left to itself, torch frees a gradient without the GIL and only then unlinks it.
+                # Hold it until it is unlinked: torch would free it first, without the GIL.
                 _unlinked, param.grad = param.grad, None
 
-    def _name_parameter(self, error: Exception) -> None:
-        model = self.buffer_average.model if self.buffer_average else None
-        naming.name_parameter(error, self.param_groups, model)
-
     def _fit_buffer_average(self) -> None:
-        if self.buffer_average and (group := buffers.averaging_group(self.param_groups)):
-            self.buffer_average.fit(group)
+        if self._buffer_average and (group := buffers.averaging_group(self.param_groups)):
+            self._buffer_average.fit(group)
 
     def _note_capture(self) -> None:
         self._transient.captured |= torch.cuda.is_initialized() and cuda_driver.capturing()
 
+    @torch.no_grad()
+    def _after_backward(self) -> None:
+        """What follows the weights' update when `step_in_backward` has made it."""
+        torch_optim.mark_stepped(self)
+        self._note_capture()
+        self._average_buffers()
+
     def _average_buffers(self) -> None:
-        if self.buffer_average and (group := buffers.averaging_group(self.param_groups)):
+        if self._buffer_average and (group := buffers.averaging_group(self.param_groups)):
             # Only the device knows whether the step was skipped.
-            stepped = [self.clipping.grad_norm < torch.inf] if self.clipping.on else []
+            stepped = [self._clipping.grad_norm < torch.inf] if self._clipping.on else []
             if isinstance(found_inf := getattr(self, "found_inf", None), Tensor):
                 stepped.append(sharding.shard(found_inf).reshape(()) == 0)
-            self.buffer_average.update(group, stepped)
-
-    def step_with_torch(self, groups: Sequence[Group]) -> None:
-        """Run the namesake's own step on these groups and our state, without firing hooks."""
-        twin = object.__new__(self.torch_class())
-        vars(twin).update(vars(self), param_groups=groups)
-        inspect.unwrap(type(twin).step)(twin)
+            self._buffer_average.update(group, stepped)
 
     @property
     def max_grad_norm(self) -> float | None:
         """The limit on the 2-norm of all gradients together. It may be changed between steps."""
-        return self.clipping.group["max_grad_norm"]
+        return self._clipping.group["max_grad_norm"]
 
     @max_grad_norm.setter
     def max_grad_norm(self, limit: float | None) -> None:
         options.check({"max_grad_norm": limit})
         if limit is not None and getattr(self, "defaults", {}).get("differentiable"):
             raise RuntimeError("`max_grad_norm` does not support `differentiable`")
-        self.clipping.group["max_grad_norm"] = limit
+        self._clipping.group["max_grad_norm"] = limit
 
     @property
     def grad_norm(self) -> Tensor | None:
         """The last step's gradient norm before clipping, on the device. None without a limit."""
-        return self.clipping.grad_norm.clone() if self.clipping.on else None
+        return self._clipping.grad_norm.clone() if self._clipping.on else None
 
     @property
     def skipped_steps(self) -> Tensor | None:
         """How many steps a non-finite norm has skipped, on the device. None without a limit."""
-        return self.clipping.skipped_steps.clone() if self.clipping.on else None
+        return self._clipping.skipped_steps.clone() if self._clipping.on else None
 
     def explain(self) -> Explanation:
-        """For each set of parameters: the back end, the reason and the bytes that a step moves."""
+        """Report how the parameters are stored and updated, and what a step costs.
+
+        Returns:
+            A tuple with one entry for each set of parameters that are updated alike. It prints
+            as a table in MB, followed by clipping, averaging and skipped steps.
+
+        Example:
+            >>> import torch, fusedopt
+            >>> optimizer = fusedopt.AdamW(torch.nn.Linear(1000, 1000, bias=False))
+            >>> (entry,) = optimizer.explain()
+            >>> entry.backend, entry.state_bytes, entry.bytes_per_step
+            ('torch', 8000000, 28000000)
+        """
         return explain(self)
 
     def ema_weights(self) -> contextlib.AbstractContextManager[None]:
-        """Swap the averages of `ema_decay` into the model, and its own values back afterwards.
+        r"""Swap the averages of ``ema_decay`` into the model for the length of a ``with`` block.
 
-        An optimizer that was given the model averages its buffers too, and swaps those.
+        Each step moves the average :math:`a` of a weight :math:`w`:
+
+        .. math::
+
+            a \leftarrow \mathrm{ema\_decay} \cdot a + (1 - \mathrm{ema\_decay}) \, w
+
+        An optimizer that was given the model averages its buffers too, and swaps those. The
+        model's own values return bit for bit. A step inside the block raises.
+
+        Example:
+            >>> import torch, fusedopt
+            >>> model = torch.nn.Linear(4, 2)
+            >>> optimizer = fusedopt.AdamW(model, ema_decay=0.999)
+            >>> model(torch.ones(4)).sum().backward()
+            >>> optimizer.step()
+            >>> with optimizer.ema_weights():
+            ...     predictions = model(torch.ones(4))
         """
         return averaging.swapped_in(self)
 
     def ema_state_dict(self, model: nn.Module | None = None) -> StateDict:
-        """A copy of the model's `state_dict()` with the averages in it.
+        """A copy of the model's ``state_dict()`` with the averages of ``ema_decay`` in it.
 
         Args:
             model: The module to take it from. By default, the one that the optimizer was given.
+
+        Example:
+            >>> import torch, fusedopt
+            >>> optimizer = fusedopt.AdamW(torch.nn.Linear(4, 2), ema_decay=0.999)
+            >>> list(optimizer.ema_state_dict())
+            ['weight', 'bias']
         """
         if model is None:
-            if self.buffer_average is None:
+            if self._buffer_average is None:
                 raise ValueError("this optimizer was given no model, so ema_state_dict needs one")
-            model = self.buffer_average.model
+            model = self._buffer_average.model
         with self.ema_weights():
             return copy.deepcopy(model.state_dict())
 
     @torch.no_grad()
     def master_weight(self, param: Tensor) -> Tensor:
-        """A copy of a parameter in at least fp32, with the bits that `master_weights` keeps."""
+        """A copy of a parameter in at least fp32, with the bits that ``master_weights`` keeps.
+
+        Args:
+            param: One of this optimizer's parameters.
+
+        Example:
+            >>> import torch, fusedopt
+            >>> model = torch.nn.Linear(4, 2, dtype=torch.bfloat16)
+            >>> fusedopt.AdamW(model, master_weights=True).master_weight(model.bias).dtype
+            torch.float32
+        """
         groups = (g for g in self.param_groups if any(param is p for p in g["params"]))
         if (group := next(groups, None)) is None:
             raise ValueError("this tensor is not one of the optimizer's parameters")
         entries, weight = validation.unpaired(self.state.get(param, {}), param), param.detach()
         if layouts.has_formats(param):
-            format = layouts.storage_for(self.fused_rule, group, param).weight
+            format = layouts.storage_for(self._fused_rule, group, param).weight
             if all(column.key in entries for column in format.columns[1:]):
                 weight = layouts.decoded(format, entries, param)
         return weight.to(torch.promote_types(weight.dtype, torch.float32), copy=True)
 
     def step_in_backward(self, bucket_bytes: int = 2**25) -> StepInBackward:
-        """From now on, update parameters during `backward()` and free their gradients."""
-        if self._in_backward and self._in_backward.active:
+        """From now on, update parameters during ``backward()`` and free their gradients.
+
+        Do not call ``step()`` meanwhile. It raises with ``max_grad_norm``, DDP, FSDP1 and a
+        ``GradScaler``, all of which need the gradients before the weights move.
+
+        Args:
+            bucket_bytes: How many bytes of gradients gather before they are applied.
+
+        Returns:
+            The hooks. Their ``remove()``, or the end of a ``with`` block on them, ends this.
+            Inside their ``accumulating()``, gradients only add up.
+
+        Example:
+            >>> import torch, fusedopt
+            >>> model = torch.nn.Linear(4, 2)
+            >>> with fusedopt.AdamW(model).step_in_backward():
+            ...     model(torch.ones(4)).sum().backward()
+            >>> model.weight.grad is None
+            True
+        """
+        if self._in_backward and self._in_backward._active:
             raise RuntimeError("this optimizer already steps in backward")
-        self._in_backward = StepInBackward(self, bucket_bytes)
+        self._in_backward = StepInBackward(self, bucket_bytes, self._after_backward)
         return self._in_backward
 
     def state_dict(self) -> StateDict:
+        """The state and the groups, as in torch. It loads with ``weights_only=True``.
+
+        Moments stay in their storage format. With default options, ``torch.optim`` can load it.
+        """
         # Accelerate, which may be imported after the constructor ran, calls this as it wraps.
         wrappers.forward_attributes(FusedOptimizer, late=True)
-        hook = functools.partial(checkpoint.handed_over, loans=self._transient.loans)
+        hook = functools.partial(checkpoint.prepare_for_saving, loans=self._transient.loans)
         with self._transient.lock, self.register_state_dict_post_hook(hook, prepend=True):  # type: ignore[arg-type]
             self._fit_buffer_average()
             return super().state_dict()
 
     def export_state_dict(self) -> StateDict:
-        """A checkpoint for the namesake in torch.optim, whatever the storage options."""
+        """A checkpoint for the same optimizer in ``torch.optim``, whatever the storage options.
+
+        It decodes 8-bit moments, and leaves out averages, master bits and fusedopt's options.
+
+        Example:
+            >>> import torch, fusedopt
+            >>> model = torch.nn.Linear(4, 2)
+            >>> checkpoint = fusedopt.AdamW(model, state_dtype="int8").export_state_dict()
+            >>> torch.optim.AdamW(model.parameters()).load_state_dict(checkpoint)
+        """
         return checkpoint.exported(self)
 
     def load_state_dict(self, state_dict: StateDict) -> None:
-        """Load a checkpoint of any storage mode or of torch.optim. On an error nothing changes."""
+        """Load a checkpoint of any storage mode, or of torch's. On an error nothing changes.
+
+        A storage option that the constructor was given stays, and the state is converted to it.
+        One that was not given follows the checkpoint.
+
+        Args:
+            state_dict: The result of an optimizer's ``state_dict()``.
+
+        Example:
+            >>> import torch, fusedopt
+            >>> model = torch.nn.Linear(4, 2)
+            >>> optimizer = fusedopt.AdamW(model)
+            >>> optimizer.load_state_dict(fusedopt.AdamW(model, state_dtype="int8").state_dict())
+            >>> optimizer.param_groups[0]["state_dtype"]
+            torch.int8
+        """
         loading = checkpoint.Loading(self._choices, self._transient)
-        # Inside the user's hooks, so that those see the whole state.
+        # Our hooks run between the user's, so that those see the whole state.
         with (
             self._transient.lock,
             self.register_load_state_dict_pre_hook(loading.take),  # type: ignore[arg-type]
@@ -307,13 +392,12 @@ class FusedOptimizer(torch.optim.Optimizer):
                 raise
 
     def __getstate__(self) -> dict[str, Any]:
-        kept = "clipping", "buffer_average", "under_zero", "_choices", "_step_supports_amp_scaling"
-        return super().__getstate__() | {k: v for k, v in vars(self).items() if k in kept}
+        return super().__getstate__() | {k: v for k, v in vars(self).items() if k in _PICKLED}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if "clipping" in state:  # a copy, and not load_state_dict
-            # Pickles of release 0.1.0 lack these.
-            absent = {"buffer_average": None, "under_zero": False, "_choices": checkpoint.Choices()}
-            state = absent | state
+        if "clipping" in state:  # a pickle of release 0.1.0
+            state = {"_buffer_average": None, "_under_zero": False, **state}
+            state |= {"_clipping": state.pop("clipping"), "_choices": checkpoint.Choices()}
+        if "_clipping" in state:  # a copy, and not load_state_dict
             self._forget_plans()
         super().__setstate__(state)

@@ -4,23 +4,58 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from fusedopt.optim import options
 from fusedopt.optim.base import FusedOptimizer, Params
+from fusedopt.optim.docstrings import with_shared_arguments
 from fusedopt.optim.rule import Moment, Rule
 
 _EVERY_RULE = {"weight_decay": 0, "maximize": False}
-_OPTIONS = {*options.DEFAULTS, *options.Options.__annotations__}
+_OPTIONS = {*options.DEFAULTS, *options.FOR_ALL_GROUPS}
 _AROUND_THE_RULE = {*_EVERY_RULE, *_OPTIONS} - {"eps_inside_sqrt"}
 
 
+@with_shared_arguments
 class Optimizer(FusedOptimizer):
-    """Subclass this and give it a static method `rule(grad, *moments, **options)`.
+    r"""The base class for your own fused optimizer.
 
-    The rule returns the step to subtract, then the new moments. Its keyword arguments become the
-    optimizer's, beside `weight_decay`, `maximize` and all of fusedopt's options. It may also ask
-    for `step` (counted from 1) and `weight`.
+    Give a subclass a static method ``rule(grad, *moments, **options)``, written for one element
+    with Python's operators and :mod:`fusedopt.ops`. It returns the step :math:`d` to subtract,
+    then each new moment. The subclass gets every back end and every option below.
+
+    .. math::
+
+        d, m_1, \dots, m_n &\leftarrow \mathrm{rule}(g, m_1, \dots, m_n) \\
+        w &\leftarrow w - d
+
+    Moments start at zero, and their names are their keys in the state. The class attribute
+    ``moments`` may describe them, as a dict of :class:`~fusedopt.Moment` by name. The rule's
+    keywords, of which ``lr`` is required, become the optimizer's. It may also ask for ``step``
+    (counted from 1) and ``weight``.
+
+    Args:
+        <params>
+        <decay>
+        <options>
+        **rule_options: The rule's other keywords. Numbers and tuples of numbers are read at each
+            step. One that defaults to a bool, a string or None is a switch for a plain ``if``.
+
+    Example:
+        >>> import torch, fusedopt
+        >>> from fusedopt.ops import lerp, sign
+        >>> class Lion(fusedopt.Optimizer):
+        ...     @staticmethod
+        ...     def rule(grad, exp_avg, *, lr=1e-4, betas=(0.9, 0.99)):
+        ...         step = lr * sign(lerp(grad, exp_avg, betas[0]))
+        ...         return step, lerp(grad, exp_avg, betas[1])
+        >>> weight = torch.ones(2, requires_grad=True)
+        >>> optimizer = Lion([weight], lr=0.1)
+        >>> weight.sum().backward()
+        >>> optimizer.step()
+        >>> weight.detach()
+        tensor([0.9000, 0.9000])
     """
 
     rule: ClassVar[Callable[..., Any]]
@@ -29,21 +64,45 @@ class Optimizer(FusedOptimizer):
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         if "rule" in vars(cls) or "moments" in vars(cls):
-            cls.fused_rule = Rule(cls.rule, cls.moments)
-            if "lr" not in cls.fused_rule.options:
+            cls._fused_rule = Rule(cls.rule, cls.moments)
+            if "lr" not in cls._fused_rule.options:
                 raise TypeError(f"{cls.__name__}.rule must take `lr` as a keyword argument")
-            if around := _AROUND_THE_RULE & cls.fused_rule.options.keys():
+            if around := _AROUND_THE_RULE & cls._fused_rule.options.keys():
                 raise TypeError(
                     f"{cls.__name__}.rule cannot take `{min(around)}`: the optimizer applies that "
                     "option around the rule. Leave it out, or give yours another name."
                 )
 
-    def __init__(self, params: Params, lr: float | Tensor | None = None, **kwargs: Any) -> None:
+    @options.marks_omitted
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor | None = None,
+        *,
+        weight_decay: float = 0,
+        decoupled_weight_decay: bool = False,
+        maximize: bool = False,
+        fused: bool | None = None,
+        capturable: bool = False,
+        model: nn.Module | None = None,
+        max_grad_norm: float | None = None,
+        process_group: Any = None,
+        l1_decay: float = 0,
+        l1_proximal: bool = False,
+        max_weight_norm: float | None = None,
+        ema_decay: float | None = None,
+        rounding: options.Rounding = "stochastic",
+        master_weights: bool = False,
+        state_dtype: torch.dtype | str | None = None,
+        **rule_options: Any,
+    ) -> None:
+        kwargs = options.given_arguments(locals(), "rule_options")
+        del kwargs["params"], kwargs["lr"]
         name = type(self).__name__
-        if not hasattr(self, "fused_rule"):
+        if not hasattr(self, "_fused_rule"):
             raise TypeError(f"{name} needs a static method `rule`")
         defaults: dict[str, Any] = dict(_EVERY_RULE)
-        for key, option in self.fused_rule.options.items():
+        for key, option in self._fused_rule.options.items():
             if option.default is not option.empty or key not in _OPTIONS:
                 defaults[key] = option.default
         defaults |= {key: kwargs.pop(key) for key in defaults.keys() & kwargs.keys()}
@@ -57,4 +116,4 @@ class Optimizer(FusedOptimizer):
             raise TypeError(f"{name}() got an unexpected keyword argument {min(unknown)!r}")
         super().__init__(params, defaults, **kwargs)
         for group in self.param_groups:
-            self.fused_rule.divisors(group)  # traces the rule, so a fault in it shows at once
+            self._fused_rule.divisors(group)  # traces the rule, so a fault in it shows at once

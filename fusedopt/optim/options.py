@@ -1,32 +1,22 @@
 """The options that fusedopt adds to every optimizer."""
 
+import functools
 import inspect
 import math
 import numbers
 from collections.abc import Callable, Collection, Mapping
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, TypeVar, cast
 
 import torch
 
 from fusedopt.optim.state import formats
 
+Group = Mapping[str, Any]
+Rounding = Literal["stochastic", "nearest"]
+_Constructor = TypeVar("_Constructor", bound=Callable[..., None])
+_OMITTED = object()
 
-class Options(TypedDict, total=False):
-    """Keyword arguments of every optimizer. All but the first three can differ by group."""
-
-    model: torch.nn.Module | None
-    max_grad_norm: float | None
-    process_group: Any
-    l1_decay: float
-    l1_proximal: bool
-    max_weight_norm: float | None
-    ema_decay: float | None
-    eps_inside_sqrt: bool
-    rounding: Literal["stochastic", "nearest"]
-    master_weights: bool
-    state_dtype: torch.dtype | str | None
-
-
+FOR_ALL_GROUPS = ("model", "max_grad_norm", "process_group")  # the others can differ by group
 # An option at its default adds no key to the groups, so they match torch's.
 DEFAULTS: dict[str, Any] = {
     "decoupled_weight_decay": False,
@@ -51,6 +41,26 @@ STATE_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "int8": to
 
 class UnreadOptionError(TypeError, ValueError):
     """torch raises the first type for an unknown keyword, and the second for a bad group."""
+
+
+def marks_omitted(constructor: _Constructor) -> _Constructor:
+    """Let `given_arguments` tell an omitted storage option from one given at its default.
+
+    The first follows a loaded checkpoint, and the second converts it. The signature keeps its
+    true defaults, for `help()` and for tools that read them.
+    """
+
+    @functools.wraps(constructor)
+    def marked(*args: Any, **kwargs: Any) -> None:
+        constructor(*args, **dict.fromkeys(STORAGE, _OMITTED) | kwargs)
+
+    return cast(_Constructor, marked)
+
+
+def given_arguments(scope: Mapping[str, Any], rest: str = "newer_torch_options") -> dict[str, Any]:
+    """A constructor's `locals()` as keyword arguments. `rest` names its `**` parameter."""
+    named = {k: v for k, v in scope.items() if k not in ("self", "__class__", rest)}
+    return {k: v for k, v in named.items() if v is not _OMITTED} | scope[rest]
 
 
 def _number(test: Callable[[Any], bool], optional: bool = True) -> Callable[[Any], bool]:

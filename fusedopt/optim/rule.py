@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from fusedopt.tracing.language import Extent, Kind, Value, lift, where
-from fusedopt.tracing.program import Column, Hyper, off_host, ordered
+from fusedopt.tracing.program import Column, Hyperparameter, off_host, ordered
 
 # Keyword arguments that a rule gets from the optimizer, not from the parameter group.
 SUPPLIED = ("weight", "step", "first", "resolution")
@@ -19,12 +19,29 @@ _STAGE_NUMBERS = ("lr", "weight_decay", "l1_decay", "ema_decay", "max_weight_nor
 
 @dataclass(frozen=True)
 class Moment:
-    """Facts about one state tensor of a rule."""
+    """Describes one moment of a custom rule, in the class attribute ``Optimizer.moments``.
 
-    squares: bool = False  # never negative; 8-bit storage then never rounds it to zero
-    relative_to: str | None = None  # 8-bit storage holds it divided by this moment's root
-    when: str | None = None  # it exists only while this option is on, and is None otherwise
-    initial: str | None = None  # the option that holds its starting value, if not zero
+    With ``state_dtype=torch.int8``, a moment that the rule divides by stays in bf16 unless it is
+    described.
+
+    Args:
+        squares: It is never negative, as a mean of squares. 8-bit storage then uses a
+            logarithmic code that never rounds it to zero.
+        relative_to: The name of a moment with ``squares=True``. 8-bit storage holds this one
+            divided by the root of that.
+        when: The name of an option. The moment exists only while that is on, and the rule gets
+            None for it otherwise.
+        initial: The name of the option that holds its starting value, if that is not zero.
+
+    Example:
+        >>> from fusedopt import Moment
+        >>> moments = {"v": Moment(squares=True), "m": Moment(relative_to="v")}
+    """
+
+    squares: bool = False
+    relative_to: str | None = None
+    when: str | None = None
+    initial: str | None = None
 
 
 class Rule:
@@ -65,12 +82,20 @@ class Rule:
             for item in _items(p)
         ]
         numbers += [(name, None) for name in _STAGE_NUMBERS if name not in self.options]
-        self.hypers = tuple(Hyper(name, item, slot) for slot, (name, item) in enumerate(numbers))
+        self.hyperparameters = tuple(
+            Hyperparameter(name, item, slot) for slot, (name, item) in enumerate(numbers)
+        )
 
     def number(self, name: str) -> Any:
         """An option as a traced value, or as a tuple of them."""
-        hypers = [hyper for hyper in self.hypers if hyper.key == name]
-        return hypers[0].read() if hypers[0].item is None else tuple(h.read() for h in hypers)
+        hyperparameters = [
+            hyperparameter for hyperparameter in self.hyperparameters if hyperparameter.key == name
+        ]
+        return (
+            hyperparameters[0].read()
+            if hyperparameters[0].item is None
+            else tuple(h.read() for h in hyperparameters)
+        )
 
     def switch_values(self, group: Mapping[str, Any]) -> tuple[Any, ...]:
         """How a group sets each of `switches`."""

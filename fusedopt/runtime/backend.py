@@ -89,7 +89,25 @@ def optimizer_backend_for(device: torch.device, wants_one_pass: bool) -> str:
 
 @contextlib.contextmanager
 def use_backend(name: str) -> Iterator[None]:
-    """Force one of `BACKENDS` for every tensor that it can serve, in all threads."""
+    """Force a back end inside a ``with`` block, for every tensor that it can serve.
+
+    It holds in all threads. Other tensors run on PyTorch's operators. The environment variable
+    ``FUSEDOPT_BACKEND`` does the same for a whole process.
+
+    Args:
+        name: ``"cuda"``, ``"triton"``, ``"cpp"`` or ``"torch"``.
+
+    Raises:
+        ValueError: If there is no such back end.
+        RuntimeError: If this machine cannot run it.
+
+    Example:
+        >>> import torch, fusedopt
+        >>> optimizer = fusedopt.AdamW(torch.nn.Linear(4, 2), fused=True)
+        >>> with fusedopt.use_backend("torch"):
+        ...     print(optimizer.explain()[0].reason)
+        forced
+    """
     global _forced
     require(name)
     previous, _forced = _forced, name

@@ -121,7 +121,7 @@ def _module(cubin: bytes, device: torch.device) -> int:
 
 
 def load_cubin(cubin: bytes, name: str, device: torch.device, shared_bytes: int = 0) -> int:
-    """The handle of one kernel on a device. It is never unloaded: plans and graphs hold it bare."""
+    """The handle of one kernel on a device. It is never unloaded: a graph may still launch it."""
     with on_device(device):
         function = _made_by("cuModuleGetFunction", _Handle(_module(cubin, device)), name.encode())
         if shared_bytes > _DEFAULT_SHARED_BYTES:
@@ -155,7 +155,7 @@ def entry_points() -> EntryPoints:
     return EntryPoints(*(ctypes.cast(f, ctypes.c_void_p).value or 0 for f in functions))
 
 
-class Launch:
+class PackedLaunch:
     """A kernel with its arguments packed once: 8-byte integers, or arrays read at each launch."""
 
     def __init__(

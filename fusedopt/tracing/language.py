@@ -32,7 +32,11 @@ class Extent(enum.IntEnum):
 
 
 class TraceError(TypeError):
-    """A rule used something outside the traced language."""
+    """A rule used something outside the traced language, such as ``if`` on a traced value.
+
+    Args:
+        operation: What it used, for the message.
+    """
 
     def __init__(self, operation: str) -> None:
         super().__init__(
@@ -58,7 +62,12 @@ def _refused(operation: str) -> Callable[..., NoReturn]:
 
 
 class Value:
-    """One node of the graph. Equal expressions are one object, so nothing is computed twice."""
+    """What a rule gets for a gradient, a moment or a hyperparameter: one traced element.
+
+    It has ``+ - * / **``, ``abs``, comparisons, and ``& | ~`` on their results. Each records a node
+    of a graph and computes nothing. Equal expressions are one node, so none is computed twice.
+    Only fusedopt makes values: a rule needs this name just for its annotations.
+    """
 
     def __init__(
         self, op: str, args: tuple[Value, ...], kind: Kind, extent: Extent, detail: Any
@@ -204,47 +213,152 @@ def _combine(op: str, left: Operand, right: Operand) -> Value:
 
 
 def sqrt(x: Operand) -> Value:
-    """The square root."""
+    r"""The square root.
+
+    .. math:: \sqrt{x}
+
+    Args:
+        x: A traced value or a number.
+
+    Example:
+        >>> from fusedopt import ops
+        >>> def rule(grad, *, lr=0.1):
+        ...     return lr * grad / ops.sqrt(grad * grad + 1e-8)
+    """
     return node("sqrt", _as_real(x))
 
 
 def exp(x: Operand) -> Value:
-    """e to the power of x."""
+    """The exponential function.
+
+    .. math:: e^x
+
+    Args:
+        x: A traced value or a number.
+
+    Example:
+        >>> from fusedopt import ops
+        >>> def rule(grad, *, lr=0.1):
+        ...     return lr * grad * ops.exp(-abs(grad))
+    """
     return node("exp", _as_real(x))
 
 
 def log(x: Operand) -> Value:
-    """The natural logarithm."""
+    r"""The natural logarithm.
+
+    .. math:: \ln x
+
+    Args:
+        x: A traced value or a number.
+
+    Example:
+        >>> from fusedopt import ops
+        >>> def rule(grad, *, lr=0.1):
+        ...     return lr * ops.sign(grad) * ops.log(1 + abs(grad))
+    """
     return node("log", _as_real(x))
 
 
 def sign(x: Operand) -> Value:
-    """-1, 0 or 1."""
+    """-1, 0 or 1, as the argument is negative, zero or positive.
+
+    .. math:: [x > 0] - [x < 0]
+
+    Args:
+        x: A traced value or a number.
+
+    Example:
+        >>> from fusedopt import ops
+        >>> def rule(grad, *, lr=0.1):
+        ...     return lr * ops.sign(grad)
+    """
     return node("sign", _as_real(x))
 
 
 def maximum(a: Operand, b: Operand) -> Value:
-    """The larger, or NaN if either is."""
+    r"""The larger of two values, or NaN if either is.
+
+    .. math:: \max(a, b)
+
+    Args:
+        a: A traced value or a number.
+        b: Another.
+
+    Example:
+        >>> from fusedopt import ops
+        >>> def rule(grad, *, lr=0.1):
+        ...     return lr * grad / ops.maximum(abs(grad), 1.0)
+    """
     return _combine("maximum", a, b)
 
 
 def minimum(a: Operand, b: Operand) -> Value:
-    """The smaller, or NaN if either is."""
+    r"""The smaller of two values, or NaN if either is.
+
+    .. math:: \min(a, b)
+
+    Args:
+        a: A traced value or a number.
+        b: Another.
+
+    Example:
+        >>> from fusedopt import ops
+        >>> def rule(grad, *, lr=0.1):
+        ...     return lr * grad * ops.minimum(abs(grad), 1.0)
+    """
     return _combine("minimum", a, b)
 
 
 def clamp(x: Operand, low: Operand, high: Operand) -> Value:
-    """x, held between two bounds."""
+    r"""A value held between two bounds. NaN stays NaN.
+
+    .. math:: \min(\max(x, \mathrm{low}), \mathrm{high})
+
+    Args:
+        x: A traced value or a number.
+        low: The lower bound.
+        high: The upper bound.
+
+    Example:
+        >>> from fusedopt import ops
+        >>> def rule(grad, *, lr=0.1):
+        ...     return lr * ops.clamp(grad, -1.0, 1.0)
+    """
     return minimum(maximum(x, low), high)
 
 
 def lerp(start: Operand, end: Operand, weight: Operand) -> Value:
-    """start + weight * (end - start), exact at both ends."""
+    r"""Linear interpolation, exact at both ends.
+
+    .. math:: \mathrm{start} + \mathrm{weight} \, (\mathrm{end} - \mathrm{start})
+
+    Args:
+        start: The result at a weight of 0.
+        end: The result at a weight of 1.
+        weight: How far to go from one to the other.
+
+    Example:
+        >>> from fusedopt import ops
+        >>> def rule(grad, mean, *, lr=0.1):
+        ...     return lr * mean, ops.lerp(mean, grad, 0.1)
+    """
     return node("lerp", _as_real(start), _as_real(end), _as_real(weight))
 
 
 def where(condition: Value | bool, chosen: Operand, otherwise: Operand) -> Value:
-    """`chosen` if the comparison holds, else `otherwise`."""
+    """One of two values, chosen for each element. It stands in for ``if``.
+
+    Args:
+        condition: A comparison, or comparisons joined by ``& | ~``.
+        chosen: The result where it holds.
+        otherwise: The result elsewhere.
+
+    Example:
+        >>> from fusedopt import ops
+        >>> def rule(grad, *, lr=0.1):
+        ...     return ops.where(abs(grad) < 10, lr * grad, 0.0)
+    """
     if lift(condition).kind is not Kind.BOOL:
         raise TraceError("`where` on anything but a comparison")
     return node("where", lift(condition), *_alike(chosen, otherwise))

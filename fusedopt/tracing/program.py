@@ -34,18 +34,18 @@ class Column:
 
 
 @dataclass(frozen=True)
-class Cell:
+class ScalarState:
     """One real number in a tensor of its own, such as a step count."""
 
     key: str
     dtype: torch.dtype
 
     def read(self) -> Value:
-        return node("cell", kind=Kind.REAL, extent=Extent.TENSOR, detail=self)
+        return node("scalar_state", kind=Kind.REAL, extent=Extent.TENSOR, detail=self)
 
 
 @dataclass(frozen=True)
-class Hyper:
+class Hyperparameter:
     """A number from the parameter group, read at run time: `group[key]` or `group[key][item]`."""
 
     key: str
@@ -53,7 +53,7 @@ class Hyper:
     slot: int  # its place among the numbers that each group sends to the device
 
     def read(self) -> Value:
-        return node("hyper", kind=Kind.REAL, extent=Extent.TENSOR, detail=self)
+        return node("hyperparameter", kind=Kind.REAL, extent=Extent.TENSOR, detail=self)
 
     def of(self, group: Mapping[str, Any]) -> Any:
         value = group.get(self.key)
@@ -93,7 +93,7 @@ class Program:
 
     real: torch.dtype  # of per-element arithmetic
     stores: Mapping[Column, Value]
-    cell_stores: Mapping[Cell, Value] = field(default_factory=dict)
+    scalar_stores: Mapping[ScalarState, Value] = field(default_factory=dict)
     skip: Value | None = None
     approximate: bool = False  # whether roots and quotients may be off by a few last bits
     idle: bool = False  # whether it runs on the rows without a gradient, in place of the others
@@ -116,7 +116,7 @@ class Program:
     def prologue(self) -> list[Value]:
         """The per-tensor values, all of them."""
         skip = [] if self.skip is None else [self.skip]
-        return ordered([*skip, *self.cell_stores.values(), *self.scalars])
+        return ordered([*skip, *self.scalar_stores.values(), *self.scalars])
 
     @functools.cached_property
     def columns(self) -> list[Column]:
@@ -129,10 +129,10 @@ class Program:
         return [value.detail for value in self.body if value.op == "column"]
 
     @functools.cached_property
-    def cells(self) -> list[Cell]:
-        """The cells that are read or written."""
-        read = [value.detail for value in self.prologue if value.op == "cell"]
-        return list(dict.fromkeys([*read, *self.cell_stores]))
+    def scalar_state(self) -> list[ScalarState]:
+        """The scalar state that is read or written."""
+        read = [value.detail for value in self.prologue if value.op == "scalar_state"]
+        return list(dict.fromkeys([*read, *self.scalar_stores]))
 
     @functools.cached_property
     def names(self) -> dict[Value, str]:

@@ -201,7 +201,7 @@ def zero_clips_by_the_norm_of_all_ranks(folder):
             sharded.max_grad_norm = 0.1
         fit(model, sharded, split=True)
         h.assert_near(model.module.state_dict(), single.state_dict(), roundings=64)
-    assert copy.deepcopy(sharded.optim).clipping.process_group is dist.group.WORLD
+    assert copy.deepcopy(sharded.optim)._clipping.process_group is dist.group.WORLD
 
 
 @scenario

@@ -40,13 +40,13 @@ def programs(variant):
     cls, dtype, options = VARIANTS[variant]
     param = torch.zeros(64, 64, dtype=dtype, requires_grad=True)
     optimizer = cls([param], **options)
-    gate = pipeline.Gate(*[variant == "everything"] * 3)
-    recipe = routing.recipe(optimizer, optimizer.param_groups[0], param, gate)
+    scaling = pipeline.GradientScaling(*[variant == "everything"] * 3)
+    recipe = routing.recipe(optimizer, optimizer.param_groups[0], param, scaling)
     found = [pipeline.update_program(recipe)]
-    if gate:
+    if scaling:
         found += (
             pipeline.projection_program(recipe),
-            pipeline.verdict_program(recipe.rule, torch.float64),
+            pipeline.clip_program(recipe.rule, torch.float64),
         )
     return found
 

@@ -77,7 +77,7 @@ def test_tables_are_under_half_a_percent_plus_256_bytes_a_tensor(shapes, dtype):
     memory = optimizer._stepper.plan.devices[0].engine.memory
     tables = [table for table in memory.kept if isinstance(table, Table)]
     used = sum(t.rows.nbytes + t.owners.nbytes for t in tables) + tables[1].scalars.nbytes
-    used += memory.device_words.nbytes + 8 * tables[0].chunks  # the norm's partial sums
+    used += memory.device_arguments.nbytes + 8 * tables[0].chunks  # the norm's partial sums
     assert used < 0.005 * sum(param.nbytes for param in params) + 256 * len(params)
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import fusedopt
-from fusedopt.engine.backends.eager import backend as torch_backend
+from fusedopt.engine.backends.eager import backend as eager_backend
 from fusedopt.runtime import backend as backends
 from fusedopt.runtime import build
 from tests.optim import harness
@@ -25,7 +25,7 @@ def running_on(name):
         elif name != "triton":  # which has an interpreter
             pytest.skip("needs a GPU or the simulator")
         if name == "torch-device-scalars":  # what the PyTorch back end does under capturable=True
-            patch.setattr(torch_backend, "HostUpdate", torch_backend.DeviceUpdate)
+            patch.setattr(eager_backend, "HostUpdate", eager_backend.DeviceUpdate)
         if name == "cuda-python-walk":
             patch.setattr(build, "load", lambda name: None)
         name = name.split("-")[0]

@@ -1,4 +1,4 @@
-"""The table of optimizers, and ways to run one beside its namesake in torch.optim."""
+"""The table of optimizers, and ways to run one beside its torch class."""
 
 import collections
 import copy

@@ -88,7 +88,9 @@ def test_an_option_of_a_newer_torch_is_refused_wherever_it_comes_in(newer_torch)
 @pytest.mark.parametrize("name", h.EIGHT)
 def test_every_option_of_this_torch_is_read_and_the_users_own_keys_pass(name):
     optimizer = h.ours(name, [{"params": h.parameters(), "name": "body", "lr_scale": 0.5}])
-    optimizer.refuse_unread(dict.fromkeys(optimizer.torch_options() - {"differentiable"}, object()))
+    optimizer._refuse_unread(
+        dict.fromkeys(optimizer._torch_options() - {"differentiable"}, object())
+    )
     torch.optim.lr_scheduler.StepLR(optimizer, 1)
     optimizer.load_state_dict(optimizer.state_dict())
     assert {"name", "lr_scale", "initial_lr"} <= optimizer.param_groups[0].keys()

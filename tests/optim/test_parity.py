@@ -222,10 +222,12 @@ def test_differentiable_steps_have_torchs_gradients(name):
 
 @pytest.mark.parametrize("name", ["SGD", "Adagrad", "Adadelta", "RMSprop", "Adam", "AdamW"])
 def test_classes_keep_torchs_signatures_and_group_keys(name):
-    cls, namesake = getattr(fusedopt, name), getattr(torch.optim, name)
-    wanted = [(p.name, p.kind, p.default) for p in inspect.signature(namesake).parameters.values()]
+    cls, torch_class = getattr(fusedopt, name), getattr(torch.optim, name)
+    wanted = [
+        (p.name, p.kind, p.default) for p in inspect.signature(torch_class).parameters.values()
+    ]
     got = [(p.name, p.kind, p.default) for p in inspect.signature(cls).parameters.values()]
-    assert issubclass(cls, namesake) and got[: len(wanted)] == wanted
+    assert issubclass(cls, torch_class) and got[: len(wanted)] == wanted
     explicit = cls(h.parameters(), l1_decay=0.0, rounding="stochastic", capturable=False)
-    assert explicit.defaults == namesake(h.parameters()).defaults
+    assert explicit.defaults == torch_class(h.parameters()).defaults
     assert not hasattr(explicit, "train") and not hasattr(explicit, "_step_supports_amp_scaling")

@@ -13,7 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import fusedopt
 from fusedopt.optim.step import pipeline
-from fusedopt.optim.step.plan import Plan
+from fusedopt.optim.step.plan import StepPlan
 from tests.optim import harness as h
 
 SHAPES = [(4, 3, 2, 2), (5, 4), (6,)]
@@ -118,8 +118,8 @@ def test_changes_between_steps_are_seen(walker, name, change):
 @pytest.fixture
 def plans(monkeypatch):
     """Counts the plans that get made."""
-    made, plain = [], Plan.__init__
-    monkeypatch.setattr(Plan, "__init__", lambda *args: (made.append(1), plain(*args))[1])
+    made, plain = [], StepPlan.__init__
+    monkeypatch.setattr(StepPlan, "__init__", lambda *args: (made.append(1), plain(*args))[1])
     return made
 
 

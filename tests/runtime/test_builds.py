@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import fusedopt
-from fusedopt.engine.backends import cpu as cpp_backend
+from fusedopt.engine.backends import cpu as cpu_backend
 from fusedopt.engine.backends import cuda as cuda_backend
 from fusedopt.engine.backends.triton import backend as triton_backend
 from fusedopt.runtime import build, cache, fallback
@@ -108,7 +108,7 @@ def test_an_odd_compiler_setting(setting, works, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("device", "broken", "wanted"),
     [
-        ("cpu", [cpp_backend], "torch"),
+        ("cpu", [cpu_backend], "torch"),
         pytest.param("cuda", [cuda_backend], "triton", marks=pytest.mark.gpu),
         pytest.param("cuda", [cuda_backend, triton_backend], "torch", marks=pytest.mark.gpu),
     ],

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from fusedopt.runtime import backend, fallback
-from fusedopt.runtime.compat import torch_optim
+from fusedopt.runtime.compat import torch_distributed, torch_optim
 
 # torch needs these names itself, so they are gone only while the probes run.
 WITHOUT_PRIVATE_NAMES = """
@@ -79,13 +79,13 @@ def test_a_mesh_that_hides_its_root_is_a_pipelines_unless_it_has_every_rank(monk
     monkeypatch.setattr(dist, "get_world_size", lambda: 4)
     for size, names in (4, ("dp",)), (2, ("dp", "pp")):
         mesh = SimpleNamespace(mesh_dim_names=("dp",), size=lambda size=size: size)
-        assert torch_optim.mesh_names(mesh) == names
+        assert torch_distributed.mesh_names(mesh) == names
 
 
 def test_without_torchs_lookup_only_the_default_group_is_found(monkeypatch):
     world = SimpleNamespace(group_name="0")
     monkeypatch.setattr(dist, "group", SimpleNamespace(WORLD=world))
     monkeypatch.delattr(dist.distributed_c10d, "_resolve_process_group")
-    assert torch_optim.process_group("0") is world
+    assert torch_distributed.process_group("0") is world
     with pytest.raises(RuntimeError, match="only be the default group"):
-        torch_optim.process_group("1")
+        torch_distributed.process_group("1")

@@ -57,9 +57,9 @@ def _prologue(program: Program) -> Iterator[str]:
     for value in program.prologue:
         if value.op == "constant":
             text = _constant(value.detail)
-        elif value.op == "hyper":
-            text = f"hypers[{value.detail.slot}]"
-        elif value.op == "cell":
+        elif value.op == "hyperparameter":
+            text = f"hyperparameters[{value.detail.slot}]"
+        elif value.op == "scalar_state":
             text = f"*({_TYPES[value.detail.dtype]}*)row[{places[value.detail]}]"
         elif not value.args:
             text = f"row[{value.op.upper()}]"
@@ -68,8 +68,8 @@ def _prologue(program: Program) -> Iterator[str]:
         yield f"const {_type(value, 'double')} {names[value]} = {text};"
     if program.skip is not None:
         yield f"if ({names[program.skip]}) return false;"
-    for cell, value in program.cell_stores.items():
-        yield f"*({_TYPES[cell.dtype]}*)row[{places[cell]}] = {names[value]};"
+    for scalar, value in program.scalar_stores.items():
+        yield f"*({_TYPES[scalar.dtype]}*)row[{places[scalar]}] = {names[value]};"
     for place, value in enumerate(program.scalars, 1):
         yield f"*({_type(value, 'REAL')}*)(scalars + {place}) = {names[value]};"
     yield "return true;"

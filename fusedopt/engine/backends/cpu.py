@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fusedopt.engine.backends import c_source
-from fusedopt.engine.tables import NORM_CHUNK, Launch, Memory
+from fusedopt.engine.tables import NORM_CHUNK, Launcher, Memory
 from fusedopt.runtime import build
 from fusedopt.tracing.language import BLOCK
 from fusedopt.tracing.program import Program
@@ -32,23 +32,23 @@ def _square_sums_library(dtype: torch.dtype) -> ctypes.CDLL:
     return build.cpu_library(c_source.square_sums_source(dtype, _ENGINE, ON_GPU=0, WIDTH=BLOCK))
 
 
-def _launch(library: ctypes.CDLL, name: str, *args: Tensor | int) -> Launch:
+def _launch(library: ctypes.CDLL, name: str, *args: Tensor | int) -> Launcher:
     function = getattr(library, name)
-    words = [ctypes.c_int64(arg.data_ptr() if isinstance(arg, Tensor) else arg) for arg in args]
-    return lambda stream: function(torch.get_num_threads(), *words)
+    packed = [ctypes.c_int64(arg.data_ptr() if isinstance(arg, Tensor) else arg) for arg in args]
+    return lambda stream: function(torch.get_num_threads(), *packed)
 
 
-def program_kernel(program: Program, name: str, blocks: int, *args: Tensor | int) -> Launch:
+def program_kernel(program: Program, name: str, blocks: int, *args: Tensor | int) -> Launcher:
     """A program's "prepare" or "update" loop, ready to call."""
     return _launch(_update_library(program), name, blocks, *args)
 
 
-def square_sums_kernel(dtype: torch.dtype, blocks: int, *args: Tensor | int) -> Launch:
+def square_sums_kernel(dtype: torch.dtype, blocks: int, *args: Tensor | int) -> Launcher:
     """The loop that sums the squares of gradients of one dtype, ready to call."""
     return _launch(_square_sums_library(dtype), "square_sums", blocks, *args)
 
 
-def uploads(memory: Memory) -> list[Launch]:
-    """What copies a step's words to where the loops read them."""
-    source, target = memory.words.host[: memory.words.count], memory.device_words.numpy()
+def uploads(memory: Memory) -> list[Launcher]:
+    """What copies the argument buffer to where the loops read them."""
+    source, target = memory.argument_buffer.used, memory.device_arguments.numpy()
     return [lambda stream: target.__setitem__(..., source)]

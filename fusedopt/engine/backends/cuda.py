@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fusedopt.engine.backends import c_source
-from fusedopt.engine.tables import THREADS, UPLOAD_WORDS, Launch, Memory
+from fusedopt.engine.tables import THREADS, UPLOAD_WORDS, Launcher, Memory
 from fusedopt.runtime import cuda_driver
 from fusedopt.tracing.program import WEIGHT, Program
 
@@ -40,34 +40,34 @@ def square_sums_source(dtype: torch.dtype) -> str:
 
 @functools.cache
 def upload_source() -> str:
-    """The kernel that receives a step's words as its argument."""
+    """The kernel that receives a part of the argument buffer as its own argument."""
     return c_source.source("upload.cu", UPLOAD_WORDS=UPLOAD_WORDS, **_GPU)
 
 
-def _launch(source: str, name: str, blocks: int, *args: Any) -> Launch:
+def _launch(source: str, name: str, blocks: int, *args: Any) -> Launcher:
     device = args[0].device
-    words = [arg.data_ptr() if isinstance(arg, Tensor) else arg for arg in args]
-    return cuda_driver.Launch(
-        cuda_driver.load_function(source, name, device), device, blocks, THREADS, words
+    packed = [arg.data_ptr() if isinstance(arg, Tensor) else arg for arg in args]
+    return cuda_driver.PackedLaunch(
+        cuda_driver.load_function(source, name, device), device, blocks, THREADS, packed
     )
 
 
-def program_kernel(program: Program, name: str, blocks: int, *args: Tensor | int) -> Launch:
+def program_kernel(program: Program, name: str, blocks: int, *args: Tensor | int) -> Launcher:
     """A program's "prepare" or "update" kernel, ready to launch."""
     return _launch(update_source(program), name, blocks, *args)
 
 
-def square_sums_kernel(dtype: torch.dtype, blocks: int, *args: Tensor | int) -> Launch:
+def square_sums_kernel(dtype: torch.dtype, blocks: int, *args: Tensor | int) -> Launcher:
     """The kernel that sums the squares of gradients of one dtype, ready to launch."""
     return _launch(square_sums_source(dtype), "square_sums", blocks, *args)
 
 
-def uploads(memory: Memory) -> list[Launch]:
-    """Send a step's words as kernel arguments: no pinned buffer, and a graph keeps its copy."""
-    source, words = upload_source(), memory.words
-    parts = [slice(start, start + UPLOAD_WORDS) for start in range(0, words.count, UPLOAD_WORDS)]
-    targets = [memory.device_words[part] for part in parts]
+def uploads(memory: Memory) -> list[Launcher]:
+    """Send the argument buffer as kernel arguments: no pinned memory, and a graph keeps a copy."""
+    source, buffer = upload_source(), memory.argument_buffer
+    parts = [slice(start, start + UPLOAD_WORDS) for start in range(0, buffer.count, UPLOAD_WORDS)]
+    targets = [memory.device_arguments[part] for part in parts]
     return [
-        _launch(source, "upload", 1, target, len(target), words.host[part])
+        _launch(source, "upload", 1, target, len(target), buffer.host[part])
         for part, target in zip(parts, targets, strict=True)
     ]

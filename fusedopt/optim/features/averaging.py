@@ -1,29 +1,26 @@
 """Puts the averages of `ema_decay` into a model for a while."""
 
 import contextlib
-import sys
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
 
+from fusedopt.integrations import parallelism
+from fusedopt.optim.core import OptimizerCore
 from fusedopt.optim.features import buffers, swapping
 from fusedopt.optim.state import sharding
 from fusedopt.optim.state.layouts import EMA, UNSTARTED
 from fusedopt.optim.state.validation import STEP
 
-if TYPE_CHECKING:
-    from fusedopt.optim.base import FusedOptimizer
 
-
-def _check_reach(params: Sequence[Tensor], model: nn.Module | None) -> None:
-    """DeepSpeed and Megatron have the optimizer step fp32 copies, which no forward pass reads."""
+def _refuse_copies(params: Sequence[Tensor], model: nn.Module | None) -> None:
+    """Raise if the optimizer steps copies of the weights, which no forward pass reads."""
     if model is not None:
         copies = set(params).isdisjoint(model.parameters())
     else:
-        engine = "deepspeed" in sys.modules or "megatron.core" in sys.modules
-        copies = engine and not any(isinstance(param, nn.Parameter) for param in params)
+        plain_tensors = not any(isinstance(param, nn.Parameter) for param in params)
+        copies = plain_tensors and parallelism.may_step_copies()
     if params and copies:
         raise RuntimeError(
             "the optimizer averages copies of the weights and not the model's own parameters, so "
@@ -32,12 +29,12 @@ def _check_reach(params: Sequence[Tensor], model: nn.Module | None) -> None:
 
 
 @contextlib.contextmanager
-def swapped_in(optimizer: "FusedOptimizer") -> Iterator[None]:
+def swapped_in(optimizer: OptimizerCore) -> Iterator[None]:
     """The model has the averaged weights and buffers inside the block, and its own after it."""
     first = buffers.averaging_group(optimizer.param_groups)
     if first is None:
         raise RuntimeError("this optimizer keeps no average. Give it `ema_decay`.")
-    if optimizer.under_zero:
+    if optimizer._under_zero:
         raise RuntimeError(
             "under ZeroRedundancyOptimizer each rank averages only its own part of the model. Use "
             "FSDP2, or torch.optim.swa_utils.AveragedModel."
@@ -46,20 +43,20 @@ def swapped_in(optimizer: "FusedOptimizer") -> Iterator[None]:
     states = {p: optimizer.state.get(p, {}) for group in groups for p in group["params"]}
     averaged = [param for param, entries in states.items() if EMA in entries]
     trained = [param for param in states if param.requires_grad]  # frozen ones need no copy
-    model = optimizer.buffer_average.model if optimizer.buffer_average else None
+    model = optimizer._buffer_average.model if optimizer._buffer_average else None
     with contextlib.ExitStack() as stack:
         stack.enter_context(swapping.borrowed(averaged + trained, model, "optimizer.ema_weights()"))
-        _check_reach(trained, model)
+        _refuse_copies(trained, model)
         with torch.no_grad():
             for param in averaged:
                 if states[param].get(STEP) != 0:  # else the weights are the average
                     weight, average = map(sharding.local, (param, states[param][EMA]))
                     weight.copy_(average.where(average != UNSTARTED, weight))
-        if optimizer.buffer_average:
-            stack.enter_context(buffers.restored([optimizer.buffer_average.model]))
-            optimizer.buffer_average.swap_in(first)
+        if optimizer._buffer_average:
+            stack.enter_context(buffers.restored([optimizer._buffer_average.model]))
+            optimizer._buffer_average.swap_in(first)
         else:
-            norms = optimizer.norms_nearby.find(states)
+            norms = optimizer._norms_nearby.find(states)
             stack.enter_context(buffers.restored(norms))
             stack.enter_context(buffers.live_statistics_refused(norms))
         yield

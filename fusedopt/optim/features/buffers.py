@@ -172,7 +172,7 @@ class NormsNearby:
             modules = [m for m in parallelism.instances(nn.Module) if hasattr(m, "training")]
             norms = {m for m in modules if vars(m).get("track_running_stats")}
             for module in modules if norms else ():
-                # A norm with weights is known by those, which keeps a frozen teacher's apart.
+                # A norm with weights counts only if they are ours, which leaves out a teacher's.
                 inside = norms.intersection(module.modules())
                 own = [norm for norm in inside if norm is module or not list(norm.parameters())]
                 if own and any(param in params for param in module.parameters()):
@@ -182,7 +182,7 @@ class NormsNearby:
 
 
 class _Refusal:
-    """Hooks on a norm, until passes in training mode have replaced its statistics."""
+    """Hooks that make a norm raise, until passes in training mode have replaced its statistics."""
 
     def __init__(self, norm: nn.Module) -> None:
         self.kind, self.live_share = type(norm).__name__, 1.0

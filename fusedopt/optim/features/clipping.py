@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fusedopt.optim.state.validation import moved
-from fusedopt.runtime.compat import torch_optim
+from fusedopt.runtime.compat import torch_distributed
 
 
 def _zero(dtype: torch.dtype) -> Tensor:
@@ -32,7 +32,9 @@ class Clipping:
     @property
     def process_group(self) -> Any:
         return (
-            torch_optim.process_group(self.process_group_name) if self.process_group_name else None
+            torch_distributed.process_group(self.process_group_name)
+            if self.process_group_name
+            else None
         )
 
     def move_beside(self, params: Sequence[Tensor]) -> torch.device:

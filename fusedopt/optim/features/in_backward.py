@@ -6,23 +6,21 @@ import functools
 import gc
 import threading
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from fusedopt.integrations import parallelism
+from fusedopt.optim.core import OptimizerCore
 from fusedopt.optim.features import swapping
 from fusedopt.optim.step.batching import is_averaged
 from fusedopt.optim.step.stepper import Stepper
 from fusedopt.runtime.compat import torch_optim
 from fusedopt.tracing.program import off_host
-
-if TYPE_CHECKING:
-    from fusedopt.optim.base import FusedOptimizer
 
 _SPARE_PLANS = 256  # beyond one for each parameter, for gradients that arrive in changing orders
 _instances: "weakref.WeakSet[StepInBackward]" = weakref.WeakSet()
@@ -51,8 +49,8 @@ def _refuse_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
         )
 
 
-def _rival(params: set[Tensor]) -> str | None:
-    """Neither of these tells an optimizer that it exists, so look through all objects."""
+def _conflict(params: set[Tensor]) -> str | None:
+    """Why DDP or a GradScaler rules this out. Neither announces itself, so it searches."""
     for thing in parallelism.instances((DistributedDataParallel, torch.amp.GradScaler)):
         if isinstance(thing, DistributedDataParallel):
             if not params.isdisjoint(thing.parameters()):
@@ -63,29 +61,31 @@ def _rival(params: set[Tensor]) -> str | None:
 
 
 class StepInBackward:
-    """The hooks of `optimizer.step_in_backward()`. Leaving a `with` block on it removes them."""
+    """The hooks of ``step_in_backward()``. Leaving a ``with`` block on it removes them."""
 
-    def __init__(self, optimizer: "FusedOptimizer", bucket_bytes: int) -> None:
+    def __init__(
+        self, optimizer: OptimizerCore, bucket_bytes: int, after_pass: Callable[[], None]
+    ) -> None:
         if bucket_bytes < 0:
             raise ValueError(f"Invalid bucket_bytes value: {bucket_bytes}")
-        self._optimizer, self._bucket_bytes = optimizer, bucket_bytes
+        self._optimizer, self._bucket_bytes, self._after_pass = optimizer, bucket_bytes, after_pass
         self._find_places()
-        self._check(rivals=True)
-        if any(other.active and other._places.keys() & self._places for other in _instances):
+        self._check(search=True)
+        if any(other._active and other._places.keys() & self._places for other in _instances):
             raise _refusal(
                 "weights that another optimizer updates in backward: it would take their "
                 "gradients. Call `remove()` on what its step_in_backward returned."
             )
         self._steppers = functools.lru_cache(len(self._places) + _SPARE_PLANS)(Stepper)
         self._lock = threading.Lock()  # autograd has a thread for each device
-        self._paused, self._rivals_checked = False, False
+        self._paused, self._searched = False, False
         self._reset()
         self._hooks: list[Any] = [optimizer.register_step_pre_hook(_refuse_step)]
-        self.hook(self._places)
+        self._hook(self._places)
         _instances.add(self)
 
-    def hook(self, params: Iterable[Tensor]) -> None:
-        """Await their gradients. torch hooks no frozen tensor, but one may be thawed."""
+    def _hook(self, params: Iterable[Tensor]) -> None:
+        """Hook these parameters. torch refuses a frozen one, so it is unfrozen for a moment."""
         for param in dict.fromkeys(params):
             if param.is_floating_point() or param.is_complex():
                 trained = param.requires_grad
@@ -94,7 +94,7 @@ class StepInBackward:
                 param.requires_grad_(trained)
 
     def remove(self) -> None:
-        """Go back to updating in `optimizer.step()`."""
+        """Go back to updating in ``optimizer.step()``."""
         for hook in self._hooks:
             hook.remove()
         self._hooks.clear()
@@ -106,12 +106,12 @@ class StepInBackward:
         self.remove()
 
     @property
-    def active(self) -> bool:
+    def _active(self) -> bool:
         return bool(self._hooks)
 
     @contextlib.contextmanager
     def accumulating(self) -> Iterator[None]:
-        """Let gradients add up in `.grad`. The next backward pass outside steps on their sum."""
+        """Let gradients add up in ``.grad``. The next backward pass outside steps on the sum."""
         previous, self._paused = self._paused, True
         try:
             yield
@@ -123,16 +123,16 @@ class StepInBackward:
         members = [(index, p) for index, group in enumerate(groups) for p in group["params"]]
         self._places = {param: (place, index) for place, (index, param) in enumerate(members)}
 
-    def _check(self, rivals: bool) -> None:
+    def _check(self, search: bool) -> None:
         if self._optimizer.max_grad_norm is not None:
             raise _refusal("max_grad_norm: the norm needs every gradient before the first update")
         if self._optimizer.defaults.get("differentiable"):
             raise _refusal("differentiable=True: the update would be part of the backward pass")
-        if rivals and any(map(torch_optim.is_hidden_shard, self._places)):
+        if search and any(map(parallelism.is_hidden_shard, self._places)):
             raise _refusal("FSDP1 or DeepSpeed: a weight would move before its gradient is reduced")
-        if rivals and _rival(set(self._places)):
+        if search and _conflict(set(self._places)):
             gc.collect()  # it may be garbage
-            if reason := _rival(set(self._places)):
+            if reason := _conflict(set(self._places)):
                 raise _refusal(reason)
 
     def _reset(self) -> None:
@@ -145,8 +145,8 @@ class StepInBackward:
         self._reset()
         self._find_places()
         swapping.refuse_step(self._optimizer)
-        self._check(rivals=not self._rivals_checked)
-        self._rivals_checked = True
+        self._check(search=not self._searched)
+        self._searched = True
         self._pass = torch_optim.after_backward(self._end)
 
     def _arrived(self, param: Tensor) -> None:
@@ -179,10 +179,7 @@ class StepInBackward:
                 left.update(param for param in missed if is_averaged(optimizer, group, param))
             self._flush(left)
             self._reset()
-        torch_optim.mark_stepped(optimizer)
-        with torch.no_grad():
-            optimizer._note_capture()
-            optimizer._average_buffers()
+        self._after_pass()
 
     @torch.no_grad()
     def _flush(self, ready: Iterable[Tensor]) -> None:

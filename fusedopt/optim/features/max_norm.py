@@ -10,18 +10,18 @@ from torch import Tensor
 
 from fusedopt.engine.backends.eager.backend import piece_size
 from fusedopt.engine.rows import Live, Row
+from fusedopt.integrations import parallelism
 from fusedopt.optim.state import layouts, sharding
 from fusedopt.optim.state.layouts import Storage
 from fusedopt.optim.step.pipeline import UNIT_FACTOR
-from fusedopt.runtime.compat import torch_optim
 from fusedopt.tracing.program import off_host
 
 
 class UnitFactors:
-    """Gives each row a scratch column, and fills it when called: with norms, then factors."""
+    """Each call leaves every unit's shrink factor in its row's scratch column."""
 
     def __init__(self, layout: Storage, rows: Sequence[Row], params: Sequence[Any]) -> None:
-        if any(torch_optim.is_hidden_shard(params[row.ordinal]) for row in rows):
+        if any(parallelism.is_hidden_shard(params[row.ordinal]) for row in rows):
             raise RuntimeError(
                 "max_weight_norm needs whole units, and FSDP1 and DeepSpeed flatten and cut "
                 "their parameters. Use FSDP2."

@@ -10,13 +10,16 @@ import torch
 from torch import Tensor
 
 from fusedopt.tracing.language import Value, where
-from fusedopt.tracing.program import Cell
+from fusedopt.tracing.program import ScalarState
 
 LONG_RUN = 100  # skipped steps in a row that are an error
 # Steps from the end of a long run to its error. The host runs less far ahead than this, so all
 # ranks have seen the run by then and raise in the same step, and none is left in a collective.
 LAG = 20
-TALLY = tuple(Cell(key, torch.int64) for key in ("unexplained", "judged", "run", "stalled_at"))
+# Skips that no GradScaler explains; all steps; such skips in a row; the step that ended a long run.
+TALLY = tuple(
+    ScalarState(key, torch.int64) for key in ("unexplained", "steps", "run", "stalled_at")
+)
 _CAUSE = (
     "because the norm of the gradients was not finite. `max_grad_norm` skips such steps. To find "
     "the cause, look for a `.grad` that is not finite, or use torch.autograd.detect_anomaly()."
@@ -25,12 +28,12 @@ _CAUSE = (
 _captured: set[Tensor] = set()
 
 
-def tallied(skip: Value, unexplained: Value) -> dict[Cell, Value]:
+def tallied(skip: Value, unexplained: Value) -> dict[ScalarState, Value]:
     """The tally after one more step. A skip that a GradScaler explains leaves a run as it is."""
-    total, judged, run, stalled_at = (cell.read() for cell in TALLY)
+    total, steps, run, stalled_at = (scalar.read() for scalar in TALLY)
     run = where(skip, run + unexplained, 0)
-    ended = where(run < LONG_RUN, run, 0), where(run < LONG_RUN, stalled_at, judged + 1)
-    return dict(zip(TALLY, (total + unexplained, judged + 1, *ended), strict=True))
+    ended = where(run < LONG_RUN, run, 0), where(run < LONG_RUN, stalled_at, steps + 1)
+    return dict(zip(TALLY, (total + unexplained, steps + 1, *ended), strict=True))
 
 
 class SkipWatch:
@@ -43,7 +46,7 @@ class SkipWatch:
         self.steps, self.warned, self.raised_for = 0, False, 0
 
     def enter_graph(self) -> None:
-        """Keep the tally's few bytes for good."""
+        """Never free the tally, since a graph's replays write to it."""
         _captured.add(self.tally)
 
     def after_step(self) -> None:
@@ -51,8 +54,8 @@ class SkipWatch:
         self.steps += 1
         if not self.numbers[0]:
             return
-        _, judged, _, stalled_at = self.numbers.tolist()
-        self.steps = max(self.steps, judged)  # a graph's replays are steps too
+        _, steps, _, stalled_at = self.numbers.tolist()
+        self.steps = max(self.steps, steps)  # a graph's replays are steps too
         due = stalled_at + (0 if self.device.type == "cpu" else LAG)
         if stalled_at > self.raised_for and self.steps >= due:
             self.raised_for = stalled_at

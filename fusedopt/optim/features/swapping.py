@@ -9,7 +9,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from fusedopt.integrations import parallelism
 from fusedopt.optim.state import sharding
-from fusedopt.runtime.compat import torch_optim
+from fusedopt.runtime.compat import torch_distributed, torch_optim
 
 _borrowed: list[tuple[set[Tensor], str]] = []
 
@@ -23,15 +23,14 @@ def refuse_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
 
 def _drop_copies(params: Sequence[Tensor], model: nn.Module | None, context: str) -> list[Tensor]:
     """Make the next forward pass read these weights, and no cast or gathered copy of them."""
-    if any(map(torch_optim.is_hidden_shard, params)):
+    if any(map(parallelism.is_hidden_shard, params)):
         wrapper = parallelism.imported("torch.distributed.fsdp", "FullyShardedDataParallel")
-        inner = getattr(model, "_orig_mod", model)  # under torch.compile
-        if model is None or not isinstance(inner, wrapper):
+        if model is None or not isinstance(torch_optim.uncompiled(model), wrapper):
             raise RuntimeError(
                 f"{context} cannot reach the gathered copies that FSDP1 and DeepSpeed keep of "
                 "these weights. Under FSDP1, pass the wrapped model in place of its parameters."
             )
-        parallelism.reshard_fsdp1(model)
+        torch_distributed.reshard_fsdp1(model)
     torch.clear_autocast_cache()
     return sharding.resharded(params)
 
@@ -62,12 +61,30 @@ def borrowed(
 def weight_noise(
     params: nn.Module | Iterable[Tensor], std: float, *, generator: torch.Generator | None = None
 ) -> Iterator[None]:
-    """Add Gaussian noise to the weights for a forward and backward pass, then take it away.
+    r"""Add Gaussian noise to the weights for the length of a ``with`` block.
+
+    .. math::
+
+        \tilde w = w + \mathrm{std} \cdot z, \qquad z \sim \mathcal{N}(0, 1)
+
+    Run the forward and backward pass inside, and step after it. The weights return bit for bit,
+    also after an exception. A step inside would be lost, so it raises.
 
     Args:
         params: A model, or some of its parameters.
         std: The noise's standard deviation.
         generator: Draws the noise; torch's default generator if None.
+
+    Example:
+        >>> import torch, fusedopt
+        >>> model = torch.nn.Linear(4, 2)
+        >>> optimizer = fusedopt.AdamW(model)
+        >>> with fusedopt.weight_noise(model, std=0.01):
+        ...     model(torch.ones(4)).sum().backward()
+        >>> optimizer.step()
+
+    References:
+        Graves, "Practical Variational Inference for Neural Networks" (2011).
     """
     if not 0 <= std < float("inf"):
         raise ValueError(f"Invalid std value: {std}")

@@ -1,27 +1,24 @@
-"""Checkpoints: what `state_dict` hands over, and how any of them is made to fit an optimizer."""
+"""Checkpoints: what `state_dict` returns, and how a loaded one is made to fit the optimizer."""
 
 import copy
 import dataclasses
 import threading
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from fusedopt.integrations import parallelism
 from fusedopt.optim import options
+from fusedopt.optim.core import OptimizerCore
 from fusedopt.optim.features import buffers
-from fusedopt.optim.options import EMA_BUFFERS
+from fusedopt.optim.options import EMA_BUFFERS, Group
 from fusedopt.optim.rule import Rule
 from fusedopt.optim.state import formats, in_place, layouts, validation
 from fusedopt.optim.state.formats import Format, Plain
 from fusedopt.optim.state.layouts import EMA
 from fusedopt.optim.state.validation import MASTER_KEYS, STEP, UNWRITTEN, step_device
-from fusedopt.optim.step.routing import Group
-
-if TYPE_CHECKING:
-    from fusedopt.optim.base import FusedOptimizer
+from fusedopt.runtime.compat import torch_distributed
 
 StateDict = dict[str, Any]
 
@@ -54,7 +51,7 @@ class Transient:
     captured: bool = False  # whether a CUDA graph has the state's addresses
 
 
-def _members(optimizer: "FusedOptimizer", saved: StateDict) -> Iterable[tuple[Any, Tensor, int]]:
+def _members(optimizer: OptimizerCore, saved: StateDict) -> Iterable[tuple[Any, Tensor, int]]:
     """Each parameter that has saved state, once: its key there, itself, and its group's number."""
     pairs = zip(saved["param_groups"], optimizer.param_groups, strict=True)
     members = {
@@ -74,9 +71,9 @@ def _decoded(rule: Rule, entries: Mapping[str, Any], param: Tensor) -> dict[str,
     return validation.converted(found, wide, entries, param)
 
 
-def _for_fsdp1(optimizer: "FusedOptimizer", entries: StateDict, param: Tensor) -> StateDict:
+def _for_fsdp1(optimizer: OptimizerCore, entries: StateDict, param: Tensor) -> StateDict:
     """FSDP1 regroups only state in its parameter's shape, all of one dtype and the same keys."""
-    rule, groups = optimizer.fused_rule, optimizer.param_groups
+    rule, groups = optimizer._fused_rule, optimizer.param_groups
     columns = [c for group in groups for c in layouts.storage_for(rule, group, param).columns]
     wide = torch.promote_types(param.dtype, torch.float32)  # it holds 16-bit integers exactly
     entries, keys = _decoded(rule, entries, param), {column.key for column in columns}
@@ -102,12 +99,14 @@ def _saved_state(rule: Rule, group: Group, live: Mapping[str, Any], param: Tenso
 
 
 @torch.no_grad()
-def handed_over(optimizer: "FusedOptimizer", saved: StateDict, loans: in_place.Loans) -> None:
+def prepare_for_saving(optimizer: OptimizerCore, saved: StateDict, loans: in_place.Loans) -> None:
     """Make torch's packed state look as torch's own would, without touching the live state."""
     for key, param, index in _members(optimizer, saved):
         live = saved["state"][key]
-        entries = _saved_state(optimizer.fused_rule, optimizer.param_groups[index], live, param)
-        regrouped = entries and parallelism.is_fsdp1_shard(param) and layouts.has_formats(param)
+        entries = _saved_state(optimizer._fused_rule, optimizer.param_groups[index], live, param)
+        regrouped = (
+            entries and torch_distributed.is_fsdp1_shard(param) and layouts.has_formats(param)
+        )
         entries = _for_fsdp1(optimizer, entries, param) if regrouped else validation.paired(entries)
         saved["state"][key] = {k: loans.lend(v, alias=k == STEP) for k, v in entries.items()}
         if live and not entries:
@@ -119,7 +118,7 @@ def handed_over(optimizer: "FusedOptimizer", saved: StateDict, loans: in_place.L
 
 
 def _merged_group(
-    optimizer: "FusedOptimizer", saved: Group, live: Group, chosen: set[str]
+    optimizer: OptimizerCore, saved: Group, live: Group, chosen: set[str]
 ) -> dict[str, Any]:
     version = saved.get(options.VERSION, formats.VERSION)
     if version != formats.VERSION:
@@ -127,7 +126,7 @@ def _merged_group(
             f"this checkpoint has fusedopt storage version {version!r}, and this release reads "
             f"only version {formats.VERSION}. Upgrade fusedopt."
         )
-    rule, theirs = optimizer.fused_rule, optimizer.torch_options()
+    rule, theirs = optimizer._fused_rule, optimizer._torch_options()
     missing = [name for name in rule.options if name not in (*saved, *rule.switches, "momentum")]
     if missing:
         name = type(optimizer).__name__
@@ -140,15 +139,15 @@ def _merged_group(
         if isinstance(value, Tensor) and isinstance(live.get(name), Tensor) and live[name].is_cuda:
             group[name] = value.to(live[name].device)
     options.check(group)
-    optimizer.refuse_unread(group)
+    optimizer._refuse_unread(group)
     options.stamp(group)
     return group
 
 
-def _fit_buffer_average(optimizer: "FusedOptimizer", groups: list[dict[str, Any]]) -> None:
+def _fit_buffer_average(optimizer: OptimizerCore, groups: list[dict[str, Any]]) -> None:
     """The average of the buffers needs the model that they belong to."""
     saved = [group.pop(EMA_BUFFERS) for group in groups if EMA_BUFFERS in group]
-    group, average = buffers.averaging_group(groups), optimizer.buffer_average
+    group, average = buffers.averaging_group(groups), optimizer._buffer_average
     if group is None or average is None:
         return
     blank = average.blank()
@@ -162,11 +161,11 @@ def _fit_buffer_average(optimizer: "FusedOptimizer", groups: list[dict[str, Any]
 
 
 def _fitted_state(
-    optimizer: "FusedOptimizer", group: Group, saved: Mapping[str, Any], param: Tensor
+    optimizer: OptimizerCore, group: Group, saved: Mapping[str, Any], param: Tensor
 ) -> dict[str, Any]:
-    rule, layout = optimizer.fused_rule, layouts.storage_for(optimizer.fused_rule, group, param)
+    rule, layout = optimizer._fused_rule, layouts.storage_for(optimizer._fused_rule, group, param)
     ours = {column.key: column for column in layout.columns}
-    unused = {*MASTER_KEYS, *[EMA] * parallelism.is_fsdp1_shard(param)} - ours.keys()
+    unused = {*MASTER_KEYS, *[EMA] * torch_distributed.is_fsdp1_shard(param)} - ours.keys()
     entries = {
         key: value.to(param.device) if isinstance(value, Tensor) and key != STEP else value
         for key, value in validation.unpaired(saved, param).items()
@@ -201,14 +200,14 @@ class Loading:
         self.states: dict[Tensor, dict[str, Any]] = {}
 
     @torch.no_grad()
-    def take(self, optimizer: "FusedOptimizer", saved: StateDict) -> StateDict:
+    def take(self, optimizer: OptimizerCore, saved: StateDict) -> StateDict:
         """Fit the checkpoint, and keep back from torch the state that it must not cast."""
         self.old_state, self.old_groups = optimizer.state, optimizer.param_groups
         self.chosen = [self.choices.made(*pair) for pair in enumerate(self.old_groups)]
         both = saved["param_groups"], self.old_groups
         sizes = ([len(group["params"]) for group in groups] for groups in both)
         if next(sizes) != next(sizes) or optimizer.defaults.get("differentiable"):
-            return saved  # torch has the words for a wrong size
+            return saved  # torch loads it, or raises its own error for a wrong size
         groups = [_merged_group(optimizer, *each) for each in zip(*both, self.chosen, strict=True)]
         _fit_buffer_average(optimizer, groups)
         rest = dict(saved["state"])
@@ -222,45 +221,50 @@ class Loading:
                         self.states[param] = self._completed(optimizer, group, param)
         return {**saved, "state": rest, "param_groups": groups}
 
-    def _completed(self, optimizer: "FusedOptimizer", group: Group, param: Tensor) -> StateDict:
-        rule, settings = optimizer.fused_rule, {**optimizer.defaults, **group}
+    def _completed(self, optimizer: OptimizerCore, group: Group, param: Tensor) -> StateDict:
+        rule, settings = optimizer._fused_rule, {**optimizer.defaults, **group}
         layout, loaded = layouts.storage_for(rule, group, param), self.states.get(param, {})
         return validation.completed(rule, layout, settings, loaded, param, param.device)
 
-    def put(self, optimizer: "FusedOptimizer") -> None:
+    def put(self, optimizer: OptimizerCore) -> None:
         """Put the state in place, once torch has accepted the rest."""
         optimizer.state.update(self.states)
-        if optimizer.buffer_average:
-            optimizer.buffer_average.loaded()
+        if optimizer._buffer_average:
+            optimizer._buffer_average.loaded()
         for index, group in enumerate(optimizer.param_groups):
             followed = group.keys() & (set(options.CHOICES) - self.chosen[index])
             self.choices.adopted[index] = {name: group[name] for name in followed}
-        if optimizer.clipping.on:
-            optimizer.clipping.move_beside([p for g in optimizer.param_groups for p in g["params"]])
+        if optimizer._clipping.on:
+            optimizer._clipping.move_beside(
+                [p for g in optimizer.param_groups for p in g["params"]]
+            )
         if self.transient.captured:
             self._reuse_memory(optimizer)
 
-    def _reuse_memory(self, optimizer: "FusedOptimizer") -> None:
+    def _reuse_memory(self, optimizer: OptimizerCore) -> None:
         overwriter = in_place.Overwriter(self.transient.loans)
         for param, entries in self.states.items():
             old = self.old_state.get(param, {})
             for key in entries.keys() & old.keys():
                 entries[key] = old[key] = overwriter.state(old[key], entries[key])
-        read = {EMA_BUFFERS, *(hyper.key for hyper in optimizer.fused_rule.hypers)}
+        read = {
+            EMA_BUFFERS,
+            *(hyperparameter.key for hyperparameter in optimizer._fused_rule.hyperparameters),
+        }
         for group, old in zip(optimizer.param_groups, self.old_groups, strict=True):
             for name in group.keys() & old.keys() & read:
                 group[name] = overwriter.option(old[name], group[name])
 
 
 @torch.no_grad()
-def exported(optimizer: "FusedOptimizer") -> StateDict:
-    """A checkpoint that the optimizer's namesake in torch.optim can load."""
-    saved, rule = optimizer.state_dict(), optimizer.fused_rule
+def exported(optimizer: OptimizerCore) -> StateDict:
+    """A checkpoint that the same optimizer in torch.optim can load."""
+    saved, rule = optimizer.state_dict(), optimizer._fused_rule
     dropped = EMA, *MASTER_KEYS, *[STEP] * (not rule.counts_steps)
     for key, param, _ in _members(optimizer, saved):
         # torch's loader casts them to the parameter's dtype.
         entries = _decoded(rule, saved["state"][key], param)
         saved["state"][key] = {k: v for k, v in entries.items() if k not in dropped}
-    ours = {*options.DEFAULTS, options.VERSION, EMA_BUFFERS} - optimizer.torch_options()
+    ours = {*options.DEFAULTS, options.VERSION, EMA_BUFFERS} - optimizer._torch_options()
     groups = [{k: v for k, v in group.items() if k not in ours} for group in saved["param_groups"]]
     return {**saved, "param_groups": copy.deepcopy(groups)}

@@ -30,7 +30,7 @@ class Loans:
         self.parts: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 
     def lend(self, value: Any, alias: bool) -> Any:
-        """Hand out a value, or an alias of it if plans or users rely on the live tensor itself."""
+        """Remember a value that a state dict will hold. With `alias`, hold a view in its place."""
         if type(value) is tuple:
             return tuple(self.lend(item, alias) for item in value)
         if _on_a_gpu(value):
@@ -78,7 +78,7 @@ class Overwriter:
         value = torch.as_tensor(loaded, dtype=live.dtype).to(live.device)
         if value.numel() != live.numel():
             return loaded
-        if id(live) in self.written:  # groups that share a tensor, and may have to part
+        if id(live) in self.written:  # groups share this tensor, but their loaded values may differ
             return live if torch.equal(live, value.view_as(live)) else value
         self.written.add(id(live))
         return self._reclaim(live).copy_(value.view_as(live))

@@ -12,7 +12,7 @@ from torch.nn.parameter import is_lazy
 
 from fusedopt.engine.change_detection import PLAIN
 from fusedopt.integrations import parallelism
-from fusedopt.runtime.compat import torch_optim
+from fusedopt.runtime.compat import torch_distributed, torch_optim
 
 
 def _dtensor_class() -> Any:
@@ -26,10 +26,7 @@ def is_dtensor(tensor: Tensor) -> bool:
 
 def shard(tensor: Tensor) -> Tensor:
     """This rank's part of a tensor."""
-    if not is_dtensor(tensor):
-        return tensor
-    part: Any = torch_optim.local_shard(tensor)
-    return part.wait() if hasattr(part, "trigger_wait") else part  # a collective's pending result
+    return torch_distributed.local_shard(tensor) if is_dtensor(tensor) else tensor
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -48,7 +45,7 @@ def described(tensor: Tensor) -> tuple[Tensor, int]:
     """For the walk: a subclass's plain memory, and a number that stands for the rest of it."""
     if is_foreign(tensor):
         return torch.empty(0, device="cpu"), hash((type(tensor), tensor.size(), tensor.dtype))
-    return shard(tensor), torch_optim.sharding_hash(tensor) if is_dtensor(tensor) else 0
+    return shard(tensor), torch_distributed.sharding_hash(tensor) if is_dtensor(tensor) else 0
 
 
 def same_sharding(a: Any, b: Any) -> bool:
@@ -61,7 +58,7 @@ def sharded_like(param: Any, part: Tensor, shape: Sequence[int]) -> Tensor:
     """`part` as this rank's share of a tensor that is split as the parameter is."""
     if not is_dtensor(param):
         return part
-    return torch_optim.dtensor_like(param, part, torch.empty(tuple(shape), device="meta"))
+    return torch_distributed.dtensor_like(param, part, torch.empty(tuple(shape), device="meta"))
 
 
 def splits(param: Any) -> list[tuple[int, int]]:
@@ -77,7 +74,9 @@ def element_offset(param: Tensor) -> int:
     """The index of this shard's first element in the whole tensor."""
     if not splits(param):
         return 0
-    return sum(a * b for a, b in zip(torch_optim.shard_start(param), param.stride(), strict=True))
+    return sum(
+        a * b for a, b in zip(torch_distributed.shard_start(param), param.stride(), strict=True)
+    )
 
 
 def resharded(params: Sequence[Tensor]) -> list[Tensor]:
@@ -99,9 +98,9 @@ def resharded(params: Sequence[Tensor]) -> list[Tensor]:
 
 def _is_part_of_a_model(params: Sequence[Tensor], mesh: Any) -> bool:
     """Whether other ranks hold parameters of this model that no DTensor here accounts for."""
-    if any(map(torch_optim.is_hidden_shard, params)):
+    if any(map(parallelism.is_hidden_shard, params)):
         return True
-    if mesh is not None and "pp" in torch_optim.mesh_names(mesh):
+    if mesh is not None and "pp" in torch_distributed.mesh_names(mesh):
         return True
     return (dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1) and (
         any(map(parallelism.is_tensor_parallel_shard, params))

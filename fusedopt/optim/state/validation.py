@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedopt.engine.rows import fits_storage, is_flat, memory_order, span_bytes
+from fusedopt.engine.rows import fits_storage, is_flat, memory_order
 from fusedopt.optim.rule import Rule
 from fusedopt.optim.state import layouts, sharding
 from fusedopt.optim.state.formats import Coded, CodedSquares, CopiedMaster, Format, SplitMaster
@@ -15,7 +15,7 @@ from fusedopt.tracing.program import WEIGHT, Column
 
 STEP = "step"
 MASTER_KEYS = tuple(format.columns[1].key for format in (SplitMaster(), CopiedMaster()))
-# An attribute of a new moment: a cell that is 1 until a step has written the moment. Only the
+# An attribute of a new moment: a 0-d tensor that is 1 until a step has written the moment. Only the
 # device knows whether a step was skipped.
 UNWRITTEN = "_fusedopt_unwritten"
 _CONVERT = "`optimizer.load_state_dict(optimizer.state_dict())` converts the state."
@@ -30,7 +30,7 @@ def check_memory(name: str, tensor: Tensor) -> None:
     part = sharding.shard(tensor)
     if part.is_sparse or part.is_meta or not part.numel():
         return
-    if not fits_storage(part, span_bytes(part)):
+    if not fits_storage(part):
         raise MisfitError(f"the memory of {name} has been freed")
 
 
@@ -152,11 +152,11 @@ def step_device(group: Mapping[str, Any], param: Tensor) -> torch.device:
     return param.device if on_device else torch.device("cpu")
 
 
-def moved(cell: Tensor, device: torch.device) -> Tensor:
+def moved(scalar: Tensor, device: torch.device) -> Tensor:
     """A 0-d tensor on this device. A copy from the host would wait for all that is queued there."""
-    if cell.is_cpu and device.type != "cpu":
-        return torch.full((), cell.item(), dtype=cell.dtype, device=device)
-    return cell.to(device)
+    if scalar.is_cpu and device.type != "cpu":
+        return torch.full((), scalar.item(), dtype=scalar.dtype, device=device)
+    return scalar.to(device)
 
 
 def step_count(count: Any, device: torch.device) -> Tensor:
@@ -176,7 +176,7 @@ def _new_moments(
     formats: list[Format],
     options: Mapping[str, Any],
     param: Tensor,
-    cell_device: torch.device,
+    scalar_device: torch.device,
 ) -> dict[str, Tensor]:
     state: dict[str, Tensor] = {}
     for format in formats:
@@ -189,8 +189,8 @@ def _new_moments(
         else:
             state |= {column.key: layouts.zeros(column, param) for column in format.columns}
         if "first" in rule.supplied:
-            cell = torch.ones((), dtype=torch.float32, device=cell_device)
-            setattr(state[format.columns[0].key], UNWRITTEN, cell)
+            scalar = torch.ones((), dtype=torch.float32, device=scalar_device)
+            setattr(state[format.columns[0].key], UNWRITTEN, scalar)
     return state
 
 
@@ -200,7 +200,7 @@ def completed(
     options: Mapping[str, Any],
     old: Mapping[str, Any],
     param: Tensor,
-    cell_device: torch.device,
+    scalar_device: torch.device,
 ) -> dict[str, Any]:
     """The state that a step needs. It raises where the old one cannot be what the user meant."""
     old = unpaired(old, param)
@@ -215,7 +215,7 @@ def completed(
     state: dict[str, Any] = {STEP: 0} if layout.counts_steps else {}
     state |= converted(found, wanted, old, param)  # only if the parameter's layout has changed
     missing = [format for name, format in wanted.items() if name not in found]
-    state |= _new_moments(rule, missing, options, param, cell_device)
+    state |= _new_moments(rule, missing, options, param, scalar_device)
     for column in layout.weight.columns:
         if column.key != WEIGHT and column.key not in state:
             state[column.key] = layouts.zeros(column, param)
@@ -227,5 +227,5 @@ def completed(
         check_memory(f"optimizer state {column.key!r}", state[column.key])
         state[column.key] = laid_out(state[column.key], param)
     if layout.counts_steps:
-        state[STEP] = step_count(state[STEP], cell_device)
+        state[STEP] = step_count(state[STEP], scalar_device)
     return state

@@ -7,23 +7,22 @@ import collections
 import contextlib
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fusedopt.engine.rows import Row, span_bytes
 from fusedopt.optim import options
+from fusedopt.optim.core import OptimizerCore
+from fusedopt.optim.options import Group
 from fusedopt.optim.state import sharding, validation
 from fusedopt.optim.state.layouts import EMA
 from fusedopt.optim.state.sharding import NormScope
 from fusedopt.optim.step import pipeline, routing
-from fusedopt.optim.step.pipeline import Gate, Recipe
-from fusedopt.optim.step.routing import CPU, TORCH_OPTIM, Group
+from fusedopt.optim.step.pipeline import GradientScaling, Recipe
+from fusedopt.optim.step.routing import CPU, TORCH_OPTIM
 from fusedopt.tracing.program import GRAD, WEIGHT, off_host
-
-if TYPE_CHECKING:
-    from fusedopt.optim.base import FusedOptimizer
 
 
 @dataclass(frozen=True)
@@ -32,14 +31,14 @@ class Batch:
 
     device: torch.device
     backend: str
-    cell_device: torch.device
+    scalar_device: torch.device
     recipe: Recipe
     replicas: int
-    wave: int  # parameters that share memory take turns
+    wave: int  # parameters that share memory are updated in separate launches, in this order
 
 
 def _waves(params: Sequence[Tensor]) -> list[int]:
-    """For each parameter, how many before it in a run of overlapping memory there are."""
+    """Number the parameters of each run of overlapping memory from 0. Any other gets 0."""
     spans = []
     for ordinal, param in enumerate(params):
         part = sharding.shard(param)
@@ -53,7 +52,7 @@ def _waves(params: Sequence[Tensor]) -> list[int]:
     return waves
 
 
-def is_averaged(optimizer: "FusedOptimizer", group: Group, param: Tensor) -> bool:
+def is_averaged(optimizer: OptimizerCore, group: Group, param: Tensor) -> bool:
     """Whether a parameter may have an average that has started, and so needs every step."""
     if group.get("ema_decay") is None:
         return False
@@ -61,31 +60,33 @@ def is_averaged(optimizer: "FusedOptimizer", group: Group, param: Tensor) -> boo
     return EMA in entries and (off_host(count := entries.get(validation.STEP)) or bool(count != 0))
 
 
-def _check_group(optimizer: "FusedOptimizer", group: Any) -> None:
+def _check_group(optimizer: OptimizerCore, group: Any) -> None:
     """A group may have been edited. Numbers on a device are left out: reading one would wait."""
     ours = {n: group[n] for n in options.DEFAULTS if n in group and not off_host(group[n])}
     options.check(ours)
     group.update(ours)  # as `check` has normalized them
     if group["params"] and group.get("max_grad_norm") is not None:
         raise ValueError("max_grad_norm is for all groups together. Set `optimizer.max_grad_norm`.")
-    for name in {hyper.key for hyper in optimizer.fused_rule.hypers} - options.DEFAULTS.keys():
+    for name in {
+        hyperparameter.key for hyperparameter in optimizer._fused_rule.hyperparameters
+    } - options.DEFAULTS.keys():
         if group["params"] and group.get(name, 0) is None:  # a step would read it as 0
             raise ValueError(f"Invalid {name} value: None. It must be a number.")
 
 
-class Survey:
+class Batching:
     """The rows of one step, by batch, and the state that they need."""
 
     def __init__(
         self,
-        optimizer: "FusedOptimizer",
+        optimizer: OptimizerCore,
         groups: Sequence[Group],
-        gate: Gate,
+        scaling: GradientScaling,
         positions: Sequence[int] | None,
         stepped_before: Collection[int],
         scope: NormScope | None = None,
     ) -> None:
-        self.optimizer, self.gate = optimizer, gate
+        self.optimizer, self.scaling = optimizer, scaling
         for group in groups:
             _check_group(optimizer, group)
         members = [
@@ -93,14 +94,14 @@ class Survey:
         ]
         self.params = [param for _, param in members]
         self.scope = scope or NormScope((), 1)
-        if gate.clips and scope is None:
-            self.scope = NormScope.of(self.params, optimizer.clipping.process_group)
+        if scaling.clips and scope is None:
+            self.scope = NormScope.of(self.params, optimizer._clipping.process_group)
         self.batches: dict[Batch, list[Row]] = collections.defaultdict(list)
         self.delegated: dict[int, list[int]] = collections.defaultdict(list)  # by group
         self.new_states: dict[Tensor, dict[str, Any]] = {}
         self.state_keys: dict[str, None] = {}
         self.has_idle_rows = False
-        self.written_cells: dict[torch.device, Tensor] = {}
+        self.written_flags: dict[torch.device, Tensor] = {}
         for ordinal, ((index, param), wave) in enumerate(
             zip(members, _waves(self.params), strict=True)
         ):
@@ -114,18 +115,18 @@ class Survey:
 
     def _add(self, row: Row, group: Group, param: Tensor, wave: int, needed: bool) -> None:
         optimizer = self.optimizer
-        route = routing.route(optimizer, group, param, self.gate)
+        route = routing.route(optimizer, group, param, self.scaling)
         old = self.new_states.get(param) or optimizer.state.get(param, {})
         if route.backend == TORCH_OPTIM:
             if param.grad is not None:
                 self._delegate(row, group, param, route.reason)
             return
         routing.check_gradient(param)
-        recipe = routing.recipe(optimizer, group, param, self.gate)
+        recipe = routing.recipe(optimizer, group, param, self.scaling)
         layout, settings = recipe.storage, {**optimizer.defaults, **group}
         if not needed and not all(column.key in old for column in layout.columns):
             return
-        new = validation.completed(recipe.rule, layout, settings, old, param, route.cell_device)
+        new = validation.completed(recipe.rule, layout, settings, old, param, route.scalar_device)
         if any(old.get(key) is not value for key, value in new.items()):
             if not needed:
                 return
@@ -136,28 +137,28 @@ class Survey:
         row.columns = {key: sharding.local(tensor) for key, tensor in tensors.items()}
         row.offset = sharding.element_offset(param)
         if layout.counts_steps:
-            row.cells[validation.STEP] = new[validation.STEP]
-        if pipeline.UNWRITTEN in pipeline.update_program(recipe).cells:
+            row.scalar_state[validation.STEP] = new[validation.STEP]
+        if pipeline.UNWRITTEN in pipeline.update_program(recipe).scalar_state:
             moment = new[layout.moments[0].columns[0].key]
-            row.cells[pipeline.UNWRITTEN.key] = self._unwritten(moment, route.cell_device)
-        replicas = self.scope.replicas(param) if self.gate.clips else 1
-        batch = Batch(param.device, route.backend, route.cell_device, recipe, replicas, wave)
+            row.scalar_state[pipeline.UNWRITTEN.key] = self._unwritten(moment, route.scalar_device)
+        replicas = self.scope.replicas(param) if self.scaling.clips else 1
+        batch = Batch(param.device, route.backend, route.scalar_device, recipe, replicas, wave)
         self.batches[batch].append(row)
         self.has_idle_rows |= param.grad is None
 
     def _unwritten(self, moment: Tensor, device: torch.device) -> Tensor:
         if hasattr(moment, validation.UNWRITTEN):
-            cell = validation.moved(getattr(moment, validation.UNWRITTEN), device)
-            setattr(moment, validation.UNWRITTEN, cell)
-            return cell
-        if device not in self.written_cells:
-            self.written_cells[device] = torch.zeros((), dtype=torch.float32, device=device)
-        return self.written_cells[device]
+            scalar = validation.moved(getattr(moment, validation.UNWRITTEN), device)
+            setattr(moment, validation.UNWRITTEN, scalar)
+            return scalar
+        if device not in self.written_flags:
+            self.written_flags[device] = torch.zeros((), dtype=torch.float32, device=device)
+        return self.written_flags[device]
 
     def _delegate(self, row: Row, group: Group, param: Tensor, reason: str) -> None:
         optimizer = self.optimizer
-        extras = routing.extras(optimizer, group, self.gate)
-        if extras or optimizer.torch_class() is None:
+        extras = routing.extras(optimizer, group, self.scaling)
+        if extras or optimizer._torch_class() is None:
             needed = extras[0] if extras else "a custom rule"
             raise RuntimeError(
                 f"only torch's own code can update a {reason}, and it lacks {needed}"
@@ -168,8 +169,8 @@ class Survey:
                 **old,
                 validation.STEP: validation.step_count(old[validation.STEP], CPU),
             }
-        elif optimizer.makes_state_early:
-            self.new_states[param] = optimizer.initial_state(group, param)
+        elif optimizer._makes_state_early:
+            self.new_states[param] = optimizer._initial_state(group, param)
         self.state_keys[validation.STEP] = None
         self.delegated[row.group].append(row.ordinal)
 

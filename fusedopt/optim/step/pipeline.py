@@ -17,22 +17,25 @@ from fusedopt.optim.state.formats import Format
 from fusedopt.optim.state.layouts import UNSTARTED, Storage
 from fusedopt.optim.state.validation import STEP
 from fusedopt.tracing.language import Value, clamp, lerp, lift, rounded, sign, sqrt, where
-from fusedopt.tracing.program import GRAD, WEIGHT, Cell, Column, Program
+from fusedopt.tracing.program import GRAD, WEIGHT, Column, Program, ScalarState
 
 SWITCHES = (
     *("maximize", "decoupled_weight_decay", "l1_proximal"),
     *("rounding", "master_weights", "state_dtype", "fused", "capturable"),
 )
-UNWRITTEN = Cell("unwritten", torch.float32)
+UNWRITTEN = ScalarState("unwritten", torch.float32)
 UNIT_FACTOR = "unit_factor"
-GRAD_NORM, SKIPPED_STEPS = Cell("grad_norm", torch.float32), Cell("skipped_steps", torch.int64)
+GRAD_NORM, SKIPPED_STEPS = (
+    ScalarState("grad_norm", torch.float32),
+    ScalarState("skipped_steps", torch.int64),
+)
 SUMMED = ("square_sum", "found_inf")  # over all devices and ranks, when a step clips
-CONTROLS = (*SUMMED, "grad_scale", "clip", "skip")  # cells shared by a device
+CONTROLS = (*SUMMED, "grad_scale", "clip", "skip")  # one of each on a device
 
 
 @dataclass(frozen=True)
-class Gate:
-    """What one step does to all gradients alike."""
+class GradientScaling:
+    """What a step does to all gradients alike: a GradScaler's unscaling and check, and the clip."""
 
     unscales: bool = False
     checks_overflow: bool = False
@@ -49,7 +52,7 @@ class Recipe:
     rule: Rule
     switches: tuple[Any, ...]
     storage: Storage
-    gate: Gate
+    scaling: GradientScaling
     grad_dtype: torch.dtype
     step_dtype: torch.dtype
     control_dtype: torch.dtype
@@ -72,17 +75,17 @@ class Recipe:
         }
 
     def control(self, name: str) -> Value:
-        return Cell(name, self.control_dtype).read()
+        return ScalarState(name, self.control_dtype).read()
 
     @property
     def skip(self) -> Value | None:
-        if self.gate.clips:
+        if self.scaling.clips:
             return self.control("skip") != 0
-        return self.control("found_inf") != 0 if self.gate.checks_overflow else None
+        return self.control("found_inf") != 0 if self.scaling.checks_overflow else None
 
     @property
-    def step(self) -> Cell:
-        return Cell(STEP, self.step_dtype)
+    def step(self) -> ScalarState:
+        return ScalarState(STEP, self.step_dtype)
 
 
 def _stored(
@@ -90,7 +93,7 @@ def _stored(
 ) -> tuple[dict[Column, Value], Value]:
     """The stores for a new weight and moments, and the weight as it will read back."""
     layout = recipe.storage
-    if layout.weight.needs_noise and not layout.is_coded:  # a 16-bit gradient has few values
+    if layout.weight.needs_noise and not layout.is_coded:  # a 16-bit gradient alone is a weak seed
         inputs = [*inputs, layout.weight.read()]
     by_name: dict[str, Format] = {f.name: f for f in (layout.weight, *layout.moments)}
     noises = {name: formats.draw(step, inputs, use) for use, name in enumerate(by_name, first_use)}
@@ -101,7 +104,11 @@ def _stored(
 
 
 def _next_count(recipe: Recipe) -> Value:
-    """An fp32 count stops at 2^24. One that seeds noise goes on, in twos and round in a circle."""
+    """The step count plus one. In fp32 that stops changing at 2^24, as torch's does.
+
+    A count that seeds rounding noise must keep changing. From 2^24 it rises in twos, which fp32
+    can hold, and at 2^25 it returns to 2^24.
+    """
     count = recipe.step.read()
     if not recipe.storage.has_noise or recipe.step_dtype is not torch.float32:
         return count + 1
@@ -112,8 +119,8 @@ def _averaged(recipe: Recipe, average: Value, weight: Value, step: Value) -> dic
     """The store for the average after this step."""
     assert recipe.storage.ema is not None
     new = lerp(average, weight, 1 - recipe.rule.number("ema_decay"))
-    empty = (step == 1) & (recipe.rule.number("lr") == 0)
-    return {recipe.storage.ema.columns[0]: where(empty, UNSTARTED, new)}
+    makes_state_only = (step == 1) & (recipe.rule.number("lr") == 0)
+    return {recipe.storage.ema.columns[0]: where(makes_state_only, UNSTARTED, new)}
 
 
 @functools.cache
@@ -124,11 +131,11 @@ def update_program(recipe: Recipe) -> Program:
     old_weight = weight = layout.weight.read()
     grad, lr, decay = grad_column.read(), number("lr"), number("weight_decay")
     unscaled = {}
-    if recipe.gate.unscales:
+    if recipe.scaling.unscales:
         grad = grad * (1 / recipe.control("grad_scale"))
         unscaled[grad_column] = rounded(grad, recipe.grad_dtype)  # as torch's fused steps leave it
-    given = grad  # replicas agree on its bits, whatever the loss scale
-    if recipe.gate.clips:
+    given = grad  # seeds the noise: replicas agree on its bits, whatever the loss scale
+    if recipe.scaling.clips:
         grad = where(recipe.control("clip") != 1, recipe.control("clip") * grad, grad)
     if recipe.maximize:
         grad = -grad
@@ -151,18 +158,18 @@ def update_program(recipe: Recipe) -> Program:
         weight = weight - clamp(weight, -threshold, threshold)
     stores, kept = _stored(recipe, {**moments, WEIGHT: weight}, step, [given])
     if layout.ema:
-        # The state may be older than the weights that training starts from.
+        # Weights may be loaded after the state is made, so the average starts at the first step.
         average = layout.ema.read()
         average = where(step == 2, where(average == UNSTARTED, old_weight, average), average)
         average = where(step == 1, old_weight, average)
-        later = {layout.ema.columns[0]: average}  # the projection has the final weight
+        later = {layout.ema.columns[0]: average}  # `projection_program` averages
         stores |= later if recipe.projects else _averaged(recipe, average, kept, step)
 
-    cells = {recipe.step: _next_count(recipe)} if layout.counts_steps else {}
+    scalar_state = {recipe.step: _next_count(recipe)} if layout.counts_steps else {}
     if "first" in recipe.rule.supplied and layout.moments:
-        cells[UNWRITTEN] = lift(0.0)
-    approximate = layout.real is torch.float32 and layout.is_coded  # 8 bits are far coarser
-    return Program(layout.real, stores | unscaled, cells, recipe.skip, approximate)
+        scalar_state[UNWRITTEN] = lift(0.0)
+    approximate = layout.real is torch.float32 and layout.is_coded  # 8-bit rounding hides it
+    return Program(layout.real, stores | unscaled, scalar_state, recipe.skip, approximate)
 
 
 @functools.cache
@@ -191,18 +198,18 @@ def idle_program(recipe: Recipe) -> Program:
 
 
 @functools.cache
-def verdict_program(rule: Rule, dtype: torch.dtype) -> Program:
-    """From the sum of all squared gradients: the norm, the clip factor and whether to skip."""
-    cell = {name: Cell(name, dtype) for name in CONTROLS}
-    norm = sqrt(cell["square_sum"].read())
-    overflow = cell["found_inf"].read() != 0
+def clip_program(rule: Rule, dtype: torch.dtype) -> Program:
+    """From the sum of all squared gradients: the norm, the clip coefficient and the skip flag."""
+    controls = {name: ScalarState(name, dtype) for name in CONTROLS}
+    norm = sqrt(controls["square_sum"].read())
+    overflow = controls["found_inf"].read() != 0
     skip = ~(norm < float("inf")) | overflow
     factor = rule.number("max_grad_norm") / (norm + 1e-6)
     stores = {
         GRAD_NORM: norm,
         SKIPPED_STEPS: SKIPPED_STEPS.read() + skip,
-        cell["clip"]: where(factor < 1, factor, 1.0),
-        cell["skip"]: skip * 1.0,
-        cell["found_inf"]: lift(0.0),  # a rank that no scaler writes to must not keep the sum
+        controls["clip"]: where(factor < 1, factor, 1.0),
+        controls["skip"]: skip * 1.0,
+        controls["found_inf"]: lift(0.0),  # a rank that no scaler writes to must not keep the sum
     }
     return Program(torch.float32, {}, stores | skips.tallied(skip, skip & ~overflow))

@@ -2,31 +2,29 @@
 
 import weakref
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fusedopt.engine.change_detection import NO_WORD, UNPLANNED, Walk, Watched
+from fusedopt.engine.change_detection import NO_SLOT, UNPLANNED, Walk, Watched, WeightAddresses
 from fusedopt.engine.dispatch import KERNELS, Device, Work
-from fusedopt.engine.moves import Moves
 from fusedopt.engine.rows import ALWAYS, Live, Row, scalar_dtype
-from fusedopt.engine.tables import Words
+from fusedopt.engine.tables import ArgumentBuffer
 from fusedopt.optim import options
+from fusedopt.optim.core import OptimizerCore
 from fusedopt.optim.features.max_norm import UnitFactors
 from fusedopt.optim.features.skips import TALLY, SkipWatch
+from fusedopt.optim.options import Group
 from fusedopt.optim.state import sharding
 from fusedopt.optim.state.validation import STEP
 from fusedopt.optim.step import pipeline
-from fusedopt.optim.step.batching import Batch, Survey
-from fusedopt.optim.step.routing import CPU, Group
+from fusedopt.optim.step.batching import Batch, Batching
+from fusedopt.optim.step.routing import CPU
 from fusedopt.runtime import build
 from fusedopt.runtime.compat import torch_optim
 from fusedopt.tracing.program import off_host
-
-if TYPE_CHECKING:
-    from fusedopt.optim.base import FusedOptimizer
 
 
 class _DevicePlan:
@@ -35,46 +33,54 @@ class _DevicePlan:
     def __init__(
         self,
         device: torch.device,
-        survey: Survey,
-        words: Words,
+        batching: Batching,
+        argument_buffer: ArgumentBuffer,
         groups: Sequence[Group],
         watch: SkipWatch | None,
     ) -> None:
-        batches = {batch: rows for batch, rows in survey.batches.items() if batch.device == device}
+        batches = {
+            batch: rows for batch, rows in batching.batches.items() if batch.device == device
+        }
         backend = next((batch.backend for batch in batches if batch.backend in KERNELS), None)
-        self.device, self.engine = device, Device(device, backend, words)
+        self.device, self.engine = device, Device(device, backend, argument_buffer)
         self.stream = torch_optim.current_stream(device)
         self.controls: dict[str, Tensor] = {}
-        if survey.gate:
-            cells = torch.zeros(len(pipeline.CONTROLS), dtype=scalar_dtype(device), device=device)
-            self.controls = dict(zip(pipeline.CONTROLS, cells.unbind(), strict=True))
+        if batching.scaling:
+            scalar_state = torch.zeros(
+                len(pipeline.CONTROLS), dtype=scalar_dtype(device), device=device
+            )
+            self.controls = dict(zip(pipeline.CONTROLS, scalar_state.unbind(), strict=True))
             self.controls["grad_scale"].fill_(1)
-            self.summed = cells[: len(pipeline.SUMMED)]
+            self.summed = scalar_state[: len(pipeline.SUMMED)]
         self.uploads = self.engine.uploads()
         self.updates: list[Work] = []
         self.idle_updates: list[Work] = []
         self.measures: list[Work] = []
-        # Numbers in device tensors go over the uploaded ones without visiting the host.
+        # A hyperparameter that is a device tensor is copied over its slot on the device.
         self.device_numbers = [
-            (self.engine.memory.numbers[index * words.hypers + hyper.slot], index, hyper)
+            (
+                self.engine.memory.numbers[index * argument_buffer.per_group + hyperparameter.slot],
+                index,
+                hyperparameter,
+            )
             for index, group in enumerate(groups if backend else ())
-            for hyper in survey.optimizer.fused_rule.hypers
-            if off_host(hyper.of(group))
+            for hyperparameter in batching.optimizer._fused_rule.hyperparameters
+            if off_host(hyperparameter.of(group))
         ]
-        if survey.gate.clips:
+        if batching.scaling.clips:
             parts = [(rows, batch.backend, batch.replicas) for batch, rows in batches.items()]
             scale, total = self.controls["grad_scale"], self.controls["square_sum"]
             self.measures = self.engine.square_sum(parts, scale, total)
-            self._add_verdict(survey, backend or "torch", len(groups) - 1, watch)
+            self._add_clip_program(batching, backend or "torch", len(groups) - 1, watch)
         for batch in sorted(batches, key=lambda batch: batch.wave):
-            self._add_update(batch, batches[batch], survey)
+            self._add_update(batch, batches[batch], batching)
 
-    def _add_verdict(
-        self, survey: Survey, backend: str, group: int, watch: SkipWatch | None
+    def _add_clip_program(
+        self, batching: Batching, backend: str, group: int, watch: SkipWatch | None
     ) -> None:
-        clipping, device = survey.optimizer.clipping, self.device
+        clipping, device = batching.optimizer._clipping, self.device
         reports = [clipping.grad_norm, clipping.skipped_steps]
-        if watch is None:  # the same verdict, which nobody reads here
+        if watch is None:  # another device reports the same norm, so this one writes to scratch
             reports = [torch.zeros_like(report, device=device) for report in reports]
             tally = reports[1].new_zeros(len(TALLY))
         else:
@@ -82,25 +88,27 @@ class _DevicePlan:
             tally = watch.tally.to(device, non_blocking=True)
             if backend in KERNELS:  # these write to the host themselves, which saves a launch
                 tally = watch.tally
-        keys = (cell.key for cell in (pipeline.GRAD_NORM, pipeline.SKIPPED_STEPS, *TALLY))
-        cells = self.controls | dict(zip(keys, (*reports, *tally), strict=True))
-        program = pipeline.verdict_program(survey.optimizer.fused_rule, scalar_dtype(device))
-        row = Row(ALWAYS, group, {}, cells)
+        keys = (scalar.key for scalar in (pipeline.GRAD_NORM, pipeline.SKIPPED_STEPS, *TALLY))
+        scalar_state = self.controls | dict(zip(keys, (*reports, *tally), strict=True))
+        program = pipeline.clip_program(batching.optimizer._fused_rule, scalar_dtype(device))
+        row = Row(ALWAYS, group, {}, scalar_state)
         self.updates += self.engine.update(program, [row], backend, device == CPU)
         if watch and tally is not watch.tally:
             self.updates.append(Work(lambda _: watch.tally.copy_(tally, non_blocking=True), False))
 
-    def _add_update(self, batch: Batch, rows: list[Row], survey: Survey) -> None:
+    def _add_update(self, batch: Batch, rows: list[Row], batching: Batching) -> None:
         for row in rows:
-            row.cells |= self.controls
-        where = batch.backend, batch.cell_device == CPU
+            row.scalar_state |= self.controls
+        where = batch.backend, batch.scalar_device == CPU
         self.updates += self.engine.update(pipeline.update_program(batch.recipe), rows, *where)
         if batch.recipe.projects:
-            self.updates.append(Work(UnitFactors(batch.recipe.storage, rows, survey.params), True))
+            self.updates.append(
+                Work(UnitFactors(batch.recipe.storage, rows, batching.params), True)
+            )
             self.updates += self.engine.update(
                 pipeline.projection_program(batch.recipe), rows, *where
             )
-        if batch.recipe.storage.ema and survey.has_idle_rows:
+        if batch.recipe.storage.ema and batching.has_idle_rows:
             self.idle_updates += self.engine.update(
                 pipeline.idle_program(batch.recipe), rows, *where
             )
@@ -111,73 +119,78 @@ class _DevicePlan:
             call(live if takes_live else stream)
 
     def receive(self, groups: Sequence[Group], scaler: dict[str, Tensor]) -> None:
-        """Copy in the tensors that steer this step."""
+        """Copy in a GradScaler's tensors, and the hyperparameters that are device tensors."""
         pairs = [(self.controls[name], tensor) for name, tensor in scaler.items()]
-        pairs += [(word, hyper.of(groups[index])) for word, index, hyper in self.device_numbers]
+        pairs += [
+            (word, hyperparameter.of(groups[index]))
+            for word, index, hyperparameter in self.device_numbers
+        ]
         sources = [sharding.shard(source).reshape(()) for _, source in pairs]
         torch_optim.foreach("copy_")([target for target, _ in pairs], sources)
 
 
-class Plan:
+class StepPlan:
     """Between steps it holds addresses and tiny tensors, but no parameter, gradient or moment.
 
     A plan that clips reports its norm and its skips only if it is given a `watch`.
     """
 
     def __init__(
-        self, survey: Survey, groups: Sequence[Group], watch: SkipWatch | None, in_capture: bool
+        self, batching: Batching, groups: Sequence[Group], watch: SkipWatch | None, in_capture: bool
     ) -> None:
-        optimizer, batches = survey.optimizer, survey.batches
-        rule, self.scope, self.watch = optimizer.fused_rule, survey.scope, watch
+        optimizer, batches = batching.optimizer, batching.batches
+        rule, self.scope, self.watch = optimizer._fused_rule, batching.scope, watch
         on_kernels = [
             r.ordinal for b, rows in batches.items() if b.backend in KERNELS for r in rows
         ]
-        words = self.words = Words(len(groups), len(rule.hypers), [*on_kernels, ALWAYS])
+        buffer = self.argument_buffer = ArgumentBuffer(
+            len(groups), len(rule.hyperparameters), [*on_kernels, ALWAYS]
+        )
         watches: dict[torch.device, SkipWatch | None] = {watch.device: watch} if watch else {}
         devices = dict.fromkeys([*watches, *(batch.device for batch in batches)])
-        self.devices = [_DevicePlan(d, survey, words, groups, watches.get(d)) for d in devices]
-        self.clips = survey.gate.clips
+        self.devices = [_DevicePlan(d, batching, buffer, groups, watches.get(d)) for d in devices]
+        self.clips = batching.scaling.clips
         self.gpus = [plan for plan in self.devices if plan.device.type == "cuda"]
-        self.size, self.delegated = len(survey.params), dict(survey.delegated)
+        self.size, self.delegated = len(batching.params), dict(batching.delegated)
         self.ordinals = {row.ordinal for rows in batches.values() for row in rows}
         self.ordinals.update(*self.delegated.values())
         # A graph would replay the kernels of such a step, but not what its host did.
         self.uses_host = bool(self.delegated) or any(
-            batch.cell_device == CPU and (batch.device == CPU or rows[0].cells)
+            batch.scalar_device == CPU and (batch.device == CPU or rows[0].scalar_state)
             for batch, rows in batches.items()
             if batch.backend in ("torch", "cpp")
         )
-        special = any(sharding.is_dtensor(p) or p.is_complex() for p in survey.params)
+        special = any(sharding.is_dtensor(p) or p.is_complex() for p in batching.params)
         self.unwrap = sharding.local if special else None
-        self.sent: bytes | None = None  # the words that the devices hold
+        self.sent: bytes | None = None  # the argument buffer as the devices hold it
         self.in_graph, self.made_in_capture = False, in_capture
-        counts = [row.cells.get(STEP) for rows in batches.values() for row in rows]
-        self.counters = counts, optimizer.clipping.grad_norm, optimizer.clipping.skipped_steps
+        counts = [row.scalar_state.get(STEP) for rows in batches.values() for row in rows]
+        self.counters = counts, optimizer._clipping.grad_norm, optimizer._clipping.skipped_steps
         self.averages = any(batch.recipe.storage.ema for batch in batches)
-        self.needs_gradients = self.averages and not survey.has_idle_rows
-        # The walk lets a number change, and those of our own options have limits.
+        self.needs_gradients = self.averages and not batching.has_idle_rows
+        # A changed number needs no new plan, so `read` checks the ranges of our own options.
         self.checked = [
-            (index, hyper.key, number)
-            for hyper in rule.hypers
-            if hyper.key in options.DEFAULTS
+            (index, hyperparameter.key, number)
+            for hyperparameter in rule.hyperparameters
+            if hyperparameter.key in options.DEFAULTS
             for index, group in enumerate(groups)
-            if (number := hyper.of(group)) is not None and not off_host(number)
+            if (number := hyperparameter.of(group)) is not None and not off_host(number)
         ]
         self.groups: Sequence[Group] = ()
         self.live: Any = None
 
-        survey.commit()
-        unplanned = dict.fromkeys(self.ordinals, NO_WORD) | words.places
-        gates = [moment.when for moment in rule.moments.values() if moment.when]
-        switches = {*pipeline.SWITCHES, *rule.switches, *gates} - {
-            hyper.key for hyper in rule.hypers
+        batching.commit()
+        slots = dict.fromkeys(self.ordinals, NO_SLOT) | buffer.places
+        enablers = [moment.when for moment in rule.moments.values() if moment.when]
+        switches = {*pipeline.SWITCHES, *rule.switches, *enablers} - {
+            hyperparameter.key for hyperparameter in rule.hyperparameters
         }
         watched = Watched(
             switches=tuple(switches),
-            hypers=rule.hypers,
-            state_keys=tuple(survey.state_keys),
-            places=[unplanned.get(ordinal, UNPLANNED) for ordinal in range(len(survey.params))],
-            words=words.host if on_kernels else None,
+            hyperparameters=rule.hyperparameters,
+            state_keys=tuple(batching.state_keys),
+            places=[slots.get(ordinal, UNPLANNED) for ordinal in range(len(batching.params))],
+            argument_buffer=buffer.host if on_kernels else None,
             exact=special
             or any(b.backend in KERNELS or b.recipe.storage.has_noise for b in batches),
             unwrap=sharding.described,
@@ -186,7 +199,7 @@ class Plan:
         self.walk: Any = (module.Walk if module else Walk)(watched, groups, optimizer.state)
         work = [item for plan in self.devices for item in (*plan.measures, *plan.updates)]
         self.needs_live = not module or bool(self.delegated) or any(w.takes_live for w in work)
-        self.uploads, self.moves = bool(on_kernels), Moves(survey.params)
+        self.uploads, self.addresses = bool(on_kernels), WeightAddresses(batching.params)
 
     def on_its_streams(self) -> bool:
         """Whether each GPU's current stream is the one that the tables belong to."""
@@ -226,16 +239,16 @@ class Plan:
         self.groups, self.live = (), None
         self.walk.release()
 
-    def send(self, optimizer: "FusedOptimizer", scaler: dict[str, Tensor]) -> None:
+    def send(self, optimizer: OptimizerCore, scaler: dict[str, Tensor]) -> None:
         """Give the devices all that differs from step to step."""
         if self.delegated:  # first, because torch's code may still refuse its input
-            optimizer.step_with_torch(self._delegated_groups(self.live))
+            optimizer._step_with_torch(self._delegated_groups(self.live))
         if self.uploads:
-            words = self.words.host[: self.words.count].tobytes()
-            if words != self.sent or self.in_graph:  # a replay leaves its own words behind
+            contents = self.argument_buffer.used.tobytes()
+            if contents != self.sent or self.in_graph:  # a replay overwrites the devices' copies
                 for plan in self.devices:
                     plan.perform(plan.uploads, self.live)
-                self.sent = words
+                self.sent = contents
         for plan in self.devices:
             if scaler or plan.device_numbers:
                 plan.receive(self.groups, scaler)
@@ -250,7 +263,7 @@ class Plan:
     def _follow(self, groups: Sequence[Group]) -> bool:
         """Follow weights that have moved. A graph's tables must stay as they were captured."""
         params = [param for group in groups for param in group["params"]]
-        if self.in_graph or (addresses := self.moves.new_addresses(params)) is None:
+        if self.in_graph or (addresses := self.addresses.new_addresses(params)) is None:
             return False
         for plan in self.devices:
             plan.engine.follow(addresses)
@@ -265,7 +278,7 @@ class Plan:
         ]
 
 
-def run(plans: Sequence[Plan], optimizer: "FusedOptimizer", scaler: dict[str, Tensor]) -> None:
+def run(plans: Sequence[StepPlan], optimizer: OptimizerCore, scaler: dict[str, Tensor]) -> None:
     """Take one step with plans that have been read, and that share no parameter."""
     for plan in plans:
         plan.send(optimizer, scaler)
@@ -275,7 +288,7 @@ def run(plans: Sequence[Plan], optimizer: "FusedOptimizer", scaler: dict[str, Te
         plan.update()
 
 
-def _measure(plans: Sequence[Plan]) -> None:
+def _measure(plans: Sequence[StepPlan]) -> None:
     """Leave the global sum of squared gradients, and any scaler's overflow, on every device."""
     sums = []
     for plan in plans:

@@ -2,9 +2,9 @@
 
 import contextlib
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,20 +12,18 @@ from torch import Tensor
 from fusedopt.engine.dispatch import KernelError
 from fusedopt.engine.rows import is_flat, memory_order, scalar_dtype
 from fusedopt.optim import options
+from fusedopt.optim.core import OptimizerCore
+from fusedopt.optim.options import Group
 from fusedopt.optim.state import sharding, validation
 from fusedopt.optim.state.layouts import storage_for
-from fusedopt.optim.step.pipeline import Gate, Recipe
+from fusedopt.optim.step.pipeline import GradientScaling, Recipe
 from fusedopt.runtime import backend, fallback
 from fusedopt.tracing.program import off_host
 
-if TYPE_CHECKING:
-    from fusedopt.optim.base import FusedOptimizer
-
 TORCH_OPTIM = "torch.optim"  # in place of a back end: torch's own step code
 CPU = torch.device("cpu")
-Group = Mapping[str, Any]
 # The back ends on which a kernel of each optimizer has failed to build.
-_failed: "weakref.WeakKeyDictionary[FusedOptimizer, set[str]]" = weakref.WeakKeyDictionary()
+_failed: weakref.WeakKeyDictionary[OptimizerCore, set[str]] = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -34,32 +32,36 @@ class Route:
 
     backend: str
     reason: str
-    cell_device: torch.device = CPU  # where its step count lives
+    scalar_device: torch.device = CPU  # where its step count lives
 
 
-def extras(optimizer: "FusedOptimizer", group: Group, gate: Gate) -> list[str]:
+def extras(optimizer: OptimizerCore, group: Group, scaling: GradientScaling) -> list[str]:
     """What this step does that torch's own code would not."""
-    harmless = {"fused", "capturable", "rounding", *optimizer.torch_options()}
+    harmless = {"fused", "capturable", "rounding", *optimizer._torch_options()}
     used = [name for name in options.changed(group) if name not in harmless]
-    scaling = gate.unscales or gate.checks_overflow
-    return used + ["max_grad_norm"] * gate.clips + ["fused gradient scaling"] * scaling
+    has_scaler = scaling.unscales or scaling.checks_overflow
+    return used + ["max_grad_norm"] * scaling.clips + ["fused gradient scaling"] * has_scaler
 
 
-def _needs_dense_grad(optimizer: "FusedOptimizer", group: Group, param: Tensor, gate: Gate) -> bool:
-    if not optimizer.takes_sparse_gradients:
+def _needs_dense_grad(
+    optimizer: OptimizerCore, group: Group, param: Tensor, scaling: GradientScaling
+) -> bool:
+    if not optimizer._takes_sparse_gradients:
         advice = ", please consider SparseAdam instead" * isinstance(optimizer, torch.optim.Adam)
         raise RuntimeError(f"{type(optimizer).__name__} does not support sparse gradients{advice}")
     exact = param.dtype.to_real().itemsize > 2 and param.grad.is_sparse  # type: ignore[union-attr]
-    return not exact or bool(group["weight_decay"]) or bool(extras(optimizer, group, gate))
+    return not exact or bool(group["weight_decay"]) or bool(extras(optimizer, group, scaling))
 
 
-def _stand_in(optimizer: "FusedOptimizer", group: Group, param: Any, gate: Gate) -> Tensor | None:
+def _stand_in(
+    optimizer: OptimizerCore, group: Group, param: Any, scaling: GradientScaling
+) -> Tensor | None:
     """A gradient in the form that the step needs, if it is not in that form already."""
     grad = param.grad
     if grad is None:
         return None
     if grad.layout is not torch.strided and param.layout is torch.strided:
-        return grad.to_dense() if _needs_dense_grad(optimizer, group, param, gate) else None
+        return grad.to_dense() if _needs_dense_grad(optimizer, group, param, scaling) else None
     if sharding.is_dtensor(grad) and sharding.is_dtensor(param):
         same = grad.placements == param.placements
         return None if same else grad.redistribute(param.device_mesh, param.placements)
@@ -68,14 +70,14 @@ def _stand_in(optimizer: "FusedOptimizer", group: Group, param: Any, gate: Gate)
 
 @contextlib.contextmanager
 def usable_gradients(
-    optimizer: "FusedOptimizer", groups: Sequence[Group], gate: Gate
+    optimizer: OptimizerCore, groups: Sequence[Group], scaling: GradientScaling
 ) -> Iterator[bool]:
     """Swap in stand-ins for sparse, partial and conjugate gradients. Yields whether any were."""
     originals = []
     try:
         for group in groups:
             for param in group["params"]:
-                if (stand_in := _stand_in(optimizer, group, param, gate)) is not None:
+                if (stand_in := _stand_in(optimizer, group, param, scaling)) is not None:
                     originals.append((param, param.grad))
                     param.grad = stand_in
         yield bool(originals)
@@ -84,11 +86,14 @@ def usable_gradients(
             param.grad = grad
 
 
-def _reads_device_numbers(optimizer: "FusedOptimizer", group: Group) -> bool:
-    return any(off_host(hyper.of(group)) for hyper in optimizer.fused_rule.hypers)
+def _reads_device_numbers(optimizer: OptimizerCore, group: Group) -> bool:
+    return any(
+        off_host(hyperparameter.of(group))
+        for hyperparameter in optimizer._fused_rule.hyperparameters
+    )
 
 
-def avoid(optimizer: "FusedOptimizer", error: KernelError) -> None:
+def avoid(optimizer: OptimizerCore, error: KernelError) -> None:
     """Send an optimizer's parameters to the next back end, unless the failed one was forced."""
     if backend.forced_backend():
         raise error
@@ -96,7 +101,7 @@ def avoid(optimizer: "FusedOptimizer", error: KernelError) -> None:
     fallback.note(f"its {error.backend} back end for an optimizer", error.__cause__)
 
 
-def route(optimizer: "FusedOptimizer", group: Group, param: Tensor, gate: Gate) -> Route:
+def route(optimizer: OptimizerCore, group: Group, param: Tensor, scaling: GradientScaling) -> Route:
     """The route of a parameter with the gradient that it has now, or else with an ordinary one."""
     grad = param if param.grad is None else param.grad
     if optimizer.defaults.get("differentiable"):
@@ -114,7 +119,7 @@ def route(optimizer: "FusedOptimizer", group: Group, param: Tensor, gate: Gate) 
         reason = f"a build failed on {name}"
         name = next(other for other in later if backend.serves(other, device))
     if name == "torch":
-        on_device = gate or group.get("fused") or group.get("capturable")
+        on_device = scaling or group.get("fused") or group.get("capturable")
         on_device = not param.is_meta and (on_device or _reads_device_numbers(optimizer, group))
         reason = reason or f"the default for {device.type} tensors on this machine"
         return Route(name, "forced" if forced else reason, device if on_device else CPU)
@@ -128,15 +133,17 @@ def route(optimizer: "FusedOptimizer", group: Group, param: Tensor, gate: Gate) 
     return Route(name, "forced" if forced else reason or usual, device)
 
 
-def recipe(optimizer: "FusedOptimizer", group: Group, param: Tensor, gate: Gate) -> Recipe:
+def recipe(
+    optimizer: OptimizerCore, group: Group, param: Tensor, scaling: GradientScaling
+) -> Recipe:
     """The recipe for a parameter that one of our back ends updates."""
-    rule = optimizer.fused_rule
+    rule = optimizer._fused_rule
     count = optimizer.state.get(param, {}).get(validation.STEP, 0)
     return Recipe(
         rule=rule,
         switches=rule.switch_values(group),
         storage=storage_for(rule, group, param),
-        gate=gate,
+        scaling=scaling,
         grad_dtype=(param if param.grad is None else param.grad).dtype.to_real(),
         step_dtype=validation.step_dtype(count),
         control_dtype=scalar_dtype(param.device),

@@ -4,32 +4,29 @@ import bisect
 import threading
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from fusedopt.engine.dispatch import KernelError
+from fusedopt.optim.core import OptimizerCore
 from fusedopt.optim.features.skips import SkipWatch
+from fusedopt.optim.options import Group
 from fusedopt.optim.state.sharding import is_dtensor
 from fusedopt.optim.step import routing
-from fusedopt.optim.step.batching import Survey
-from fusedopt.optim.step.pipeline import Gate
-from fusedopt.optim.step.plan import Plan, run
-from fusedopt.optim.step.routing import Group
+from fusedopt.optim.step.batching import Batching
+from fusedopt.optim.step.pipeline import GradientScaling
+from fusedopt.optim.step.plan import StepPlan, run
 from fusedopt.runtime import backend, cuda_driver
 from fusedopt.tracing.program import off_host
 
-if TYPE_CHECKING:
-    from fusedopt.optim.base import FusedOptimizer
-
 _WARM_UP = "Take a step before the capture, with every gradient that the graph will have."
 _CHANGED = "the parameters or their state changed during the step"
-# The time to make a plan, in rows: for one with no rows, and for each parameter that it looks at.
-_EMPTY_PLAN, _LOOK = 8, 0.1
+# Planning costs, with one planned parameter as the unit: of any plan, and of a parameter left out.
+_PLAN_COST, _SCAN_COST = 8, 0.1
 
 
-def _check_capture(plan: Plan, groups: Sequence[Group]) -> None:
+def _check_capture(plan: StepPlan, groups: Sequence[Group]) -> None:
     """A replay repeats the Python numbers that it was captured with, and no work of the host."""
     for group in groups:
         if "initial_lr" in group and not off_host(group["lr"]):
@@ -49,7 +46,7 @@ def _check_capture(plan: Plan, groups: Sequence[Group]) -> None:
         )
 
 
-def _built(optimizer: "FusedOptimizer", make: Callable[[], Plan]) -> Plan:
+def _built(optimizer: OptimizerCore, make: Callable[[], StepPlan]) -> StepPlan:
     """A plan on the best back ends whose kernels build."""
     # State and tables outlive the step, so they must not be inference tensors.
     with torch.inference_mode(False), torch.no_grad():
@@ -73,8 +70,8 @@ def _subset(groups: Sequence[Group], ordinals: Sequence[int]) -> list[Group]:
     return copies
 
 
-def _gate(optimizer: "FusedOptimizer", scaler: dict[str, Tensor]) -> Gate:
-    return Gate("grad_scale" in scaler, "found_inf" in scaler, optimizer.clipping.on)
+def _scaling(optimizer: OptimizerCore, scaler: dict[str, Tensor]) -> GradientScaling:
+    return GradientScaling("grad_scale" in scaler, "found_inf" in scaler, optimizer._clipping.on)
 
 
 @dataclass
@@ -85,14 +82,15 @@ class Latecomers:
     own, until those have cost as much as one new plan for all.
     """
 
-    states: int | None = None  # how many the optimizer has, where a loaded one may hold an average
+    # len(optimizer.state), if a state that someone else adds could hold an average to update.
+    states: int | None = None
     averaged: set[int] = field(default_factory=set)  # these need every step
-    spent: int = 0  # in rows, on those that came again: a first gradient needs planning anyway
+    spent: int = 0  # on small plans, except for first gradients, which need planning anyway
 
     def costs_more(self, ordinals: Collection[int], stepped: set[int], total: int) -> bool:
-        """Whether a new plan, among `total` parameters, is due. If not, it counts a small one."""
-        cost, first_timers = _EMPTY_PLAN + len(ordinals), len(set(ordinals) - stepped)
-        if self.spent + cost >= len(stepped) + first_timers + _LOOK * total:
+        """Whether a new plan for all `total` parameters is due. If not, charge for a small one."""
+        cost, first_timers = _PLAN_COST + len(ordinals), len(set(ordinals) - stepped)
+        if self.spent + cost >= len(stepped) + first_timers + _SCAN_COST * total:
             return True
         self.spent += cost * (first_timers < len(ordinals))
         return False
@@ -109,14 +107,14 @@ class Stepper:
     def __init__(self, positions: Sequence[int] | None = None) -> None:
         self.positions = positions
         self.lock = threading.RLock()
-        self.plan: Plan | None = None
+        self.plan: StepPlan | None = None
         self.key: object = None  # what the plan was made for, or None if it must not run again
         self.watch: SkipWatch | None = None
         self.swaps_gradients = False
         self.stepped: set[int] = set()  # the ordinals that the next plan should have
         self.latecomers = Latecomers()
 
-    def step(self, optimizer: "FusedOptimizer", groups: Sequence[Group]) -> None:
+    def step(self, optimizer: OptimizerCore, groups: Sequence[Group]) -> None:
         with self.lock:
             try:
                 self._step(optimizer, groups)
@@ -127,33 +125,33 @@ class Stepper:
             if plan and plan.watch and not (plan.in_graph and cuda_driver.capturing()):
                 plan.watch.after_step()
 
-    def _step(self, optimizer: "FusedOptimizer", groups: Sequence[Group]) -> None:
+    def _step(self, optimizer: OptimizerCore, groups: Sequence[Group]) -> None:
         scaler = {}  # GradScaler sets these attributes for the length of a step
         for name in ("grad_scale", "found_inf"):
             # With no gradient to check, `found_inf` is the integer 0.
             if (tensor := getattr(optimizer, name, None)) is not None and torch.is_tensor(tensor):
                 scaler[name] = tensor
-        clips = optimizer.clipping.on
+        clips = optimizer._clipping.on
         if clips:
-            groups = [*groups, optimizer.clipping.group]
+            groups = [*groups, optimizer._clipping.group]
         key = backend.forced_backend(), clips, *scaler
         if key == self.key and not self.swaps_gradients and self._repeat(optimizer, groups, scaler):
             return
-        gate = _gate(optimizer, scaler)
-        with routing.usable_gradients(optimizer, groups, gate) as self.swaps_gradients:
+        scaling = _scaling(optimizer, scaler)
+        with routing.usable_gradients(optimizer, groups, scaling) as self.swaps_gradients:
             if key == self.key and self._repeat(optimizer, groups, scaler):
                 return
-            plan = self._replan(optimizer, groups, gate)
+            plan = self._replan(optimizer, groups, scaling)
             try:
                 if not self._repeat(optimizer, groups, scaler):
                     raise RuntimeError(_CHANGED)
                 self.key = key
             finally:
-                if plan.made_in_capture:  # only a replay fills its tables
+                if plan.made_in_capture:  # its tables are filled only when the graph replays
                     self.plan = self.key = None
 
     def _repeat(
-        self, optimizer: "FusedOptimizer", groups: Sequence[Group], scaler: dict[str, Tensor]
+        self, optimizer: OptimizerCore, groups: Sequence[Group], scaler: dict[str, Tensor]
     ) -> bool:
         """Take the step. If that needs a new plan, do nothing and return False."""
         plan, late = self.plan, self.latecomers
@@ -181,28 +179,28 @@ class Stepper:
     def _repeat_with(
         self,
         missed: list[int],
-        plan: Plan,
-        optimizer: "FusedOptimizer",
+        plan: StepPlan,
+        optimizer: OptimizerCore,
         groups: Sequence[Group],
         scaler: dict[str, Tensor],
     ) -> bool:
-        """Step what the plan misses by a second one, unless a new plan for all is the better."""
-        late, gate = self.latecomers, _gate(optimizer, scaler)
+        """Step with a small second plan for the missed parameters, or return False to replan."""
+        late, scaling = self.latecomers, _scaling(optimizer, scaler)
         ordinals = sorted({*missed, *late.averaged})
         if late.costs_more(ordinals, self.stepped, plan.size):
             return False
-        part = _subset(groups, ordinals) + [groups[-1]] * gate.clips
+        part = _subset(groups, ordinals) + [groups[-1]] * scaling.clips
         # Ranks must agree on the order of their collectives, and a graph needs one lasting plan.
         sharded = plan.unwrap or any(is_dtensor(p) for group in part for p in group["params"])
         if sharded or (torch.cuda.is_initialized() and cuda_driver.capturing()):
             return False
         positions = [self.positions[i] for i in ordinals] if self.positions else ordinals
 
-        def make() -> Plan:
-            survey = Survey(optimizer, part, gate, positions, (), plan.scope)
-            return Plan(survey, part, watch=None, in_capture=False)
+        def make() -> StepPlan:
+            batching = Batching(optimizer, part, scaling, positions, (), plan.scope)
+            return StepPlan(batching, part, watch=None, in_capture=False)
 
-        with routing.usable_gradients(optimizer, part, gate):
+        with routing.usable_gradients(optimizer, part, scaling):
             second = _built(optimizer, make)
             late.add(ordinals, second.averages, len(optimizer.state))
             self.stepped.update(ordinals)
@@ -214,19 +212,21 @@ class Stepper:
                 second.release()
         return True
 
-    def _replan(self, optimizer: "FusedOptimizer", groups: Sequence[Group], gate: Gate) -> Plan:
-        def make() -> Plan:
-            survey = Survey(optimizer, groups, gate, self.positions, self.stepped)
-            on_gpu = any(batch.device.type == "cuda" for batch in survey.batches)
-            new_reports = gate.clips and optimizer.clipping.grad_norm.device.type != "cuda"
+    def _replan(
+        self, optimizer: OptimizerCore, groups: Sequence[Group], scaling: GradientScaling
+    ) -> StepPlan:
+        def make() -> StepPlan:
+            batching = Batching(optimizer, groups, scaling, self.positions, self.stepped)
+            on_gpu = any(batch.device.type == "cuda" for batch in batching.batches)
+            new_reports = scaling.clips and optimizer._clipping.grad_norm.device.type != "cuda"
             in_capture = on_gpu and cuda_driver.capturing()
-            if in_capture and (survey.new_states or new_reports):
+            if in_capture and (batching.new_states or new_reports):
                 raise RuntimeError(f"each replay would make the optimizer's state anew. {_WARM_UP}")
-            if gate.clips:
-                home = optimizer.clipping.move_beside(survey.params)
+            if scaling.clips:
+                home = optimizer._clipping.move_beside(batching.params)
                 if self.watch is None or self.watch.device != home:
                     self.watch = SkipWatch(home)
-            return Plan(survey, groups, self.watch if gate.clips else None, in_capture)
+            return StepPlan(batching, groups, self.watch if scaling.clips else None, in_capture)
 
         self.plan = self.key = None
         plan = self.plan = _built(optimizer, make)

@@ -9,13 +9,14 @@ from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.optim import optimizer as torch_optimizer
 
 from fusedopt.runtime.fallback import or_else
 
 F = TypeVar("F", bound=Callable[..., Any])
+# The attribute that makes a GradScaler leave unscaling and skipping to the optimizer's step.
+HANDLES_GRAD_SCALER = "_step_supports_amp_scaling"
 
 
 def _public_stream(device: torch.device) -> int:
@@ -123,66 +124,9 @@ def after_backward(callback: Callable[[], None]) -> Callable[[], object]:
     return weakref.ref(token)
 
 
-def local_shard(tensor: Any) -> Tensor:
-    """A DTensor's own local tensor. `to_local` makes a new view on every call."""
-    part = getattr(tensor, "_local_tensor", None)
-    return tensor.to_local() if part is None else part
-
-
-def sharding_hash(tensor: Any) -> int:
-    """Stands for a DTensor's mesh, placements and global shape."""
-    spec = getattr(tensor, "_spec", None)
-    return hash(spec or (tensor.device_mesh, tensor.placements, tensor.shape))
-
-
-def dtensor_like(template: Any, part: Tensor, whole: Tensor) -> Tensor:
-    """`part` as a shard of a tensor like `whole`, split as the template is.
-
-    `DTensor.from_local` would move it to the mesh's device, which undoes offloading to the CPU.
-    """
-    layout = template.device_mesh, template.placements
-    try:
-        from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
-
-        spec = DTensorSpec(*layout, TensorMeta(whole.shape, whole.stride(), part.dtype))
-        return type(template)(part, spec, requires_grad=False)
-    except (ImportError, TypeError):
-        return type(template).from_local(part, *layout, shape=whole.shape, stride=whole.stride())
-
-
-def shard_start(tensor: Any) -> tuple[int, ...]:
-    """Where this rank's shard starts in a DTensor. It only seeds the noise of rounding."""
-    try:
-        from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
-
-        layout = tensor.shape, tensor.device_mesh, tensor.placements
-        return compute_local_shape_and_global_offset(*layout)[1]
-    except (ImportError, TypeError):
-        return (0,) * tensor.dim()
-
-
-def mesh_names(mesh: Any) -> tuple[str, ...]:
-    """The dimension names of the mesh that this one was cut from.
-
-    If that is hidden, the ranks that this one leaves out are taken to be pipeline stages.
-    """
-    if hasattr(mesh, "_get_root_mesh"):
-        return mesh._get_root_mesh().mesh_dim_names or ()
-    return (mesh.mesh_dim_names or ()) + ("pp",) * (mesh.size() < dist.get_world_size())
-
-
-def process_group(name: str) -> Any:
-    """The process group with this `group_name`."""
-    if resolve := getattr(dist.distributed_c10d, "_resolve_process_group", None):
-        return resolve(name)
-    if name != getattr(dist.group.WORLD, "group_name", None):
-        raise RuntimeError("in this version of torch, process_group can only be the default group")
-    return dist.group.WORLD
-
-
-def is_hidden_shard(param: Tensor) -> bool:
-    """Whether FSDP1 or DeepSpeed made this plain-looking tensor one rank's part of a larger one."""
-    return any(hasattr(param, mark) for mark in ("_is_flat_param", "_fsdp_flattened", "ds_id"))
+def uncompiled(model: Any) -> Any:
+    """The module inside a `torch.compile` wrapper, or else the argument."""
+    return getattr(model, "_orig_mod", model)
 
 
 def has_own_dispatch(tensor: Tensor) -> bool:

@@ -17,13 +17,13 @@ from tests.optim.features.test_averaging import LOOSE
 @pytest.fixture
 def planned_rows(monkeypatch):
     """The size of each plan that gets made."""
-    sizes, plain = [], plan.Plan.__init__
+    sizes, plain = [], plan.StepPlan.__init__
 
     def counted(self, *args, **kwargs):
         plain(self, *args, **kwargs)
         sizes.append(len(self.ordinals))
 
-    monkeypatch.setattr(plan.Plan, "__init__", counted)
+    monkeypatch.setattr(plan.StepPlan, "__init__", counted)
     return sizes
 
 
@@ -95,7 +95,7 @@ def test_an_option_in_a_tensor_is_checked_when_it_is_overwritten():
 
 def test_a_step_holds_what_another_thread_may_free(backend, monkeypatch):
     (weight,) = params = h.parameters([(5,)])
-    optimizer, update = h.ours("AdamW", params), plan.Plan.update
+    optimizer, update = h.ours("AdamW", params), plan.StepPlan.update
     h.train(optimizer, steps=[0])
     state = optimizer.state[weight]
     memory = [weakref.ref(t.untyped_storage()) for t in (weight.grad, state["exp_avg"])]
@@ -107,7 +107,7 @@ def test_a_step_holds_what_another_thread_may_free(backend, monkeypatch):
         assert all(reference() is not None for reference in memory)
         update(self)
 
-    monkeypatch.setattr(plan.Plan, "update", freed_midway)
+    monkeypatch.setattr(plan.StepPlan, "update", freed_midway)
     optimizer.step(), state.clear()
     assert [reference() for reference in memory] == [None, None]
 

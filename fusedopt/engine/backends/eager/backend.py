@@ -12,16 +12,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fusedopt.engine.backends.eager import scalars as torch_scalars
 from fusedopt.engine.backends.eager.codegen import Code, code
 from fusedopt.engine.backends.eager.operations import dtype_of
+from fusedopt.engine.backends.eager.scalars import on_device, on_host
 from fusedopt.engine.rows import Live, Row, is_flat, memory_order
 from fusedopt.runtime.compat import torch_optim
 from fusedopt.runtime.replay.plan import ceil_div
 from fusedopt.tracing.language import BLOCK, where, wrapped
 from fusedopt.tracing.program import GRAD, WEIGHT, Column, Program
 
-# Tensors in one call. Many more temporaries at once would set off garbage collections.
+# The most tensors in one call. Many more temporaries at once would set off garbage collections.
 _MOST_SHARING = 128
 
 
@@ -77,7 +77,7 @@ def run_in_pieces(
 def run_once(program: Program, columns: Mapping[str, Tensor], order: Sequence[int]) -> None:
     """Run a program that has no per-tensor inputs on one set of tensors."""
     tensors = [columns[column.key] for column in program.columns]
-    _, scalars = torch_scalars.on_host(program)({})
+    _, scalars = on_host(program)({})
     run_in_pieces(program, _host_code(program, tensors[0].device, scalars), tensors, scalars, order)
 
 
@@ -87,13 +87,13 @@ def _host_code(program: Program, device: torch.device, scalars: Sequence[Any]) -
 
 @dataclasses.dataclass(eq=False)
 class _Row:
-    """What a pass keeps of a row."""
+    """What an update keeps of a `Row` between steps: everything but its columns."""
 
     ordinal: int
     size: int
     order: tuple[int, ...]
     flat: bool
-    cells: dict[str, Tensor]
+    scalar_state: dict[str, Tensor]
     scratch: dict[str, Tensor]
     place: tuple[int, int]
 
@@ -142,34 +142,37 @@ def _by_group(program: Program, rows: Sequence[Row]) -> dict[int, list[_Row]]:
         shaped = [row.columns.get(c.key) for c in program.columns if c.per != "block"]
         flat = all(tensor is not None and is_flat(tensor, order) for tensor in shaped)
         place = row.position, wrapped(row.offset)
-        kept = _Row(row.ordinal, row.size, order, flat, row.cells, row.scratch, place)
+        kept = _Row(row.ordinal, row.size, order, flat, row.scalar_state, row.scratch, place)
         groups[row.group].append(kept)
     return groups
 
 
 class HostUpdate:
-    """For rows whose cells are on the CPU: the scalars are Python numbers."""
+    """For rows whose scalar state is on the CPU: the scalars are Python numbers."""
 
     def __init__(self, program: Program, rows: Sequence[Row], device: torch.device) -> None:
         self.program, self.device = program, device
-        self.prologue = torch_scalars.on_host(program)
+        self.prologue = on_host(program)
         self.placed = program.uses("position", "offset")
         self.groups = [
-            (group, _Bundles(program, members, device), self._cells(members))
+            (group, _Bundles(program, members, device), self._scalar_state(members))
             for group, members in _by_group(program, rows).items()
         ]
-        self.written = [program.cells.index(cell) for cell in program.cell_stores]
+        self.written = [program.scalar_state.index(scalar) for scalar in program.scalar_stores]
 
-    def _cells(self, rows: Sequence[_Row]) -> list[list[np.ndarray]]:
+    def _scalar_state(self, rows: Sequence[_Row]) -> list[list[np.ndarray]]:
         """NumPy reads and writes one number many times faster than torch."""
-        return [[row.cells[cell.key].numpy() for row in rows] for cell in self.program.cells]
+        return [
+            [row.scalar_state[scalar.key].numpy() for row in rows]
+            for scalar in self.program.scalar_state
+        ]
 
     def __call__(self, live: Live) -> None:
-        for group, whole, cells in self.groups:
-            values = [list(map(np.ndarray.item, column)) for column in cells]
+        for group, whole, scalar_state in self.groups:
+            values = [list(map(np.ndarray.item, column)) for column in scalar_state]
             alike = all([column.count(column[0]) == len(column) for column in values])  # noqa: C419
             if alike and live.has_all_grads and not (self.placed or self.program.idle):
-                self._run(live, group, whole, cells, [column[0] for column in values])
+                self._run(live, group, whole, scalar_state, [column[0] for column in values])
                 continue
             sets = collections.defaultdict(list)
             for number, row in enumerate(whole.rows):
@@ -178,22 +181,26 @@ class HostUpdate:
                     sets[*inputs, *(row.place if self.placed else ())].append(number)
             for key, numbers in sets.items():
                 part = _Bundles(self.program, [whole.rows[n] for n in numbers], self.device)
-                self._run(
-                    live, group, part, [[column[n] for n in numbers] for column in cells], key
-                )
+                own_state = [[column[n] for n in numbers] for column in scalar_state]
+                self._run(live, group, part, own_state, key)
 
     def _run(
-        self, live: Live, group: int, rows: _Bundles, cells: list[list[np.ndarray]], inputs: Any
+        self,
+        live: Live,
+        group: int,
+        rows: _Bundles,
+        scalar_state: list[list[np.ndarray]],
+        inputs: Any,
     ) -> None:
         results = self.prologue(live.groups[group], *inputs)
         if results is None:
             return
-        new_cells, scalars = results
+        new_scalar_state, scalars = results
         rows.run(_host_code(self.program, self.device, scalars), live, scalars)
-        for place, value in zip(self.written, new_cells, strict=True):
+        for place, value in zip(self.written, new_scalar_state, strict=True):
             if value != inputs[place]:
-                for cell in cells[place]:
-                    cell[()] = value
+                for scalar in scalar_state[place]:
+                    scalar[()] = value
 
 
 @functools.cache
@@ -201,15 +208,15 @@ def _without_branch(program: Program) -> Program:
     """The host cannot see a skip that is decided on the device, so a skip rewrites old values."""
     if program.skip is None:
         return program
-    stores, cell_stores = (
+    stores, scalar_stores = (
         {target: where(program.skip, target.read(), value) for target, value in pairs.items()}
-        for pairs in (program.stores, program.cell_stores)
+        for pairs in (program.stores, program.scalar_stores)
     )
-    return Program(program.real, stores, cell_stores, idle=program.idle)  # type: ignore[arg-type]
+    return Program(program.real, stores, scalar_stores, idle=program.idle)  # type: ignore[arg-type]
 
 
 class DeviceUpdate:
-    """For rows whose cells are on their device: slower, but it never waits for that device."""
+    """For rows whose scalar state is on their device: slower, but it never waits for it."""
 
     def __init__(self, program: Program, rows: Sequence[Row], device: torch.device) -> None:
         self.program, self.device = _without_branch(program), device
@@ -227,12 +234,15 @@ class DeviceUpdate:
             rows = [row for row in all_rows if live.running(row.ordinal) != program.idle]
             if not rows:
                 continue
-            cells = {cell.key: [row.cells[cell.key] for row in rows] for cell in program.cells}
+            scalar_state = {
+                scalar.key: [row.scalar_state[scalar.key] for row in rows]
+                for scalar in program.scalar_state
+            }
             integers = {
                 name: torch.stack([self.places[row.ordinal][place] for row in rows])
                 for place, name in enumerate(("position", "offset"))
             }
-            values = torch_scalars.on_device(program, live.groups[group], cells, integers)
+            values = on_device(program, live.groups[group], scalar_state, integers)
             scalars = [
                 values[value].to(dtype_of(value, program.real)).expand(len(rows)).unbind()
                 for value in program.scalars
@@ -240,9 +250,9 @@ class DeviceUpdate:
             body = code(program, self.device, None)
             for number, row in enumerate(rows):
                 _Bundles(program, [row], self.device).run(body, live, [s[number] for s in scalars])
-            for cell, value in program.cell_stores.items():
+            for scalar, value in program.scalar_stores.items():
                 torch_optim.foreach("copy_")(
-                    cells[cell.key], values[value].expand(len(rows)).unbind()
+                    scalar_state[scalar.key], values[value].expand(len(rows)).unbind()
                 )
 
 

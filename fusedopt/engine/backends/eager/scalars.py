@@ -37,29 +37,28 @@ _SPECIAL = {
 
 @functools.cache
 def on_host(program: Program) -> Callable[..., Any]:
-    """A function of a group, the cells' values, a position and an offset.
+    """A function of a group, the scalar state's values, a position and an offset.
 
-    It returns None for a skip, and otherwise the new values of the cells, and the scalars.
+    It returns None for a skip, and otherwise the new scalar state and the scalars.
     """
     names = program.names
-    cells = {cell: f"cell{number}" for number, cell in enumerate(program.cells)}
-    lines = [
-        f"def prologue(group, {''.join(f'{c}, ' for c in cells.values())}position=0, offset=0):"
-    ]
+    scalar_state = {scalar: f"state{number}" for number, scalar in enumerate(program.scalar_state)}
+    parameters = ["group", *scalar_state.values(), "position=0", "offset=0"]
+    lines = [f"def prologue({', '.join(parameters)}):"]
     for value in program.prologue:
         if value.op == "constant":
             text = repr(value.detail)
-        elif value.op == "hyper":
+        elif value.op == "hyperparameter":
             item = "" if value.detail.item is None else f"[{value.detail.item}]"
             text = f"float(group[{value.detail.key!r}]{item})"
         elif not value.args:
-            text = cells.get(value.detail, value.op)
+            text = scalar_state.get(value.detail, value.op)
         else:
             text = spell(value, [names[arg] for arg in value.args], _SPECIAL)
         lines.append(f"{names[value]} = {text}")
         if value is program.skip:
             lines.append(f"if {names[value]}: return None")
-    results = program.cell_stores.values(), program.scalars
+    results = program.scalar_stores.values(), program.scalars
     lines.append("return " + ", ".join(f"[{', '.join(names[v] for v in r)}]" for r in results))
     namespace = vars(math).copy()
     exec("\n    ".join(lines), namespace)
@@ -69,7 +68,7 @@ def on_host(program: Program) -> Callable[..., Any]:
 def on_device(
     program: Program,
     group: Mapping[str, Any],
-    cells: Mapping[str, Sequence[Tensor]],
+    scalar_state: Mapping[str, Sequence[Tensor]],
     integers: Mapping[str, Tensor],
 ) -> dict[Value, Tensor]:
     """Every per-tensor value as a vector over some rows, without reading one back.
@@ -80,14 +79,14 @@ def on_device(
     real = scalar_dtype(device)
     values: dict[Value, Tensor] = {}
     for value in program.prologue:
-        if value.op == "cell":
-            result = torch.stack(list(cells[value.detail.key])).to(real)
+        if value.op == "scalar_state":
+            result = torch.stack(list(scalar_state[value.detail.key])).to(real)
         elif value.op in integers:
             result = integers[value.op]
         elif value.args:
             result = operation(value, real)(*(values[arg] for arg in value.args))
         else:
-            number = value.detail.of(group) if value.op == "hyper" else value.detail
+            number = value.detail.of(group) if value.op == "hyperparameter" else value.detail
             if off_host(number):
                 result = number.to(device, real).reshape(1)
             else:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fusedopt.engine import tables
-from fusedopt.engine.tables import FIELDS, THREADS, Launch, Memory
+from fusedopt.engine.tables import FIELDS, THREADS, Launcher, Memory
 from fusedopt.runtime import cache
 from fusedopt.tracing.language import BLOCK, Kind, Value
 from fusedopt.tracing.program import GRAD, WEIGHT, Column, Program, spell
@@ -28,10 +28,11 @@ import triton
 import triton.language as tl
 
 from fusedopt.engine.backends.triton import kernels as op
+from fusedopt.runtime import bfloat16
 
 
 @triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["grads"])
-def prepare(rows, words, grads, all_scalars, count):
+def prepare(rows, arguments, grads, all_scalars, count):
     index = tl.program_id(0).to(tl.int64) * {threads} + tl.arange(0, {threads})
     inside = index < count
     index = tl.minimum(index, count - 1)
@@ -104,6 +105,7 @@ def _expression(program: Program, value: Value, real: torch.dtype, approximate: 
         "to_real": f"{{}}.to({_dtype(real)})",
         "from_bits": f"{{}}.to(tl.float32, bitcast=True).to({_dtype(real)})",
         "round_float32": f"{{}}.to(tl.float32).to({_dtype(real)})",
+        "round_bfloat16": "bfloat16.nearest({})",
         "round_float16": f"{{}}.to(tl.float16).to({_dtype(real)})",
     }
     if approximate:
@@ -113,13 +115,16 @@ def _expression(program: Program, value: Value, real: torch.dtype, approximate: 
 
 def _prologue(program: Program) -> Iterator[str]:
     names, places = program.names, tables.row_words(program)
-    cells = {c: f"op.pointer(tl.load(row + {places[c]}), {_dtype(c.dtype)})" for c in program.cells}
+    scalar_state = {
+        c: f"op.pointer(tl.load(row + {places[c]}), {_dtype(c.dtype)})"
+        for c in program.scalar_state
+    }
     for value in program.prologue:
-        if value.op == "hyper":
-            word = f"words + tl.load(row + {FIELDS.index('HYPERS')}) + {value.detail.slot}"
-            text = f"tl.load({word}).to(tl.float64, bitcast=True)"
-        elif value.op == "cell":
-            text = f"tl.load({cells[value.detail]}, inside).to(tl.float64)"
+        if value.op == "hyperparameter":
+            group = f"arguments + tl.load(row + {FIELDS.index('HYPERPARAMETERS')})"
+            text = f"tl.load({group} + {value.detail.slot}).to(tl.float64, bitcast=True)"
+        elif value.op == "scalar_state":
+            text = f"tl.load({scalar_state[value.detail]}, inside).to(tl.float64)"
         elif value.op in ("position", "offset"):
             text = f"tl.load(row + {FIELDS.index(value.op.upper())}).to(tl.int32)"
         else:
@@ -127,8 +132,8 @@ def _prologue(program: Program) -> Iterator[str]:
         yield f"{names[value]} = {text}"
     if program.skip is not None:
         yield f"runs = runs & ({names[program.skip]} == 0)"
-    for cell, value in program.cell_stores.items():
-        yield f"tl.store({cells[cell]}, {names[value]}, runs)"
+    for scalar, value in program.scalar_stores.items():
+        yield f"tl.store({scalar_state[scalar]}, {names[value]}, runs)"
     for place, value in enumerate(program.scalars, 1):
         yield f"tl.store({_scalar(value, place, program.real)}, {names[value]}, runs)"
 
@@ -203,7 +208,7 @@ def kernels(program: Program) -> ModuleType:
     return module
 
 
-def _launch(kernel: Any, blocks: int, *args: Any) -> Launch:
+def _launch(kernel: Any, blocks: int, *args: Any) -> Launcher:
     device = args[0].device
 
     def launch(stream: int, blocks: int = blocks) -> None:
@@ -215,19 +220,19 @@ def _launch(kernel: Any, blocks: int, *args: Any) -> Launch:
     return launch
 
 
-def program_kernel(program: Program, name: str, blocks: int, *args: Tensor | int) -> Launch:
+def program_kernel(program: Program, name: str, blocks: int, *args: Tensor | int) -> Launcher:
     """A program's "prepare" or "update" kernel, ready to launch."""
     return _launch(getattr(kernels(program), name), blocks, *args)
 
 
-def square_sums_kernel(dtype: torch.dtype, blocks: int, *args: Tensor | int) -> Launch:
+def square_sums_kernel(dtype: torch.dtype, blocks: int, *args: Tensor | int) -> Launcher:
     """The kernel that sums the squares of gradients of one dtype, ready to launch."""
     module = importlib.import_module("fusedopt.engine.backends.triton.kernels")
     element = getattr(module.tl, str(dtype).removeprefix("torch."))
     return _launch(module.square_sums, blocks, *args, element)
 
 
-def uploads(memory: Memory) -> list[Launch]:
-    """What sends a step's words to the device."""
-    words = memory.words.host[: memory.words.count]
-    return [lambda stream: memory.send(words, memory.device_words)]
+def uploads(memory: Memory) -> list[Launcher]:
+    """What sends the argument buffer to the device."""
+    source = memory.argument_buffer.used
+    return [lambda stream: memory.send(source, memory.device_arguments)]

@@ -1,12 +1,14 @@
 """The Triton side of the engine: memory accesses, the language's operations, and the norm.
 
 Generated programs import this module. It mirrors elements.cuh and update.cu in csrc/optimizer/.
+The algorithm is at the top of update.cu.
 """
 
 import triton
 import triton.language as tl
 
 from fusedopt.engine import tables
+from fusedopt.runtime import bfloat16
 
 SIZE, FIRST_CHUNK, UNIT_STRIDE, UNIT_COUNT = (
     tl.constexpr(tables.FIELDS.index(name))
@@ -103,17 +105,9 @@ def bits(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def round_bfloat16(x: tl.tensor) -> tl.tensor:
-    """By hand, because the interpreter truncates."""
-    pattern = tl.where(x != x, 0x7FC00000, bits(x))  # a GPU's NaN would carry into -0
-    pattern = (pattern + 0x7FFF + ((pattern >> 16) & 1)) & -0x10000
-    return pattern.to(tl.float32, bitcast=True).to(x.dtype)
-
-
-@triton.jit
 def widen(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    if x.dtype == tl.bfloat16:  # by its bits: the interpreter's cast mangles subnormal numbers
-        x = (x.to(tl.int16, bitcast=True).to(tl.int32) << 16).to(tl.float32, bitcast=True)
+    if x.dtype == tl.bfloat16:
+        x = bfloat16.widen(x)
     return x.to(dtype)
 
 
@@ -121,7 +115,7 @@ def widen(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 def store(target: tl.tensor, x: tl.tensor, inside: tl.tensor) -> None:
     """Programs round a real before they store it, so this loses nothing."""
     if target.dtype.element_ty == tl.bfloat16:
-        x = (bits(x) >> 16).to(tl.int16).to(tl.bfloat16, bitcast=True)
+        x = bfloat16.truncate(x)
     tl.store(target, x, inside)
 
 

@@ -1,0 +1,75 @@
+"""What steps, checkpoints and features need of an optimizer, so that none imports `base.py`."""
+
+import functools
+import inspect
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from fusedopt.optim import naming, options
+from fusedopt.optim.features.buffers import BufferAverage, NormsNearby
+from fusedopt.optim.features.clipping import Clipping
+from fusedopt.optim.options import Group
+from fusedopt.optim.rule import Rule
+from fusedopt.optim.state import layouts, validation
+
+# Beside a rule's own options and ours, a step reads these of torch's. `foreach` changes no result.
+_ALWAYS_READ = ("params", "weight_decay", "maximize", "differentiable", "foreach")
+
+
+class OptimizerCore(torch.optim.Optimizer):
+    """The members that all of `fusedopt.optim` shares. Their underscores hide them from users."""
+
+    _fused_rule: ClassVar[Rule]
+    _takes_sparse_gradients: ClassVar[bool] = False
+    _makes_state_early: ClassVar[bool] = False  # in the constructor, as torch's Adagrad does
+    _clipping: Clipping
+    _buffer_average: BufferAverage | None  # None unless the model was given
+    _norms_nearby: NormsNearby
+    _under_zero: bool  # whether a ZeRO wrapper made it, for one rank's parameters
+
+    @classmethod
+    @functools.cache
+    def _torch_class(cls) -> Any:
+        """The class in torch.optim that this one stands in for, or None for a custom rule."""
+        bases = (base for base in cls.__mro__ if base.__module__.startswith("torch.optim."))
+        return next((base for base in bases if base is not torch.optim.Optimizer), None)
+
+    @classmethod
+    @functools.cache
+    def _torch_options(cls) -> frozenset[str]:
+        """The options that the torch class has too."""
+        return frozenset(options.torch_defaults(cls._torch_class()))
+
+    def _refuse_unread(self, group: Group) -> None:
+        """Raise if a group uses an option of the torch class that the fused step would ignore."""
+        if not group.get("differentiable"):  # that runs torch's own code
+            rule = self._fused_rule
+            of_moments = (
+                name for m in rule.moments.values() for name in (m.initial, m.when) if name
+            )
+            read = {*_ALWAYS_READ, *options.DEFAULTS, *rule.options, *of_moments}
+            options.refuse_unread(group, self._torch_class(), read)
+
+    @torch.no_grad()
+    def _initial_state(self, group: Group, param: Tensor) -> dict[str, Any]:
+        """A parameter's state before its first step."""
+        rule, settings = self._fused_rule, {**self.defaults, **group}
+        if not layouts.has_formats(param):
+            return self.state.get(param, {})  # as torch made it
+        layout = layouts.storage_for(rule, group, param)
+        return validation.completed(
+            rule, layout, settings, {}, param, validation.step_device(group, param)
+        )
+
+    def _step_with_torch(self, groups: Sequence[Group]) -> None:
+        """Run the torch class's own step on these groups and our state, without firing hooks."""
+        plain = object.__new__(self._torch_class())
+        vars(plain).update(vars(self), param_groups=groups)
+        inspect.unwrap(type(plain).step)(plain)
+
+    def _name_parameter(self, error: Exception) -> None:
+        model = self._buffer_average.model if self._buffer_average else None
+        naming.name_parameter(error, self.param_groups, model)
