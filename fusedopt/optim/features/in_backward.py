@@ -124,7 +124,7 @@ class StepInBackward:
         self._places = {param: (place, index) for place, (index, param) in enumerate(members)}
 
     def _check(self, search: bool) -> None:
-        if self._optimizer.max_grad_norm is not None:
+        if self._optimizer._clipping.on:
             raise _refusal("max_grad_norm: the norm needs every gradient before the first update")
         if self._optimizer.defaults.get("differentiable"):
             raise _refusal("differentiable=True: the update would be part of the backward pass")
