@@ -202,7 +202,9 @@ def _launch_forward(launcher: Launcher, given: Saved, y: Spec, buffers: Buffers)
     epilogue = {"residual": given.residual, "signs": None if tiling.tile.ragged else given.signs}
     if at_once:
         launcher.over_tensor(
-            *(single_pass.single_pass_forward, at_once, given.x, y, norm, running, per_element),
+            single_pass.single_pass_forward,
+            at_once,
+            *(given.x, y, norm, running, per_element),
             **epilogue,
             CUMULATIVE=options.cumulative,
         )

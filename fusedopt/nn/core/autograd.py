@@ -42,7 +42,7 @@ def dropout_noise(like: Spec, p: float, seed: torch.Tensor) -> torch.Tensor:
     run = Run(1, gpu_of(seed.device))
     run.seed = specs_of([seed])[0]
     noise = masks.launch_noise(run, like, p)
-    plan = LaunchPlan(run.buffers, run.launches, [noise.slot])
+    plan = LaunchPlan(run.buffers, run.launches, [run.origin(noise)])
     return execute.executable(plan, seed.device).run((seed,))[0]
 
 

@@ -98,7 +98,8 @@ class _Problem:
         run.launch(
             kernels.logit_grads,
             self.tiles * ceil_div(self.classes, self.block),
-            *(self.inputs, saved, upstream, result, *self.numbers),
+            *(self.inputs, saved, upstream, result),
+            *self.numbers,
             PER_ROW=self.options.reduction == "none",
             **self.constants,
         )

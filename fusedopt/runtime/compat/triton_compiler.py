@@ -88,7 +88,7 @@ def unspecialized(kernel: Any) -> frozenset[int]:
     return frozenset(at for at, each in enumerate(params) if getattr(each, "do_not_specialize", 0))
 
 
-def _triton_type(kind: Any) -> str:
+def _triton_type(kind: Any) -> Any:
     return _POINTERS.get(kind[0], kind[0]) if type(kind) is tuple else "constexpr"
 
 
