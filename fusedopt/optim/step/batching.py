@@ -67,9 +67,8 @@ def _check_group(optimizer: OptimizerCore, group: Any) -> None:
     group.update(ours)  # as `check` has normalized them
     if group["params"] and group.get("max_grad_norm") is not None:
         raise ValueError("max_grad_norm is for all groups together. Set `optimizer.max_grad_norm`.")
-    for name in {
-        hyperparameter.key for hyperparameter in optimizer._fused_rule.hyperparameters
-    } - options.DEFAULTS.keys():
+    numbers = {number.key for number in optimizer._fused_rule.hyperparameters}
+    for name in numbers - {*options.DEFAULTS, *options.FOR_ALL_GROUPS}:
         if group["params"] and group.get(name, 0) is None:  # a step would read it as 0
             raise ValueError(f"Invalid {name} value: None. It must be a number.")
 
