@@ -28,7 +28,7 @@ from fusedopt.tracing.program import off_host
 
 
 class _DevicePlan:
-    """What one device does in a step, in three phases."""
+    """What one device does in a step: its `uploads`, the norm's `measures`, then its `updates`."""
 
     def __init__(
         self,
@@ -46,26 +46,20 @@ class _DevicePlan:
         self.stream = torch_optim.current_stream(device)
         self.controls: dict[str, Tensor] = {}
         if batching.scaling:
-            scalar_state = torch.zeros(
-                len(pipeline.CONTROLS), dtype=scalar_dtype(device), device=device
-            )
-            self.controls = dict(zip(pipeline.CONTROLS, scalar_state.unbind(), strict=True))
+            shared = torch.zeros(len(pipeline.CONTROLS), dtype=scalar_dtype(device), device=device)
+            self.controls = dict(zip(pipeline.CONTROLS, shared.unbind(), strict=True))
             self.controls["grad_scale"].fill_(1)
-            self.summed = scalar_state[: len(pipeline.SUMMED)]
+            self.summed = shared[: len(pipeline.SUMMED)]
         self.uploads = self.engine.uploads()
         self.updates: list[Work] = []
         self.idle_updates: list[Work] = []
         self.measures: list[Work] = []
         # A hyperparameter that is a device tensor is copied over its slot on the device.
         self.device_numbers = [
-            (
-                self.engine.memory.numbers[index * argument_buffer.per_group + hyperparameter.slot],
-                index,
-                hyperparameter,
-            )
+            (self.engine.memory.numbers[index * argument_buffer.per_group + each.slot], index, each)
             for index, group in enumerate(groups if backend else ())
-            for hyperparameter in batching.optimizer._fused_rule.hyperparameters
-            if off_host(hyperparameter.of(group))
+            for each in batching.optimizer._fused_rule.hyperparameters
+            if off_host(each.of(group))
         ]
         if batching.scaling.clips:
             parts = [(rows, batch.backend, batch.replicas) for batch, rows in batches.items()]
@@ -80,7 +74,7 @@ class _DevicePlan:
     ) -> None:
         clipping, device = batching.optimizer._clipping, self.device
         reports = [clipping.grad_norm, clipping.skipped_steps]
-        if watch is None:  # another device reports the same norm, so this one writes to scratch
+        if watch is None:  # another device or plan reports the norm, so this writes to scratch
             reports = [torch.zeros_like(report, device=device) for report in reports]
             tally = reports[1].new_zeros(len(TALLY))
         else:
@@ -121,17 +115,15 @@ class _DevicePlan:
     def receive(self, groups: Sequence[Group], scaler: dict[str, Tensor]) -> None:
         """Copy in a GradScaler's tensors, and the hyperparameters that are device tensors."""
         pairs = [(self.controls[name], tensor) for name, tensor in scaler.items()]
-        pairs += [
-            (word, hyperparameter.of(groups[index]))
-            for word, index, hyperparameter in self.device_numbers
-        ]
+        pairs += [(slot, each.of(groups[index])) for slot, index, each in self.device_numbers]
         sources = [sharding.shard(source).reshape(()) for _, source in pairs]
         torch_optim.foreach("copy_")([target for target, _ in pairs], sources)
 
 
 class StepPlan:
-    """Between steps it holds addresses and tiny tensors, but no parameter, gradient or moment.
+    """The launches and tables of a step, and the walk that says whether they still fit.
 
+    Between steps it holds addresses and tiny tensors, but no parameter, gradient or moment.
     A plan that clips reports its norm and its skips only if it is given a `watch`.
     """
 
@@ -182,9 +174,8 @@ class StepPlan:
         batching.commit()
         slots = dict.fromkeys(self.ordinals, NO_SLOT) | buffer.places
         enablers = [moment.when for moment in rule.moments.values() if moment.when]
-        switches = {*pipeline.SWITCHES, *rule.switches, *enablers} - {
-            hyperparameter.key for hyperparameter in rule.hyperparameters
-        }
+        numbers = {hyperparameter.key for hyperparameter in rule.hyperparameters}
+        switches = {*pipeline.SWITCHES, *rule.switches, *enablers} - numbers
         watched = Watched(
             switches=tuple(switches),
             hyperparameters=rule.hyperparameters,
