@@ -66,7 +66,8 @@ def _check_group(optimizer: "FusedOptimizer", group: Any) -> None:
     group.update(ours)  # as `check` has normalized them
     if group["params"] and group.get("max_grad_norm") is not None:
         raise ValueError("max_grad_norm is for all groups together. Set `optimizer.max_grad_norm`.")
-    for name in {hyper.key for hyper in optimizer.fused_rule.hypers} - options.DEFAULTS.keys():
+    optional = {*options.DEFAULTS, "max_grad_norm"}
+    for name in {hyper.key for hyper in optimizer.fused_rule.hypers} - optional:
         if group["params"] and group.get(name, 0) is None:  # a step would read it as 0
             raise ValueError(f"Invalid {name} value: None. It must be a number.")
 

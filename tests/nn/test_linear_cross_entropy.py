@@ -29,8 +29,11 @@ def head(rows, device, classes=37, dtype=F32, features=16):
     return hidden, weight, target, bias
 
 
-def unfused(hidden, weight, target, bias=None, class_weight=None, **options):
-    logits = F.linear(hidden, weight, bias)
+def unfused(hidden, weight, target, bias=None, class_weight=None, chunk_rows=None, **options):
+    """BLAS sums in another order for fewer rows, so `chunk_rows` gives torch the same products."""
+    parts = hidden.flatten(0, -2).split(chunk_rows) if chunk_rows else [hidden]
+    products = [F.linear(part, weight, bias) for part in parts]
+    logits = torch.cat(products) if chunk_rows else products[0]
     flat = target.flatten(0, -2) if target.is_floating_point() else target.flatten()
     loss = F.cross_entropy(logits.flatten(0, -2), flat, class_weight, **options)
     return loss.view(hidden.shape[:-1]) if loss.dim() else loss
@@ -82,7 +85,11 @@ def test_takes_leading_dimensions_and_either_kind_of_target(
     def theirs(*inputs):
         return unfused(*inputs, reduction=reduction)
 
-    assert_matches(lambda *inputs: in_chunks(*inputs, reduction=reduction), theirs, *inputs)
+    assert_matches(
+        lambda *inputs: in_chunks(*inputs, reduction=reduction),
+        lambda *inputs: unfused(*inputs, chunk_rows=4, reduction=reduction),
+        *inputs,
+    )
     with fusedopt.use_backend("torch"):  # so few logits are then left whole
         assert_matches(
             lambda *inputs: fused.linear_cross_entropy(*inputs, reduction=reduction),
