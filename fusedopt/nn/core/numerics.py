@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from fusedopt.runtime import backend
+from fusedopt.runtime import backend, bfloat16
 
 # The interpreter truncates to bf16 where a GPU rounds, so there we convert bit by bit.
 INTERPRETED = tl.constexpr(backend.interpreting())
@@ -17,7 +17,7 @@ LEAKY_SLOPE = tl.constexpr(0.01)  # torch's default
 def widen(value: tl.tensor) -> tl.tensor:
     """Any float as fp32."""
     if INTERPRETED and value.dtype == tl.bfloat16:
-        wide = (value.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+        wide = bfloat16.widen(value)
     else:
         wide = value.to(tl.float32)
     return wide
@@ -27,10 +27,7 @@ def widen(value: tl.tensor) -> tl.tensor:
 def narrow(value: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """An fp32 value rounded to the nearest of `dtype`. NaN stays NaN."""
     if INTERPRETED and dtype == tl.bfloat16:
-        bits = value.to(tl.uint32, bitcast=True).to(tl.uint64)
-        # Round to nearest, ties to even: add just under half a unit, and the lowest kept bit.
-        nearest = tl.where(value == value, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16, 0x7FFF)
-        rounded = nearest.to(tl.uint16).to(tl.bfloat16, bitcast=True)
+        rounded = bfloat16.truncate(bfloat16.nearest(value))
     else:
         rounded = value.to(dtype)
     return rounded
