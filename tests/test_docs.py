@@ -9,9 +9,10 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
 
 import fusedopt
+from fusedopt.fusion.report import Report
+from fusedopt.optim.features.in_backward import StepInBackward
 
 ROOT = Path(__file__).parents[1]
 README, MANUAL = ROOT / "README.md", sorted(ROOT.glob("docs/**/*.md"))
@@ -86,7 +87,9 @@ def public_members(owner):
             yield getattr(member, "__func__", member)
 
 
-NAMES = list(dict.fromkeys(each for module in MODULES for each in public_members(module)))
+MADE_BY_FUSEDOPT = fusedopt.ops.Value, Report, StepInBackward  # no user calls their constructors
+EXPORTED = [each for module in MODULES for each in public_members(module)]
+NAMES = dict.fromkeys([*EXPORTED, *MADE_BY_FUSEDOPT])
 METHODS = dict.fromkeys(m for cls in filter(inspect.isclass, NAMES) for m in public_members(cls))
 PUBLIC = [*NAMES, *METHODS]
 
@@ -97,8 +100,26 @@ PUBLIC = [*NAMES, *METHODS]
 )
 def test_a_docstrings_example_runs(public, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    scope = {"__name__": "__main__", "torch": torch, "fusedopt": fusedopt}
+    scope = {"__name__": "__main__"}
     example = doctest.DocTestParser().get_doctest(public.__doc__, scope, public.__name__, None, 0)
     flags = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
     outcome = doctest.DocTestRunner(verbose=False, optionflags=flags).run(example)
     assert outcome.attempted and not outcome.failed
+
+
+def arguments_of(public):
+    """A class that keeps a constructor from elsewhere, such as an exception, adds none."""
+    function = public.__init__ if inspect.isclass(public) else public
+    if public in MADE_BY_FUSEDOPT or not inspect.isfunction(function):
+        return []
+    return [name for name in inspect.signature(function).parameters if name not in ("self", "cls")]
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("public", PUBLIC, ids=lambda public: public.__qualname__)
+def test_a_public_name_has_a_docstring_that_names_each_argument(public):
+    assert public.__doc__
+    missing = [
+        name for name in arguments_of(public) if not re.search(rf"\b{name}\b", public.__doc__)
+    ]
+    assert not missing
