@@ -21,7 +21,7 @@ FIELDS = (
     "UNIT_COUNT",
 )
 NORM_ROW_WORDS = 2  # the norm needs only the first two
-THREADS = 256  # with one 16-byte access each, the shape that reaches an H100's copy rate
+THREADS = 256  # with one 16-byte access each, a prototype reached an H100's copy rate
 NORM_CHUNK = 16384  # a pass that only reads needs more bytes in flight for each block
 UPLOAD_WORDS = 496  # what fits, beside two more arguments, in a launch's 4 KB
 

@@ -1,4 +1,4 @@
-"""The exception by which any layer of `fuse` declines a module."""
+"""The exception by which any part of `fuse` declines a module."""
 
 
 class CannotFuse(Exception):

@@ -233,8 +233,9 @@ class FusedOptimizer(OptimizerCore):
         """Report how the parameters are stored and updated, and what a step costs.
 
         Returns:
-            A tuple with one entry for each set of parameters that are updated alike. It prints
-            as a table in MB, followed by clipping, averaging and skipped steps.
+            A tuple with one :class:`~fusedopt.optim.features.explain.Entry` for each set of
+            parameters that are updated alike. It prints as a table in MB, followed by clipping,
+            averaging and skipped steps. Printing it waits for the GPU if the optimizer clips.
 
         Example:
             >>> import torch, fusedopt

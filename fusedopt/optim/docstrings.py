@@ -53,7 +53,8 @@ SHARED = {
     """,
     "last options": """
         eps_inside_sqrt: Divide by ``sqrt(v + eps)`` and not by ``sqrt(v) + eps``. It changes
-            Adagrad, RMSprop, Adam and AdamW.
+            Adagrad, RMSprop, Adam and AdamW. In the last two, ``v`` is then taken before its bias
+            correction.
         **newer_torch_options: Options that a later torch has added to its class. They are
             accepted at their defaults, and raise otherwise.
     """,

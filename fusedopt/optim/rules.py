@@ -27,7 +27,7 @@ def sgd(
     """Follow the gradient, or a decaying sum of gradients that starts at the first one."""
     if momentum_buffer is None:
         return lr * grad, None
-    added = where(dampening != 0, (1 - dampening) * grad, grad)  # a pass less on a CPU
+    added = where(dampening != 0, (1 - dampening) * grad, grad)  # saves a pass on a CPU
     momentum_buffer = where(first, grad, added + momentum * momentum_buffer)
     direction = grad + momentum * momentum_buffer if nesterov else momentum_buffer
     return lr * direction, momentum_buffer

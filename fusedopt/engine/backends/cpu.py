@@ -49,6 +49,6 @@ def square_sums_kernel(dtype: torch.dtype, blocks: int, *args: Tensor | int) -> 
 
 
 def uploads(memory: Memory) -> list[Launcher]:
-    """What copies the argument buffer to where the loops read them."""
+    """What copies the argument buffer to where the loops read it."""
     source, target = memory.argument_buffer.used, memory.device_arguments.numpy()
     return [lambda stream: target.__setitem__(..., source)]

@@ -21,7 +21,7 @@ def check_subclassable(base: Any) -> None:
         raise CannotFuse("it was fused, and then another library changed its class")
     if issubclass(base, torch.jit.ScriptModule | torch.fx.GraphModule):
         raise CannotFuse("its code is generated")
-    # These libraries count on their own class being the last one in.
+    # FSDP2 and parametrizations need their own class to stay the module's exact class.
     sharded = any(cls.__name__ == "FSDPModule" for cls in base.__mro__)
     if sharded or base.__module__ == "torch.nn.utils.parametrize":
         raise CannotFuse("another library has changed its class; call fuse first")

@@ -13,8 +13,8 @@ from fusedopt.runtime.replay.plan import Gpu, ceil_div, next_power_of_2
 
 VECTOR = 8  # elements: 16 bytes of a 16-bit type, one byte of signs and one Philox call
 
-# A sweep on an H100 favoured 2,048 elements on 4 warps, 64 lanes to a row, and four to eight
-# summing programs for each multiprocessor. The other figures here are reasoned and not measured.
+# A prototype measured best on an H100 with 2,048 elements on 4 warps, 64 lanes to a row, and four
+# to eight summing programs for each multiprocessor. The other figures are reasoned, not measured.
 TILE = 2048
 WARPS = 4
 ROW_LANES = 64

@@ -182,7 +182,7 @@ def _fitted_state(
             validation.check_fit(f"optimizer state {key!r}", entries[key], param, param.shape)
     if EMA in entries:
         entries[EMA] = entries[EMA].to(torch.promote_types(param.dtype, torch.float32))
-    # As the next step needs them, for it may be captured in a graph, and then can move nothing.
+    # Lay the state out now: the next step may be captured in a graph, and then cannot move it.
     for key in ours.keys() & entries.keys():
         if not entries[key].is_sparse:
             entries[key] = validation.laid_out(entries[key], param)

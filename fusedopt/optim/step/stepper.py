@@ -22,7 +22,7 @@ from fusedopt.tracing.program import off_host
 
 _WARM_UP = "Take a step before the capture, with every gradient that the graph will have."
 _CHANGED = "the parameters or their state changed during the step"
-# Planning costs, with one planned parameter as the unit: of any plan, and of a parameter left out.
+# In units of planning one parameter: the fixed cost of a plan, and that of a parameter left out.
 _PLAN_COST, _SCAN_COST = 8, 0.1
 
 
