@@ -18,7 +18,7 @@ from fusedopt.tracing.program import GRAD, Program
 KERNELS: dict[str, Any] = {"cuda": cuda, "triton": triton_backend, "cpp": cpu}
 
 
-class KernelError(RuntimeError):
+class BackendError(RuntimeError):
     """A back end could not compile or load a kernel."""
 
     def __init__(self, backend: str, cause: Exception) -> None:
@@ -55,7 +55,7 @@ class Device:
         try:
             return maker(*arguments)
         except Exception as error:  # compilers, loaders and disks each raise their own
-            raise KernelError(self.backend, error) from error
+            raise BackendError(self.backend, error) from error
 
     def uploads(self) -> list[Work]:
         """Sends the argument buffer to the device."""

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedopt.engine.dispatch import KernelError
+from fusedopt.engine.dispatch import BackendError
 from fusedopt.engine.rows import is_flat, memory_order, scalar_dtype
 from fusedopt.optim import options
 from fusedopt.optim.core import OptimizerCore
@@ -93,7 +93,7 @@ def _reads_device_numbers(optimizer: OptimizerCore, group: Group) -> bool:
     )
 
 
-def avoid(optimizer: OptimizerCore, error: KernelError) -> None:
+def avoid(optimizer: OptimizerCore, error: BackendError) -> None:
     """Send an optimizer's parameters to the next back end, unless the failed one was forced."""
     if backend.forced_backend():
         raise error

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from fusedopt.engine.dispatch import KernelError
+from fusedopt.engine.dispatch import BackendError
 from fusedopt.optim.core import OptimizerCore
 from fusedopt.optim.features.skips import SkipWatch
 from fusedopt.optim.options import Group
@@ -53,7 +53,7 @@ def _built(optimizer: OptimizerCore, make: Callable[[], StepPlan]) -> StepPlan:
         while True:
             try:
                 return make()
-            except KernelError as error:
+            except BackendError as error:
                 routing.avoid(optimizer, error)
 
 
