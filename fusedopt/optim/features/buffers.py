@@ -100,7 +100,7 @@ class BufferAverage:
         if average is None or not parts or parts[0].device != (home := average.device):
             return None
         flat = [p if p.ndim == 1 and p.device == home else p.flatten().to(home) for p in parts]
-        live = torch.cat(flat)
+        live = torch.cat(flat, out=average.new_empty(0))  # `out` keeps autocast out of it
         return live if live.shape == average.shape else None
 
     def update(self, group: dict[str, Any], stepped: Sequence[Tensor]) -> None:
@@ -112,7 +112,7 @@ class BufferAverage:
             if (live := self._live(group.get(EMA_BUFFERS))) is None:
                 return
         average = group[EMA_BUFFERS]
-        live, decay = live.to(average.dtype), group["ema_decay"]
+        decay = group["ema_decay"]
         new = torch.lerp(average, live, 1 - (decay.to(live) if off_host(decay) else float(decay)))
         # Distributed checkpointing makes state by a step with lr=0, before any weights are loaded.
         if off_host(group["lr"]) or group["lr"] != 0:

@@ -149,3 +149,15 @@ def test_a_number_that_is_edited_to_none_is_refused(name):
     with pytest.raises(ValueError, match=f"Invalid {name} value: None"):
         fit(model, optimizer, [1])
     assert torch.equal(model[0].weight, before)
+
+
+def test_a_step_under_autocast_averages_a_buffer_of_the_other_16_bit_type():
+    model = torch.nn.Linear(4, 4, device=h.DEVICE)
+    model.register_buffer("count", torch.zeros(3, dtype=torch.float16, device=h.DEVICE))
+    optimizer = fusedopt.SGD(model, lr=0.1, ema_decay=0.5)
+    for count in (1, 3):
+        model.count.fill_(count)
+        h.give_gradients(0, optimizer)
+        with torch.autocast(h.DEVICE.type, torch.bfloat16):
+            optimizer.step()
+    assert optimizer.ema_state_dict()["count"].tolist() == [2] * 3
