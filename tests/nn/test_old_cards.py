@@ -14,7 +14,9 @@ CALLS = {
 
 
 @pytest.mark.parametrize("name", CALLS)
-def test_both_directions_compile_for_sm_61(name):
+def test_both_directions_compile_for_sm_61(name, monkeypatch):
+    # Inductor may have pointed Triton at torch's own ptxas, which is too new for these cards.
+    monkeypatch.delenv("TRITON_PTXAS_PATH", raising=False)
     for launch in launches(*CALLS[name]):
         compiled = triton_compiler.compile_kernel(launch.signature, target(61))
         assert ".target sm_61" in compiled.asm["ptx"]
