@@ -70,7 +70,7 @@ def _fuse_all(modules: dict[str, nn.Module], linear_loss: bool) -> Report:
             if subclasses.original_class(module) in compared:
                 instances.unfuse_module(module)
                 raise CannotFuse("the model's code tests for its exact class")
-            if chains := instances.fuse_module(module, linear_loss):
+            if chains := instances.fuse_module(module, linear_loss).labels:
                 report.fused[name] = chains
             else:
                 report.left[name] = NOTHING

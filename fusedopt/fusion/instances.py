@@ -10,6 +10,7 @@ from torch import nn
 from fusedopt.fusion import planning
 from fusedopt.fusion.analysis import subclassing
 from fusedopt.fusion.errors import CannotFuse
+from fusedopt.fusion.findings import is_excluded
 from fusedopt.fusion.runtime import subclasses
 from fusedopt.fusion.runtime.subclasses import BASE, PREFIX, Rewritten, original_class
 from fusedopt.runtime.compat import torch_modules
@@ -38,8 +39,8 @@ def set_fusion(module: nn.Module, fusion: Fusion) -> None:
     object.__setattr__(module, "__class__", fusion.cls)
 
 
-def fuse_module(module: nn.Module, linear_loss: bool) -> list[str]:
-    """Returns the labels of what was fused, or raises `CannotFuse` to say why nothing was.
+def fuse_module(module: nn.Module, linear_loss: bool) -> planning.RewritePlan:
+    """Returns what was fused, or raises `CannotFuse` to say why nothing was.
 
     A module that already has a fused class keeps it either way, since other modules share it.
     """
@@ -59,7 +60,9 @@ def _check_fusable(base: type) -> None:
     subclassing.check_subclassable(base)
 
 
-def _fuse(module: nn.Module, linear_loss: bool, chained: bool) -> list[str]:
+def _fuse(module: nn.Module, linear_loss: bool, chained: bool) -> planning.RewritePlan:
+    if is_excluded(module):
+        raise CannotFuse("it was excluded")
     _check_fusable(base := original_class(module))
     plan = planning.plan_module(module, linear_loss, chained)
     for dropout in plan.dropouts:
@@ -72,7 +75,7 @@ def _fuse(module: nn.Module, linear_loss: bool, chained: bool) -> list[str]:
         edited = Rewritten(function, original, original.__code__, linear_loss)
         attributes[subclasses.attribute_for(name)] = edited
     set_fusion(module, Fusion(cls, attributes))
-    return plan.labels
+    return plan
 
 
 def unfuse_module(module: nn.Module) -> None:

@@ -13,6 +13,7 @@ from fusedopt.fusion.analysis.rewriting import Edits
 from fusedopt.fusion.analysis.scope import Scope
 from fusedopt.fusion.analysis.syntax import SELF, all_of, attribute, call, statements, variable
 from fusedopt.fusion.errors import CannotFuse
+from fusedopt.fusion.findings import Miss
 from fusedopt.fusion.patterns import attention, casts, final_layers, heads, links
 from fusedopt.fusion.patterns.chains import Chains
 from fusedopt.fusion.runtime import calls, guards, losses
@@ -29,6 +30,8 @@ class RewritePlan:
 
     methods: dict[str, FunctionType] = field(default_factory=dict)
     labels: list[str] = field(default_factory=list)
+    misses: list[Miss] = field(default_factory=list)
+    absorbed: list[nn.Module] = field(default_factory=list)
     dropouts: list[nn.Module] = field(default_factory=list)  # the dropout modules in those chains
 
 
@@ -50,7 +53,9 @@ def plan_module(module: nn.Module, linear_loss: bool, chained: bool) -> RewriteP
         else:
             plan_method(scope, edits, linear_loss)
             scopes += _helpers(scope, seen)
-        if edits.labels:
+        plan.misses += edits.misses
+        plan.absorbed += edits.absorbed
+        if edits.steps or edits.prologue:
             plan.methods[scope.name] = edits.function()
             plan.labels += edits.labels
             plan.dropouts += scope.dropouts

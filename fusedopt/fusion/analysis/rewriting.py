@@ -7,9 +7,12 @@ from collections.abc import Sequence
 from types import FunctionType
 from typing import Any, NamedTuple
 
+from torch import nn
+
 from fusedopt.fusion.analysis import dataflow
 from fusedopt.fusion.analysis.source import Source, rebuild
 from fusedopt.fusion.analysis.syntax import Statements, assign, copied
+from fusedopt.fusion.findings import Miss
 from fusedopt.fusion.runtime.subclasses import PREFIX
 
 
@@ -33,6 +36,8 @@ class Edits:
         self.steps: dict[ast.stmt, Edit] = {}
         self.prologue: list[ast.stmt] = []
         self.labels: list[str] = []
+        self.misses: list[Miss] = []
+        self.absorbed: list[nn.Module] = []  # children whose work an edit does in their place
 
     def new_flag(self, label: str) -> str:
         """A variable that is False until a chain's first step sets it."""

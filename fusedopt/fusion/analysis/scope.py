@@ -13,6 +13,7 @@ from fusedopt.fusion.analysis import dataflow, patches, syntax
 from fusedopt.fusion.analysis.source import Source, from_tree, read
 from fusedopt.fusion.analysis.syntax import LITERALS, SELF, attribute, expression, same, seen_from
 from fusedopt.fusion.errors import CannotFuse
+from fusedopt.fusion.findings import is_excluded
 from fusedopt.fusion.runtime import guards, subclasses
 from fusedopt.fusion.runtime.subclasses import original_class
 from fusedopt.runtime.compat import torch_modules
@@ -26,9 +27,8 @@ _IN_TESTS = (
 
 def is_called_plainly(module: nn.Module) -> bool:
     """Whether calling the module is what torch makes of it: the hooks, and `forward`."""
-    return type(module).__call__ is nn.Module.__call__ and guards.defined_by_torch(
-        nn.Module.__call__
-    )
+    own = type(module).__call__ is nn.Module.__call__
+    return own and guards.defined_by_torch(nn.Module.__call__) and not is_excluded(module)
 
 
 def unchanged(module: nn.Module, check: Any = torch_modules.is_plain) -> list[ast.expr]:

@@ -1,7 +1,8 @@
 """The checks that rewritten code makes on every call. Dynamo traces them too."""
 
+from collections.abc import Callable
 from types import BuiltinFunctionType, FunctionType
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor, nn
 from torch.compiler import is_compiling
@@ -12,6 +13,21 @@ from fusedopt.runtime.backend import forced_backend
 from fusedopt.runtime.compat.torch_modules import is_plain, no_global_hooks
 
 MATMULS = nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d
+TAKE_DEFERRED: set[Callable[..., Any]] = set()
+FOLLOWED: set[Callable[..., Any]] = set()
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def takes_deferred(function: _Function) -> _Function:
+    """Mark a guard that changes nothing, and reads only the shape, type and device of a tensor."""
+    TAKE_DEFERRED.add(function)
+    return function
+
+
+def followed(function: _Function) -> _Function:
+    """Mark a function whose operations are deferred as those of a model's own helpers are."""
+    FOLLOWED.add(function)
+    return function
 
 
 def can_fuse(x: Any) -> bool:
