@@ -15,6 +15,8 @@ _WRAPPERS = {
     ("torch.distributed.optim", "ZeroRedundancyOptimizer"): _CLIPPING,
 }
 
+_forwarding: set[type] = set()  # the wrapper classes that have their attributes
+
 
 class _Forwarded:
     """An attribute of the wrapped optimizer if that is one of ours, and else an ordinary one."""
@@ -48,7 +50,9 @@ def forward_attributes(ours: type, late: bool = False) -> None:
     If that is `late`, a wrapper may already hold values of its own, and they are passed on.
     """
     for place, names in _WRAPPERS.items():
-        if (cls := imported(*place)) and (missing := set(names) - set(dir(cls))):
+        if (cls := imported(*place)) and cls not in _forwarding:
+            _forwarding.add(cls)
+            missing = set(names) - set(dir(cls))
             for name in missing:
                 setattr(cls, name, _Forwarded(name, ours))
             for wrapper in instances(cls) if late else ():

@@ -2,13 +2,17 @@
 
 import copy
 import dataclasses
+import operator
 import threading
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
+from fusedopt.engine.change_detection import PLAIN
+from fusedopt.integrations import checkpoints
 from fusedopt.optim import options
 from fusedopt.optim.core import OptimizerCore
 from fusedopt.optim.features import buffers
@@ -21,6 +25,7 @@ from fusedopt.optim.state.validation import MASTER_KEYS, STEP, UNWRITTEN, step_d
 from fusedopt.runtime.compat import torch_distributed
 
 StateDict = dict[str, Any]
+_IS_CPU = operator.attrgetter("is_cpu")
 
 
 @dataclasses.dataclass
@@ -85,36 +90,76 @@ def _for_fsdp1(optimizer: OptimizerCore, entries: StateDict, param: Tensor) -> S
     return entries | {key: entries[key].to(wide) for key in held}
 
 
-def _saved_state(rule: Rule, group: Group, live: Mapping[str, Any], param: Tensor) -> StateDict:
-    entries = dict(live)
-    if isinstance(entries.get(STEP), Tensor):
-        entries[STEP] = entries[STEP].to(step_device(group, param))
-    for format in filter(None, (layouts.stored_format(rule, n, live) for n in rule.moments)):
-        first: Any = live.get(format.columns[0].key)
-        if hasattr(first, UNWRITTEN):
-            entries[format.columns[0].key] = first.detach()  # without the attribute
-            for column in format.columns if getattr(first, UNWRITTEN) else ():
+def _drop_marks(rule: Rule, entries: StateDict) -> None:
+    """Take the mark `UNWRITTEN` off each moment, and leave out those that no step has written."""
+    for key, first in list(entries.items()):
+        if (unwritten := getattr(first, UNWRITTEN, None)) is None:
+            continue
+        entries[key] = first.detach()  # without the attribute
+        if unwritten.item():
+            stored = filter(None, [layouts.stored_format(rule, n, entries) for n in rule.moments])
+            for column in (c for f in stored if f.columns[0].key == key for c in f.columns):
                 del entries[column.key]
-    return entries
+
+
+def _is_plain(group: Group) -> bool:
+    """Whether a group's state tensors are saved as they are. It spares a call for each."""
+    params = group["params"]
+    if group.get("master_weights") or group.get("state_dtype") is torch.int8:
+        return False
+    distributed = dist.is_available() and dist.is_initialized()
+    return all(map(_IS_CPU, params)) and not (
+        distributed and any(map(torch_distributed.is_fsdp1_shard, params))
+    )
 
 
 @torch.no_grad()
-def prepare_for_saving(optimizer: OptimizerCore, saved: StateDict, loans: in_place.Loans) -> None:
-    """Make torch's packed state look as torch's own would, without touching the live state."""
+def _convert_for_saving(optimizer: OptimizerCore, saved: StateDict, loans: in_place.Loans) -> None:
     for key, param, index in _members(optimizer, saved):
-        live = saved["state"][key]
-        entries = _saved_state(optimizer._fused_rule, optimizer.param_groups[index], live, param)
+        entries = saved["state"][key]
+        if isinstance(entries.get(STEP), Tensor):
+            entries[STEP] = entries[STEP].to(step_device(optimizer.param_groups[index], param))
         regrouped = (
             entries and torch_distributed.is_fsdp1_shard(param) and layouts.has_formats(param)
         )
         entries = _for_fsdp1(optimizer, entries, param) if regrouped else validation.paired(entries)
         saved["state"][key] = {k: loans.lend(v, alias=k == STEP) for k, v in entries.items()}
-        if live and not entries:
-            del saved["state"][key]
     for group in saved["param_groups"]:
         group.update({name: loans.lend(value, alias=True) for name, value in group.items()})
+
+
+def prepare_for_saving(optimizer: OptimizerCore, saved: StateDict, loans: in_place.Loans) -> None:
+    """Make torch's packed state look as torch's own would, without touching the live state."""
+    rule, live = optimizer._fused_rule, saved["state"]
+    states = saved["state"] = {
+        key: entries.copy() if type(key) is int else entries for key, entries in live.items()
+    }
+    if "first" in rule.supplied:
+        for key in [key for key in live if type(key) is int and live[key]]:
+            _drop_marks(rule, states[key])
+            if not states[key]:
+                del states[key]
+    if not all(map(_is_plain, optimizer.param_groups)):
+        _convert_for_saving(optimizer, saved, loans)
+    for group in saved["param_groups"]:
         if isinstance(group.get("state_dtype"), torch.dtype):  # `full_state_dict` takes no dtype
             group["state_dtype"] = str(group["state_dtype"]).removeprefix("torch.")
+
+
+def _from_another_library(optimizer: OptimizerCore, saved: StateDict) -> StateDict:
+    """A checkpoint of apex, bitsandbytes or timm's LAMB as one of ours. Others stay as they are."""
+    if (translated := checkpoints.translated(saved, type(optimizer))) is None:
+        return saved
+    groups = [
+        {k: v for k, v in live.items() if k in optimizer.defaults and k not in options.CHOICES}
+        | group
+        for group, live in zip(translated["param_groups"], optimizer.param_groups, strict=True)
+    ]
+    for key, param, index in _members(optimizer, translated):
+        moments = (v for k, v in translated["state"][key].items() if k != STEP)
+        if param.dtype is torch.bfloat16 and any(m.dtype is torch.float32 for m in moments):
+            groups[index]["state_dtype"] = torch.float32  # or loading would round them
+    return {**translated, "param_groups": groups}
 
 
 def _merged_group(
@@ -157,9 +202,55 @@ def _fit_buffer_average(optimizer: OptimizerCore, groups: list[dict[str, Any]]) 
             f"this checkpoint averages {sizes[0]} buffer elements, and the model has {sizes[1]}"
         )
     if blank is not None:
-        group[EMA_BUFFERS] = blank.copy_(saved[0]) if saved else blank
+        group[EMA_BUFFERS] = blank.copy_(saved[0].detach()) if saved else blank
 
 
+class _ExactFit:
+    """Tells that saved state is just what a step needs, in a tenth of `_fitted_state`'s time."""
+
+    def __init__(self, rule: Rule, group: Group) -> None:
+        self.rule, self.group = rule, group
+        self.coded = group.get("state_dtype") is torch.int8  # then the formats vary with the size
+        self.layouts: dict[torch.dtype, tuple[dict[str, torch.dtype], bool]] = {}
+
+    def __call__(self, saved: Mapping[str, Any], param: Tensor) -> bool:
+        plain = type(param) in PLAIN and param.is_cpu and param.layout is torch.strided
+        if self.coded or not plain:
+            return False
+        if (known := self.layouts.get(param.dtype)) is None:
+            if not layouts.has_formats(param):
+                return False
+            layout = layouts.storage_for(self.rule, self.group, param)
+            dtypes = {column.key: layouts.dtype_of(column, param) for column in layout.columns}
+            known = self.layouts[param.dtype] = dtypes, layout.counts_steps
+        dtypes, counts_steps = known
+        if len(saved) != len(dtypes) + counts_steps:
+            return False
+        if counts_steps and not (
+            _is_cpu_tensor(step := saved.get(STEP), torch.float32) and not step.dim()
+        ):
+            return False
+        shape, strides = param.shape, param.stride()
+        for key, dtype in dtypes.items():
+            tensor: Any = saved.get(key)
+            if not _is_cpu_tensor(tensor, dtype):
+                return False
+            if tensor.shape != shape or tensor.stride() != strides:
+                return False
+        return True
+
+
+def _is_cpu_tensor(value: Any, dtype: torch.dtype) -> bool:
+    return (
+        type(value) is Tensor
+        and value.dtype is dtype
+        and value.is_cpu
+        and value.layout is torch.strided
+        and not value.requires_grad
+    )
+
+
+@torch.no_grad()
 def _fitted_state(
     optimizer: OptimizerCore, group: Group, saved: Mapping[str, Any], param: Tensor
 ) -> dict[str, Any]:
@@ -199,7 +290,6 @@ class Loading:
         self.choices, self.transient = choices, transient
         self.states: dict[Tensor, dict[str, Any]] = {}
 
-    @torch.no_grad()
     def take(self, optimizer: OptimizerCore, saved: StateDict) -> StateDict:
         """Fit the checkpoint, and keep back from torch the state that it must not cast."""
         self.old_state, self.old_groups = optimizer.state, optimizer.param_groups
@@ -208,11 +298,16 @@ class Loading:
         sizes = ([len(group["params"]) for group in groups] for groups in both)
         if next(sizes) != next(sizes) or optimizer.defaults.get("differentiable"):
             return saved  # torch loads it, or raises its own error for a wrong size
-        groups = [_merged_group(optimizer, *each) for each in zip(*both, self.chosen, strict=True)]
+        saved = _from_another_library(optimizer, saved)
+        triples = zip(saved["param_groups"], self.old_groups, self.chosen, strict=True)
+        groups = [_merged_group(optimizer, *each) for each in triples]
         _fit_buffer_average(optimizer, groups)
         rest = dict(saved["state"])
+        fits = [_ExactFit(optimizer._fused_rule, group) for group in groups]
         for key, param, index in _members(optimizer, saved):
-            if layouts.has_formats(param):
+            if fits[index](rest[key], param):
+                self.states[param] = dict(rest.pop(key))
+            elif layouts.has_formats(param):
                 self.states[param] = _fitted_state(optimizer, groups[index], rest.pop(key), param)
         if self.transient.captured:  # a replay goes on to use state that the checkpoint may lack
             for group, old in zip(groups, self.old_groups, strict=True):
@@ -221,6 +316,7 @@ class Loading:
                         self.states[param] = self._completed(optimizer, group, param)
         return {**saved, "state": rest, "param_groups": groups}
 
+    @torch.no_grad()
     def _completed(self, optimizer: OptimizerCore, group: Group, param: Tensor) -> StateDict:
         rule, settings = optimizer._fused_rule, {**optimizer.defaults, **group}
         layout, loaded = layouts.storage_for(rule, group, param), self.states.get(param, {})

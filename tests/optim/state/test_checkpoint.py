@@ -232,6 +232,29 @@ def test_a_checkpoint_that_does_not_fit_changes_nothing(message):
     assert optimizer.param_groups[0]["lr"] == h.EIGHT["AdamW"]["lr"]
 
 
+NEARLY_FITTING = {
+    "another dtype": ("exp_avg", lambda moment: moment.double()),
+    "another layout": ("exp_avg", lambda moment: moment.t().contiguous().t()),
+    "a count in a list": ("step", lambda count: count.reshape(1)),
+    "an integer count": ("step", lambda count: count.long()),
+}
+
+
+@pytest.mark.parametrize(("key", "change"), NEARLY_FITTING.values(), ids=NEARLY_FITTING)
+def test_plain_state_that_nearly_fits_is_converted_and_shares_no_dict(key, change):
+    optimizer = trained(dtype=torch.float32)
+    before, saved = h.snapshot(optimizer), optimizer.state_dict()
+    saved["state"][0][key] = change(saved["state"][0][key])
+    h.assert_identical(h.snapshot(optimizer), before)
+    optimizer.load_state_dict(saved)
+    saved["state"][1].clear()
+    h.assert_identical(h.snapshot(optimizer), before)
+    assert optimizer.state[h.held(optimizer)[0]]["exp_avg"].is_contiguous()
+    saved["state"][0] |= {"exp_avg": before["0.exp_avg"][1:], "step": before["0.step"]}
+    with pytest.raises(ValueError, match="has shape"):
+        optimizer.load_state_dict(saved)
+
+
 def test_the_users_hooks_see_the_whole_state():
     optimizer, seen = trained(), []
     optimizer.register_state_dict_post_hook(lambda _, saved: seen.append(len(saved["state"])))
