@@ -36,6 +36,8 @@ _PICKLED = (
 class FusedOptimizer(OptimizerCore):
     """The methods that every fused optimizer has, beside those of ``torch.optim.Optimizer``."""
 
+    _constructing = False  # while it holds, `defaults` lacks our options, so groups are not checked
+
     def __init__(
         self,
         params: Params,
@@ -62,7 +64,9 @@ class FusedOptimizer(OptimizerCore):
         self.max_grad_norm = max_grad_norm
         self._buffer_average = None if model is None else buffers.BufferAverage(model)
         self._forget_plans()
-        super().__init__(params, *args, **kwargs)
+        self._constructing = True
+        self._construct(params, *args, **kwargs)
+        del self._constructing
         self.defaults.update(ours)
         for group in self.param_groups:
             self._admit(group)
@@ -77,6 +81,10 @@ class FusedOptimizer(OptimizerCore):
             for group in self.param_groups:
                 for param in group["params"]:
                     self.state[param] = self._initial_state(group, param)
+
+    def _construct(self, params: ParamsT, *args: Any, **kwargs: Any) -> None:
+        """Run the constructor of the torch class, which makes the defaults and the groups."""
+        super().__init__(params, *args, **kwargs)
 
     def _forget_plans(self) -> None:
         self._stepper = Stepper()
@@ -97,6 +105,7 @@ class FusedOptimizer(OptimizerCore):
         merged = options.changed(self.defaults) | group
         options.check(merged)
         self._refuse_unread(merged)
+        self._check_group({**self.defaults, **merged})
         used = set(options.changed(merged)) - self._torch_options()
         if self.defaults.get("differentiable") and (used or self._clipping.on):
             name = min(used, default="max_grad_norm")
@@ -117,7 +126,7 @@ class FusedOptimizer(OptimizerCore):
             >>> optimizer = fusedopt.AdamW([model.weight])
             >>> optimizer.add_param_group({"params": [model.bias], "weight_decay": 0})
         """
-        if isinstance(param_group, dict):
+        if isinstance(param_group, dict) and not self._constructing:
             self._admit(param_group)
         super().add_param_group(param_group)
         if self._buffer_average:

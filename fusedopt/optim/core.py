@@ -29,6 +29,7 @@ class OptimizerCore(torch.optim.Optimizer):
     _buffer_average: BufferAverage | None  # None unless the model was given
     _norms_nearby: NormsNearby
     _under_zero: bool  # whether a ZeRO wrapper made it, for one rank's parameters
+    _replicas: Any = None  # the data-parallel ranks that can share a rule's matrix products
 
     @classmethod
     @functools.cache
@@ -52,6 +53,20 @@ class OptimizerCore(torch.optim.Optimizer):
             )
             read = {*_ALWAYS_READ, *options.DEFAULTS, *rule.options, *of_moments}
             options.refuse_unread(group, self._torch_class(), read)
+
+    def _check_group(self, group: Group) -> None:
+        """Raise if a group's options do not go together. Each new step plan asks again."""
+        rule = self._fused_rule
+        of_the_rule = getattr(rule, "decay_rate", None) or getattr(rule, "applies_decay", None)
+        decoupled = of_the_rule or group.get("decoupled_weight_decay")
+        if group.get("cautious_weight_decay") and not decoupled:
+            raise ValueError(
+                "cautious_weight_decay masks decoupled decay, and this group's decay is an L2 "
+                "penalty. Pass decoupled_weight_decay=True, or use AdamW."
+            )
+
+    def _check_parameter(self, group: Group, param: Tensor) -> None:
+        """Raise if the group's rule cannot update this parameter."""
 
     @torch.no_grad()
     def _initial_state(self, group: Group, param: Tensor) -> dict[str, Any]:

@@ -24,6 +24,8 @@ SHARED = {
             that fusedopt adds can be used with it.
     """,
     "options": """
+        cautious_weight_decay: Decay only the elements that the step does not move away from zero
+            (Chen et al., "Cautious Weight Decay", 2025). The decay must be decoupled.
         maximize: Follow the gradient uphill. Decay still shrinks the weights.
         fused: Let a ``GradScaler`` leave unscaling and skipping to the step, which then never
             waits for the GPU. On a CPU it also selects the compiled loops. On a GPU the update

@@ -1,4 +1,4 @@
-"""The eight optimizers. Each takes its torch class's arguments, then fusedopt's options."""
+"""The elementwise optimizers of torch.optim. Each takes torch's arguments, then our options."""
 
 from typing import Any
 
@@ -64,6 +64,7 @@ class SGD(FusedOptimizer, torch.optim.SGD):
         fused: bool | None = None,
         capturable: bool = False,
         decoupled_weight_decay: bool = False,
+        cautious_weight_decay: bool = False,
         model: nn.Module | None = None,
         max_grad_norm: float | None = None,
         process_group: Any = None,
@@ -131,6 +132,7 @@ class Momentum(SGD):
         fused: bool | None = None,
         capturable: bool = False,
         decoupled_weight_decay: bool = False,
+        cautious_weight_decay: bool = False,
         model: nn.Module | None = None,
         max_grad_norm: float | None = None,
         process_group: Any = None,
@@ -199,6 +201,7 @@ class NAG(Momentum):
         fused: bool | None = None,
         capturable: bool = False,
         decoupled_weight_decay: bool = False,
+        cautious_weight_decay: bool = False,
         model: nn.Module | None = None,
         max_grad_norm: float | None = None,
         process_group: Any = None,
@@ -271,6 +274,7 @@ class Adagrad(FusedOptimizer, torch.optim.Adagrad):
         fused: bool | None = None,
         capturable: bool = False,
         decoupled_weight_decay: bool = False,
+        cautious_weight_decay: bool = False,
         model: nn.Module | None = None,
         max_grad_norm: float | None = None,
         process_group: Any = None,
@@ -345,6 +349,7 @@ class Adadelta(FusedOptimizer, torch.optim.Adadelta):
         differentiable: bool = False,
         fused: bool | None = None,
         decoupled_weight_decay: bool = False,
+        cautious_weight_decay: bool = False,
         model: nn.Module | None = None,
         max_grad_norm: float | None = None,
         process_group: Any = None,
@@ -416,6 +421,7 @@ class RMSprop(FusedOptimizer, torch.optim.RMSprop):
         *,
         fused: bool | None = None,
         decoupled_weight_decay: bool = False,
+        cautious_weight_decay: bool = False,
         model: nn.Module | None = None,
         max_grad_norm: float | None = None,
         process_group: Any = None,
@@ -487,6 +493,7 @@ class Adam(FusedOptimizer, torch.optim.Adam):
         differentiable: bool = False,
         fused: bool | None = None,
         decoupled_weight_decay: bool = False,
+        cautious_weight_decay: bool = False,
         model: nn.Module | None = None,
         max_grad_norm: float | None = None,
         process_group: Any = None,
@@ -556,6 +563,7 @@ class AdamW(Adam, torch.optim.AdamW):
         differentiable: bool = False,
         fused: bool | None = None,
         decoupled_weight_decay: bool = True,
+        cautious_weight_decay: bool = False,
         model: nn.Module | None = None,
         max_grad_norm: float | None = None,
         process_group: Any = None,

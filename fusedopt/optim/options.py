@@ -20,6 +20,7 @@ FOR_ALL_GROUPS = ("model", "max_grad_norm", "process_group")  # the others can d
 # An option at its default adds no key to the groups, so they match torch's.
 DEFAULTS: dict[str, Any] = {
     "decoupled_weight_decay": False,
+    "cautious_weight_decay": False,
     "l1_decay": 0,
     "l1_proximal": False,
     "max_weight_norm": None,
@@ -75,7 +76,8 @@ def _number(test: Callable[[Any], bool], optional: bool = True) -> Callable[[Any
 _FLAG = (lambda value: value in (True, False, None)), "True or False"
 _POSITIVE = _number(lambda value: value > 0), "a positive number or None"
 _CHECKS: dict[str, tuple[Callable[[Any], bool], str]] = {
-    **dict.fromkeys(("l1_proximal", "eps_inside_sqrt", "master_weights"), _FLAG),
+    **dict.fromkeys(("cautious_weight_decay", "l1_proximal"), _FLAG),
+    **dict.fromkeys(("eps_inside_sqrt", "master_weights"), _FLAG),
     **dict.fromkeys(("max_grad_norm", "max_weight_norm"), _POSITIVE),
     "l1_decay": (_number(lambda value: 0 <= value < math.inf, False), "a number from 0 up"),
     "ema_decay": (_number(lambda value: 0 <= value <= 1), "a number from 0 to 1, or None"),
@@ -96,7 +98,8 @@ def check(options: Mapping[str, Any]) -> None:
             raise ValueError(f"Invalid {name} value: {options[name]!r}. It must be {wanted}.")
 
 
-def torch_defaults(torch_class: type | None) -> dict[str, Any]:
+@functools.cache
+def torch_defaults(torch_class: type | None) -> Mapping[str, Any]:
     """The keywords of a class in torch.optim, with their defaults."""
     bases = reversed(torch_class.__mro__[:-2]) if torch_class else ()
     return {n: p.default for base in bases for n, p in inspect.signature(base).parameters.items()}
