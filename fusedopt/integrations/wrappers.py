@@ -18,27 +18,29 @@ _WRAPPERS = {
 _forwarding: set[type] = set()  # the wrapper classes that have their attributes
 
 
+def wrapped(wrapper: Any, ours: type) -> Any:
+    """The optimizer of this class that is inside any number of wrappers, or None."""
+    while wrapper is not None and not isinstance(wrapper, ours):
+        attributes = getattr(wrapper, "__dict__", {})
+        wrapper = attributes.get("optimizer", attributes.get("optim"))
+    return wrapper
+
+
 class _Forwarded:
     """An attribute of the wrapped optimizer if that is one of ours, and else an ordinary one."""
 
     def __init__(self, name: str, ours: type) -> None:
         self.name, self.ours = name, ours
 
-    def _wrapped(self, wrapper: Any) -> Any:
-        while wrapper is not None and not isinstance(wrapper, self.ours):
-            attributes = getattr(wrapper, "__dict__", {})
-            wrapper = attributes.get("optimizer", attributes.get("optim"))
-        return wrapper
-
     def __get__(self, wrapper: Any, cls: type) -> Any:
-        if (optimizer := self._wrapped(wrapper)) is not None:
+        if (optimizer := wrapped(wrapper, self.ours)) is not None:
             return getattr(optimizer, self.name)
         if wrapper is None or self.name not in vars(wrapper):
             raise AttributeError(f"{cls.__name__!r} object has no attribute {self.name!r}")
         return vars(wrapper)[self.name]
 
     def __set__(self, wrapper: Any, value: Any) -> None:
-        if (optimizer := self._wrapped(wrapper)) is not None:
+        if (optimizer := wrapped(wrapper, self.ours)) is not None:
             setattr(optimizer, self.name, value)
         else:
             vars(wrapper)[self.name] = value
