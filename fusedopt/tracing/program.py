@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import torch
 
-from fusedopt.tracing.language import BLOCK, Extent, Kind, Value, node
+from fusedopt.tracing.language import BLOCK, Extent, Kind, Value, node, wrapped
 
 WEIGHT, GRAD = "weight", "grad"  # every other column is named by its key in the state
 
@@ -22,6 +22,7 @@ class Column:
     key: str
     dtype: torch.dtype
     per: Literal["element", "block", "unit"] = "element"
+    temporary: bool = False  # whether it lies in scratch memory, which lasts for one step
 
     def read(self) -> Value:
         kind = Kind.REAL if self.dtype.is_floating_point else Kind.INT
@@ -58,6 +59,32 @@ class Hyperparameter:
     def of(self, group: Mapping[str, Any]) -> Any:
         value = group.get(self.key)
         return value if self.item is None or value is None else value[self.item]
+
+
+@dataclass(frozen=True)
+class Attribute:
+    """A whole number that describes one parameter and never changes, such as its size."""
+
+    key: str
+    kind: Kind = Kind.REAL
+
+    def read(self) -> Value:
+        return node("attribute", kind=self.kind, extent=Extent.TENSOR, detail=self)
+
+    def of(self, attributes: Mapping["Attribute", int]) -> float:
+        return wrapped(attributes[self]) if self.kind is Kind.INT else float(attributes[self])
+
+
+@dataclass(frozen=True)
+class Sum:
+    """A sum of values or of their squares, over a tensor or over each of its units.
+
+    Later programs read the total under the same key: as scalar state, or as a column over units.
+    """
+
+    key: str
+    squares: bool
+    per: Literal["tensor", "unit"] = "tensor"
 
 
 def off_host(number: Any) -> bool:
@@ -97,10 +124,13 @@ class Program:
     skip: Value | None = None
     approximate: bool = False  # whether roots and quotients may be off by a few last bits
     idle: bool = False  # whether it runs on the rows without a gradient, in place of the others
+    sums: Mapping[Sum, Value] = field(default_factory=dict)
+    over_units: bool = False  # whether its elements are a tensor's units, and not its elements
 
     @functools.cached_property
     def _element_graph(self) -> list[Value]:
-        return ordered(self.stores.values(), lambda v: v.args if v.extent > Extent.TENSOR else ())
+        roots = *self.stores.values(), *self.sums.values()
+        return ordered(roots, lambda v: v.args if v.extent > Extent.TENSOR else ())
 
     @functools.cached_property
     def body(self) -> list[Value]:
@@ -135,6 +165,11 @@ class Program:
         return list(dict.fromkeys([*read, *self.scalar_stores]))
 
     @functools.cached_property
+    def attributes(self) -> list[Attribute]:
+        """The attributes that are read."""
+        return [value.detail for value in self.prologue if value.op == "attribute"]
+
+    @functools.cached_property
     def names(self) -> dict[Value, str]:
         """A variable name for each value."""
         return {v: f"v{i}" for i, v in enumerate(dict.fromkeys([*self.prologue, *self.body]))}
@@ -155,7 +190,8 @@ class Program:
     @property
     def bytes_per_element(self) -> float:
         """Memory traffic: what is read plus what is written."""
-        return sum(column.bytes_per_element for column in [*self.loads, *self.stores])
+        moved = () if self.over_units else (*self.loads, *self.stores)
+        return sum(column.bytes_per_element for column in moved)
 
 
 # Operators that C++, Triton and Python spell alike.
