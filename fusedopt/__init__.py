@@ -1,6 +1,7 @@
 """Fused CUDA and Triton kernels for PyTorch training."""
 
 from fusedopt import moved, nn, ops, optim
+from fusedopt.frameworks import register_with_timm, set_trainer_optimizer
 from fusedopt.fusion.api import fuse, unfuse
 from fusedopt.optim.custom import Optimizer
 from fusedopt.optim.features.swapping import weight_noise
@@ -24,6 +25,8 @@ __all__ = [
     "nn",
     "ops",
     "optim",
+    "register_with_timm",
+    "set_trainer_optimizer",
     "unfuse",
     "use_backend",
     "weight_noise",
