@@ -67,6 +67,8 @@ def newer_torch(monkeypatch):
         parameters=[*signature.parameters.values(), added]
     )
     monkeypatch.setattr(torch.optim.Adam, "__init__", with_keyword)
+    uncached = fusedopt.optim.options.torch_defaults.__wrapped__
+    monkeypatch.setattr("fusedopt.optim.options.torch_defaults", uncached)
 
 
 def test_an_option_of_a_newer_torch_is_refused_wherever_it_comes_in(newer_torch):

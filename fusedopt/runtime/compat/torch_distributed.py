@@ -1,4 +1,4 @@
-"""The optimizers' uses of private names in DTensor, device meshes, FSDP and pipelining."""
+"""The optimizers' uses of private names in DTensor, device meshes, DDP, FSDP and pipelining."""
 
 import sys
 from typing import Any
@@ -46,6 +46,11 @@ def shard_start(tensor: Any) -> tuple[int, ...]:
         return (0,) * tensor.dim()
 
 
+def is_strided(placement: Any) -> bool:
+    """Whether a placement cuts the shards that a later dimension of the mesh has made."""
+    return hasattr(placement, "split_factor")
+
+
 def mesh_names(mesh: Any) -> tuple[str, ...]:
     """The dimension names of the mesh that this one was cut from.
 
@@ -69,6 +74,25 @@ def pipeline_stage_class() -> Any:
     """The base class of pipeline stages, or None until someone imports it."""
     module = sys.modules.get("torch.distributed.pipelining.stage")
     return getattr(module, "_PipelineStageBase", None) or getattr(module, "PipelineStage", None)
+
+
+def averaged_parameters(wrapper: Any) -> list[Tensor]:
+    """The parameters whose gradients a DistributedDataParallel makes the same on all its ranks.
+
+    None, if it has a communication hook that is not known to do that, as that of local SGD.
+    """
+    known = ("default_hooks", "powerSGD_hook")
+    hooks = getattr(wrapper, "_comm_hooks", None)
+    modules = (str(getattr(hook, "__module__", "")) for hook, _ in hooks or ())
+    if hooks is None or not all(module.endswith(known) for module in modules):
+        return []
+    ignored = wrapper.parameters_to_ignore
+    return [param for name, param in wrapper.module.named_parameters() if name not in ignored]
+
+
+def may_have_uneven_inputs(wrapper: Any) -> bool:
+    """Whether a DistributedDataParallel has been under `Join`, where some ranks stop stepping."""
+    return getattr(getattr(wrapper, "_join_config", None), "enable", True)
 
 
 def composable_modules() -> Any:

@@ -1,0 +1,208 @@
+"""The Newton-Schulz iteration on stacks of matrices, in as few matrix products as it can take.
+
+With X a wide matrix of unit Frobenius norm, one step is
+
+    R = X X^T,    P = a I + b R + c R^2,    X <- P X.
+
+The next step's R is P R P, so a run of steps can stay with the small square matrices and touch X
+only at its two ends. That is the Gram form (Zhang, Amsel, Chen and Dao, "Gram Newton-Schulz").
+Rounding gives R small negative eigenvalues, which each step multiplies by a^2. So a run is short,
+the next one starts from X again, and none is made in bf16. The plain step is a run of one.
+
+The small matrices of all stacks with the same short side are one batch, which saves launches.
+"""
+
+import collections
+import contextlib
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from fusedopt.tracing.reductions import NewtonSchulz
+
+# Elements that are iterated at once. A GPU needs at most 7.4 bytes of temporaries for each, and
+# GPT-2's matrices fit. On a CPU the temporaries should stay in the cache.
+GPU_BATCH, CPU_BATCH = 96 * 2**20, 2**20
+# Steps in a run. On low-rank matrices, runs of 3 in fp16 are closer to float64 than plain steps in
+# bf16, and a run of 5 is many times further.
+LONGEST_RUN = 3
+# X is kept this much larger, or the entries of a large matrix of norm 1 would be fp16 subnormals.
+_SCALE = 256.0
+# Measured on a Zen 5 core: the side from which bf16 products beat fp32 ones, and the rows of a
+# block for which the half of a symmetric product takes 0.6 of the time of the whole.
+_CPU_BF16_SIDE, _CPU_BLOCK = 64, 128
+
+
+def result_dtype(device: torch.device) -> torch.dtype:
+    """The 16-bit type in which `orthogonalize` leaves its results."""
+    return torch.bfloat16 if device.type == "cpu" else torch.float16
+
+
+@functools.cache
+def _cpu_multiplies_bf16() -> bool:
+    """Without these instructions, a product in bf16 is many times slower than one in fp32."""
+    has = torch.cpu.get_capabilities()
+    native = any(has.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+    return native and torch.backends.mkldnn.is_available()
+
+
+def working_dtype(device: torch.device, short_side: int) -> torch.dtype:
+    """The type of the products. fp16 is as fast as bf16 on a GPU, and has three more bits."""
+    if device.type != "cpu":
+        return torch.float16
+    narrow = short_side >= _CPU_BF16_SIDE and _cpu_multiplies_bf16()
+    return torch.bfloat16 if narrow else torch.float32
+
+
+def _multiplications(runs: Sequence[int], short: int, long: int) -> int:
+    return sum(short * short * (2 * long + (4 * steps - 3) * short) for steps in runs)
+
+
+@functools.cache
+def _runs(steps: int, short: int, long: int, dtype: torch.dtype) -> tuple[int, ...]:
+    """How many steps each run has. The Gram form is cheaper from a shape of 1.5 to 1."""
+    plain = (1,) * steps
+    gram = tuple(min(LONGEST_RUN, steps - done) for done in range(0, steps, LONGEST_RUN))
+    cheaper = _multiplications(gram, short, long) < _multiplications(plain, short, long)
+    return gram if cheaper and dtype is not torch.bfloat16 else plain
+
+
+def cost(rows: int, columns: int, steps: int) -> int:
+    """The multiplications for one matrix on a GPU, by which ranks divide their work."""
+    short, long = sorted((rows, columns))
+    return _multiplications(_runs(steps, short, long, torch.float16), short, long)
+
+
+def _symmetric_product(
+    left: Tensor, right: Tensor, out: Tensor, alpha: float = 1.0, beta: float = 0.0
+) -> Tensor:
+    """`out = alpha * left @ right + beta * left`, where that is known to be symmetric."""
+    side, added = out.shape[-1], left if beta else out
+    if side < 3 * _CPU_BLOCK or not out.is_cpu:
+        return torch.baddbmm(added, left, right, beta=beta, alpha=alpha, out=out)
+    for a, b, c, result in zip(left, right, added, out, strict=True):
+        for start in range(0, side, _CPU_BLOCK):
+            block, rest = slice(start, start + _CPU_BLOCK), slice(start + _CPU_BLOCK, None)
+            lower = torch.addmm(c[start:, block], a[start:], b[:, block], beta=beta, alpha=alpha)
+            result[start:, block] = lower
+            result[block, rest] = lower[_CPU_BLOCK:].T
+    return out
+
+
+def _factor(gram: Tensor, steps: int, coefficients: Sequence[float]) -> Tensor:
+    """The matrices by which a run multiplies X, from X's Gram matrices, which it overwrites."""
+    a, b, c = coefficients
+    factor = None
+    for step in range(steps):
+        polynomial = _symmetric_product(gram, gram, torch.empty_like(gram), alpha=c, beta=b)
+        polynomial.diagonal(0, 1, 2).add_(a)
+        if step + 1 < steps:
+            half = _symmetric_product(gram, polynomial, torch.empty_like(gram))
+            _symmetric_product(polynomial, half, gram)
+            del half
+        if factor is not None:
+            polynomial = _symmetric_product(polynomial, factor, torch.empty_like(gram))
+        factor = polynomial
+    assert factor is not None
+    return factor
+
+
+def _normalize(stacks: Sequence[Tensor], targets: Sequence[Tensor], eps: float) -> None:
+    """Give each matrix the norm `_SCALE`. A target may be its stack's own memory."""
+    if stacks[0].is_cpu:  # its operators would make wide copies of operands that differ in type
+        stacks = [target.copy_(stack) for stack, target in zip(stacks, targets, strict=True)]
+    dtype, counts = stacks[0].dtype if stacks[0].is_cpu else torch.float32, list(map(len, stacks))
+    norms = stacks[0].new_empty((sum(counts), 1, 1), dtype=dtype)
+    parts = norms.split_with_sizes(counts)
+    for stack, part in zip(stacks, parts, strict=True):
+        torch.linalg.vector_norm(stack, dim=(1, 2), keepdim=True, dtype=dtype, out=part)
+    norms.clamp_min_(eps).mul_(1 / _SCALE)
+    for stack, part, target in zip(stacks, parts, targets, strict=True):
+        torch.div(stack, part, out=target)
+
+
+def _wide(stacks: Sequence[Tensor]) -> list[Tensor]:
+    return [stack.mT if stack.shape[1] > stack.shape[2] else stack for stack in stacks]
+
+
+def _iterate(
+    stacks: Sequence[Tensor], settings: NewtonSchulz, runs: Sequence[int], dtype: torch.dtype
+) -> None:
+    """Orthogonalize stacks that have the same short side."""
+    results = [stack.view(result_dtype(stack.device)) for stack in stacks]
+    in_place = results[0].dtype is dtype
+    # X goes back and forth between two places, and starts so that it ends in `last`.
+    last = results if in_place else [torch.empty_like(stack, dtype=dtype) for stack in stacks]
+    spare = [torch.empty_like(each) for each in last]
+    source, target = (spare, last) if len(runs) % 2 else (last, spare)
+    _normalize(stacks, source, settings.eps)
+    source, target, counts = _wide(source), _wide(target), list(map(len, stacks))
+    side = source[0].shape[1]
+    gram = source[0].new_empty(sum(counts), side, side)
+    grams = gram.split_with_sizes(counts)
+    for number, steps in enumerate(runs, 1):
+        for x, part in zip(source, grams, strict=True):
+            _symmetric_product(x, x.mT, part, alpha=_SCALE**-2)
+        factors = _factor(gram, steps, settings.coefficients).split_with_sizes(counts)
+        scale = 1 / _SCALE if number == len(runs) else 1.0
+        for factor, x, new in zip(factors, source, target, strict=True):
+            if new.is_contiguous():
+                new.baddbmm_(factor, x, beta=0, alpha=scale)
+            else:  # a CPU would write a transposed result through a copy
+                new.mT.baddbmm_(x.mT, factor.mT, beta=0, alpha=scale)
+        del factors, factor
+        source, target = target, source
+    for result, x in zip(results, last, strict=True):
+        if not runs:
+            x.mul_(1 / _SCALE)
+        if not in_place:
+            result.copy_(x)
+
+
+def _batches(stacks: Sequence[Tensor], limit: int) -> Iterator[list[Tensor]]:
+    """Parts of the stacks, in lists of at most `limit` elements or else of one matrix."""
+    if sum(stack.numel() for stack in stacks) <= limit:
+        yield list(stacks)
+        return
+    parts = (stack.split(max(1, limit // stack[0].numel())) for stack in stacks)
+    batch: list[Tensor] = []
+    for part in itertools.chain.from_iterable(parts):
+        if batch and sum(each.numel() for each in batch) + part.numel() > limit:
+            yield batch
+            batch = []
+        batch.append(part)
+    yield batch
+
+
+@contextlib.contextmanager
+def _fp32_accumulation() -> Iterator[None]:
+    """A user may allow sums in fp16 for the model. torch's Muon, in bf16, is not affected."""
+    options = torch.backends.cuda.matmul
+    if allowed := options.allow_fp16_accumulation:
+        options.allow_fp16_accumulation = False
+    try:
+        yield
+    finally:
+        if allowed:
+            options.allow_fp16_accumulation = True
+
+
+def orthogonalize(stacks: Sequence[tuple[Tensor, NewtonSchulz]]) -> None:
+    """Orthogonalize each matrix of these contiguous bf16 stacks, which are on one device.
+
+    The results take the place of the matrices, as `result_dtype`. No matrix affects another.
+    Every product is given its output, so autocast changes none.
+    """
+    alike = collections.defaultdict(list)
+    for stack, settings in stacks:
+        if stack.numel():
+            short, long = sorted(stack.shape[1:])
+            dtype = working_dtype(stack.device, short)
+            alike[short, settings, _runs(settings.steps, short, long, dtype), dtype].append(stack)
+    with _fp32_accumulation():
+        for (_, settings, runs, dtype), members in alike.items():
+            for batch in _batches(members, CPU_BATCH if members[0].is_cpu else GPU_BATCH):
+                _iterate(batch, settings, runs, dtype)
