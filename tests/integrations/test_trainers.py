@@ -1,4 +1,4 @@
-"""A fused model and a fused optimizer under Trainer, Accelerate and Lightning, with resume."""
+"""A fused model and a ready-made optimizer under Trainer, Accelerate and Lightning, with resume."""
 
 import copy
 
