@@ -51,3 +51,8 @@ def keep_checkpointing(parent: type, subclass: type) -> None:
 def is_output_post_init(method: Any) -> bool:
     """Whether this is `ModelOutput.__post_init__`, which only copies the fields into the dict."""
     return method.__qualname__ == "ModelOutput.__post_init__"
+
+
+def is_checkpointing(module: Any) -> bool:
+    """Whether the wrapper that `is_checkpointing_code` finds may checkpoint this module now."""
+    return module.gradient_checkpointing and module.training
