@@ -1,7 +1,8 @@
 """The functions that a custom rule may call, beside Python's operators and ``abs``.
 
 They work on the traced values that a :class:`fusedopt.Optimizer` passes to its rule, and not on
-tensors. torch's functions of the same names work there too.
+tensors. Most see one element, and torch's functions of the same names work in their place.
+:func:`norm`, :func:`mean` and :func:`orthogonalize` see the whole parameter.
 """
 
 from fusedopt.tracing.language import (
@@ -17,6 +18,7 @@ from fusedopt.tracing.language import (
     sqrt,
     where,
 )
+from fusedopt.tracing.reductions import matrix_shape, mean, norm, orthogonalize
 
 __all__ = [
     "TraceError",
@@ -25,8 +27,12 @@ __all__ = [
     "exp",
     "lerp",
     "log",
+    "matrix_shape",
     "maximum",
+    "mean",
     "minimum",
+    "norm",
+    "orthogonalize",
     "sign",
     "sqrt",
     "where",

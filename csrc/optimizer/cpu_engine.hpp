@@ -39,13 +39,16 @@ extern "C" void prepare(int, Word, const Word* rows, const double* arguments, co
   for (Word index = 0; index < count; ++index) prepare_at(index, rows, arguments, grads, scalars);
 }
 
-extern "C" void update(int threads, Word chunks, const Word* rows, const int* owners, const Word* all_scalars) {
+extern "C" void update(int threads, Word chunks, const Word* rows, const int* owners, const Word* all_scalars, Word scratch) {
   EACH_CHUNK {
     // Copies, which the compiler can see that no store changes.
     Word row[ROW_WORDS], scalars[SCALAR_WORDS];
     __builtin_memcpy(row, rows + (Word)owners[chunk] * ROW_WORDS, sizeof row);
     __builtin_memcpy(scalars, all_scalars + (Word)owners[chunk] * SCALAR_WORDS, sizeof scalars);
-    if (scalars[0]) each_slice(row, chunk, [&](auto slice) { update_slice(slice, row, scalars); });
+    if (!scalars[0]) continue;
+    REAL terms[SUMS ? SUMS * CHUNK : 1];
+    each_slice(row, chunk, [&](auto slice) { update_slice(slice, row, scalars, scratch, terms + (SUMS ? slice.start % CHUNK : 0)); });
+    store_partials(row, chunk - row[FIRST_CHUNK], terms, 0, 1);
   }
 }
 #endif

@@ -89,16 +89,16 @@ template <int LANES, bool WHOLE> struct Slice {
   }
 
   template <class T> DEVICE Pack<T, LANES> load_unit(const T* column) const {
-    const Word stride = row[UNIT_STRIDE], count = row[UNIT_COUNT];
-    Word unit = start / stride % count, within = start % stride;
+    const Word stride = row[UNIT_STRIDE];
+    Word unit = start / stride, within = start - unit * stride;
     Pack<T, LANES> pack;
-    if (within + LANES <= stride) {
+    if (WHOLE && within + LANES <= stride) {
       EACH_LANE pack.at[lane] = column[unit];
       return pack;
     }
     EACH_LANE {
-      pack.at[lane] = column[unit];
-      if (++within == stride) within = 0, unit = unit + 1 == count ? 0 : unit + 1;
+      pack.at[lane] = has(lane) ? column[unit] : T();
+      if (++within == stride) within = 0, ++unit;
     }
     return pack;
   }

@@ -1,10 +1,5 @@
 // Each chunk's sum of squared gradients. No atomics, so the bits are the same on every run.
 
-DEVICE REAL warp_sum(REAL x) {
-  for (int distance = 16; distance; distance /= 2) x += __shfl_xor_sync(~0u, x, distance);
-  return x;
-}
-
 // Both forms add in the same order, so alignment changes no bit. Unscaling comes first: under a
 // large loss scale the squares would overflow.
 template <int LANES, bool WHOLE> DEVICE REAL thread_sum(const GRADIENT* grad, Word base, Word size, REAL unscale) {
@@ -24,7 +19,6 @@ template <int LANES, bool WHOLE> DEVICE REAL thread_sum(const GRADIENT* grad, Wo
 
 extern "C" __global__ void __launch_bounds__(THREADS)
 square_sums(const Word* rows, const int* owners, const Word* grads, const double* grad_scale, double* sums, Word replicas) {
-  __shared__ REAL warps[THREADS / 32];
   const Word owner = owners[blockIdx.x];
   const Word* row = rows + owner * ROW_WORDS;
   const Word size = row[SIZE], base = (blockIdx.x - row[FIRST_CHUNK]) * CHUNK, address = grads[owner];
@@ -34,12 +28,6 @@ square_sums(const Word* rows, const int* owners, const Word* grads, const double
     sum = thread_sum<WIDTH, true>((const GRADIENT*)address, base, size, unscale);
   else if (address)
     sum = thread_sum<WIDTH, false>((const GRADIENT*)address, base, size, unscale);
-  sum = warp_sum(sum);
-  if (threadIdx.x % 32 == 0) warps[threadIdx.x / 32] = sum;
-  __syncthreads();
-  if (threadIdx.x == 0) {
-    double total = 0;
-    for (int warp = 0; warp < THREADS / 32; ++warp) total += warps[warp];
-    sums[blockIdx.x] = total / replicas;
-  }
+  const double total = block_sum(sum);
+  if (threadIdx.x == 0) sums[blockIdx.x] = total / replicas;
 }

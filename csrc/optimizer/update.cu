@@ -8,6 +8,7 @@
 //    A thread loads WIDTH neighbouring elements of the weight, the gradient and each moment, computes in
 //    registers, and stores the results. So each byte is read once and written at most once.
 // 3. A whole, aligned chunk uses 16-byte accesses. Any other takes a scalar path that gives the same bits.
+// 4. A program with sums leaves each element's terms in shared memory. Warps add them into the chunk's partials.
 
 extern "C" __global__ void __launch_bounds__(THREADS)
 prepare(const Word* rows, const double* arguments, const Word* grads, Word* all_scalars, Word count) {
@@ -16,18 +17,30 @@ prepare(const Word* rows, const double* arguments, const Word* grads, Word* all_
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-update(const Word* __restrict__ rows, const int* __restrict__ owners, const Word* __restrict__ all_scalars) {
+update(const Word* __restrict__ rows, const int* __restrict__ owners, const Word* __restrict__ all_scalars, Word scratch) {
+#if SUMS
+  __shared__ __align__(16) REAL terms[SUMS * CHUNK];
+#else
+  REAL* const terms = nullptr;
+#endif
   const Word owner = owners[blockIdx.x];
   const Word* row = rows + owner * ROW_WORDS;
   const Word* scalars = all_scalars + owner * SCALAR_WORDS;
-  const Word size = row[SIZE], base = (blockIdx.x - row[FIRST_CHUNK]) * (THREADS * WIDTH);
-  if (((ADDRESS_BITS & 15) == 0) & (base + THREADS * WIDTH <= size) & (scalars[0] != 0)) {
-    update_slice(Slice<WIDTH, true>{row, base + threadIdx.x * WIDTH, size}, row, scalars);
+  const Word size = row[SIZE], chunk = blockIdx.x - row[FIRST_CHUNK], base = chunk * CHUNK;
+  if (((ADDRESS_BITS & 15) == 0) & (base + CHUNK <= size) & (scalars[0] != 0)) {
+    const int at = threadIdx.x * WIDTH;
+    update_slice(Slice<WIDTH, true>{row, base + at, size}, row, scalars, scratch, terms + at);
   } else if (scalars[0]) {
     // One element at a time, which keeps this path from setting the kernel's register count.
     // All threads of a warp stay in the loop together, since block_max shuffles between them.
 #pragma unroll 1
-    for (int at = threadIdx.x; at < THREADS * WIDTH && base + at / 32 * 32 < size; at += THREADS)
-      update_slice(Slice<1, false>{row, base + at, size}, row, scalars);
+    for (int at = threadIdx.x; at < CHUNK && base + at / 32 * 32 < size; at += THREADS)
+      update_slice(Slice<1, false>{row, base + at, size}, row, scalars, scratch, terms + at);
+  } else {
+    return;
+  }
+  if (SUMS) {
+    __syncthreads();
+    store_partials(row, chunk, terms, threadIdx.x, THREADS);
   }
 }

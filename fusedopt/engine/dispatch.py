@@ -10,8 +10,18 @@ from torch import Tensor
 from fusedopt.engine.backends import cpu, cuda
 from fusedopt.engine.backends.eager import backend as eager_backend
 from fusedopt.engine.backends.triton import backend as triton_backend
-from fusedopt.engine.rows import Row, scalar_dtype
-from fusedopt.engine.tables import NORM_CHUNK, THREADS, ArgumentBuffer, Memory, ProgramTable, Table
+from fusedopt.engine.rows import Row, Scratch, scalar_dtype
+from fusedopt.engine.tables import (
+    NORM_CHUNK,
+    THREADS,
+    ArgumentBuffer,
+    Memory,
+    Partials,
+    ProgramTable,
+    Table,
+    TotalsTable,
+)
+from fusedopt.engine.totals import Totals
 from fusedopt.runtime.replay.plan import ceil_div
 from fusedopt.tracing.program import GRAD, Program
 
@@ -33,6 +43,15 @@ class Work(NamedTuple):
     takes_live: bool
 
 
+class Job(NamedTuple):
+    """A program, and the rows to run it on."""
+
+    program: Program
+    rows: Sequence[Row]
+    backend: str
+    scalars_on_host: bool
+
+
 class Device:
     """Makes work for one device. Nothing runs until that work is called."""
 
@@ -46,6 +65,7 @@ class Device:
         )
         self.kernels: Any = KERNELS.get(self.backend)
         self.tables: list[ProgramTable] = []
+        self.scratch = Scratch(device)
 
     @functools.cached_property
     def memory(self) -> Memory:
@@ -62,22 +82,54 @@ class Device:
         launches = self._built(self.kernels.uploads, self.memory) if self.kernels else []
         return [Work(launch, False) for launch in launches]
 
-    def update(
+    def update(self, jobs: Sequence[Job]) -> list[Work]:
+        """Runs programs on different rows, and leaves the totals of their sums on every rank."""
+        for program, rows, *_ in jobs:
+            if program.over_units:
+                self._add_unit_columns(program, rows)
+        sums = [(row, total) for job in jobs for total in job.program.sums for row in job.rows]
+        if not sums:
+            return [work for job in jobs for work in self._update(*job)]
+        totals = Totals(sums, self.device)
+        clears = any(job.program.sums and job.backend == "torch" for job in jobs)
+        return [
+            *[Work(totals.clear, False)] * clears,
+            *(work for job in jobs for work in self._update(*job)),
+            *[Work(totals.add_over_ranks, False)] * bool(totals.shared),
+        ]
+
+    def _add_unit_columns(self, program: Program, rows: Sequence[Row]) -> None:
+        units = [row.units for row in rows]
+        for column in program.stores:
+            whole = torch.zeros(sum(units), dtype=column.dtype, device=self.device)
+            for row, part in zip(rows, whole.split_with_sizes(units), strict=True):
+                row.per_unit[column.key] = part
+
+    def _update(
         self, program: Program, rows: Sequence[Row], backend: str, scalars_on_host: bool
     ) -> list[Work]:
-        """Runs a program: one tiny launch for the per-tensor scalars, one for all elements."""
+        """One tiny launch for the per-tensor scalars, one for all elements, one for any totals."""
         if backend == "torch":
             kind = eager_backend.HostUpdate if scalars_on_host else eager_backend.DeviceUpdate
-            return [Work(kind(program, rows, self.device), True)]
-        table = ProgramTable(program, rows, self.memory, self.kernels.chunk(program))
+            return [Work(kind(program, rows, self.scratch), True)]
+        memory = self.memory
+        table = ProgramTable(program, rows, memory, self.kernels.chunk(program))
         self.tables.append(table)
         kernel = functools.partial(self._built, self.kernels.program_kernel)
-        arguments = table.rows, self.memory.device_arguments, table.grads, table.scalars, len(rows)
-        launches = [kernel(program, "prepare", ceil_div(len(rows), THREADS), *arguments)]
+        arguments = table.rows, memory.device_arguments, memory.grads(rows), table.scalars
+        launches = [kernel(program, "prepare", ceil_div(len(rows), THREADS), *arguments, len(rows))]
         if table.chunks:
             tensors = table.rows, table.owners, table.scalars
-            launches.append(kernel(program, "update", table.chunks, *tensors))
-        return [Work(launch, False) for launch in launches]
+            launches.append(kernel(program, "update", table.chunks, *tensors, self.scratch.address))
+        work = [Work(launch, False) for launch in launches]
+        return work + self._add_partials(table.partials, program.real)
+
+    def _add_partials(self, sums: Sequence[Partials], dtype: torch.dtype) -> list[Work]:
+        if not any(each.totals.numel() for each in sums):
+            return []
+        table = TotalsTable(self.memory, sums)
+        arguments = dtype, table.chunks, table.rows, table.owners
+        return [Work(self._built(self.kernels.totals_kernel, *arguments), False)]
 
     def follow(self, addresses: Sequence[int]) -> None:
         """Make the work update the weights at these addresses."""
@@ -89,7 +141,7 @@ class Device:
     ) -> list[Work]:
         """Sums all squared, unscaled gradients. A batch is rows, their back end and a divisor."""
         tables = [
-            None if backend == "torch" else Table(rows, self.memory, NORM_CHUNK)
+            None if backend == "torch" else Table(self.memory, NORM_CHUNK, [r.size for r in rows])
             for rows, backend, _ in batches
         ]
         counts = [table.chunks if table else 1 for table in tables]
@@ -103,9 +155,13 @@ class Device:
                 work.append(Work(call, True))
             elif table.chunks:
                 dtype = rows[0].columns[GRAD].dtype
-                arguments = table.rows, table.owners, table.grads, grad_scale, part, divisor
+                grads = self.memory.grads(rows)
+                arguments = table.rows, table.owners, grads, grad_scale, part, divisor
                 launch = self._built(
                     self.kernels.square_sums_kernel, dtype, table.chunks, *arguments
                 )
                 work.append(Work(launch, False))
-        return [*work, Work(lambda _: torch.sum(sums, 0, out=out), False)]
+        if not self.kernels:
+            return [*work, Work(lambda _: torch.sum(sums, 0, out=out), False)]
+        self.memory.kept.append(sums)
+        return work + self._add_partials([Partials(sums.data_ptr(), out, len(sums), 1)], sums.dtype)

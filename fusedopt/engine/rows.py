@@ -4,12 +4,21 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from fusedopt.tracing.program import GRAD, WEIGHT
+from fusedopt.tracing.program import GRAD, WEIGHT, Attribute, Program, Sum
 
 ALWAYS = -1  # the ordinal of a row that has only scalar state, and needs no gradient to run
+
+
+@dataclass(frozen=True)
+class Sharing:
+    """The ranks that hold the terms of one sum."""
+
+    groups: tuple[Any, ...] = ()  # the process groups to add over, one after the other
+    replicas: int = 1  # how many of their ranks hold each term
 
 
 @dataclass
@@ -20,13 +29,46 @@ class Row:
     group: int
     columns: dict[str, Tensor]
     scalar_state: dict[str, Tensor]
-    position: int = 0
-    offset: int = 0
-    scratch: dict[str, Tensor] = field(default_factory=dict)  # the per-unit columns, which are kept
+    attributes: dict[Attribute, int] = field(default_factory=dict)
+    units: int = 1  # slices along dimension 0. Kernels need each to be one run of memory.
+    per_unit: dict[str, Tensor] = field(default_factory=dict)  # columns that the plan owns
+    slots: dict[str, int] = field(default_factory=dict)  # of temporary columns, in the `Scratch`
+    sharing: dict[str, Sharing] = field(default_factory=dict)  # by a sum's `per`
 
     @property
     def size(self) -> int:
         return self.columns[WEIGHT].numel() if self.columns else 0
+
+    def size_in(self, program: Program) -> int:
+        return self.units if program.over_units else self.size
+
+    def totals(self, total: Sum) -> Tensor:
+        """Where a sum's total goes, or those of its units."""
+        return (self.per_unit if total.per == "unit" else self.scalar_state)[total.key]
+
+
+class Scratch:
+    """The 16-bit elements of temporary columns. Between steps, torch's allocator has them back."""
+
+    dtype = torch.bfloat16
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.buffer: Any = None
+        self.address = np.zeros((), np.int64)  # which each launch reads anew
+
+    def allocate(self, size: int) -> None:
+        self.buffer = torch.empty(size, dtype=self.dtype, device=self.device)
+        self.address[()] = self.buffer.data_ptr()
+
+    def free(self) -> None:
+        self.buffer = None
+
+    def column(self, slot: int, dtype: torch.dtype, weight: Tensor) -> Tensor:
+        """A temporary column, with a weight's shape and its order in memory."""
+        order = memory_order(weight)
+        flat = self.buffer[slot : slot + weight.numel()].view(dtype)
+        return flat.view([weight.shape[dim] for dim in order]).permute(np.argsort(order).tolist())
 
 
 class Live:

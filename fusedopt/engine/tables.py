@@ -1,6 +1,8 @@
 """The device tables through which one launch reaches many tensors. A word has 8 bytes."""
 
+import itertools
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -8,30 +10,31 @@ from torch import Tensor
 
 from fusedopt.engine.rows import ALWAYS, Row
 from fusedopt.runtime.replay.plan import ceil_div
-from fusedopt.tracing.program import GRAD, WEIGHT, Column, Program, ScalarState
+from fusedopt.tracing.program import GRAD, WEIGHT, Attribute, Column, Program, ScalarState, Sum
 
-# The words that start every row. The addresses of its columns and scalar state follow.
-FIELDS = (
-    "SIZE",
-    "FIRST_CHUNK",
-    "HYPERPARAMETERS",
-    "POSITION",
-    "OFFSET",
-    "UNIT_STRIDE",
-    "UNIT_COUNT",
-)
+# The words that start every row. Its attributes and addresses follow, as `row_words` places them.
+FIELDS = ("SIZE", "FIRST_CHUNK", "HYPERPARAMETERS", "UNIT_STRIDE")
+# The words of a row in a `TotalsTable`, after the first two.
+TOTAL_FIELDS = ("PARTIALS", "TOTALS", "UNIT_COUNT", "UNIT_SIZE", "PARTIAL_SIZE", "TEAM")
 NORM_ROW_WORDS = 2  # the norm needs only the first two
 THREADS = 256  # with one 16-byte access each, a prototype reached an H100's copy rate
 NORM_CHUNK = 16384  # a pass that only reads needs more bytes in flight for each block
 UPLOAD_WORDS = 496  # what fits, beside two more arguments, in a launch's 4 KB
+_MOST_PARTIALS_FOR_A_THREAD = 32  # four rounds of eight loads take about as long as a launch
 
 Launcher = Callable[[int], object]  # takes the raw handle of the current stream
+Argument = Tensor | int | np.ndarray  # of a kernel. An array's value is read at each launch.
+Item = Column | ScalarState | Attribute | Sum
 
 
-def row_words(program: Program) -> dict[Column | ScalarState, int]:
-    """Where a row holds each address. The gradient's is not there: it changes every step."""
-    held = [*(column for column in program.columns if column.key != GRAD), *program.scalar_state]
-    return {item: len(FIELDS) + place for place, item in enumerate(held)}  # type: ignore[misc]
+def row_words(program: Program) -> dict[Item, int]:
+    """Where a row holds each item. The gradient's address is not there: it changes every step.
+
+    The addresses of the sums' partials come first.
+    """
+    columns = (column for column in program.columns if column.key != GRAD)
+    held: list[Item] = [*program.sums, *columns, *program.scalar_state, *program.attributes]
+    return {item: len(FIELDS) + place for place, item in enumerate(held)}
 
 
 def row_width(program: Program) -> int:
@@ -42,6 +45,12 @@ def row_width(program: Program) -> int:
 def scalar_words(program: Program) -> int:
     """Words that the prologue leaves for each row: the gradient's address or 0, then scalars."""
     return 1 + len(program.scalars)
+
+
+def vector_width(program: Program) -> int:
+    """Elements in 16 bytes of the weights, or of the gradients if the program needs no weight."""
+    widths = {column.key: column.dtype.itemsize for column in program.columns}
+    return 16 // widths.get(WEIGHT, widths.get(GRAD, 4))
 
 
 class ArgumentBuffer:
@@ -72,6 +81,10 @@ class Memory:
         self.numbers = self.device_arguments.view(torch.float64)
         self.kept: list[object] = []  # kept alive, since launches hold only their addresses
 
+    def grads(self, rows: Sequence[Row]) -> Tensor:
+        """The addresses of these rows' gradients."""
+        return self.device_arguments[self.argument_buffer.of(rows) :]
+
     def send(self, array: np.ndarray, target: Tensor | None = None) -> Tensor:
         """Copy to the device without waiting for it."""
         on_gpu = self.device.type == "cuda"
@@ -86,44 +99,91 @@ class Memory:
 
 
 class Table:
-    """For each chunk of elements the row that owns it, and each row's first two `FIELDS`."""
+    """Rows that start with a size and a first chunk, and for each chunk the row that owns it."""
 
     def __init__(
         self,
-        rows: Sequence[Row],
         memory: Memory,
         chunk: int,
-        more_words: Callable[[Row], list[int]] = lambda row: [],
+        sizes: Sequence[int],
+        more_words: Sequence[Sequence[int]] = (),
     ) -> None:
-        counts = np.array([ceil_div(row.size, chunk) for row in rows], np.int64)
-        starts = (counts.cumsum() - counts).tolist()
-        table = [
-            [row.size, start, *more_words(row)] for row, start in zip(rows, starts, strict=True)
-        ]
-        self.host = np.array(table, np.int64)
+        counts = np.array([ceil_div(size, chunk) for size in sizes], np.int64)
+        more = [np.array(more_words, np.int64)] if more_words else []
+        self.host = np.column_stack([np.array(sizes, np.int64), counts.cumsum() - counts, *more])
         self.chunks = int(counts.sum())
         self.rows = memory.send(self.host)
-        self.owners = memory.send(np.repeat(np.arange(len(rows), dtype=np.int32), counts))
-        self.grads = memory.device_arguments[memory.argument_buffer.of(rows) :]
-        memory.kept += [self, *((row.scalar_state, row.scratch) for row in rows)]
+        self.owners = memory.send(np.repeat(np.arange(len(sizes), dtype=np.int32), counts))
+        memory.kept.append(self)
+
+
+class Partials(NamedTuple):
+    """Where the chunks of one tensor leave their shares of a sum, and where the totals go.
+
+    What chunk `c` holds of unit `u` is at `c + u`. No two have the same place, because a unit is
+    one run of elements. A sum over a whole tensor has one unit.
+    """
+
+    address: int
+    totals: Tensor
+    unit_size: int
+    chunk: int
+
+
+class TotalsTable(Table):
+    """One row for each sum. A unit's partials are added by a team: one thread, or a whole block."""
+
+    def __init__(self, memory: Memory, sums: Sequence[Partials]) -> None:
+        sizes, words = [], []
+        for address, totals, unit_size, chunk in sums:
+            team = THREADS if unit_size > _MOST_PARTIALS_FOR_A_THREAD * chunk else 1
+            sizes.append(totals.numel() * team)
+            words.append([address, totals.data_ptr(), totals.numel(), unit_size, chunk, team])
+        super().__init__(memory, THREADS, sizes, words)
+        memory.kept.append(sums)
 
 
 class ProgramTable(Table):
-    """A table with all that a program reads, and room for the scalars that its prologue leaves."""
+    """A table with all that a program reads, and room for its scalars and its partial sums."""
 
     def __init__(self, program: Program, rows: Sequence[Row], memory: Memory, chunk: int) -> None:
         places, per_group = row_words(program), memory.argument_buffer.per_group
-
-        def more_words(row: Row) -> list[int]:
-            units = max((tensor.numel() for tensor in row.scratch.values()), default=1)
-            stride = max(1, row.columns[WEIGHT].stride(0)) if units > 1 else 1
-            fields = row.group * per_group, row.position, row.offset, stride, units
-            return [*fields, *(_address(row, item) for item in places)]
-
-        super().__init__(rows, memory, chunk, more_words)
+        partials = self._place_partials(program, rows, memory.device, chunk)
+        self.partials = [each for of_row in partials for each in of_row]
+        items = [item for item in places if not isinstance(item, Sum)]
+        words = [
+            [
+                *(row.group * per_group, row.size // max(row.units, 1)),
+                *(each.address for each in of_row),
+                *(_word(row, item) for item in items),
+            ]
+            for row, of_row in zip(rows, partials, strict=True)
+        ]
+        super().__init__(memory, chunk, [row.size_in(program) for row in rows], words)
+        memory.kept += [(row.scalar_state, row.per_unit) for row in rows]
         self.scalars = self.rows.new_empty(len(rows) * scalar_words(program))
         self.ordinals = [row.ordinal for row in rows]
         self.weight_words = [word for item, word in places.items() if item.key == WEIGHT]
+
+    def _place_partials(
+        self, program: Program, rows: Sequence[Row], device: torch.device, chunk: int
+    ) -> list[list[Partials]]:
+        if not program.sums:
+            return [[] for _ in rows]
+        totals = [[row.totals(total) for total in program.sums] for row in rows]
+        lengths = [
+            ceil_div(row.size, chunk) + each.numel()
+            for row, of_row in zip(rows, totals, strict=True)
+            for each in of_row
+        ]
+        # Zeros, because an empty tensor has no chunk to write its partials.
+        self.partial_sums = torch.zeros(sum(lengths), dtype=program.real, device=device)
+        sizes = (length * program.real.itemsize for length in lengths)
+        addresses = itertools.accumulate(sizes, initial=self.partial_sums.data_ptr())
+        return [
+            [Partials(next(addresses), t, row.size // max(t.numel(), 1), chunk) for t in of_row]
+            for row, of_row in zip(rows, totals, strict=True)
+        ]
 
     def follow(self, addresses: Sequence[int], memory: Memory) -> None:
         """Point the rows at these weights, which are listed by ordinal."""
@@ -132,9 +192,15 @@ class ProgramTable(Table):
             memory.send(self.host, self.rows)
 
 
-def _address(row: Row, item: Column | ScalarState) -> int:
-    tensor = (row.scalar_state if isinstance(item, ScalarState) else row.columns | row.scratch)[
-        item.key
-    ]
+def _word(row: Row, item: Column | ScalarState | Attribute) -> int:
+    """An attribute's value, a temporary column's offset in bytes, or else an address."""
+    if isinstance(item, Attribute):
+        return row.attributes[item]
+    if isinstance(item, ScalarState):
+        tensor = row.scalar_state[item.key]
+    elif item.temporary:
+        return row.slots[item.key] * item.dtype.itemsize
+    else:
+        tensor = (row.columns if item.key in row.columns else row.per_unit)[item.key]
     assert tensor.dtype == item.dtype, f"{item} was given {tensor.dtype}"
     return tensor.data_ptr()

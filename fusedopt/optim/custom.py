@@ -22,8 +22,9 @@ class Optimizer(FusedOptimizer):
     r"""The base class for your own fused optimizer.
 
     Give a subclass a static method ``rule(grad, *moments, **options)``, written for one element
-    with Python's operators and :mod:`fusedopt.ops`. It returns the step :math:`d` to subtract,
-    then each new moment. The subclass gets every back end and every option below.
+    with Python's operators and :mod:`fusedopt.ops`, which also has norms of whole tensors. It
+    returns the step :math:`d` to subtract, then each new moment. The subclass gets every back end
+    and every option below.
 
     .. math::
 
@@ -81,6 +82,7 @@ class Optimizer(FusedOptimizer):
         *,
         weight_decay: float = 0,
         decoupled_weight_decay: bool = False,
+        cautious_weight_decay: bool = False,
         maximize: bool = False,
         fused: bool | None = None,
         capturable: bool = False,

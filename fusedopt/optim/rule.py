@@ -2,7 +2,7 @@
 
 import inspect
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +10,7 @@ import torch
 
 from fusedopt.tracing.language import Extent, Kind, Value, lift, where
 from fusedopt.tracing.program import Column, Hyperparameter, off_host, ordered
+from fusedopt.tracing.reductions import REDUCTIONS
 
 # Keyword arguments that a rule gets from the optimizer, not from the parameter group.
 SUPPLIED = ("weight", "step", "first", "resolution")
@@ -48,7 +49,11 @@ class Rule:
     """`function(grad, *moments, **options)` returns the step to subtract, then the new moments.
 
     An option that is a bool, a string or None is a switch, fixed when the rule is traced.
-    Numbers and tuples of numbers are read at run time.
+    Numbers and tuples of numbers are read at run time, unless `fixed` names them as switches.
+
+    Weight decay is applied around the rule, unless the rule takes `weight_decay`. With
+    `decay_rate`, a function of options that stands in for `lr`, it is always decoupled.
+    `clip_eps` is what `max_grad_norm` adds to the norm before it divides.
     """
 
     def __init__(
@@ -56,8 +61,13 @@ class Rule:
         function: Callable[..., Any],
         moments: Mapping[str, Moment] | None = None,
         counts_steps: bool = True,
+        *,
+        fixed: Collection[str] = (),
+        decay_rate: Callable[..., Value] | None = None,
+        clip_eps: float = 1e-6,
     ) -> None:
         self.function, self.counts_steps, self.declared = function, counts_steps, moments or {}
+        self.decay_rate, self.clip_eps = decay_rate, clip_eps
         parameters = list(inspect.signature(function).parameters.values())[1:]
         keywords = [p for p in parameters if p.kind is p.KEYWORD_ONLY]
         names = [p.name for p in parameters if p.kind is not p.KEYWORD_ONLY]
@@ -70,11 +80,16 @@ class Rule:
                 raise TypeError(f"{p.name!r} is no moment, so the rule must take it after a `*`")
         self.supplied = [p.name for p in keywords if p.name in SUPPLIED]
         self.options = {p.name: p for p in keywords if p.name not in SUPPLIED}
+        self.applies_decay = "weight_decay" in self.options
+        if decay_rate:
+            self.options = {**inspect.signature(decay_rate).parameters, **self.options}
         squares = [name for name, moment in self.moments.items() if moment.squares]
         for name, moment in self.moments.items():
             if moment.relative_to not in (None, *squares):
                 raise TypeError(f"{name!r} can be relative only to a moment with squares=True")
-        self.switches = tuple(name for name, p in self.options.items() if _is_switch(p))
+        self.switches = tuple(
+            name for name, p in self.options.items() if _is_switch(p) or name in fixed
+        )
         numbers = [
             (name, item)
             for name, p in self.options.items()
@@ -85,6 +100,10 @@ class Rule:
         self.hyperparameters = tuple(
             Hyperparameter(name, item, slot) for slot, (name, item) in enumerate(numbers)
         )
+
+    def for_group(self, group: Mapping[str, Any]) -> "Rule":
+        """The rule that updates a group's parameters. A subclass may choose among several."""
+        return self
 
     def number(self, name: str) -> Any:
         """An option as a traced value, or as a tuple of them."""
@@ -99,7 +118,16 @@ class Rule:
 
     def switch_values(self, group: Mapping[str, Any]) -> tuple[Any, ...]:
         """How a group sets each of `switches`."""
-        return tuple(group.get(name) for name in self.switches)
+        values = map(group.get, self.switches)  # a tuple may come back from JSON as a list
+        return tuple(tuple(value) if isinstance(value, list) else value for value in values)
+
+    def call(
+        self, function: Callable[..., Any], switches: tuple[Any, ...], *args: Any, **supplied: Any
+    ) -> Any:
+        """Call a function with those of the options and of the supplied values that it names."""
+        known = supplied | dict(zip(self.switches, switches, strict=True))
+        names = list(inspect.signature(function).parameters)[len(args) :]
+        return function(*args, **{n: known[n] if n in known else self.number(n) for n in names})
 
     def active(self, group: Mapping[str, Any]) -> list[str]:
         """The moments that a group's options call for."""
@@ -113,10 +141,8 @@ class Rule:
         supplied: Mapping[str, Any],
     ) -> tuple[Value, dict[str, Value]]:
         """The step to subtract, and the new value of each of these moments."""
-        keywords = {name: self.number(name) for name in self.options if name not in self.switches}
-        keywords |= dict(zip(self.switches, switches, strict=True))
-        keywords |= {name: supplied[name] for name in self.supplied}
-        results = self.function(grad, *map(moments.get, self.moments), **keywords)
+        old = map(moments.get, self.moments)
+        results = self.call(self.function, switches, grad, *old, **supplied)
         results = results if isinstance(results, tuple) else (results,)
         if len(results) != 1 + len(self.moments):
             wanted = ", ".join(["the step", *self.moments])
@@ -125,13 +151,14 @@ class Rule:
         return _per_element(results[0], grad), {n: _per_element(new[n], grad) for n in moments}
 
     def divisors(self, group: Mapping[str, Any]) -> set[str]:
-        """The moments that the rule divides by, however indirectly."""
+        """The moments that the rule divides by, however indirectly, element by element."""
         moments = {name: Column(name, torch.float32).read() for name in self.active(group)}
         other = Column("", torch.float32).read()
         supplied = {"weight": other, "step": lift(1.0), "first": lift(False), "resolution": 0}
         step, new = self.trace(other, moments, self.switch_values(group), supplied)
         graph = ordered([step, *new.values()])
-        below = set(ordered(value.args[-1] for value in graph if value.op in ("div", "log")))
+        divisors = (value.args[-1] for value in graph if value.op in ("div", "log"))
+        below = set(ordered(divisors, lambda value: () if value.op in REDUCTIONS else value.args))
         return {name for name, value in moments.items() if value in below}
 
 

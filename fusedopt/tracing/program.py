@@ -93,8 +93,8 @@ def off_host(number: Any) -> bool:
 
 
 INDEX = node("index", kind=Kind.INT, extent=Extent.ELEMENT)  # in memory order, low 32 bits
-POSITION = node("position", kind=Kind.INT, extent=Extent.TENSOR)  # among all parameters
-OFFSET = node("offset", kind=Kind.INT, extent=Extent.TENSOR)  # of a shard in its whole tensor
+POSITION = Attribute("position", Kind.INT).read()  # among all parameters
+OFFSET = Attribute("offset", Kind.INT).read()  # of a shard in its whole tensor
 
 
 def ordered(

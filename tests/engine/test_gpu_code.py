@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import fusedopt
-from examples.custom_optimizer import Lion
 from fusedopt.engine.backends import cuda as cuda_backend
 from fusedopt.engine.backends.triton import backend as triton_backend
+from fusedopt.optim.lamb import Lamb
 from fusedopt.optim.step import pipeline, routing
 from fusedopt.runtime import cuda_driver
 from tests.gpu_compiler import registers_and_stack, target
@@ -22,7 +22,7 @@ F32, BF16 = torch.float32, torch.bfloat16
 EVERYTHING = {"max_grad_norm": 1.0, "ema_decay": 0.9, "l1_decay": 0.1, "max_weight_norm": 1.0}
 VARIANTS = {
     **{name: (getattr(fusedopt, name), F32, {}) for name in EIGHT},
-    "Lion": (Lion, F32, {}),
+    "Lamb": (Lamb, F32, {}),
     "fp64": (fusedopt.AdamW, torch.float64, {}),
     "bf16": (fusedopt.AdamW, BF16, {}),
     "bf16 nearest": (fusedopt.AdamW, BF16, {"rounding": "nearest"}),
@@ -42,13 +42,8 @@ def programs(variant):
     optimizer = cls([param], **options)
     scaling = pipeline.GradientScaling(*[variant == "everything"] * 3)
     recipe = routing.recipe(optimizer, optimizer.param_groups[0], param, scaling)
-    found = [pipeline.update_program(recipe)]
-    if scaling:
-        found += (
-            pipeline.projection_program(recipe),
-            pipeline.clip_program(recipe.rule, torch.float64),
-        )
-    return found
+    found = [each for each in pipeline.passes(recipe).programs if not each.over_units]
+    return found + [pipeline.clip_program(recipe.rule, torch.float64)] * scaling.clips
 
 
 def vector_accesses(ptx, opcode):
@@ -83,7 +78,7 @@ def compile_update(backend, variant, arch):
         module = triton_backend.kernels(program)
         from_triton(module.prepare, arch, "*i64 *i64 *i64 *i64 i32")
         if program.columns:
-            results.append(from_triton(module.update, arch, "*i64 *i32 *i64"))
+            results.append(from_triton(module.update, arch, "*i64 *i32 *i64 i64"))
     return results
 
 
@@ -118,7 +113,7 @@ def test_the_norm_streams(backend, dtype):
 def test_tritons_debug_mode_lets_the_noise_wrap():
     (program,) = programs("bf16")
     with mock.patch.dict(triton_backend.OPTIONS, debug=True):
-        ptx, *_ = from_triton(triton_backend.kernels(program).update, 90, "*i64 *i32 *i64")
+        ptx, *_ = from_triton(triton_backend.kernels(program).update, 90, "*i64 *i32 *i64 i64")
     assert "assertfail" not in ptx
 
 

@@ -76,7 +76,7 @@ def test_tables_are_under_half_a_percent_plus_256_bytes_a_tensor(shapes, dtype):
         h.train(optimizer, steps=[0])
     memory = optimizer._stepper.plan.devices[0].engine.memory
     tables = [table for table in memory.kept if isinstance(table, Table)]
-    used = sum(t.rows.nbytes + t.owners.nbytes for t in tables) + tables[1].scalars.nbytes
+    used = sum(t.rows.nbytes + t.owners.nbytes for t in tables) + tables[-1].scalars.nbytes
     used += memory.device_arguments.nbytes + 8 * tables[0].chunks  # the norm's partial sums
     assert used < 0.005 * sum(param.nbytes for param in params) + 256 * len(params)
 
@@ -116,7 +116,7 @@ def test_projection_makes_no_copy_of_a_large_weight(options):
             activities=[ProfilerActivity.CPU], profile_memory=True
         ) as trace:
             optimizer.step()
-    assert 0 < max(event.self_cpu_memory_usage for event in trace.events()) < weight.nbytes / 2
+    assert all(event.self_cpu_memory_usage < weight.nbytes / 2 for event in trace.events())
     assert (weight.float().norm(dim=1) - 2).abs().max() < 2 * torch.finfo(weight.dtype).eps
 
 

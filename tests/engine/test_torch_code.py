@@ -1,6 +1,7 @@
-"""The in-place code for random rules computes what a naive evaluation does."""
+"""The passes and the in-place code for random rules compute what a naive evaluation does."""
 
 import random
+import types
 
 import pytest
 import torch
@@ -23,18 +24,28 @@ OPERATIONS = [
     lambda m, mask, a, b, c: m.where(mask, a, b),
     lambda m, mask, a, b, c: mask * a,
 ]
+REDUCTIONS = [
+    lambda m, mask, a, b, c: a / (1 + m.norm(b)),
+    lambda m, mask, a, b, c: a - m.mean(b) / 2,
+]
+EXACT = types.SimpleNamespace(
+    **{name: getattr(torch, name) for name in ("sqrt", "lerp", "maximum", "where")},
+    norm=lambda x: x.expand(9).norm(),
+    mean=lambda x: x.expand(9).mean(),
+)
 
 
 def random_results(seed, m, *leaves):
     draw, values = random.Random(seed), list(leaves)
+    operations = OPERATIONS + REDUCTIONS * 3 * (seed % 2)
     for _ in range(draw.randint(1, 8)):
         left, right = draw.sample(leaves, 2)
-        values.append(draw.choice(OPERATIONS)(m, left > right, *draw.choices(values, k=3)))
+        values.append(draw.choice(operations)(m, left > right, *draw.choices(values, k=3)))
     return tuple(draw.choices(values + values[-3:] * 3, k=3))
 
 
 @pytest.mark.parametrize("backend", ["torch", "torch-device-scalars"])
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(120))
 def test_no_value_is_overwritten_while_it_is_needed(backend, seed):
     class Random(fusedopt.Optimizer):
         @staticmethod
@@ -43,7 +54,7 @@ def test_no_value_is_overwritten_while_it_is_needed(backend, seed):
 
     weight, grad, a, b = torch.randn(4, 9, dtype=torch.float64)
     leaves = grad, a, b, weight, *weight.new_tensor([0.3, 0.7])
-    change, *moments = random_results(seed, torch, *leaves)
+    change, *moments = random_results(seed, EXACT, *leaves)
     wanted = [value.expand(9).clone() for value in (weight - change, grad, *moments)]
     weight.grad, optimizer = grad, Random([weight])
     optimizer.state[weight].update(step=1, a=a, b=b)

@@ -140,7 +140,7 @@ def test_a_schedule_and_moving_gradients_need_no_new_plan_or_program(walker, pla
     schedules = [lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=8) for optimizer in both]
     for seed in range(6):
         h.train(*both, steps=[seed])
-        traced.add(pipeline.update_program.cache_info().misses)
+        traced.add(pipeline.passes.cache_info().misses)
         kept += [param.grad for param in h.held(both[0])]
         for schedule in schedules:
             schedule.step()

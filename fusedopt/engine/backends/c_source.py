@@ -61,8 +61,8 @@ def _prologue(program: Program) -> Iterator[str]:
             text = f"hyperparameters[{value.detail.slot}]"
         elif value.op == "scalar_state":
             text = f"*({_TYPES[value.detail.dtype]}*)row[{places[value.detail]}]"
-        elif not value.args:
-            text = f"row[{value.op.upper()}]"
+        elif value.op == "attribute":
+            text = f"row[{places[value.detail]}]"
         else:
             text = _operation(value, [names[arg] for arg in value.args])
         yield f"const {_type(value, 'double')} {names[value]} = {text};"
@@ -88,9 +88,8 @@ class _Body:
 
     def address(self, column: Column) -> str:
         word = tables.row_words(self.program).get(column)
-        return f"({_TYPES[column.dtype]}*)" + (
-            "scalars[0]" if column.key == GRAD else f"row[{word}]"
-        )
+        address = "scalars[0]" if column.key == GRAD else f"row[{word}]"
+        return f"({_TYPES[column.dtype]}*)({'scratch + ' * column.temporary}{address})"
 
     def name(self, value: Value) -> str:
         return self.names[value] + _SUBSCRIPTS[value.extent]
@@ -114,6 +113,10 @@ class _Body:
         for column, value in self.program.stores.items():
             if (self.phases[value], column.read().extent) == (phase, extent):
                 yield f"narrow({self.entry(column)}, {self.name(value)});"
+        for number, (total, value) in enumerate(self.program.sums.items()):
+            if (self.phases[value], Extent.ELEMENT) == (phase, extent):
+                term = " * ".join([self.name(value)] * (1 + total.squares))
+                yield f"terms[{number} * CHUNK + lane] = {term};"
 
     def lines(self) -> Iterator[str]:
         for column, pack in self.packs.items():
@@ -150,12 +153,16 @@ def program_source(program: Program, engine: str, **constants: object) -> str:
     body = _Body(program)
     addresses = [f"(Word){body.address(c)}" for c in program.columns if c.per == "element"]
     text = source(
+        "sums.cuh",
         "program.cuh",
         engine,
         real=program.real,
         ROW_WORDS=tables.row_width(program),
         SCALAR_WORDS=tables.scalar_words(program),
         IDLE=int(program.idle),
+        SUMS=len(program.sums),
+        FIRST_SUM=len(tables.FIELDS),
+        UNIT_SUMS=sum(1 << i for i, total in enumerate(program.sums) if total.per == "unit"),
         ADDRESS_BITS=f"({' | '.join(addresses) or 0})",
         **constants,
     )
@@ -168,6 +175,7 @@ def program_source(program: Program, engine: str, **constants: object) -> str:
 def square_sums_source(dtype: torch.dtype, engine: str, **constants: object) -> str:
     """An engine's sum of the squares of gradients of one dtype."""
     return source(
+        "sums.cuh",
         engine,
         real=torch.promote_types(dtype, torch.float32),
         GRADIENT=_TYPES[dtype],
@@ -175,3 +183,11 @@ def square_sums_source(dtype: torch.dtype, engine: str, **constants: object) -> 
         ROW_WORDS=tables.NORM_ROW_WORDS,
         **constants,
     )
+
+
+def totals_source(dtype: torch.dtype, **constants: object) -> str:
+    """The kernel that adds partial sums of one dtype."""
+    fields = *tables.FIELDS[:2], *tables.TOTAL_FIELDS
+    constants |= {name: place for place, name in enumerate(fields)}
+    constants |= {"ROW_WORDS": len(fields), "THREADS": tables.THREADS}
+    return source("sums.cuh", "totals.cu", real=dtype, **constants)

@@ -3,11 +3,12 @@
 import ctypes
 import functools
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from fusedopt.engine.backends import c_source
-from fusedopt.engine.tables import NORM_CHUNK, Launcher, Memory
+from fusedopt.engine.tables import NORM_CHUNK, Argument, Launcher, Memory
 from fusedopt.runtime import build
 from fusedopt.tracing.language import BLOCK
 from fusedopt.tracing.program import Program
@@ -32,13 +33,23 @@ def _square_sums_library(dtype: torch.dtype) -> ctypes.CDLL:
     return build.cpu_library(c_source.square_sums_source(dtype, _ENGINE, ON_GPU=0, WIDTH=BLOCK))
 
 
-def _launch(library: ctypes.CDLL, name: str, *args: Tensor | int) -> Launcher:
-    function = getattr(library, name)
-    packed = [ctypes.c_int64(arg.data_ptr() if isinstance(arg, Tensor) else arg) for arg in args]
+@functools.cache
+def _totals_library(dtype: torch.dtype) -> ctypes.CDLL:
+    return build.cpu_library(c_source.totals_source(dtype, ON_GPU=0))
+
+
+def _word(argument: Argument) -> ctypes.c_int64:
+    if isinstance(argument, np.ndarray):
+        return ctypes.c_int64.from_buffer(argument.data)
+    return ctypes.c_int64(argument.data_ptr() if isinstance(argument, Tensor) else argument)
+
+
+def _launch(library: ctypes.CDLL, name: str, *args: Argument) -> Launcher:
+    function, packed = getattr(library, name), list(map(_word, args))
     return lambda stream: function(torch.get_num_threads(), *packed)
 
 
-def program_kernel(program: Program, name: str, blocks: int, *args: Tensor | int) -> Launcher:
+def program_kernel(program: Program, name: str, blocks: int, *args: Argument) -> Launcher:
     """A program's "prepare" or "update" loop, ready to call."""
     return _launch(_update_library(program), name, blocks, *args)
 
@@ -46,6 +57,11 @@ def program_kernel(program: Program, name: str, blocks: int, *args: Tensor | int
 def square_sums_kernel(dtype: torch.dtype, blocks: int, *args: Tensor | int) -> Launcher:
     """The loop that sums the squares of gradients of one dtype, ready to call."""
     return _launch(_square_sums_library(dtype), "square_sums", blocks, *args)
+
+
+def totals_kernel(dtype: torch.dtype, blocks: int, *args: Tensor) -> Launcher:
+    """The loop that adds partial sums of one dtype, ready to call."""
+    return _launch(_totals_library(dtype), "totals", blocks, *args)
 
 
 def uploads(memory: Memory) -> list[Launcher]:

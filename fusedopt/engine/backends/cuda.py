@@ -7,17 +7,21 @@ import torch
 from torch import Tensor
 
 from fusedopt.engine.backends import c_source
-from fusedopt.engine.tables import THREADS, UPLOAD_WORDS, Launcher, Memory
+from fusedopt.engine.tables import THREADS, UPLOAD_WORDS, Argument, Launcher, Memory, vector_width
 from fusedopt.runtime import cuda_driver
-from fusedopt.tracing.program import WEIGHT, Program
+from fusedopt.tracing.program import Program
 
 _GPU: dict[str, Any] = {"THREADS": THREADS, "ON_GPU": 1}
+_SHARED_BYTES = 2**15  # for the terms of a chunk's sums; a kernel may declare 48 KiB
 
 
 def lanes(program: Program) -> int:
     """Elements for each thread: 16 bytes of the weights, or of 8-bit codes where there are any."""
-    widths = [c.dtype.itemsize for c in program.columns if c.key == WEIGHT or c.dtype.itemsize == 1]
-    return 16 // min(widths, default=4)
+    has_codes = any(column.dtype.itemsize == 1 for column in program.columns)
+    count = 16 if has_codes else vector_width(program)
+    while len(program.sums) * THREADS * count * program.real.itemsize > _SHARED_BYTES and count > 1:
+        count //= 2
+    return count
 
 
 def chunk(program: Program) -> int:
@@ -29,13 +33,19 @@ def chunk(program: Program) -> int:
 def update_source(program: Program) -> str:
     """The `prepare` and `update` kernels of a program."""
     constants = {"WIDTH": lanes(program), "APPROXIMATE": int(program.approximate)}
-    return c_source.program_source(program, "update.cu", **constants, **_GPU)
+    return c_source.program_source(program, "update.cu", CHUNK=chunk(program), **constants, **_GPU)
 
 
 @functools.cache
 def square_sums_source(dtype: torch.dtype) -> str:
     """The kernel that sums the squares of gradients of one dtype."""
     return c_source.square_sums_source(dtype, "square_sums.cu", WIDTH=16 // dtype.itemsize, **_GPU)
+
+
+@functools.cache
+def totals_source(dtype: torch.dtype) -> str:
+    """The kernel that adds partial sums of one dtype."""
+    return c_source.totals_source(dtype, ON_GPU=1)
 
 
 @functools.cache
@@ -52,7 +62,7 @@ def _launch(source: str, name: str, blocks: int, *args: Any) -> Launcher:
     )
 
 
-def program_kernel(program: Program, name: str, blocks: int, *args: Tensor | int) -> Launcher:
+def program_kernel(program: Program, name: str, blocks: int, *args: Argument) -> Launcher:
     """A program's "prepare" or "update" kernel, ready to launch."""
     return _launch(update_source(program), name, blocks, *args)
 
@@ -60,6 +70,11 @@ def program_kernel(program: Program, name: str, blocks: int, *args: Tensor | int
 def square_sums_kernel(dtype: torch.dtype, blocks: int, *args: Tensor | int) -> Launcher:
     """The kernel that sums the squares of gradients of one dtype, ready to launch."""
     return _launch(square_sums_source(dtype), "square_sums", blocks, *args)
+
+
+def totals_kernel(dtype: torch.dtype, blocks: int, *args: Tensor) -> Launcher:
+    """The kernel that adds partial sums of one dtype, ready to launch."""
+    return _launch(totals_source(dtype), "totals", blocks, *args)
 
 
 def uploads(memory: Memory) -> list[Launcher]:

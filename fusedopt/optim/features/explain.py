@@ -128,11 +128,8 @@ def _storage_names(storage: Storage) -> tuple[str, str]:
 
 def _bytes_per_element(recipe: pipeline.Recipe) -> tuple[float, float]:
     """What a step moves, and what the state holds."""
-    traffic = pipeline.update_program(recipe).bytes_per_element
+    traffic = pipeline.passes(recipe).bytes_per_element
     traffic += recipe.grad_dtype.itemsize * recipe.scaling.clips
-    if recipe.projects:
-        traffic += recipe.storage.weight.dtype.itemsize
-        traffic += pipeline.projection_program(recipe).bytes_per_element
     return traffic, sum(column.bytes_per_element for column in recipe.storage.columns)
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from fusedopt.engine.change_detection import PLAIN
+from fusedopt.engine.rows import Sharing
 from fusedopt.integrations import parallelism
 from fusedopt.runtime.compat import torch_distributed, torch_optim
 
@@ -79,6 +80,34 @@ def element_offset(param: Tensor) -> int:
     )
 
 
+def sharing(param: Any, per: str) -> Sharing:
+    """The ranks that hold the terms of a sum over a parameter, or over each of its units."""
+    whole = per == "tensor" or param.dim() == 1
+    cut = [mesh_dim for mesh_dim, dim in splits(param) if whole or dim > 0]
+    if not cut:
+        return Sharing()
+    mesh = param.device_mesh
+    copied = [i for i, placement in enumerate(param.placements) if placement.is_replicate()]
+    replicas = math.prod(map(mesh.size, copied))
+    if len(cut + copied) == mesh.ndim and mesh.size() == dist.get_world_size():
+        return Sharing((dist.group.WORLD,), replicas)
+    return Sharing(tuple(map(mesh.get_group, cut + copied)), replicas)
+
+
+def _is_distributed() -> bool:
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+
+
+def are_flat_partitions(params: Sequence[Tensor]) -> bool:
+    """Whether another library's ZeRO steps these as one rank's cut of its flattened weights."""
+    return all(param.dim() == 1 for param in params) and parallelism.called_on_a_partition()
+
+
+def is_plain_slice(param: Tensor) -> bool:
+    """Whether other ranks hold the rest of a plain tensor, under another library's parallelism."""
+    return parallelism.is_tensor_parallel_shard(param) and _is_distributed()
+
+
 def resharded(params: Sequence[Tensor]) -> list[Tensor]:
     """Free the copies of these parameters that FSDP2 has gathered, and return the lasting ones.
 
@@ -102,7 +131,7 @@ def _is_part_of_a_model(params: Sequence[Tensor], mesh: Any) -> bool:
         return True
     if mesh is not None and "pp" in torch_distributed.mesh_names(mesh):
         return True
-    return (dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1) and (
+    return _is_distributed() and (
         any(map(parallelism.is_tensor_parallel_shard, params))
         or parallelism.called_on_a_partition()
         or parallelism.in_a_pipeline(params)

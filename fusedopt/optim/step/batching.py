@@ -5,6 +5,7 @@ Nothing is changed until `commit`, so bad input leaves the optimizer as it was.
 
 import collections
 import contextlib
+import functools
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor
 
 from fusedopt.engine.rows import Row, span_bytes
+from fusedopt.integrations import parallelism
 from fusedopt.optim import options
 from fusedopt.optim.core import OptimizerCore
 from fusedopt.optim.options import Group
@@ -20,9 +22,10 @@ from fusedopt.optim.state import sharding, validation
 from fusedopt.optim.state.layouts import EMA
 from fusedopt.optim.state.sharding import NormScope
 from fusedopt.optim.step import pipeline, routing
-from fusedopt.optim.step.pipeline import GradientScaling, Recipe
+from fusedopt.optim.step.pipeline import GradientScaling, Passes, Recipe
 from fusedopt.optim.step.routing import CPU, TORCH_OPTIM
-from fusedopt.tracing.program import GRAD, WEIGHT, off_host
+from fusedopt.tracing.program import GRAD, OFFSET, POSITION, WEIGHT, off_host
+from fusedopt.tracing.reductions import shape_attributes
 
 
 @dataclass(frozen=True)
@@ -71,6 +74,18 @@ def _check_group(optimizer: OptimizerCore, group: Any) -> None:
     for name in numbers - {*options.DEFAULTS, *options.FOR_ALL_GROUPS}:
         if group["params"] and group.get(name, 0) is None:  # a step would read it as 0
             raise ValueError(f"Invalid {name} value: None. It must be a number.")
+    if group["params"]:
+        optimizer._check_group(group)
+
+
+def _describe(row: Row, param: Tensor, passes: Passes) -> None:
+    """Tell a row what its passes need to know of the whole parameter."""
+    if passes.attributes:
+        row.attributes |= {OFFSET.detail: sharding.element_offset(param)}
+        row.attributes |= shape_attributes(param.shape)
+    row.sharing = {per: sharding.sharing(param, per) for per in passes.sums_per}
+    if "unit" in passes.sums_per and param.dim() > 1:
+        row.units = len(sharding.shard(param))
 
 
 class Batching:
@@ -104,7 +119,8 @@ class Batching:
         for ordinal, ((index, param), wave) in enumerate(
             zip(members, _waves(self.params), strict=True)
         ):
-            row = Row(ordinal, index, {}, {}, positions[ordinal] if positions else ordinal)
+            position = positions[ordinal] if positions else ordinal
+            row = Row(ordinal, index, {}, {}, {POSITION.detail: position})
             if param.grad is not None or is_averaged(optimizer, groups[index], param):
                 self._add(row, groups[index], param, wave, needed=True)
             elif ordinal in stepped_before and param.requires_grad:
@@ -114,6 +130,8 @@ class Batching:
 
     def _add(self, row: Row, group: Group, param: Tensor, wave: int, needed: bool) -> None:
         optimizer = self.optimizer
+        if needed:
+            optimizer._check_parameter(group, param)
         route = routing.route(optimizer, group, param, self.scaling)
         old = self.new_states.get(param) or optimizer.state.get(param, {})
         if route.backend == TORCH_OPTIM:
@@ -123,6 +141,9 @@ class Batching:
         routing.check_gradient(param)
         recipe = routing.recipe(optimizer, group, param, self.scaling)
         layout, settings = recipe.storage, {**optimizer.defaults, **group}
+        passes = pipeline.passes(recipe)
+        if passes.rule_reduces or recipe.projects:
+            self._check_reductions(param, passes)
         if not needed and not all(column.key in old for column in layout.columns):
             return
         new = validation.completed(recipe.rule, layout, settings, old, param, route.scalar_device)
@@ -134,16 +155,41 @@ class Batching:
         self.state_keys |= dict.fromkeys([*tensors, *[validation.STEP] * layout.counts_steps])
         tensors |= {WEIGHT: param, GRAD: param if param.grad is None else param.grad}
         row.columns = {key: sharding.local(tensor) for key, tensor in tensors.items()}
-        row.offset = sharding.element_offset(param)
+        _describe(row, param, passes)
         if layout.counts_steps:
             row.scalar_state[validation.STEP] = new[validation.STEP]
-        if pipeline.UNWRITTEN in pipeline.update_program(recipe).scalar_state:
+        if passes.reads_first:
             moment = new[layout.moments[0].columns[0].key]
             row.scalar_state[pipeline.UNWRITTEN.key] = self._unwritten(moment, route.scalar_device)
         replicas = self.scope.replicas(param) if self.scaling.clips else 1
         batch = Batch(param.device, route.backend, route.scalar_device, recipe, replicas, wave)
         self.batches[batch].append(row)
         self.has_idle_rows |= param.grad is None
+
+    @functools.cached_property
+    def _flattened(self) -> bool:
+        return sharding.are_flat_partitions(self.params)
+
+    def _check_reductions(self, param: Tensor, passes: Passes) -> None:
+        """Raise unless these passes can take sums and matrices of the whole parameter."""
+        name = type(self.optimizer).__name__
+        needs = (
+            f"{name} needs whole tensors"
+            if passes.rule_reduces
+            else "max_weight_norm needs whole units"
+        )
+        if parallelism.is_hidden_shard(param) or self._flattened:
+            raise RuntimeError(
+                f"{needs}, and FSDP1 and DeepSpeed flatten and cut their parameters. Use FSDP2."
+            )
+        if passes.rule_reduces and sharding.is_plain_slice(param):
+            raise RuntimeError(f"{needs}, and other ranks hold the rest of this one. Use DTensors.")
+        if passes.rule_reduces and param.is_complex():
+            raise validation.MisfitError(f"{name} does not support complex parameters")
+        if passes.matrices and param.dim() < 2:
+            raise validation.MisfitError(
+                f"{name} orthogonalizes matrices, and this has shape {tuple(param.shape)}"
+            )
 
     def _unwritten(self, moment: Tensor, device: torch.device) -> Tensor:
         if hasattr(moment, validation.UNWRITTEN):

@@ -1,6 +1,7 @@
-"""Everything that happens around a rule, composed with it into one program.
+"""Everything that happens around a rule, composed with it into one program and cut into passes.
 
-The order is: unscale, clip, negate, decay, the rule, decoupled decay, threshold, store, average.
+The order is: unscale, clip, negate, decay, the rule, decoupled decay, threshold, store, max-norm,
+average.
 """
 
 import functools
@@ -17,14 +18,16 @@ from fusedopt.optim.state.formats import Format
 from fusedopt.optim.state.layouts import UNSTARTED, Storage
 from fusedopt.optim.state.validation import STEP
 from fusedopt.tracing.language import Value, clamp, lerp, lift, rounded, sign, sqrt, where
-from fusedopt.tracing.program import GRAD, WEIGHT, Column, Program, ScalarState
+from fusedopt.tracing.passes import Pass, cut
+from fusedopt.tracing.program import GRAD, WEIGHT, Attribute, Column, Program, ScalarState, Sum
+from fusedopt.tracing.reductions import REDUCTIONS, NewtonSchulz
 
 SWITCHES = (
-    *("maximize", "decoupled_weight_decay", "l1_proximal"),
+    *("maximize", "decoupled_weight_decay", "cautious_weight_decay", "l1_proximal"),
     *("rounding", "master_weights", "state_dtype", "fused", "capturable"),
 )
 UNWRITTEN = ScalarState("unwritten", torch.float32)
-UNIT_FACTOR = "unit_factor"
+_UNIT_SQUARES, _UNIT_FACTOR = Sum("unit squares", squares=True, per="unit"), "unit factor"
 GRAD_NORM, SKIPPED_STEPS = (
     ScalarState("grad_norm", torch.float32),
     ScalarState("skipped_steps", torch.int64),
@@ -56,8 +59,10 @@ class Recipe:
     grad_dtype: torch.dtype
     step_dtype: torch.dtype
     control_dtype: torch.dtype
+    matrix_dtype: torch.dtype  # of what `orthogonalize` gives
     maximize: bool
     decoupled: bool
+    cautious: bool
     l1: bool
     proximal: bool
     projects: bool
@@ -69,6 +74,7 @@ class Recipe:
         return {
             "maximize": bool(group.get("maximize")),
             "decoupled": bool(group.get("decoupled_weight_decay")),
+            "cautious": bool(group.get("cautious_weight_decay")),
             "l1": l1,
             "proximal": l1 and bool(group.get("l1_proximal")),
             "projects": group.get("max_weight_norm") is not None,
@@ -123,10 +129,25 @@ def _averaged(recipe: Recipe, average: Value, weight: Value, step: Value) -> dic
     return {recipe.storage.ema.columns[0]: where(makes_state_only, UNSTARTED, new)}
 
 
-@functools.cache
-def update_program(recipe: Recipe) -> Program:
+def _decayed(recipe: Recipe, weight: Value, change: Value) -> Value:
+    """The weight after decoupled decay."""
+    rule, decay = recipe.rule, recipe.rule.number("weight_decay")
+    rate = rule.call(rule.decay_rate, recipe.switches) if rule.decay_rate else rule.number("lr")
+    decayed = (1 - rate * decay) * weight
+    if recipe.cautious:
+        decayed = where(decays_cautiously(change, weight), decayed, weight)
+    return where(decay != 0, decayed, weight)
+
+
+def decays_cautiously(change: Value, weight: Value) -> Value:
+    """Where cautious decay applies. The product of the numbers themselves could underflow."""
+    return sign(change) * sign(weight) >= 0
+
+
+def _update_program(recipe: Recipe) -> Program:
     """One optimizer step on one element."""
-    layout, number = recipe.storage, recipe.rule.number
+    rule, layout, number = recipe.rule, recipe.storage, recipe.rule.number
+    decoupled = recipe.decoupled or rule.decay_rate is not None
     grad_column, step = Column(GRAD, recipe.grad_dtype), recipe.step.read() + 1
     old_weight = weight = layout.weight.read()
     grad, lr, decay = grad_column.read(), number("lr"), number("weight_decay")
@@ -139,7 +160,7 @@ def update_program(recipe: Recipe) -> Program:
         grad = where(recipe.control("clip") != 1, recipe.control("clip") * grad, grad)
     if recipe.maximize:
         grad = -grad
-    if not recipe.decoupled:
+    if not decoupled and not rule.applies_decay:
         grad = where(decay != 0, grad + decay * weight, grad)
     if recipe.l1 and not recipe.proximal:
         grad = grad + number("l1_decay") * sign(weight)
@@ -148,10 +169,10 @@ def update_program(recipe: Recipe) -> Program:
     first = UNWRITTEN.read() != 0
     supplied = {"weight": weight, "step": step, "first": first, "resolution": resolution}
     moments = {format.name: format.read() for format in layout.moments}
-    change, moments = recipe.rule.trace(grad, moments, recipe.switches, supplied)
+    change, moments = rule.trace(grad, moments, recipe.switches, supplied)
 
-    if recipe.decoupled:
-        weight = where(decay != 0, (1 - lr * decay) * weight, weight)
+    if decoupled and not rule.applies_decay:
+        weight = _decayed(recipe, weight, change)
     weight = weight - change
     if recipe.proximal:
         threshold = lr * number("l1_decay")
@@ -162,26 +183,64 @@ def update_program(recipe: Recipe) -> Program:
         average = layout.ema.read()
         average = where(step == 2, where(average == UNSTARTED, old_weight, average), average)
         average = where(step == 1, old_weight, average)
-        later = {layout.ema.columns[0]: average}  # `projection_program` averages
+        later = {layout.ema.columns[0]: average}  # `_projection_program` averages
         stores |= later if recipe.projects else _averaged(recipe, average, kept, step)
 
     scalar_state = {recipe.step: _next_count(recipe)} if layout.counts_steps else {}
-    if "first" in recipe.rule.supplied and layout.moments:
+    if "first" in rule.supplied and layout.moments:
         scalar_state[UNWRITTEN] = lift(0.0)
     approximate = layout.real is torch.float32 and layout.is_coded  # 8-bit rounding hides it
-    return Program(layout.real, stores | unscaled, scalar_state, recipe.skip, approximate)
+    sums = {_UNIT_SQUARES: kept} if recipe.projects else {}
+    return Program(
+        layout.real, stores | unscaled, scalar_state, recipe.skip, approximate, sums=sums
+    )
 
 
-@functools.cache
-def projection_program(recipe: Recipe) -> Program:
-    """Shrinks each unit by the factor that `max_weight_norm` calls for after the update."""
+def _factor_program(recipe: Recipe) -> Program:
+    """The factor by which `max_weight_norm` shrinks each unit after the update."""
+    real, limit = recipe.control_dtype, recipe.rule.number("max_weight_norm")
+    norm = sqrt(Column(_UNIT_SQUARES.key, real).read())
+    factor = where(norm > limit, limit / (norm + 1e-7), 1.0)  # as in `torch.renorm`
+    column = Column(_UNIT_FACTOR, recipe.storage.real)
+    return Program(real, {column: rounded(factor, column.dtype)}, skip=recipe.skip, over_units=True)
+
+
+def _projection_program(recipe: Recipe) -> Program:
+    """Shrinks each unit by its factor."""
     layout = recipe.storage
-    weight, factor = layout.weight.read(), Column(UNIT_FACTOR, layout.real, "unit").read()
+    weight, factor = layout.weight.read(), Column(_UNIT_FACTOR, layout.real, "unit").read()
     values = {WEIGHT: where(recipe.rule.number("lr") != 0, weight * factor, weight)}
     stores, kept = _stored(recipe, values, recipe.step.read(), [], 1 + len(layout.moments))
     if layout.ema:
         stores |= _averaged(recipe, layout.ema.read(), kept, recipe.step.read())
     return Program(layout.real, stores, skip=recipe.skip)
+
+
+class Passes:
+    """The programs of one step, in their order, and what they need to know of a parameter."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        whole = _update_program(recipe)
+        self.rule_reduces, self.reads_first = (
+            whole.uses(*REDUCTIONS),
+            UNWRITTEN in whole.scalar_state,
+        )
+        passes = cut(whole, recipe.control_dtype, recipe.matrix_dtype)
+        if recipe.projects:
+            passes += Pass(_factor_program(recipe)), Pass(_projection_program(recipe))
+        self.programs = [each.program for each in passes]
+        # By the pass that writes each matrix, and the key of its column.
+        self.matrices: dict[tuple[int, str], NewtonSchulz] = {
+            (number, key): iteration
+            for number, each in enumerate(passes)
+            for key, iteration in each.matrices.items()
+        }
+        self.sums_per = {total.per for program in self.programs for total in program.sums}
+        self.attributes: set[Attribute] = {a for each in self.programs for a in each.attributes}
+        self.bytes_per_element = sum(program.bytes_per_element for program in self.programs)
+
+
+passes = functools.cache(Passes)
 
 
 @functools.cache
@@ -204,7 +263,7 @@ def clip_program(rule: Rule, dtype: torch.dtype) -> Program:
     norm = sqrt(controls["square_sum"].read())
     overflow = controls["found_inf"].read() != 0
     skip = ~(norm < float("inf")) | overflow
-    factor = rule.number("max_grad_norm") / (norm + 1e-6)
+    factor = rule.number("max_grad_norm") / (norm + rule.clip_eps)
     stores = {
         GRAD_NORM: norm,
         SKIPPED_STEPS: SKIPPED_STEPS.read() + skip,

@@ -9,18 +9,18 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fusedopt.engine.change_detection import NO_SLOT, UNPLANNED, Walk, Watched, WeightAddresses
-from fusedopt.engine.dispatch import KERNELS, Device, Work
+from fusedopt.engine.dispatch import KERNELS, Device, Job, Work
 from fusedopt.engine.rows import ALWAYS, Live, Row, scalar_dtype
 from fusedopt.engine.tables import ArgumentBuffer
 from fusedopt.optim import options
 from fusedopt.optim.core import OptimizerCore
-from fusedopt.optim.features.max_norm import UnitFactors
 from fusedopt.optim.features.skips import TALLY, SkipWatch
 from fusedopt.optim.options import Group
 from fusedopt.optim.state import sharding
 from fusedopt.optim.state.validation import STEP
 from fusedopt.optim.step import pipeline
-from fusedopt.optim.step.batching import Batch, Batching
+from fusedopt.optim.step.batching import Batching
+from fusedopt.optim.step.rounds import Round, rounds
 from fusedopt.optim.step.routing import CPU
 from fusedopt.runtime import build
 from fusedopt.runtime.compat import torch_optim
@@ -34,14 +34,14 @@ class _DevicePlan:
         self,
         device: torch.device,
         batching: Batching,
+        all_rounds: Sequence[Round],
         argument_buffer: ArgumentBuffer,
         groups: Sequence[Group],
         watch: SkipWatch | None,
     ) -> None:
-        batches = {
-            batch: rows for batch, rows in batching.batches.items() if batch.device == device
-        }
-        backend = next((batch.backend for batch in batches if batch.backend in KERNELS), None)
+        own_rounds = [each for each in all_rounds if each.device == device]
+        batches = [pair for each in own_rounds for pair in each.batches.items()]
+        backend = next((batch.backend for batch, _ in batches if batch.backend in KERNELS), None)
         self.device, self.engine = device, Device(device, backend, argument_buffer)
         self.stream = torch_optim.current_stream(device)
         self.controls: dict[str, Tensor] = {}
@@ -62,12 +62,16 @@ class _DevicePlan:
             if off_host(each.of(group))
         ]
         if batching.scaling.clips:
-            parts = [(rows, batch.backend, batch.replicas) for batch, rows in batches.items()]
+            parts = [(rows, batch.backend, batch.replicas) for batch, rows in batches]
             scale, total = self.controls["grad_scale"], self.controls["square_sum"]
             self.measures = self.engine.square_sum(parts, scale, total)
             self._add_clip_program(batching, backend or "torch", len(groups) - 1, watch)
-        for batch in sorted(batches, key=lambda batch: batch.wave):
-            self._add_update(batch, batches[batch], batching)
+        for row in (row for _, rows in batches for row in rows):
+            row.scalar_state |= self.controls
+        for each in own_rounds:
+            self.updates += each.work(self.engine)
+            if batching.has_idle_rows:
+                self.idle_updates += each.idle_work(self.engine)
 
     def _add_clip_program(
         self, batching: Batching, backend: str, group: int, watch: SkipWatch | None
@@ -86,26 +90,9 @@ class _DevicePlan:
         scalar_state = self.controls | dict(zip(keys, (*reports, *tally), strict=True))
         program = pipeline.clip_program(batching.optimizer._fused_rule, scalar_dtype(device))
         row = Row(ALWAYS, group, {}, scalar_state)
-        self.updates += self.engine.update(program, [row], backend, device == CPU)
+        self.updates += self.engine.update([Job(program, [row], backend, device == CPU)])
         if watch and tally is not watch.tally:
             self.updates.append(Work(lambda _: watch.tally.copy_(tally, non_blocking=True), False))
-
-    def _add_update(self, batch: Batch, rows: list[Row], batching: Batching) -> None:
-        for row in rows:
-            row.scalar_state |= self.controls
-        where = batch.backend, batch.scalar_device == CPU
-        self.updates += self.engine.update(pipeline.update_program(batch.recipe), rows, *where)
-        if batch.recipe.projects:
-            self.updates.append(
-                Work(UnitFactors(batch.recipe.storage, rows, batching.params), True)
-            )
-            self.updates += self.engine.update(
-                pipeline.projection_program(batch.recipe), rows, *where
-            )
-        if batch.recipe.storage.ema and batching.has_idle_rows:
-            self.idle_updates += self.engine.update(
-                pipeline.idle_program(batch.recipe), rows, *where
-            )
 
     def perform(self, work: list[Work], live: Live | None) -> None:
         stream = torch_optim.current_stream(self.device)
@@ -132,15 +119,22 @@ class StepPlan:
     ) -> None:
         optimizer, batches = batching.optimizer, batching.batches
         rule, self.scope, self.watch = optimizer._fused_rule, batching.scope, watch
+        all_rounds = rounds(batching)
         on_kernels = [
-            r.ordinal for b, rows in batches.items() if b.backend in KERNELS for r in rows
+            row.ordinal
+            for each in all_rounds
+            for batch, rows in each.batches.items()
+            if batch.backend in KERNELS
+            for row in rows
         ]
         buffer = self.argument_buffer = ArgumentBuffer(
             len(groups), len(rule.hyperparameters), [*on_kernels, ALWAYS]
         )
         watches: dict[torch.device, SkipWatch | None] = {watch.device: watch} if watch else {}
         devices = dict.fromkeys([*watches, *(batch.device for batch in batches)])
-        self.devices = [_DevicePlan(d, batching, buffer, groups, watches.get(d)) for d in devices]
+        self.devices = [
+            _DevicePlan(d, batching, all_rounds, buffer, groups, watches.get(d)) for d in devices
+        ]
         self.clips = batching.scaling.clips
         self.gpus = [plan for plan in self.devices if plan.device.type == "cuda"]
         self.size, self.delegated = len(batching.params), dict(batching.delegated)
@@ -175,7 +169,7 @@ class StepPlan:
         slots = dict.fromkeys(self.ordinals, NO_SLOT) | buffer.places
         enablers = [moment.when for moment in rule.moments.values() if moment.when]
         numbers = {hyperparameter.key for hyperparameter in rule.hyperparameters}
-        switches = {*pipeline.SWITCHES, *rule.switches, *enablers} - numbers
+        switches = ({*pipeline.SWITCHES, *enablers} - numbers) | set(rule.switches)
         watched = Watched(
             switches=tuple(switches),
             hyperparameters=rule.hyperparameters,
@@ -183,6 +177,7 @@ class StepPlan:
             places=[slots.get(ordinal, UNPLANNED) for ordinal in range(len(batching.params))],
             argument_buffer=buffer.host if on_kernels else None,
             exact=special
+            or any(each.stacks for each in all_rounds)
             or any(b.backend in KERNELS or b.recipe.storage.has_noise for b in batches),
             unwrap=sharding.described,
         )

@@ -10,12 +10,14 @@ import torch
 from torch import Tensor
 
 from fusedopt.engine.dispatch import BackendError
+from fusedopt.engine.orthogonalize.stacks import result_dtype
 from fusedopt.engine.rows import is_flat, memory_order, scalar_dtype
 from fusedopt.optim import options
 from fusedopt.optim.core import OptimizerCore
 from fusedopt.optim.options import Group
 from fusedopt.optim.state import sharding, validation
 from fusedopt.optim.state.layouts import storage_for
+from fusedopt.optim.step import pipeline
 from fusedopt.optim.step.pipeline import GradientScaling, Recipe
 from fusedopt.runtime import backend, fallback
 from fusedopt.tracing.program import off_host
@@ -93,6 +95,15 @@ def _reads_device_numbers(optimizer: OptimizerCore, group: Group) -> bool:
     )
 
 
+def _has_dense_units(weight: Tensor) -> bool:
+    """Whether each slice along dim 0 of a gapless tensor is one run of memory."""
+    return (
+        weight.is_contiguous()
+        or len(weight) == 1
+        or len(weight) * weight.stride(0) == weight.numel()
+    )
+
+
 def avoid(optimizer: OptimizerCore, error: BackendError) -> None:
     """Send an optimizer's parameters to the next back end, unless the failed one was forced."""
     if backend.forced_backend():
@@ -120,7 +131,12 @@ def route(optimizer: OptimizerCore, group: Group, param: Tensor, scaling: Gradie
         name = next(other for other in later if backend.serves(other, device))
     if name == "torch":
         on_device = scaling or group.get("fused") or group.get("capturable")
-        on_device = not param.is_meta and (on_device or _reads_device_numbers(optimizer, group))
+        on_device = on_device or _reads_device_numbers(optimizer, group)
+        if not on_device and not param.is_cpu:  # reading a total on the host would wait
+            on_device = (
+                "tensor" in pipeline.passes(recipe(optimizer, group, param, scaling)).sums_per
+            )
+        on_device = on_device and not param.is_meta
         reason = reason or f"the default for {device.type} tensors on this machine"
         return Route(name, "forced" if forced else reason, device if on_device else CPU)
     tensors = [grad, param]
@@ -129,6 +145,8 @@ def route(optimizer: OptimizerCore, group: Group, param: Tensor, scaling: Gradie
     shaped = [sharding.local(t) for t in tensors if getattr(t, "shape", None) == param.shape]
     if not all(t.dim() == weight.dim() and is_flat(t, memory_order(weight)) for t in shaped):
         return Route("torch", "the weight has gaps, or its gradient another layout", device)
+    if group.get("max_weight_norm") is not None and not _has_dense_units(weight):
+        return Route("torch", "max_weight_norm, and dim 0 is not outermost in memory", device)
     usual = "fused=True or narrow storage" if name == "cpp" else "the fastest for this GPU"
     return Route(name, "forced" if forced else reason or usual, device)
 
@@ -137,7 +155,7 @@ def recipe(
     optimizer: OptimizerCore, group: Group, param: Tensor, scaling: GradientScaling
 ) -> Recipe:
     """The recipe for a parameter that one of our back ends updates."""
-    rule = optimizer._fused_rule
+    rule = optimizer._fused_rule.for_group(group)
     count = optimizer.state.get(param, {}).get(validation.STEP, 0)
     return Recipe(
         rule=rule,
@@ -147,6 +165,7 @@ def recipe(
         grad_dtype=(param if param.grad is None else param.grad).dtype.to_real(),
         step_dtype=validation.step_dtype(count),
         control_dtype=scalar_dtype(param.device),
+        matrix_dtype=result_dtype(param.device),
         **Recipe.options(group),
     )
 

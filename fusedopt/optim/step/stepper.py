@@ -192,7 +192,8 @@ class Stepper:
         part = _subset(groups, ordinals) + [groups[-1]] * scaling.clips
         # Ranks must agree on the order of their collectives, and a graph needs one lasting plan.
         sharded = plan.unwrap or any(is_dtensor(p) for group in part for p in group["params"])
-        if sharded or (torch.cuda.is_initialized() and cuda_driver.capturing()):
+        shares_work = optimizer._replicas and optimizer._replicas.group
+        if sharded or shares_work or (torch.cuda.is_initialized() and cuda_driver.capturing()):
             return False
         positions = [self.positions[i] for i in ordinals] if self.positions else ordinals
 

@@ -12,14 +12,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fusedopt.engine.backends.eager import sums
 from fusedopt.engine.backends.eager.codegen import Code, code
 from fusedopt.engine.backends.eager.operations import dtype_of
 from fusedopt.engine.backends.eager.scalars import on_device, on_host
-from fusedopt.engine.rows import Live, Row, is_flat, memory_order
+from fusedopt.engine.rows import Live, Row, Scratch, is_flat, memory_order, scalar_dtype
 from fusedopt.runtime.compat import torch_optim
 from fusedopt.runtime.replay.plan import ceil_div
 from fusedopt.tracing.language import BLOCK, where, wrapped
-from fusedopt.tracing.program import GRAD, WEIGHT, Column, Program
+from fusedopt.tracing.program import GRAD, WEIGHT, Column, Program, Sum
 
 # The most tensors in one call. Many more temporaries at once would set off garbage collections.
 _MOST_SHARING = 128
@@ -47,6 +48,7 @@ def run_in_pieces(
     tensors: Sequence[Tensor],
     scalars: Sequence[Any],
     order: Sequence[int],
+    totals: Mapping[Sum, Tensor],
 ) -> None:
     """Run on one parameter's columns, a piece at a time, counting elements in this order."""
     permuted = any(dim != place for place, dim in enumerate(order))
@@ -59,7 +61,8 @@ def run_in_pieces(
     sizes = _piece_sizes(first.numel(), piece_size(first.device), program.has_blocks)
     headers = [ceil_div(size, BLOCK) for size in sizes]
     cut = [t.split_with_sizes(headers if c.per == "block" else sizes) for c, t in flat.items()]
-    start = 0
+    shape = next(view.shape for column, view in views.items() if column.per != "block")
+    start, unit_stride = 0, math.prod(shape[order.index(0) + 1 :]) if order else 1
     for size, blocks, *pieces in zip(sizes, headers, *cut, strict=True):
         index = None
         if program.needs_order:
@@ -67,7 +70,8 @@ def run_in_pieces(
             index = index.add_(wrapped(start)) if start else index
             if program.has_blocks:
                 index, *pieces = (piece.view(blocks, -1) for piece in (index, *pieces))
-        body.run([index], *[[piece] for piece in pieces], *scalars)
+        add = functools.partial(sums.add_piece, totals, start, unit_stride)
+        body.run(add, [index], *[[piece] for piece in pieces], *scalars)
         start += size
     for column in program.stores:
         if flat[column].data_ptr() != views[column].data_ptr():
@@ -78,7 +82,8 @@ def run_once(program: Program, columns: Mapping[str, Tensor], order: Sequence[in
     """Run a program that has no per-tensor inputs on one set of tensors."""
     tensors = [columns[column.key] for column in program.columns]
     _, scalars = on_host(program)({})
-    run_in_pieces(program, _host_code(program, tensors[0].device, scalars), tensors, scalars, order)
+    body = _host_code(program, tensors[0].device, scalars)
+    run_in_pieces(program, body, tensors, scalars, order, {})
 
 
 def _host_code(program: Program, device: torch.device, scalars: Sequence[Any]) -> Code:
@@ -94,19 +99,21 @@ class _Row:
     order: tuple[int, ...]
     flat: bool
     scalar_state: dict[str, Tensor]
-    scratch: dict[str, Tensor]
-    place: tuple[int, int]
+    per_unit: dict[str, Tensor]
+    slots: dict[str, int]
+    totals: dict[Sum, Tensor]
+    attributes: tuple[float, ...]
 
 
 class _Bundles:
     """Rows that have the same scalars. Small ones share each call, and a large one is cut up."""
 
-    def __init__(self, program: Program, rows: Sequence[_Row], device: torch.device) -> None:
-        self.program, self.rows = program, rows
+    def __init__(self, program: Program, rows: Sequence[_Row], scratch: Scratch) -> None:
+        self.program, self.rows, self.scratch = program, rows, scratch
         self.ordinals = [row.ordinal for row in rows]
         self.alone: list[int] = []
         self.shared: list[slice] = []
-        limit, held = piece_size(device), math.inf
+        limit, held = piece_size(scratch.device), math.inf
         for number, row in enumerate(rows):
             if program.needs_order or (row.size > limit and row.flat):
                 self.alone.append(number)
@@ -118,31 +125,46 @@ class _Bundles:
                 held = held + row.size if joins else row.size
 
     def _column(self, live: Live, column: Column) -> list[Tensor]:
-        if column.per != "unit":
+        if self.program.over_units:
+            return [row.per_unit[column.key] for row in self.rows]
+        if column.per != "unit" and not column.temporary:
             return live.column(column.key, self.ordinals)
-        weights = zip(self.rows, live.column(WEIGHT, self.ordinals), strict=True)
-        return [_spread(row.scratch[column.key], weight) for row, weight in weights]
+        pairs = zip(self.rows, live.column(WEIGHT, self.ordinals), strict=True)
+        if column.temporary:
+            return [self.scratch.column(row.slots[column.key], column.dtype, w) for row, w in pairs]
+        return [_spread(row.per_unit[column.key], weight) for row, weight in pairs]
 
     def run(self, body: Code, live: Live, scalars: Sequence[Any]) -> None:
         columns = [self._column(live, column) for column in self.program.columns]
-        if body.passes <= 1 or (len(self.shared) == 1 and not self.alone):
-            body.run(None, *columns, *scalars)
+        # A sum always goes by pieces: torch's norm of a large tensor loses digits on a CPU.
+        at_once = body.passes <= 1 or (len(self.shared) == 1 and not self.alone)
+        if at_once and not self.program.sums:
+            body.run(None, None, *columns, *scalars)
             return
         for part in self.shared:
-            body.run(None, *[column[part] for column in columns], *scalars)
+            add = functools.partial(sums.add_tensors, [row.totals for row in self.rows[part]])
+            body.run(add, None, *[column[part] for column in columns], *scalars)
         for number in self.alone:
-            tensors = [column[number] for column in columns]
-            run_in_pieces(self.program, body, tensors, scalars, self.rows[number].order)
+            tensors, row = [column[number] for column in columns], self.rows[number]
+            run_in_pieces(self.program, body, tensors, scalars, row.order, row.totals)
 
 
 def _by_group(program: Program, rows: Sequence[Row]) -> dict[int, list[_Row]]:
     groups = collections.defaultdict(list)
+    keys = [c.key for c in program.columns if c.per != "block" and not c.temporary]
     for row in rows:
         order = memory_order(row.columns[WEIGHT]) if row.columns else ()
-        shaped = [row.columns.get(c.key) for c in program.columns if c.per != "block"]
-        flat = all(tensor is not None and is_flat(tensor, order) for tensor in shaped)
-        place = row.position, wrapped(row.offset)
-        kept = _Row(row.ordinal, row.size, order, flat, row.scalar_state, row.scratch, place)
+        kept = _Row(
+            ordinal=row.ordinal,
+            size=row.size_in(program),
+            order=order,
+            flat=all(key in row.columns and is_flat(row.columns[key], order) for key in keys),
+            scalar_state=row.scalar_state,
+            per_unit=row.per_unit,
+            slots=row.slots,
+            totals={total: row.totals(total) for total in program.sums},
+            attributes=tuple(attribute.of(row.attributes) for attribute in program.attributes),
+        )
         groups[row.group].append(kept)
     return groups
 
@@ -150,12 +172,11 @@ def _by_group(program: Program, rows: Sequence[Row]) -> dict[int, list[_Row]]:
 class HostUpdate:
     """For rows whose scalar state is on the CPU: the scalars are Python numbers."""
 
-    def __init__(self, program: Program, rows: Sequence[Row], device: torch.device) -> None:
-        self.program, self.device = program, device
+    def __init__(self, program: Program, rows: Sequence[Row], scratch: Scratch) -> None:
+        self.program, self.scratch, self.device = program, scratch, scratch.device
         self.prologue = on_host(program)
-        self.placed = program.uses("position", "offset")
         self.groups = [
-            (group, _Bundles(program, members, device), self._scalar_state(members))
+            (group, _Bundles(program, members, scratch), self._scalar_state(members))
             for group, members in _by_group(program, rows).items()
         ]
         self.written = [program.scalar_state.index(scalar) for scalar in program.scalar_stores]
@@ -171,16 +192,16 @@ class HostUpdate:
         for group, whole, scalar_state in self.groups:
             values = [list(map(np.ndarray.item, column)) for column in scalar_state]
             alike = all([column.count(column[0]) == len(column) for column in values])  # noqa: C419
-            if alike and live.has_all_grads and not (self.placed or self.program.idle):
+            if alike and live.has_all_grads and not (self.program.attributes or self.program.idle):
                 self._run(live, group, whole, scalar_state, [column[0] for column in values])
                 continue
             sets = collections.defaultdict(list)
             for number, row in enumerate(whole.rows):
                 if live.running(row.ordinal) != self.program.idle:
                     inputs = [column[number] for column in values]
-                    sets[*inputs, *(row.place if self.placed else ())].append(number)
+                    sets[*inputs, *row.attributes].append(number)
             for key, numbers in sets.items():
-                part = _Bundles(self.program, [whole.rows[n] for n in numbers], self.device)
+                part = _Bundles(self.program, [whole.rows[n] for n in numbers], self.scratch)
                 own_state = [[column[n] for n in numbers] for column in scalar_state]
                 self._run(live, group, part, own_state, key)
 
@@ -212,21 +233,24 @@ def _without_branch(program: Program) -> Program:
         {target: where(program.skip, target.read(), value) for target, value in pairs.items()}
         for pairs in (program.stores, program.scalar_stores)
     )
-    return Program(program.real, stores, scalar_stores, idle=program.idle)  # type: ignore[arg-type]
+    return dataclasses.replace(program, stores=stores, scalar_stores=scalar_stores, skip=None)  # type: ignore[arg-type]
 
 
 class DeviceUpdate:
     """For rows whose scalar state is on their device: slower, but it never waits for it."""
 
-    def __init__(self, program: Program, rows: Sequence[Row], device: torch.device) -> None:
-        self.program, self.device = _without_branch(program), device
+    def __init__(self, program: Program, rows: Sequence[Row], scratch: Scratch) -> None:
+        self.program, self.scratch, self.device = _without_branch(program), scratch, scratch.device
         self.groups = _by_group(self.program, rows)
-        integer = functools.partial(torch.full, (), dtype=torch.int32, device=device)
-        self.places = {
-            row.ordinal: list(map(integer, row.place))
-            for rows in self.groups.values()
-            for row in rows
-        }
+        self.inputs = {row: self._inputs(row) for rows in self.groups.values() for row in rows}
+
+    def _inputs(self, row: _Row) -> dict[Any, Tensor]:
+        """The row's scalar state and attributes."""
+        inputs: dict[Any, Tensor] = {s: row.scalar_state[s.key] for s in self.program.scalar_state}
+        for attribute, number in zip(self.program.attributes, row.attributes, strict=True):
+            dtype = dtype_of(attribute.read(), scalar_dtype(self.device))
+            inputs[attribute] = torch.full((), number, dtype=dtype, device=self.device)
+        return inputs
 
     def __call__(self, live: Live) -> None:
         program = self.program
@@ -234,25 +258,20 @@ class DeviceUpdate:
             rows = [row for row in all_rows if live.running(row.ordinal) != program.idle]
             if not rows:
                 continue
-            scalar_state = {
-                scalar.key: [row.scalar_state[scalar.key] for row in rows]
-                for scalar in program.scalar_state
+            inputs = {
+                each: [self.inputs[row][each] for row in rows] for each in self.inputs[rows[0]]
             }
-            integers = {
-                name: torch.stack([self.places[row.ordinal][place] for row in rows])
-                for place, name in enumerate(("position", "offset"))
-            }
-            values = on_device(program, live.groups[group], scalar_state, integers)
+            values = on_device(program, live.groups[group], inputs, self.device)
             scalars = [
                 values[value].to(dtype_of(value, program.real)).expand(len(rows)).unbind()
                 for value in program.scalars
             ]
             body = code(program, self.device, None)
             for number, row in enumerate(rows):
-                _Bundles(program, [row], self.device).run(body, live, [s[number] for s in scalars])
+                _Bundles(program, [row], self.scratch).run(body, live, [s[number] for s in scalars])
             for scalar, value in program.scalar_stores.items():
                 torch_optim.foreach("copy_")(
-                    scalar_state[scalar.key], values[value].expand(len(rows)).unbind()
+                    inputs[scalar], values[value].expand(len(rows)).unbind()
                 )
 
 

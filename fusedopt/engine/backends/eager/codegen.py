@@ -25,7 +25,10 @@ _COMMUTING = ("add", "mul", "and", "or", "xor", "maximum", "minimum")
 
 @dataclass(frozen=True)
 class Code:
-    """`run(index, *columns, *scalars)` takes a list for `index` and for each program column."""
+    """`run(add, index, *columns, *scalars)` takes a list for `index` and for each program column.
+
+    It calls `add(sum, tensors)` for each of the program's sums.
+    """
 
     run: Callable[..., None]
     passes: int  # how many times it goes through the elements
@@ -53,19 +56,21 @@ class _Writer:
         self.namespace |= {"chain": itertools.chain, "copy": Tensor.copy_}
         self.columns = {column: f"column{i}" for i, column in enumerate(program.columns)}
         self.stores = {column: self.stored(column, v) for column, v in program.stores.items()}
-        graph = ordered(self.stores.values(), self.args)
+        self.sums = {total: self.resolved(value) for total, value in program.sums.items()}
+        results = [*self.stores.values(), *self.sums.values()]
+        graph = ordered(results, self.args)
         self.uses = collections.Counter(
-            [*(arg for value in graph for arg in self.args(value)), *self.stores.values()]
+            [*(arg for value in graph for arg in self.args(value)), *results]
         )
         self.calls = {value: self.call(value) for value in graph if not _is_scalar(value)}
         roots = sorted(self.stores, key=lambda column: column.key != first)
-        order = ordered(map(self.stores.__getitem__, roots), self.operands)
+        order = ordered([*map(self.stores.__getitem__, roots), *results], self.operands)
         self.order = [value for value in order if not _is_scalar(value)]
         self.last_use = {
             self.buffer(operand): time
             for time, value in enumerate(self.order)
             for operand in self.operands(value)
-        } | {self.buffer(value): len(self.order) for value in self.stores.values()}
+        } | {self.buffer(value): len(self.order) for value in results}
         self.spines = {column: self.spine(column) for column in self.stores}
         self.homes: dict[Value, Column] = {}  # the values that live in a column's own memory
         self.passes = 0
@@ -214,6 +219,8 @@ class _Writer:
             for operand in dict.fromkeys(self.operands(value)):
                 if not _is_scalar(operand) and self.last_use[self.buffer(operand)] == time:
                     yield f"del {names[operand]}"
+        for total, value in self.sums.items():
+            yield f"add({self.bound(total)}, {names[value]})"
         copies = {c: v for c, v in self.stores.items() if self.homes.get(v) != c}
         for value in dict.fromkeys(copies.values()):
             if self.homes.get(self.buffer(value)) in copies:  # about to be overwritten
@@ -233,7 +240,12 @@ def code(program: Program, device: torch.device, outcomes: tuple[bool, ...] | No
     writers = [_Writer(program, known, device, first) for first in ("", WEIGHT)]
     bodies = {writer: list(writer.lines()) for writer in writers}
     writer = min(writers, key=lambda writer: writer.passes)
-    parameters = ["index", *writer.columns.values(), *map(program.names.get, program.scalars)]
+    parameters = [
+        "add",
+        "index",
+        *writer.columns.values(),
+        *map(program.names.get, program.scalars),
+    ]
     lines = [f"def run({', '.join(map(str, parameters))}):", *bodies[writer], "pass"]
     exec("\n    ".join(lines), writer.namespace)
     return Code(writer.namespace["run"], writer.passes)

@@ -11,7 +11,7 @@ from torch import Tensor
 from fusedopt.engine.backends.eager.operations import dtype_of, operation
 from fusedopt.engine.rows import scalar_dtype
 from fusedopt.tracing.language import Kind, Value
-from fusedopt.tracing.program import Program, off_host, spell
+from fusedopt.tracing.program import Attribute, Program, ScalarState, off_host, spell
 
 _WRAPPED = "(({}) + 0x80000000 & 0xFFFFFFFF) - 0x80000000"
 # Python raises where a device gives an infinity or a NaN.
@@ -37,14 +37,15 @@ _SPECIAL = {
 
 @functools.cache
 def on_host(program: Program) -> Callable[..., Any]:
-    """A function of a group, the scalar state's values, a position and an offset.
+    """A function of a group, the scalar state's values and those of the attributes.
 
     It returns None for a skip, and otherwise the new scalar state and the scalars.
     """
     names = program.names
-    scalar_state = {scalar: f"state{number}" for number, scalar in enumerate(program.scalar_state)}
-    parameters = ["group", *scalar_state.values(), "position=0", "offset=0"]
-    lines = [f"def prologue({', '.join(parameters)}):"]
+    inputs = {
+        each: f"input{i}" for i, each in enumerate([*program.scalar_state, *program.attributes])
+    }
+    lines = [f"def prologue(group, {', '.join(inputs.values())}):"]
     for value in program.prologue:
         if value.op == "constant":
             text = repr(value.detail)
@@ -52,7 +53,7 @@ def on_host(program: Program) -> Callable[..., Any]:
             item = "" if value.detail.item is None else f"[{value.detail.item}]"
             text = f"float(group[{value.detail.key!r}]{item})"
         elif not value.args:
-            text = scalar_state.get(value.detail, value.op)
+            text = inputs[value.detail]
         else:
             text = spell(value, [names[arg] for arg in value.args], _SPECIAL)
         lines.append(f"{names[value]} = {text}")
@@ -68,21 +69,15 @@ def on_host(program: Program) -> Callable[..., Any]:
 def on_device(
     program: Program,
     group: Mapping[str, Any],
-    scalar_state: Mapping[str, Sequence[Tensor]],
-    integers: Mapping[str, Tensor],
+    inputs: Mapping[ScalarState | Attribute, Sequence[Tensor]],
+    device: torch.device,
 ) -> dict[Value, Tensor]:
-    """Every per-tensor value as a vector over some rows, without reading one back.
-
-    `integers` holds the rows' "position" and "offset".
-    """
-    device = integers["position"].device
+    """Every per-tensor value as a vector over some rows, without reading one back."""
     real = scalar_dtype(device)
     values: dict[Value, Tensor] = {}
     for value in program.prologue:
-        if value.op == "scalar_state":
-            result = torch.stack(list(scalar_state[value.detail.key])).to(real)
-        elif value.op in integers:
-            result = integers[value.op]
+        if value.op in ("scalar_state", "attribute"):
+            result = torch.stack(list(inputs[value.detail])).to(dtype_of(value, real))
         elif value.args:
             result = operation(value, real)(*(values[arg] for arg in value.args))
         else:

@@ -8,14 +8,15 @@ from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from fusedopt.engine import tables
-from fusedopt.engine.tables import FIELDS, THREADS, Launcher, Memory
+from fusedopt.engine.tables import FIELDS, THREADS, Argument, Launcher, Memory
 from fusedopt.runtime import cache
 from fusedopt.tracing.language import BLOCK, Kind, Value
-from fusedopt.tracing.program import GRAD, WEIGHT, Column, Program, spell
+from fusedopt.tracing.program import GRAD, Column, Program, spell
 
 # The program says where to fuse a multiply and an add, so that every code path rounds alike.
 OPTIONS = {"num_warps": THREADS // 32, "enable_fp_fusion": False}
@@ -44,7 +45,7 @@ def prepare(rows, arguments, grads, all_scalars, count):
 
 
 @triton.jit
-def update_part(row, scalars, base, size, count: tl.constexpr, aligned: tl.constexpr):
+def update_part(row, scalars, scratch, base, size, count: tl.constexpr, aligned: tl.constexpr):
     # Only `base` has 64 bits. With 64-bit indices, Triton 3.6 spills 8-bit programs on sm_100.
     block, within = tl.arange(0, count // {block})[:, None], {within}
     if aligned:
@@ -56,24 +57,23 @@ def update_part(row, scalars, base, size, count: tl.constexpr, aligned: tl.const
     {body}
 
 
-@triton.jit
-def update(rows, owners, all_scalars):
+@triton.jit(do_not_specialize=["scratch"])
+def update(rows, owners, all_scalars, scratch: tl.int64):
     owner, row, size, base = op.locate(rows, owners, {row_words}, {chunk})
     scalars = all_scalars + owner * {scalar_words}
     runs = tl.load(scalars) != 0
     # Only a body with no mask gets 16-byte accesses.
     if runs & (({address_bits}) % 16 == 0) & (base + {chunk} <= size):
-        update_part(row, scalars, base, size, {chunk}, True)
+        update_part(row, scalars, scratch, base, size, {chunk}, True)
     elif runs:
-        # One element for each thread, which keeps this path from setting the register count.
-        for start in range(0, tl.minimum(size - base, {chunk}).to(tl.int32), {threads}):
-            update_part(row, scalars, base + start, size, {threads}, False)
+        for start in range(0, tl.minimum(size - base, {chunk}).to(tl.int32), {part}):
+            update_part(row, scalars, scratch, base + start, size, {part}, False)
 """
 
 _OFFSETS = {
     "element": "base + within",
     "block": f"base // {BLOCK} + block",
-    "unit": "op.unit_of(row, base + within)",
+    "unit": "op.unit_of(row, base, within, count)",
 }
 
 
@@ -105,7 +105,7 @@ def _expression(program: Program, value: Value, real: torch.dtype, approximate: 
         "to_real": f"{{}}.to({_dtype(real)})",
         "from_bits": f"{{}}.to(tl.float32, bitcast=True).to({_dtype(real)})",
         "round_float32": f"{{}}.to(tl.float32).to({_dtype(real)})",
-        "round_bfloat16": "bfloat16.nearest({})",
+        "round_bfloat16": "bfloat16.nearest({}.to(tl.float32))",
         "round_float16": f"{{}}.to(tl.float16).to({_dtype(real)})",
     }
     if approximate:
@@ -125,8 +125,8 @@ def _prologue(program: Program) -> Iterator[str]:
             text = f"tl.load({group} + {value.detail.slot}).to(tl.float64, bitcast=True)"
         elif value.op == "scalar_state":
             text = f"tl.load({scalar_state[value.detail]}, inside).to(tl.float64)"
-        elif value.op in ("position", "offset"):
-            text = f"tl.load(row + {FIELDS.index(value.op.upper())}).to(tl.int32)"
+        elif value.op == "attribute":
+            text = f"tl.load(row + {places[value.detail]}).to({_type(value, torch.float64)})"
         else:
             text = _expression(program, value, torch.float64, approximate=False)
         yield f"{names[value]} = {text}"
@@ -140,7 +140,8 @@ def _prologue(program: Program) -> Iterator[str]:
 
 def _address(program: Program, column: Column) -> str:
     word = tables.row_words(program).get(column)
-    return "tl.load(scalars)" if column.key == GRAD else f"tl.load(row + {word})"
+    address = "tl.load(scalars)" if column.key == GRAD else f"tl.load(row + {word})"
+    return f"(scratch + {address})" if column.temporary else address
 
 
 def _body(program: Program) -> Iterator[str]:
@@ -166,15 +167,15 @@ def _body(program: Program) -> Iterator[str]:
         yield "tl.debug_barrier()  # a block's header has several readers and one writer"
     for column, value in program.stores.items():
         yield f"op.store({access[column][0]}, {names[value]}, {access[column][1]})"
+    for total, value in program.sums.items():
+        terms = " * ".join([names[value]] * (1 + total.squares))
+        partials = f"tl.load(row + {tables.row_words(program)[total]})"
+        yield f"op.store_{total.per}_partials({terms}, row, {partials}, base, size, count)"
 
 
 def chunk(program: Program) -> int:
     """Elements for each block of threads: 16 bytes of the weights for each thread."""
-    return (
-        THREADS
-        * 16
-        // min((c.dtype.itemsize for c in program.columns if c.key == WEIGHT), default=4)
-    )
+    return THREADS * tables.vector_width(program)
 
 
 def source(program: Program) -> str:
@@ -185,6 +186,9 @@ def source(program: Program) -> str:
     return _MODULE.format(
         threads=THREADS,
         chunk=chunk(program),
+        # One element for each thread keeps the masked path from setting the register count.
+        # But a chunk's partial sums are written once.
+        part=chunk(program) if program.sums else THREADS,
         block=BLOCK,
         row_words=tables.row_width(program),
         scalar_words=tables.scalar_words(program),
@@ -213,23 +217,33 @@ def _launch(kernel: Any, blocks: int, *args: Any) -> Launcher:
 
     def launch(stream: int, blocks: int = blocks) -> None:
         with torch.cuda.device(device.index if device.type == "cuda" else -1):
-            kernel[blocks,](*args, **OPTIONS)
+            values = [arg.item() if type(arg) is np.ndarray else arg for arg in args]
+            kernel[blocks,](*values, **OPTIONS)
 
     with _FIRST_USE:  # an empty grid compiles and loads, so a failure comes before any change
         launch(0, blocks=0)
     return launch
 
 
-def program_kernel(program: Program, name: str, blocks: int, *args: Tensor | int) -> Launcher:
+def program_kernel(program: Program, name: str, blocks: int, *args: Argument) -> Launcher:
     """A program's "prepare" or "update" kernel, ready to launch."""
     return _launch(getattr(kernels(program), name), blocks, *args)
 
 
-def square_sums_kernel(dtype: torch.dtype, blocks: int, *args: Tensor | int) -> Launcher:
-    """The kernel that sums the squares of gradients of one dtype, ready to launch."""
+def _typed_launch(name: str, dtype: torch.dtype, blocks: int, *args: Tensor | int) -> Launcher:
     module = importlib.import_module("fusedopt.engine.backends.triton.kernels")
     element = getattr(module.tl, str(dtype).removeprefix("torch."))
-    return _launch(module.square_sums, blocks, *args, element)
+    return _launch(getattr(module, name), blocks, *args, element)
+
+
+def square_sums_kernel(dtype: torch.dtype, blocks: int, *args: Tensor | int) -> Launcher:
+    """The kernel that sums the squares of gradients of one dtype, ready to launch."""
+    return _typed_launch("square_sums", dtype, blocks, *args)
+
+
+def totals_kernel(dtype: torch.dtype, blocks: int, *args: Tensor) -> Launcher:
+    """The kernel that adds partial sums of one dtype, ready to launch."""
+    return _typed_launch("totals", dtype, blocks, *args)
 
 
 def uploads(memory: Memory) -> list[Launcher]:

@@ -1,4 +1,4 @@
-"""The Triton side of the engine: memory accesses, the language's operations, and the norm.
+"""The Triton side of the engine: memory accesses, the language's operations, and sums.
 
 Generated programs import this module. It mirrors elements.cuh and update.cu in csrc/optimizer/.
 The algorithm is at the top of update.cu.
@@ -10,10 +10,13 @@ import triton.language as tl
 from fusedopt.engine import tables
 from fusedopt.runtime import bfloat16
 
-SIZE, FIRST_CHUNK, UNIT_STRIDE, UNIT_COUNT = (
-    tl.constexpr(tables.FIELDS.index(name))
-    for name in ("SIZE", "FIRST_CHUNK", "UNIT_STRIDE", "UNIT_COUNT")
+SIZE, FIRST_CHUNK, UNIT_STRIDE = (
+    tl.constexpr(tables.FIELDS.index(name)) for name in ("SIZE", "FIRST_CHUNK", "UNIT_STRIDE")
 )
+PARTIALS, TOTALS, UNIT_COUNT, UNIT_SIZE, PARTIAL_SIZE, TEAM, TOTAL_WORDS = map(
+    tl.constexpr, range(2, 3 + len(tables.TOTAL_FIELDS))
+)
+THREADS = tl.constexpr(tables.THREADS)
 ROW_WORDS = tl.constexpr(tables.NORM_ROW_WORDS)
 NORM_CHUNK = tl.constexpr(tables.NORM_CHUNK)
 
@@ -35,8 +38,59 @@ def locate(rows: tl.tensor, owners: tl.tensor, width: tl.constexpr, chunk: tl.co
 
 
 @triton.jit
-def unit_of(row: tl.tensor, index: tl.tensor) -> tl.tensor:
-    return index // tl.load(row + UNIT_STRIDE) % tl.load(row + UNIT_COUNT)
+def _units(row: tl.tensor, base: tl.tensor, within: tl.tensor, count: tl.constexpr) -> tuple:
+    """The unit at `base`, and how many later each element's is. Only one division has 64 bits."""
+    stride = tl.load(row + UNIT_STRIDE)
+    first = base // stride
+    lead = tl.minimum((first + 1) * stride - base, count).to(tl.int32)
+    length = tl.minimum(stride, count).to(tl.int32)
+    return first, (within + (length - lead)) // length
+
+
+@triton.jit
+def unit_of(row: tl.tensor, base: tl.tensor, within: tl.tensor, count: tl.constexpr) -> tl.tensor:
+    first, later = _units(row, base, within, count)
+    return first + later
+
+
+# The order of a Triton reduction depends on the width of the accesses before it. So these two add
+# in double, where the order changes almost nothing that rounding to the partials' dtype keeps.
+@triton.jit
+def store_tensor_partials(
+    terms: tl.tensor,
+    row: tl.tensor,
+    partials: tl.tensor,
+    base: tl.tensor,
+    size: tl.tensor,
+    count: tl.constexpr,
+) -> None:
+    inside = tl.arange(0, count) < tl.minimum(size - base, count).to(tl.int32)
+    total = tl.sum(tl.where(inside, tl.reshape(terms, [count]), 0).to(tl.float64))
+    tl.store(pointer(partials, terms.dtype) + base // count, total)
+
+
+@triton.jit
+def _add_within_unit(a: tl.tensor, a_unit: tl.tensor, b: tl.tensor, b_unit: tl.tensor) -> tuple:
+    return tl.where(a_unit == b_unit, a + b, b), b_unit
+
+
+@triton.jit
+def store_unit_partials(
+    terms: tl.tensor,
+    row: tl.tensor,
+    partials: tl.tensor,
+    base: tl.tensor,
+    size: tl.tensor,
+    count: tl.constexpr,
+) -> None:
+    """A running sum that restarts at each unit. A unit's last element in the chunk stores it."""
+    within, left = tl.arange(0, count), tl.minimum(size - base, count).to(tl.int32)
+    first, unit = _units(row, base, within, count)
+    wide = tl.reshape(terms, [count]).to(tl.float64)
+    running, _ = tl.associative_scan((wide, unit), 0, _add_within_unit)
+    last = (_units(row, base, within + 1, count)[1] != unit) | (within + 1 == left)
+    target = pointer(partials, terms.dtype) + (base // count + first)
+    tl.store(target + unit, running, last & (within < left))
 
 
 @triton.jit
@@ -145,3 +199,20 @@ def square_sums(
             part = tl.where(inside, widen(tl.load(pointer(address, dtype) + at, inside), real), 0)
             total += tl.sum((part * unscale) * (part * unscale))
     tl.store(sums + tl.program_id(0), total.to(tl.float64) / replicas)
+
+
+@triton.jit
+def totals(rows: tl.tensor, owners: tl.tensor, dtype: tl.constexpr) -> None:
+    """The algorithm is at the top of totals.cu."""
+    _, row, _, base = locate(rows, owners, TOTAL_WORDS, THREADS)
+    size, chunk, team = tl.load(row + UNIT_SIZE), tl.load(row + PARTIAL_SIZE), tl.load(row + TEAM)
+    thread = base + tl.arange(0, THREADS)
+    unit, member = thread // team, thread % team
+    inside = unit < tl.load(row + UNIT_COUNT)
+    partials = pointer(tl.load(row + PARTIALS), dtype) + unit
+    first, last = unit * size // chunk + member, (unit * size + size - 1) // chunk
+    total = tl.zeros([THREADS], tl.float64)
+    for later in tl.range(0, size // chunk + 2, team, loop_unroll_factor=4):
+        total += tl.load(partials + first + later, inside & (first + later <= last), 0)
+    total = tl.where(team > 1, tl.sum(total), total)
+    tl.store(pointer(tl.load(row + TOTALS), tl.float64) + unit, total, inside & (member == 0))

@@ -1,0 +1,183 @@
+"""LAMB, with the arguments and the results of timm's."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fusedopt.ops import Value, lerp, maximum, mean, minimum, norm, sqrt, where
+from fusedopt.optim import options
+from fusedopt.optim.base import FusedOptimizer, Params
+from fusedopt.optim.docstrings import with_shared_arguments
+from fusedopt.optim.rule import Moment, Rule
+from fusedopt.optim.state.checkpoint import StateDict
+from fusedopt.optim.state.validation import STEP
+from fusedopt.optim.step.pipeline import decays_cautiously
+
+
+def lamb(
+    grad: Value,
+    exp_avg: Value,
+    exp_avg_sq: Value,
+    *,
+    lr: Value,
+    bias_correction: bool,
+    betas: tuple[Value, Value],
+    eps: Value,
+    weight_decay: Value,
+    grad_averaging: bool,
+    trust_clip: bool,
+    always_adapt: bool,
+    caution: bool,
+    decoupled_decay: bool,
+    corrected_weight_decay: bool,
+    max_lr_snapshot: Value,
+    decoupled_weight_decay: bool,
+    cautious_weight_decay: bool,
+    weight: Value,
+    step: Value,
+) -> tuple[Value, Value, Value]:
+    """Take Adam's direction, at a length that is in proportion to the weight's."""
+    beta1, beta2 = betas
+    exp_avg = lerp(exp_avg, grad, 1 - beta1) if grad_averaging else grad + beta1 * exp_avg
+    exp_avg_sq = beta2 * exp_avg_sq + (1 - beta2) * grad * grad
+    root_correction = sqrt(1 - beta2**step) if bias_correction else 1.0
+    scale = root_correction / (1 - beta1**step) if bias_correction else 1.0
+    update = scale * exp_avg / (sqrt(exp_avg_sq) + eps * root_correction)
+    if caution:
+        agrees = update * grad > 0
+        update = where(agrees, update, 0.0) * (1 / maximum(mean(agrees), 1e-3))
+
+    decaying = weight
+    if cautious_weight_decay:
+        decaying = where(decays_cautiously(update, weight), weight, 0.0)
+    shrinkage = None
+    if decoupled_decay or decoupled_weight_decay:
+        rate = lr * lr / max_lr_snapshot if corrected_weight_decay else lr
+        shrinkage = rate * weight_decay * decaying
+        weight = weight - shrinkage
+    else:
+        update = update + weight_decay * decaying
+
+    weight_norm, update_norm = norm(weight), norm(update)
+    trust = where((weight_norm > 0) & (update_norm > 0), weight_norm / update_norm, 1.0)
+    if trust_clip:
+        trust = minimum(trust, 1.0)
+    if not always_adapt:
+        trust = where(weight_decay != 0, trust, 1.0)
+    change = lr * trust * update
+    return change if shrinkage is None else shrinkage + change, exp_avg, exp_avg_sq
+
+
+@with_shared_arguments
+class Lamb(FusedOptimizer):
+    r"""Adam with a step for each tensor in proportion to its norm. A drop-in for timm's ``Lamb``.
+
+    .. math::
+
+        m &\leftarrow \beta_1 m + (1 - \beta_1) \, g \\
+        v &\leftarrow \beta_2 v + (1 - \beta_2) \, g^2 \\
+        u &= \frac{m / (1 - \beta_1^t)}{\sqrt{v / (1 - \beta_2^t)} + \epsilon} + \lambda w \\
+        w &\leftarrow w - \mathrm{lr} \, \frac{\lVert w \rVert}{\lVert u \rVert} \, u
+
+    The trust ratio :math:`\lVert w \rVert / \lVert u \rVert` is 1 where either norm is zero. As
+    in timm, gradients are clipped to a norm of 1 by default. Checkpoints move to and from timm.
+
+    Each parameter has its own step count :math:`t`, where timm has one for each group. So the two
+    differ in the bias correction of a parameter that has had no gradient in some steps.
+
+    Args:
+        <params>
+        bias_correction: Divide the moments by :math:`1 - \beta^t`.
+        betas: The decays :math:`\beta_1` and :math:`\beta_2` of the two running means.
+        eps: :math:`\epsilon`, which keeps the divisor above zero.
+        weight_decay: :math:`\lambda`. A group without decay takes Adam's step, with no ratio.
+        grad_averaging: If False, add the whole gradient to :math:`m`.
+        trust_clip: Hold the trust ratio to at most 1.
+        always_adapt: Use the trust ratio also in groups without decay.
+        caution: Drop the elements of the update whose sign is not the gradient's, and divide the
+            rest by their share of the tensor. It costs another pass.
+        decoupled_decay: Leave the decay out of :math:`u`, and first multiply the weight by
+            ``1 - lr * weight_decay``.
+        corrected_weight_decay: With ``decoupled_decay``, multiply ``weight_decay`` by ``lr`` over
+            the ``lr`` that the constructor was given.
+        foreach: Accepted as in timm. It changes nothing.
+        <options>
+
+    Example:
+        >>> import torch, fusedopt
+        >>> weight = torch.tensor([3.0, 3.0], requires_grad=True)
+        >>> optimizer = fusedopt.Lamb([weight], lr=0.1)
+        >>> weight.sum().backward()
+        >>> optimizer.step()
+        >>> weight.detach()
+        tensor([2.7000, 2.7000])
+
+    References:
+        You et al., "Large Batch Optimization for Deep Learning: Training BERT in 76 minutes"
+        (2020).
+    """
+
+    _fused_rule = Rule(
+        lamb,
+        {"exp_avg": Moment(relative_to="exp_avg_sq"), "exp_avg_sq": Moment(squares=True)},
+        clip_eps=0.0,
+    )
+
+    @options.marks_omitted
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 1e-3,
+        bias_correction: bool = True,
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
+        eps: float = 1e-6,
+        weight_decay: float = 0.01,
+        grad_averaging: bool = True,
+        max_grad_norm: float | None = 1.0,
+        trust_clip: bool = False,
+        always_adapt: bool = False,
+        caution: bool = False,
+        decoupled_decay: bool = False,
+        corrected_weight_decay: bool = False,
+        foreach: bool | None = None,
+        *,
+        cautious_weight_decay: bool = False,
+        maximize: bool = False,
+        fused: bool | None = None,
+        capturable: bool = False,
+        model: nn.Module | None = None,
+        process_group: Any = None,
+        l1_decay: float = 0,
+        l1_proximal: bool = False,
+        max_weight_norm: float | None = None,
+        ema_decay: float | None = None,
+        rounding: options.Rounding = "stochastic",
+        master_weights: bool = False,
+        state_dtype: torch.dtype | str | None = None,
+    ) -> None:
+        given = options.given_arguments(locals() | {"rest": {}}, "rest")
+        ours = {"params", *options.DEFAULTS, *options.FOR_ALL_GROUPS}
+        defaults = {name: given.pop(name) for name in list(given) if name not in ours}
+        for name in ("lr", "eps", "weight_decay"):
+            if not defaults[name] >= 0:
+                raise ValueError(f"Invalid {name} value: {defaults[name]}")
+        if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
+            raise ValueError(f"Invalid betas value: {betas}. Both must be from 0 to below 1.")
+        defaults["max_lr_snapshot"] = float(lr)
+        super().__init__(given.pop("params"), defaults, **given)
+
+    def _check_group(self, group: options.Group) -> None:
+        super()._check_group(group)
+        if group.get("corrected_weight_decay") and not group["max_lr_snapshot"] > 0:
+            raise ValueError("corrected_weight_decay needs the peak lr in the constructor, not 0")
+
+    def state_dict(self) -> StateDict:
+        """The state and the groups. Each group has a ``step`` too, which is where timm looks."""
+        saved = super().state_dict()
+        for group in saved["param_groups"]:
+            states = (saved["state"].get(key, {}) for key in group["params"])
+            counts = [torch.as_tensor(state[STEP]) for state in states if STEP in state]
+            if counts:
+                group[STEP] = torch.stack([count.to(counts[0]) for count in counts]).max()
+        return saved

@@ -1,0 +1,107 @@
+"""Lamb has timm's arguments and results, and their checkpoints move both ways."""
+
+import copy
+import inspect
+
+import pytest
+import torch
+
+from fusedopt.optim.lamb import Lamb
+from tests.optim import harness as h
+
+timm_lamb = pytest.importorskip("timm.optim.lamb")
+
+SHAPES = [(2, 1050), (5, 3), (), (7,)]
+VARIANTS = [
+    {"max_grad_norm": None, "bias_correction": False, "grad_averaging": False},
+    {"trust_clip": True, "always_adapt": True},
+    {"decoupled_decay": True},
+    {"decoupled_decay": True, "corrected_weight_decay": True, "caution": True},
+]
+
+
+def pair(**options):
+    """Ours, and timm's in float64. The second group has no decay, and one weight starts at zero."""
+    params = h.parameters(SHAPES)
+    params[1].detach().zero_()
+
+    def groups(params):
+        return [{"params": params[:3]}, {"params": params[3:], "weight_decay": 0.0}]
+
+    options = {"lr": 0.05, "weight_decay": 0.1, "eps": 1e-3} | options
+    exact = h.copies(params, torch.float64)
+    return Lamb(groups(params), **options), timm_lamb.Lamb(groups(exact), **options, foreach=False)
+
+
+def assert_follows(ours, theirs):
+    got = {key: value for key, value in h.snapshot(ours).items() if not key.endswith("step")}
+    h.assert_near(got, {key: value for key, value in h.snapshot(theirs).items() if key in got})
+
+
+def check_against_timm(**options):
+    both = pair(**options)
+    for seed, scale in enumerate([1, 0.001, 1]):  # the second step is not clipped
+        h.give_gradients(seed, *both, scale=scale)
+        for optimizer in both:
+            optimizer.step()
+            optimizer.param_groups[0]["lr"] *= 0.5
+    assert_follows(*both)
+
+
+@pytest.mark.cpu_only
+def test_the_arguments_are_timms():
+    ours, theirs = (list(inspect.signature(c).parameters.values()) for c in (Lamb, timm_lamb.Lamb))
+    assert [(p.name, p.default) for p in ours[: len(theirs)]] == [
+        (p.name, p.default) for p in theirs
+    ]
+
+
+def test_it_follows_timm(backend):
+    check_against_timm()
+
+
+@pytest.mark.parametrize("backend", ["torch", "cuda"], indirect=True)
+@pytest.mark.parametrize("options", [{"caution": True}, *VARIANTS], ids=lambda o: "-".join(o))
+def test_each_of_timms_options(backend, options):
+    check_against_timm(**options)
+
+
+def test_a_tiny_limit_clips_as_timm_does():
+    both = pair(max_grad_norm=1e-7)
+    h.give_gradients(0, *both, scale=1e-7)
+    both[0].step(), both[1].step()
+    assert_follows(*both)
+
+
+@pytest.mark.parametrize("to_timm", [False, True])
+def test_checkpoints_move_between_it_and_timm(to_timm):
+    (ours, theirs), (new_ours, new_theirs) = pair(), pair()
+    h.train(ours, theirs, steps=[0, 1])
+    source, target = (ours, new_theirs) if to_timm else (theirs, new_ours)
+    for param, value in zip(h.held(target), h.held(source), strict=True):
+        param.detach().copy_(value)
+    target.load_state_dict(copy.deepcopy(source.state_dict()))
+    both = (ours, target) if to_timm else (target, theirs)
+    h.train(*both, steps=[2])
+    assert_follows(*both)
+
+
+@pytest.mark.parametrize("decoupled", [False, True])
+def test_cautious_decay_spares_the_weights_that_grow(decoupled):
+    weight = torch.tensor([2.0, 2.0], device=h.DEVICE)
+    weight.grad = torch.tensor([0.1, -0.1], device=h.DEVICE)
+    options = {"weight_decay": 0.5, "eps": 0.0, "decoupled_decay": decoupled}
+    Lamb([weight], lr=0.1, cautious_weight_decay=True, **options).step()
+    start, update = torch.tensor([[1.9, 2], [1, -1]] if decoupled else [[2.0, 2], [2, -1]])
+    torch.testing.assert_close(weight.cpu(), start - 0.1 * start.norm() / update.norm() * update)
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize(
+    "options",
+    [{"lr": -1}, {"eps": -1}, {"betas": (0.9, 1)}, {"lr": 0, "corrected_weight_decay": True}],
+    ids=str,
+)
+def test_bad_arguments_raise(options):
+    with pytest.raises(ValueError, match=next(reversed(options))):
+        Lamb(h.parameters(), **options)
