@@ -4,12 +4,17 @@
 // or over one unit that is the whole tensor. Chunk c has PARTIAL_SIZE elements, and left its share of unit u at c + u.
 // A TEAM of threads adds one unit's partials: one thread where they are few, and else the whole block.
 
+constexpr int LANES = 16;  // loads that a thread waits for together: this kernel's time is all latency
+
 DEVICE double member_sum(const Word* row, Word unit, int member, int team) {
   const REAL* partials = (const REAL*)row[PARTIALS] + unit;
   const Word start = unit * row[UNIT_SIZE], last = (start + row[UNIT_SIZE] - 1) / row[PARTIAL_SIZE];
   double sum = 0;
-#pragma unroll 8
-  for (Word chunk = start / row[PARTIAL_SIZE] + member; chunk <= last; chunk += team) sum += partials[chunk];
+  for (Word chunk = start / row[PARTIAL_SIZE] + member; chunk <= last; chunk += LANES * team) {
+    REAL loaded[LANES];
+    EACH_LANE loaded[lane] = chunk + lane * team <= last ? partials[chunk + lane * team] : 0;
+    EACH_LANE sum += loaded[lane];
+  }
   return sum;
 }
 

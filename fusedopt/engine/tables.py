@@ -20,7 +20,7 @@ NORM_ROW_WORDS = 2  # the norm needs only the first two
 THREADS = 256  # with one 16-byte access each, a prototype reached an H100's copy rate
 NORM_CHUNK = 16384  # a pass that only reads needs more bytes in flight for each block
 UPLOAD_WORDS = 496  # what fits, beside two more arguments, in a launch's 4 KB
-_MOST_PARTIALS_FOR_A_THREAD = 32  # four rounds of eight loads take about as long as a launch
+_MOST_PARTIALS_FOR_A_THREAD = 32  # two rounds of loads, which take about as long as a launch
 
 Launcher = Callable[[int], object]  # takes the raw handle of the current stream
 Argument = Tensor | int | np.ndarray  # of a kernel. An array's value is read at each launch.

@@ -10,7 +10,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import fusedopt
-from fusedopt.engine import dispatch
+from fusedopt.engine import dispatch, totals
+from fusedopt.engine.backends.eager import backend as eager_backend
 from fusedopt.engine.backends.eager import scalars
 from fusedopt.optim.step import plan, routing
 from fusedopt.runtime import cuda_driver
@@ -70,7 +71,7 @@ def test_neither_the_first_step_nor_a_resumed_one_waits(backend_name, name, opti
 @pytest.mark.parametrize("options", [{}, EVERYTHING], ids=["plain", "everything"])
 @pytest.mark.parametrize("name", ["Momentum", "Adagrad", "AdamW"])
 def test_a_device_needs_no_float64(name, options, monkeypatch):
-    for module in (dispatch, scalars, plan, routing):
+    for module in (dispatch, totals, eager_backend, scalars, plan, routing):
         monkeypatch.setattr(module, "scalar_dtype", lambda _: torch.float32)
     with fusedopt.use_backend("torch"), NoFloat64():
         first_and_resumed_steps(name, options)
