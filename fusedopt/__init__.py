@@ -5,6 +5,7 @@ from fusedopt.frameworks import register_with_timm, set_trainer_optimizer
 from fusedopt.fusion.api import fuse, unfuse
 from fusedopt.optim.custom import Optimizer
 from fusedopt.optim.features.swapping import weight_noise
+from fusedopt.optim.lamb import Lamb
 from fusedopt.optim.optimizers import NAG, SGD, Adadelta, Adagrad, Adam, AdamW, Momentum, RMSprop
 from fusedopt.optim.rule import Moment
 from fusedopt.runtime.backend import use_backend
@@ -17,6 +18,7 @@ __all__ = [
     "Adagrad",
     "Adam",
     "AdamW",
+    "Lamb",
     "Moment",
     "Momentum",
     "Optimizer",
