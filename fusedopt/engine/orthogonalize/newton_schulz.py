@@ -26,9 +26,9 @@ from fusedopt.tracing.reductions import NewtonSchulz
 # Elements that are iterated at once. A GPU needs at most 7.4 bytes of temporaries for each, and
 # GPT-2's matrices fit. On a CPU the temporaries should stay in the cache.
 GPU_BATCH, CPU_BATCH = 96 * 2**20, 2**20
-# Steps in a run. On low-rank matrices, runs of 3 in fp16 are closer to float64 than plain steps in
-# bf16, and a run of 5 is many times further.
-LONGEST_RUN = 3
+# The most steps in a run. These are as close to float64 as torch's plain steps in bf16 on all the
+# spectra in the tests. With one large row, 3 in fp16 or 5 in fp32 are more than twice as far.
+_LONGEST_RUN = {torch.bfloat16: 1, torch.float16: 2, torch.float32: 3}
 # X is kept this much larger, or the entries of a large matrix of norm 1 would be fp16 subnormals.
 _SCALE = 256.0
 # Measured on a Zen 5 core: the side from which bf16 products beat fp32 ones, and the rows of a
@@ -61,19 +61,25 @@ def _multiplications(runs: Sequence[int], short: int, long: int) -> int:
     return sum(short * short * (2 * long + (4 * steps - 3) * short) for steps in runs)
 
 
+def _longest_run(dtype: torch.dtype) -> int:
+    # Under `set_float32_matmul_precision`, a CPU may round the operands of an fp32 product.
+    if dtype is torch.float32 and torch.backends.mkldnn.matmul.fp32_precision in ("bf16", "tf32"):
+        return 1
+    return _LONGEST_RUN[dtype]
+
+
 @functools.cache
-def _runs(steps: int, short: int, long: int, dtype: torch.dtype) -> tuple[int, ...]:
+def _runs(steps: int, short: int, long: int, longest: int) -> tuple[int, ...]:
     """How many steps each run has. The Gram form is cheaper from a shape of 1.5 to 1."""
     plain = (1,) * steps
-    gram = tuple(min(LONGEST_RUN, steps - done) for done in range(0, steps, LONGEST_RUN))
-    cheaper = _multiplications(gram, short, long) < _multiplications(plain, short, long)
-    return gram if cheaper and dtype is not torch.bfloat16 else plain
+    gram = tuple(sorted(min(longest, steps - done) for done in range(0, steps, longest)))
+    return min(plain, gram, key=lambda runs: _multiplications(runs, short, long))
 
 
 def cost(rows: int, columns: int, steps: int) -> int:
     """The multiplications for one matrix on a GPU, by which ranks divide their work."""
     short, long = sorted((rows, columns))
-    return _multiplications(_runs(steps, short, long, torch.float16), short, long)
+    return _multiplications(_runs(steps, short, long, _LONGEST_RUN[torch.float16]), short, long)
 
 
 def _symmetric_product(
@@ -98,7 +104,8 @@ def _factor(gram: Tensor, steps: int, coefficients: Sequence[float]) -> Tensor:
     factor = None
     for step in range(steps):
         polynomial = _symmetric_product(gram, gram, torch.empty_like(gram), alpha=c, beta=b)
-        polynomial.diagonal(0, 1, 2).add_(a)
+        if a:
+            polynomial.diagonal(0, 1, 2).add_(a)
         if step + 1 < steps:
             half = _symmetric_product(gram, polynomial, torch.empty_like(gram))
             _symmetric_product(polynomial, half, gram)
@@ -108,6 +115,14 @@ def _factor(gram: Tensor, steps: int, coefficients: Sequence[float]) -> Tensor:
         factor = polynomial
     assert factor is not None
     return factor
+
+
+def _multiply(factor: Tensor, x: Tensor, out: Tensor, alpha: float, beta: float) -> None:
+    """`out = alpha * factor @ x + beta * x`."""
+    operands = factor, x
+    if not out.is_contiguous():  # a CPU would write a transposed result through a copy
+        x, out, operands = x.mT, out.mT, (x.mT, factor.mT)
+    torch.baddbmm(x if beta else out, *operands, beta=beta, alpha=alpha, out=out)
 
 
 def _normalize(stacks: Sequence[Tensor], targets: Sequence[Tensor], eps: float) -> None:
@@ -140,19 +155,18 @@ def _iterate(
     source, target = (spare, last) if len(runs) % 2 else (last, spare)
     _normalize(stacks, source, settings.eps)
     source, target, counts = _wide(source), _wide(target), list(map(len, stacks))
-    side = source[0].shape[1]
+    side, (a, b, c) = source[0].shape[1], settings.coefficients
     gram = source[0].new_empty(sum(counts), side, side)
     grams = gram.split_with_sizes(counts)
     for number, steps in enumerate(runs, 1):
         for x, part in zip(source, grams, strict=True):
             _symmetric_product(x, x.mT, part, alpha=_SCALE**-2)
-        factors = _factor(gram, steps, settings.coefficients).split_with_sizes(counts)
+        # Adding a X apart, as torch does, spares bf16 a rounding, but costs a GPU a copy of X.
+        apart = a if dtype is torch.bfloat16 else 0.0
+        factors = _factor(gram, steps, (a - apart, b, c)).split_with_sizes(counts)
         scale = 1 / _SCALE if number == len(runs) else 1.0
         for factor, x, new in zip(factors, source, target, strict=True):
-            if new.is_contiguous():
-                new.baddbmm_(factor, x, beta=0, alpha=scale)
-            else:  # a CPU would write a transposed result through a copy
-                new.mT.baddbmm_(x.mT, factor.mT, beta=0, alpha=scale)
+            _multiply(factor, x, new, alpha=scale, beta=scale * apart)
         del factors, factor
         source, target = target, source
     for result, x in zip(results, last, strict=True):
@@ -201,7 +215,8 @@ def orthogonalize(stacks: Sequence[tuple[Tensor, NewtonSchulz]]) -> None:
         if stack.numel():
             short, long = sorted(stack.shape[1:])
             dtype = working_dtype(stack.device, short)
-            alike[short, settings, _runs(settings.steps, short, long, dtype), dtype].append(stack)
+            runs = _runs(settings.steps, short, long, _longest_run(dtype))
+            alike[short, settings, runs, dtype].append(stack)
     with _fp32_accumulation():
         for (_, settings, runs, dtype), members in alike.items():
             for batch in _batches(members, CPU_BATCH if members[0].is_cpu else GPU_BATCH):
