@@ -4,7 +4,7 @@ import contextlib
 import copy
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -24,18 +24,15 @@ from fusedopt.runtime import cuda_driver
 from fusedopt.runtime.compat import torch_optim
 
 Params = ParamsT | nn.Module
-_PICKLED = (
-    "_clipping",
-    "_buffer_average",
-    "_under_zero",
-    "_choices",
-    torch_optim.HANDLES_GRAD_SCALER,
-)
 
 
 class FusedOptimizer(OptimizerCore):
     """The methods that every fused optimizer has, beside those of ``torch.optim.Optimizer``."""
 
+    _pickled: ClassVar[tuple[str, ...]] = (
+        *("_clipping", "_buffer_average", "_under_zero", "_choices"),
+        torch_optim.HANDLES_GRAD_SCALER,
+    )
     _constructing = False  # while it holds, `defaults` lacks our options, so groups are not checked
 
     def __init__(
@@ -315,7 +312,7 @@ class FusedOptimizer(OptimizerCore):
             raise ValueError("this tensor is not one of the optimizer's parameters")
         entries, weight = validation.unpaired(self.state.get(param, {}), param), param.detach()
         if layouts.has_formats(param):
-            format = layouts.storage_for(self._fused_rule, group, param).weight
+            format = layouts.storage_for(self._fused_rule.for_group(group), group, param).weight
             if all(column.key in entries for column in format.columns[1:]):
                 weight = layouts.decoded(format, entries, param)
         return weight.to(torch.promote_types(weight.dtype, torch.float32), copy=True)
@@ -402,7 +399,7 @@ class FusedOptimizer(OptimizerCore):
                 raise
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {k: v for k, v in vars(self).items() if k in _PICKLED}
+        return super().__getstate__() | {k: v for k, v in vars(self).items() if k in self._pickled}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "clipping" in state:  # a pickle of release 0.1.0

@@ -11,6 +11,7 @@ from torch import Tensor
 from fusedopt.optim import naming, options
 from fusedopt.optim.features.buffers import BufferAverage, NormsNearby
 from fusedopt.optim.features.clipping import Clipping
+from fusedopt.optim.features.replicas import Replicas
 from fusedopt.optim.options import Group
 from fusedopt.optim.rule import Rule
 from fusedopt.optim.state import layouts, validation
@@ -25,17 +26,18 @@ class OptimizerCore(torch.optim.Optimizer):
     _fused_rule: ClassVar[Rule]
     _takes_sparse_gradients: ClassVar[bool] = False
     _makes_state_early: ClassVar[bool] = False  # in the constructor, as torch's Adagrad does
+    _optional_keys: ClassVar[tuple[str, ...]] = ()  # a group keeps these if a checkpoint lacks them
     _clipping: Clipping
     _buffer_average: BufferAverage | None  # None unless the model was given
     _norms_nearby: NormsNearby
     _under_zero: bool  # whether a ZeRO wrapper made it, for one rank's parameters
-    _replicas: Any = None  # the data-parallel ranks that can share a rule's matrix products
+    _replicas: Replicas | None = None  # the ranks that may share a rule's orthogonalizations
 
     @classmethod
     @functools.cache
     def _torch_class(cls) -> Any:
         """The class in torch.optim that this one stands in for, or None for a custom rule."""
-        bases = (base for base in cls.__mro__ if base.__module__.startswith("torch.optim."))
+        bases = (base for base in cls.__mro__ if f"{base.__module__}.".startswith("torch.optim."))
         return next((base for base in bases if base is not torch.optim.Optimizer), None)
 
     @classmethod
@@ -56,9 +58,10 @@ class OptimizerCore(torch.optim.Optimizer):
 
     def _check_group(self, group: Group) -> None:
         """Raise if a group's options do not go together. Each new step plan asks again."""
-        rule = self._fused_rule
-        of_the_rule = getattr(rule, "decay_rate", None) or getattr(rule, "applies_decay", None)
-        decoupled = of_the_rule or group.get("decoupled_weight_decay")
+        rule = self._fused_rule.for_group(group)
+        if rule.decay_rate and group.get("decoupled_weight_decay") is False:
+            raise ValueError(f"{type(self).__name__}'s decay is always decoupled")
+        decoupled = rule.decay_rate or rule.applies_decay or group.get("decoupled_weight_decay")
         if group.get("cautious_weight_decay") and not decoupled:
             raise ValueError(
                 "cautious_weight_decay masks decoupled decay, and this group's decay is an L2 "
@@ -68,10 +71,14 @@ class OptimizerCore(torch.optim.Optimizer):
     def _check_parameter(self, group: Group, param: Tensor) -> None:
         """Raise if the group's rule cannot update this parameter."""
 
+    def _rule_name(self, group: Group) -> str:
+        """What `explain` calls a group's rule."""
+        return type(self).__name__
+
     @torch.no_grad()
     def _initial_state(self, group: Group, param: Tensor) -> dict[str, Any]:
         """A parameter's state before its first step."""
-        rule, settings = self._fused_rule, {**self.defaults, **group}
+        rule, settings = self._fused_rule.for_group(group), {**self.defaults, **group}
         if not layouts.has_formats(param):
             return self.state.get(param, {})  # as torch made it
         layout = layouts.storage_for(rule, group, param)
@@ -79,12 +86,15 @@ class OptimizerCore(torch.optim.Optimizer):
             rule, layout, settings, {}, param, validation.step_device(group, param)
         )
 
-    def _step_with_torch(self, groups: Sequence[Group]) -> None:
+    def _step_with_torch(self, groups: Sequence[Group], torch_class: Any = None) -> None:
         """Run the torch class's own step on these groups and our state, without firing hooks."""
-        plain = object.__new__(self._torch_class())
+        plain = object.__new__(torch_class or self._torch_class())
         vars(plain).update(vars(self), param_groups=groups)
         inspect.unwrap(type(plain).step)(plain)
 
     def _name_parameter(self, error: Exception) -> None:
-        model = self._buffer_average.model if self._buffer_average else None
-        naming.name_parameter(error, self.param_groups, model)
+        naming.name_parameter(error, self.param_groups, self._model)
+
+    @property
+    def _model(self) -> torch.nn.Module | None:
+        return self._buffer_average.model if self._buffer_average else None

@@ -1,4 +1,4 @@
-"""Says in an error which parameter it is about."""
+"""Names parameters, and says in an error which one it is about."""
 
 import inspect
 import traceback
@@ -21,18 +21,22 @@ def _culprit(error: BaseException) -> Tensor | None:
     return None
 
 
+def known_names(groups: Sequence[dict[str, Any]], model: nn.Module | None) -> dict[Tensor, str]:
+    """The names that the model or else the groups give to parameters."""
+    names: dict[Tensor, str] = {}
+    for group in groups:
+        names.update(zip(group["params"], group.get("param_names", ()), strict=False))
+    if model is not None:
+        names.update((param, name) for name, param in model.named_parameters())
+    return names
+
+
 def _name(param: Tensor, groups: Sequence[dict[str, Any]], model: nn.Module | None) -> str | None:
-    for name, other in model.named_parameters() if model is not None else ():
-        if other is param:
-            return f"parameter {name!r}"
+    if (name := known_names(groups, model).get(param)) is not None:
+        return f"parameter {name!r}"
     for index, group in enumerate(groups):
-        names = dict(enumerate(group.get("param_names", ())))
         for place in (place for place, other in enumerate(group["params"]) if other is param):
-            return (
-                f"parameter {names[place]!r}"
-                if place in names
-                else f"parameter {place} of group {index}"
-            )
+            return f"parameter {place} of group {index}"
     return None
 
 

@@ -10,10 +10,12 @@ from typing import Any, Literal, TypeVar, cast
 import torch
 
 from fusedopt.optim.state import formats
+from fusedopt.tracing.program import off_host
 
 Group = Mapping[str, Any]
 Rounding = Literal["stochastic", "nearest"]
 _Constructor = TypeVar("_Constructor", bound=Callable[..., None])
+_Checks = dict[str, tuple[Callable[[Any], bool], str]]  # by option: a test, and what it wants
 _OMITTED = object()
 
 FOR_ALL_GROUPS = ("model", "max_grad_norm", "process_group")  # the others can differ by group
@@ -61,7 +63,7 @@ def marks_omitted(constructor: _Constructor) -> _Constructor:
 def given_arguments(scope: Mapping[str, Any], rest: str = "newer_torch_options") -> dict[str, Any]:
     """A constructor's `locals()` as keyword arguments. `rest` names its `**` parameter."""
     named = {k: v for k, v in scope.items() if k not in ("self", "__class__", rest)}
-    return {k: v for k, v in named.items() if v is not _OMITTED} | scope[rest]
+    return {k: v for k, v in named.items() if v is not _OMITTED} | scope.get(rest, {})
 
 
 def _number(test: Callable[[Any], bool], optional: bool = True) -> Callable[[Any], bool]:
@@ -75,7 +77,7 @@ def _number(test: Callable[[Any], bool], optional: bool = True) -> Callable[[Any
 
 _FLAG = (lambda value: value in (True, False, None)), "True or False"
 _POSITIVE = _number(lambda value: value > 0), "a positive number or None"
-_CHECKS: dict[str, tuple[Callable[[Any], bool], str]] = {
+_CHECKS: _Checks = {
     **dict.fromkeys(("cautious_weight_decay", "l1_proximal"), _FLAG),
     **dict.fromkeys(("eps_inside_sqrt", "master_weights"), _FLAG),
     **dict.fromkeys(("max_grad_norm", "max_weight_norm"), _POSITIVE),
@@ -89,13 +91,41 @@ _CHECKS: dict[str, tuple[Callable[[Any], bool], str]] = {
 }
 
 
+def _check(options: Mapping[str, Any], checks: _Checks, prefix: str = "") -> None:
+    for name, (is_valid, wanted) in checks.items():
+        if name in options and not is_valid(value := options[name]):
+            raise ValueError(f"Invalid {prefix}{name} value: {value!r}. It must be {wanted}.")
+
+
 def check(options: Mapping[str, Any]) -> None:
     """Raise for the first of our options that has a bad value. A dtype's name becomes the dtype."""
     if isinstance(dtype := options.get("state_dtype"), str) and isinstance(options, dict):
         options["state_dtype"] = STATE_DTYPES.get(dtype.removeprefix("torch."), dtype)
-    for name, (is_valid, wanted) in _CHECKS.items():
-        if name in options and not is_valid(options[name]):
-            raise ValueError(f"Invalid {name} value: {options[name]!r}. It must be {wanted}.")
+    _check(options, _CHECKS)
+
+
+def _each(length: int, check: Callable[[Any], bool]) -> Callable[[Any], bool]:
+    return lambda v: isinstance(v, tuple | list) and len(v) == length and all(map(check, v))
+
+
+def _on_host(test: Callable[[Any], bool]) -> Callable[[Any], bool]:
+    """Any number on a device passes, since reading it would wait."""
+    return _number(lambda value: off_host(value) or test(value), optional=False)
+
+
+_RULE_CHECKS: _Checks = {
+    **dict.fromkeys(
+        ("lr", "eps", "weight_decay"), (_on_host(lambda value: value >= 0), "a number from 0 up")
+    ),
+    "betas": (_each(2, _on_host(lambda value: 0 <= value < 1)), "two numbers from 0 to below 1"),
+    "ns_coefficients": (_each(3, lambda value: isinstance(value, numbers.Real)), "three numbers"),
+    "ns_steps": (lambda value: value in range(100), "a whole number from 0 to 99"),
+}
+
+
+def check_rule(options: Mapping[str, Any], prefix: str = "") -> None:
+    """Raise for a bad value of a rule's own option, where no class of torch's checks that."""
+    _check(options, _RULE_CHECKS, prefix)
 
 
 @functools.cache

@@ -1,7 +1,10 @@
 """The update rules. Each returns the step to subtract from the weight, then its new moments."""
 
-from fusedopt.ops import Value, lerp, maximum, sqrt, where
+from collections.abc import Callable
+
+from fusedopt.ops import Value, lerp, matrix_shape, maximum, mean, orthogonalize, sign, sqrt, where
 from fusedopt.optim.rule import Moment, Rule
+from fusedopt.optim.rule_by_group import RuleByGroup
 
 Results = tuple[Value | None, ...]
 
@@ -107,6 +110,59 @@ def adam(
     return lr * correction / (1 - beta1**step) * exp_avg / root, exp_avg, exp_avg_sq, max_exp_avg_sq
 
 
+def lion(
+    grad: Value, exp_avg: Value, *, lr: Value, betas: tuple[Value, Value], caution: bool
+) -> Results:
+    """Step by the sign of a mean of the gradient that forgets faster than the one it keeps."""
+    beta1, beta2 = betas
+    direction = sign(lerp(exp_avg, grad, 1 - beta1))
+    if caution:
+        downhill = direction * grad > 0
+        direction = where(downhill, direction, 0.0) * (1 / maximum(mean(downhill), 1e-3))
+    return lr * direction, lerp(exp_avg, grad, 1 - beta2)
+
+
+# Muon's factor on `lr` for each `adjust_lr_fn`, from a matrix's rows and columns.
+LR_ADJUSTMENTS: dict[str, Callable[[Value, Value], Value]] = {
+    "original": lambda rows, columns: sqrt(maximum(rows / maximum(columns, 1), 1)),
+    "match_rms_adamw": lambda rows, columns: 0.2 * sqrt(maximum(rows, columns)),
+    "spectral_unclamped": lambda rows, columns: sqrt(rows / maximum(columns, 1)),
+}
+
+
+def muon(
+    grad: Value,
+    momentum_buffer: Value,
+    *,
+    lr: Value,
+    momentum: Value,
+    nesterov: bool,
+    ns_coefficients: tuple[float, float, float],
+    ns_steps: int,
+    eps: float,
+    adjust_lr_fn: str | None = None,
+    flatten: bool | None = None,
+) -> Results:
+    """Step by the orthogonalized running mean of the gradient, scaled for the matrix's shape."""
+    momentum_buffer = lerp(momentum_buffer, grad, 1 - momentum)
+    direction = lerp(grad, momentum_buffer, momentum) if nesterov else momentum_buffer
+    batched = None if flatten is None else not flatten
+    direction = orthogonalize(
+        direction, steps=ns_steps, coefficients=ns_coefficients, eps=eps, batched=batched
+    )
+    adjustment = LR_ADJUSTMENTS[adjust_lr_fn or "original"](*matrix_shape(batched))
+    return lr * adjustment * direction, momentum_buffer
+
+
+def _lr(*, lr: Value) -> Value:
+    return lr
+
+
+def _corrected_rate(*, lr: Value, corrected_weight_decay: bool, max_lr_snapshot: Value) -> Value:
+    """The factor on the decay. Corrected, it falls with the square of a scheduled `lr`."""
+    return lr * lr / max_lr_snapshot if corrected_weight_decay else lr
+
+
 _SQUARES = Moment(squares=True)
 SGD = Rule(sgd, {"momentum_buffer": Moment(when="momentum")}, counts_steps=False)
 ADAGRAD = Rule(adagrad, {"sum": Moment(squares=True, initial="initial_accumulator_value")})
@@ -126,4 +182,10 @@ ADAM = Rule(
         "exp_avg_sq": _SQUARES,
         "max_exp_avg_sq": Moment(squares=True, when="amsgrad"),
     },
+)
+LION = Rule(lion, counts_steps=False, decay_rate=_corrected_rate)
+MUON = RuleByGroup(
+    "use_muon",
+    on=Rule(muon, counts_steps=False, fixed=("ns_coefficients", "ns_steps", "eps"), decay_rate=_lr),
+    off=Rule(adam, ADAM.declared, decay_rate=_lr),
 )

@@ -1,6 +1,8 @@
 """`optimizer.explain()`: how parameters are stored and updated, and what a step costs."""
 
 import collections
+import re
+import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -8,7 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
+from fusedopt.optim import naming
 from fusedopt.optim.core import OptimizerCore
+from fusedopt.optim.rule_by_group import RuleByGroup
 from fusedopt.optim.state import sharding
 from fusedopt.optim.state.formats import Coded, CopiedMaster, Format, SplitMaster
 from fusedopt.optim.state.layouts import Storage
@@ -47,8 +51,11 @@ class Entry:
         moments: How the moments are stored, such as ``"8-bit"``.
         tensors: How many parameters there are.
         elements: How many real numbers they hold on this rank.
-        bytes_per_step: Read plus written, if all is done in one pass. None for torch's own code.
+        bytes_per_step: Read plus written by the step's passes, which leaves out Muon's iteration.
+            None for torch's own code.
         state_bytes: Of moments, master bits and averages. None for torch's own code.
+        rule: The name of their update rule, which for Muon is ``"Muon"`` or ``"AdamW"``.
+        names: The names of those that have one, from the model or the groups.
     """
 
     device: torch.device
@@ -61,6 +68,8 @@ class Entry:
     elements: int
     bytes_per_step: int | None
     state_bytes: int | None
+    rule: str
+    names: tuple[str, ...]
 
 
 class Explanation(tuple[Entry, ...]):
@@ -73,12 +82,34 @@ class Explanation(tuple[Entry, ...]):
     _skipped_steps: Tensor | None = None
     _ema_decays: Sequence[float | Tensor] = ()
     _averages_buffers = False
+    _chooses_rules = False
 
     def __repr__(self) -> str:
         reasons = list(dict.fromkeys(entry.reason for entry in self))
         rows = [_row(entry, reasons.index(entry.reason) + 1) for entry in self]
         notes = [f"[{number}] {reason}" for number, reason in enumerate(reasons, 1)]
-        return "\n".join([*_aligned([_HEADINGS, *rows]), *notes, *self._settings()])
+        headings: tuple[str, ...] = _HEADINGS
+        if self._chooses_rules:
+            headings = ("rule", *headings)
+            rows = [(entry.rule, *row) for entry, row in zip(self, rows, strict=True)]
+            notes += self._split()
+        return "\n".join([*_aligned([headings, *rows]), *notes, *self._settings()])
+
+    def _split(self) -> list[str]:
+        """The parameters of each rule, with a `*` for the number of a repeated layer."""
+        lines = []
+        for rule in dict.fromkeys(entry.rule for entry in self):
+            names = [name for entry in self if entry.rule == rule for name in entry.names]
+            if listed := ", ".join(self._shortened(names)):
+                lines += textwrap.wrap(f"{rule}: {listed}", 100, subsequent_indent="    ")
+        return lines
+
+    def _shortened(self, names: Sequence[str]) -> list[str]:
+        """A pattern stands for several names only if no other rule has one that fits it."""
+        everyones = collections.Counter(_pattern(name) for entry in self for name in entry.names)
+        these = collections.Counter(map(_pattern, names))
+        whole = {pattern for pattern, count in these.items() if 1 < count == everyones[pattern]}
+        return list(dict.fromkeys(_pattern(n) if _pattern(n) in whole else n for n in names))
 
     def _settings(self) -> list[str]:
         clipping, averaging, skipped = "off", "off", "counted only with max_grad_norm"
@@ -89,6 +120,10 @@ class Explanation(tuple[Entry, ...]):
             averaged = "weights and buffers" if self._averages_buffers else "weights"
             averaging = f"ema_decay={', '.join(decays)}, of the {averaged}"
         return [f"Clipping: {clipping}", f"Averaging: {averaging}", f"Skipped steps: {skipped}"]
+
+
+def _pattern(name: str) -> str:
+    return re.sub(r"\b\d+\b", "*", name)
 
 
 def _row(entry: Entry, note: int) -> tuple[str, ...]:
@@ -134,7 +169,7 @@ def _bytes_per_element(recipe: pipeline.Recipe) -> tuple[float, float]:
 
 
 def _entries(optimizer: OptimizerCore) -> Iterator[Entry]:
-    scaling, sizes = GradientScaling(clips=optimizer._clipping.on), collections.defaultdict(list)
+    scaling, alike = GradientScaling(clips=optimizer._clipping.on), collections.defaultdict(list)
     with torch.no_grad(), routing.usable_gradients(optimizer, optimizer.param_groups, scaling):
         members = ((group, p) for group in optimizer.param_groups for p in group["params"])
         for group, param in members:
@@ -145,10 +180,13 @@ def _entries(optimizer: OptimizerCore) -> Iterator[Entry]:
                     recipe = routing.recipe(optimizer, group, param, scaling)
                     storage, cost = _storage_names(recipe.storage), _bytes_per_element(recipe)
                 key = param.device, param.dtype, route.backend, route.reason, *storage
-                sizes[key, cost].append(sharding.shard(param).numel() * (1 + param.is_complex()))
-    for (key, cost), counts in sizes.items():
+                alike[key, cost, optimizer._rule_name(group)].append(param)
+    known = naming.known_names(optimizer.param_groups, optimizer._model)
+    for (key, cost, rule), params in alike.items():
+        counts = [sharding.shard(param).numel() * (1 + param.is_complex()) for param in params]
+        names = tuple(known[param] for param in params if param in known)
         traffic, held = (round(each * sum(counts)) for each in cost) if cost else (None, None)
-        yield Entry(*key, len(counts), sum(counts), traffic, held)
+        yield Entry(*key, len(counts), sum(counts), traffic, held, rule, names)
 
 
 def explain(optimizer: OptimizerCore) -> Explanation:
@@ -160,4 +198,5 @@ def explain(optimizer: OptimizerCore) -> Explanation:
     decays = (group.get("ema_decay") for group in optimizer.param_groups)
     report._ema_decays = [decay for decay in decays if decay is not None]
     report._averages_buffers = optimizer._buffer_average is not None
+    report._chooses_rules = isinstance(optimizer._fused_rule, RuleByGroup)
     return report

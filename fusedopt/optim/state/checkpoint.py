@@ -171,7 +171,8 @@ def _merged_group(
             f"this checkpoint has fusedopt storage version {version!r}, and this release reads "
             f"only version {formats.VERSION}. Upgrade fusedopt."
         )
-    rule, theirs = optimizer._fused_rule, optimizer._torch_options()
+    saved = {**{name: live[name] for name in optimizer._optional_keys if name in live}, **saved}
+    rule, theirs = optimizer._fused_rule.for_group(saved), optimizer._torch_options()
     missing = [name for name in rule.options if name not in (*saved, *rule.switches, "momentum")]
     if missing:
         name = type(optimizer).__name__
@@ -185,6 +186,7 @@ def _merged_group(
             group[name] = value.to(live[name].device)
     options.check(group)
     optimizer._refuse_unread(group)
+    optimizer._check_group(group)
     options.stamp(group)
     return group
 
@@ -254,7 +256,8 @@ def _is_cpu_tensor(value: Any, dtype: torch.dtype) -> bool:
 def _fitted_state(
     optimizer: OptimizerCore, group: Group, saved: Mapping[str, Any], param: Tensor
 ) -> dict[str, Any]:
-    rule, layout = optimizer._fused_rule, layouts.storage_for(optimizer._fused_rule, group, param)
+    rule = optimizer._fused_rule.for_group(group)
+    layout = layouts.storage_for(rule, group, param)
     ours = {column.key: column for column in layout.columns}
     unused = {*MASTER_KEYS, *[EMA] * torch_distributed.is_fsdp1_shard(param)} - ours.keys()
     entries = {
@@ -303,7 +306,7 @@ class Loading:
         groups = [_merged_group(optimizer, *each) for each in triples]
         _fit_buffer_average(optimizer, groups)
         rest = dict(saved["state"])
-        fits = [_ExactFit(optimizer._fused_rule, group) for group in groups]
+        fits = [_ExactFit(optimizer._fused_rule.for_group(group), group) for group in groups]
         for key, param, index in _members(optimizer, saved):
             if fits[index](rest[key], param):
                 self.states[param] = dict(rest.pop(key))
@@ -318,7 +321,7 @@ class Loading:
 
     @torch.no_grad()
     def _completed(self, optimizer: OptimizerCore, group: Group, param: Tensor) -> StateDict:
-        rule, settings = optimizer._fused_rule, {**optimizer.defaults, **group}
+        rule, settings = optimizer._fused_rule.for_group(group), {**optimizer.defaults, **group}
         layout, loaded = layouts.storage_for(rule, group, param), self.states.get(param, {})
         return validation.completed(rule, layout, settings, loaded, param, param.device)
 
@@ -355,9 +358,10 @@ class Loading:
 @torch.no_grad()
 def exported(optimizer: OptimizerCore) -> StateDict:
     """A checkpoint that the same optimizer in torch.optim can load."""
-    saved, rule = optimizer.state_dict(), optimizer._fused_rule
-    dropped = EMA, *MASTER_KEYS, *[STEP] * (not rule.counts_steps)
-    for key, param, _ in _members(optimizer, saved):
+    saved = optimizer.state_dict()
+    for key, param, index in _members(optimizer, saved):
+        rule = optimizer._fused_rule.for_group(optimizer.param_groups[index])
+        dropped = EMA, *MASTER_KEYS, *[STEP] * (not rule.counts_steps)
         # torch's loader casts them to the parameter's dtype.
         entries = _decoded(rule, saved["state"][key], param)
         saved["state"][key] = {k: v for k, v in entries.items() if k not in dropped}

@@ -1,0 +1,132 @@
+"""Finds the weights of a model's hidden layers, which Muon updates, from its structure.
+
+Where the structure leaves a doubt, a parameter is left out: AdamW can train any tensor.
+"""
+
+import enum
+import re
+from collections.abc import Collection, Iterator
+
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+from torch.nn.utils import parametrize
+
+from fusedopt.integrations import output_heads, parallelism
+
+_CONVOLUTIONS = (
+    *(nn.Conv1d, nn.Conv2d, nn.Conv3d),
+    *(nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
+)
+_LINEAR = (nn.Linear, nn.Bilinear, nn.MultiheadAttention, nn.RNNBase, nn.RNNCellBase)
+# For parameters of other classes: words in their names, or in those of their classes, for what is
+# looked up, added or scaled and not multiplied by.
+_TABLE_WORD = re.compile(r"emb.*|pos|posemb|position.*|pe|wpe|wte|tokens?|cls|table|codebook")
+_ELEMENTWISE_WORD = re.compile(r".*norm|bias(es)?|scale|shift|gamma|beta|log|latents?|queries")
+_MATRIX_WORD = re.compile(r"w|weights?|proj.*|kernel|experts?")
+_HEAD_PATH = re.compile(r"(.*[._])?(heads?|classifier|score|logits|unembed\w*)")
+
+
+class Role(enum.Enum):
+    MATRIX = "a matrix, or a stack of them"
+    FILTER = "a convolution's filters"
+
+
+def _has(pattern: re.Pattern[str], name: str) -> bool:
+    """Whether a word of a snake_case or CamelCase name matches."""
+    words = re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)
+    return any(pattern.fullmatch(word.lower()) for word in words)
+
+
+def _own_parameters(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """With those that a parametrization, such as `weight_norm`, has moved into a child."""
+    yield from module.named_parameters(recurse=False)
+    if parametrize.is_parametrized(module):
+        for name, originals in module.get_submodule("parametrizations").named_children():
+            yield from ((name, param) for param in originals.parameters(recurse=False))
+
+
+def _role(path: str, module: nn.Module, name: str, param: Tensor) -> Role | None:
+    """What a parameter is to the module that holds it."""
+    if not param.is_floating_point() or sum(size > 1 for size in param.shape) < 2:
+        return None
+    if isinstance(module, _CONVOLUTIONS):
+        depthwise = module.groups > 1 and module.groups == module.in_channels
+        return None if depthwise else Role.FILTER
+    if isinstance(module, _LINEAR):
+        return Role.MATRIX
+    if isinstance(module, nn.ParameterList | nn.ParameterDict):
+        name = f"{path.rpartition('.')[2]}.{name}"
+    is_layer = not any(next(child.parameters(), None) is not None for child in module.children())
+    # The class of a larger module, such as `ViTForTokenClassification`, says little of this part.
+    described = f"{type(module).__name__}.{name}" if is_layer else name
+    if isinstance(module, nn.Embedding | nn.EmbeddingBag) or 1 in param.shape[:2]:
+        return None  # the second is broadcast, as a class token is, or a depthwise filter
+    if _has(_TABLE_WORD, described) or _has(_ELEMENTWISE_WORD, described):
+        return None
+    if param.dim() > 3 or hasattr(module, "kernel_size"):
+        return Role.FILTER if is_layer else None
+    return Role.MATRIX if is_layer or param.dim() == 3 or _has(_MATRIX_WORD, name) else None
+
+
+def _shapes(module: nn.Module) -> list[tuple[int, ...]]:
+    return [tuple(param.shape) for param in module.parameters() if param.dim() > 1]
+
+
+def _repeated_blocks(model: nn.Module) -> Iterator[nn.Module]:
+    """The blocks of a model's trunk, whose last layers are no output head."""
+    for parent in model.modules():
+        if isinstance(parent, nn.Sequential | nn.ModuleList | nn.ModuleDict):
+            blocks = [child for child in parent.children() if len(_shapes(child)) > 1]
+            kinds = [_shapes(b) if isinstance(b, nn.Sequential) else type(b) for b in blocks]
+            for block, kind in zip(blocks, kinds, strict=True):
+                if kinds.count(kind) > 1 or isinstance(parent, nn.ModuleList):
+                    yield block
+
+
+def _last_layers(module: nn.Module, layers: Collection[nn.Module]) -> list[nn.Module]:
+    """The last layer of a module, or that of each module in a list or a dict."""
+    if isinstance(module, nn.ModuleList | nn.ModuleDict):
+        return [last for child in module.children() for last in _last_layers(child, layers)]
+    return [layer for layer in module.modules() if layer in layers][-1:]
+
+
+def _heads(model: nn.Module, layers: Collection[nn.Module]) -> set[nn.Module]:
+    """The layers that give the output: declared as such, recognized, or else simply the last."""
+    if declared := {m for head in output_heads.declared_heads(model) for m in head.modules()}:
+        return declared
+    in_trunk = {layer for block in _repeated_blocks(model) for layer in block.modules()}
+    tables = {tuple(m.weight.shape) for m in model.modules() if isinstance(m, nn.Embedding)}
+    found = set()
+    for path, module in model.named_modules():
+        unembeds = isinstance(module, nn.Linear) and not tables.isdisjoint(_shapes(module))
+        if module not in in_trunk and (unembeds or _HEAD_PATH.fullmatch(path)):
+            found.update(_last_layers(module, layers))
+    return found or set([m for m in model.modules() if m in layers][-1:]) - in_trunk
+
+
+def _check(name: str, param: Tensor) -> None:
+    if is_lazy(param):
+        raise ValueError(f"parameter {name!r} has no shape yet. Run the model once before Muon.")
+    if parallelism.is_hidden_shard(param):
+        raise ValueError(
+            f"parameter {name!r} has been flattened by FSDP1 or DeepSpeed, and Muon needs "
+            "matrices. Use FSDP2 (`fully_shard`)."
+        )
+
+
+def roles(model: nn.Module) -> dict[Tensor, Role | None]:
+    """Each parameter's role in a hidden layer, or None if it has another, also through a tie."""
+    for name, param in model.named_parameters():
+        _check(name, param)
+    uses = [
+        (module, param, _role(path, module, name, param))
+        for path, module in model.named_modules()
+        if not isinstance(module, parametrize.ParametrizationList)
+        for name, param in _own_parameters(module)
+    ]
+    known = (*_LINEAR, *_CONVOLUTIONS)
+    heads = _heads(model, {module for module, _, role in uses if role or isinstance(module, known)})
+    found: dict[Tensor, Role | None] = {}
+    for module, param, role in uses:
+        found[param] = None if module in heads or not found.get(param, True) else role
+    return found
