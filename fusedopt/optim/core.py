@@ -67,6 +67,9 @@ class OptimizerCore(torch.optim.Optimizer):
                 "cautious_weight_decay masks decoupled decay, and this group's decay is an L2 "
                 "penalty. Pass decoupled_weight_decay=True, or use AdamW."
             )
+        corrects = "max_lr_snapshot" in rule.options and group.get("corrected_weight_decay")
+        if corrects and not group["max_lr_snapshot"] > 0:
+            raise ValueError("corrected_weight_decay needs the peak lr in the constructor, not 0")
 
     def _check_parameter(self, group: Group, param: Tensor) -> None:
         """Raise if the group's rule cannot update this parameter."""

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from fusedopt.optim import options, rules
 from fusedopt.optim.base import FusedOptimizer, Params
 from fusedopt.optim.docstrings import with_shared_arguments
-from fusedopt.optim.options import Group, Rounding
+from fusedopt.optim.options import Rounding
 
 _TIMM_OPTIONS = (
     *("lr", "betas", "weight_decay", "caution", "corrected_weight_decay", "foreach", "maximize"),
@@ -86,13 +86,5 @@ class Lion(FusedOptimizer):
         arguments = options.given_arguments(locals())
         options.check_rule(arguments)
         defaults = {name: arguments.pop(name) for name in _TIMM_OPTIONS}
-        defaults["max_lr_snapshot"] = float(lr.detach() if isinstance(lr, Tensor) else lr)
+        defaults["max_lr_snapshot"] = options.peak_lr(lr)
         super().__init__(arguments.pop("params"), defaults, **arguments)
-
-    def _check_group(self, group: Group) -> None:
-        super()._check_group(group)
-        if group.get("corrected_weight_decay") and not group["max_lr_snapshot"] > 0:
-            raise ValueError(
-                "corrected_weight_decay divides by the constructor's lr, so give that the peak "
-                f"of the schedule and not {group['max_lr_snapshot']}"
-            )

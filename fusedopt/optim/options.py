@@ -128,6 +128,11 @@ def check_rule(options: Mapping[str, Any], prefix: str = "") -> None:
     _check(options, _RULE_CHECKS, prefix)
 
 
+def peak_lr(lr: float | torch.Tensor) -> float:
+    """A group's `max_lr_snapshot`, as timm calls it. A scheduler overwrites a tensor in place."""
+    return float(lr.detach() if isinstance(lr, torch.Tensor) else lr)
+
+
 @functools.cache
 def torch_defaults(torch_class: type | None) -> Mapping[str, Any]:
     """The keywords of a class in torch.optim, with their defaults."""
