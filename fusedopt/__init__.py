@@ -6,6 +6,8 @@ from fusedopt.fusion.api import fuse, unfuse
 from fusedopt.optim.custom import Optimizer
 from fusedopt.optim.features.swapping import weight_noise
 from fusedopt.optim.lamb import Lamb
+from fusedopt.optim.lion import Lion
+from fusedopt.optim.muon import Muon
 from fusedopt.optim.optimizers import NAG, SGD, Adadelta, Adagrad, Adam, AdamW, Momentum, RMSprop
 from fusedopt.optim.rule import Moment
 from fusedopt.runtime.backend import use_backend
@@ -19,8 +21,10 @@ __all__ = [
     "Adam",
     "AdamW",
     "Lamb",
+    "Lion",
     "Moment",
     "Momentum",
+    "Muon",
     "Optimizer",
     "RMSprop",
     "fuse",

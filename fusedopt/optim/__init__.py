@@ -2,6 +2,8 @@
 
 from fusedopt.optim.custom import Optimizer
 from fusedopt.optim.lamb import Lamb
+from fusedopt.optim.lion import Lion
+from fusedopt.optim.muon import Muon
 from fusedopt.optim.optimizers import NAG, SGD, Adadelta, Adagrad, Adam, AdamW, Momentum, RMSprop
 
 __all__ = [
@@ -12,7 +14,9 @@ __all__ = [
     "Adam",
     "AdamW",
     "Lamb",
+    "Lion",
     "Momentum",
+    "Muon",
     "Optimizer",
     "RMSprop",
 ]
