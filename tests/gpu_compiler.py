@@ -47,9 +47,10 @@ def meta(*shape, dtype=torch.bfloat16, grad=True):
 def launches(operator, options, *inputs, arch=90):
     """The launches of forward and of backward for these meta tensors."""
     pytest.importorskip("triton")
-    request = operator.request(options, torch.device("cpu"))._replace(gpu=(GPUS | SMALL_GPU)[arch])
     needs = [getattr(value, "requires_grad", False) for value in (*inputs, None)]
-    recording = Recording(request, specs_of((*inputs, None)), any(needs))
+    request = operator.request(options, torch.device("cpu"), needs)
+    request = request._replace(gpu=(GPUS | SMALL_GPU)[arch])
+    recording = Recording(request, specs_of((*inputs, None)))
     if not any(needs):
         return recording.plan.launches
     given = [

@@ -1,5 +1,6 @@
 // Describes a call's tensors: as the key of its plan, and as the specs that record one.
 #pragma once
+#include <ATen/autocast_mode.h>
 #include <torch/csrc/autograd/python_variable.h>
 
 #include <bit>
@@ -13,7 +14,11 @@ using torch::autograd::variable_list;
 using Sizes = c10::SmallVector<int64_t, 6>;
 using Key = c10::SmallVector<int64_t, 96>;
 
-// An operator's inputs. `tensors` keeps every position, and is undefined at a None or a float.
+static bool is_number(py::handle value) {
+  return PyFloat_CheckExact(value.ptr()) || PyLong_CheckExact(value.ptr());
+}
+
+// An operator's inputs. `tensors` keeps every position, and is undefined at a None or a number.
 struct Values {
   variable_list tensors;
   std::vector<double> scalars;
@@ -24,9 +29,9 @@ struct Values {
   explicit Values(const py::tuple& inputs) {
     tensors.reserve(inputs.size() + 8);
     for (py::handle value : inputs) {
-      const bool is_float = PyFloat_CheckExact(value.ptr());
-      if (is_float) scalars.push_back(PyFloat_AS_DOUBLE(value.ptr()));
-      tensors.push_back(is_float || value.is_none() ? at::Tensor() : value.cast<at::Tensor>());
+      const bool number = is_number(value);
+      if (number) scalars.push_back(value.cast<double>());
+      tensors.push_back(number || value.is_none() ? at::Tensor() : value.cast<at::Tensor>());
     }
   }
 };
@@ -73,16 +78,17 @@ static py::list specs_of(const variable_list& tensors) {
 static py::list specs_of_inputs(const py::tuple& inputs) {
   py::list specs = specs_of(Values(inputs).tensors);
   for (size_t i = 0, scalars = 0; i < inputs.size(); ++i) {
-    if (PyFloat_CheckExact(inputs[i].ptr())) specs[i] = scalar_class(scalars++);
+    if (is_number(inputs[i])) specs[i] = scalar_class(scalars++);
   }
   return specs;
 }
 
-// One letter for each kernel argument. Arguments with the same letters share a compiled kernel.
-static py::bytes argument_kinds(const py::tuple& arguments) {
-  std::string kinds;
-  for (py::handle value : arguments) {
-    if (PyLong_Check(value.ptr())) {
+static void append_kinds(py::handle group, std::string& kinds) {
+  for (py::handle value : py::reinterpret_borrow<py::tuple>(group)) {
+    if (PyTuple_Check(value.ptr())) {
+      append_kinds(value, kinds += '(');
+      kinds += ')';
+    } else if (PyLong_Check(value.ptr())) {
       const int64_t number = integer(value);
       const int twos = number == 1 ? 5 : std::countr_zero(static_cast<uint64_t>(number | 16));
       kinds += static_cast<char>((std::in_range<int32_t>(number) ? 'a' : 'A') + twos);
@@ -93,6 +99,12 @@ static py::bytes argument_kinds(const py::tuple& arguments) {
       kinds += value.is_none() ? '-' : '.';
     }
   }
+}
+
+// One letter for each kernel argument. Arguments with the same letters share a compiled kernel.
+static py::bytes argument_kinds(const py::tuple& parameters) {
+  std::string kinds;
+  append_kinds(parameters, kinds);
   return kinds;
 }
 
@@ -128,17 +140,18 @@ static bool describe(const at::Tensor& tensor, Key& key) {
 static py::object layout_key(const py::tuple& inputs) {
   if (intercepted()) return py::none();
   Key key;
-  bool needs_backward = false;
+  const bool grad_mode = at::GradMode::is_enabled();
   for (py::handle value : inputs) {
-    if (value.is_none() || PyFloat_CheckExact(value.ptr())) {
-      key.push_back(value.is_none() ? -1 : -2);
+    if (value.is_none() || is_number(value)) {
+      key.push_back(value.is_none() ? -1 : PyFloat_CheckExact(value.ptr()) ? -2 : -3);
     } else if (THPVariable_CheckExact(value.ptr()) && describe(THPVariable_Unpack(value.ptr()), key)) {
-      needs_backward |= THPVariable_Unpack(value.ptr()).requires_grad();
+      key.push_back(grad_mode && THPVariable_Unpack(value.ptr()).requires_grad());
     } else {
       return py::none();
     }
   }
-  key.push_back(needs_backward && at::GradMode::is_enabled());
+  key.push_back(at::autocast::is_autocast_enabled(at::kCUDA));
+  key.push_back(static_cast<int64_t>(c10::get_default_dtype_as_scalartype()));
   return py::bytes(reinterpret_cast<const char*>(key.data()), key.size_in_bytes());
 }
 

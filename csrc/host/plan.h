@@ -48,7 +48,8 @@ struct Buffer {
   static constexpr int64_t kSeeds = int64_t{1} << 62;
   Sizes shape, strides;
   at::ScalarType dtype;
-  int source;  // the slot that it copies, if not negative
+  // If not negative, the slot that it copies: an input before the launches, or a buffer after them.
+  int source;
 
   explicit Buffer(py::handle spec)
       : shape(sizes_of(FIELD(spec, shape))),
@@ -56,9 +57,9 @@ struct Buffer {
         dtype(dtype_of(spec)),
         source(integer(FIELD(spec, source))) {}
 
-  at::Tensor allocate(c10::Device device, const variable_list& slots) const {
+  at::Tensor allocate(c10::Device device, const variable_list& slots, int inputs) const {
     at::Tensor tensor = at::empty_strided(shape, strides, at::TensorOptions(device).dtype(dtype));
-    if (source >= 0) tensor.copy_(slots.at(source));
+    if (0 <= source && source < inputs) tensor.copy_(slots.at(source));
     // Drawn by a torch operator, so manual_seed, checkpointing and graph replay all hold.
     if (source == kRandom) tensor.random_(kSeeds);
     return tensor;
@@ -135,14 +136,16 @@ class Plan {
                   device_, ", but found one on ", tensor.device());
     }
     for (int64_t slot : mutated_) torch::autograd::impl::bump_version(slots.at(slot));
-    {
-      const at::AutoDispatchBelowADInplaceOrView without_autograd;
-      for (const Buffer& buffer : buffers_) slots.push_back(buffer.allocate(device_, slots));
-    }
+    const at::AutoDispatchBelowADInplaceOrView without_autograd;
+    const int inputs = slots.size();
+    for (const Buffer& buffer : buffers_) slots.push_back(buffer.allocate(device_, slots, inputs));
     const ContextGuard in_context(context_);
     void* stream = nullptr;
     check(driver.get_stream(device_.index(), &stream), "finding the current stream");
     for (const Launch& launch : launches_) launch.run(values, stream);
+    for (size_t i = 0; i < buffers_.size(); ++i) {
+      if (buffers_[i].source >= inputs) slots[inputs + i].copy_(slots.at(buffers_[i].source));
+    }
     variable_list results;
     results.reserve(results_.size());
     for (int64_t slot : results_) results.push_back(slot < 0 ? at::Tensor() : slots.at(slot));

@@ -84,6 +84,12 @@ struct Replay : torch::autograd::Function<Replay> {
     variable_list results = (*call)->forward->run(std::move(*values));
     ctx->save_for_backward({results.begin() + (*call)->outputs, results.end()});
     results.resize((*call)->outputs);
+    // An output that is listed twice becomes two tensors, so that each gets its own gradient.
+    for (size_t i = 1; i < results.size(); ++i) {
+      for (size_t j = 0; j < i; ++j) {
+        if (results[i].is_same(results[j])) results[i] = results[j].tensor_data();
+      }
+    }
     return results;
   }
 

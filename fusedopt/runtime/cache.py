@@ -4,11 +4,13 @@ import contextlib
 import functools
 import hashlib
 import os
+import sys
 import tempfile
 import threading
 import warnings
 from collections.abc import Callable
 from pathlib import Path
+from types import ModuleType
 from typing import TypeVar
 
 import torch
@@ -72,3 +74,13 @@ def cached_file(name: str, key: object, build: Callable[[], bytes]) -> Path:
         return _write(cache_dir() / entry, content)
     except OSError:
         return _write(_scratch().name / entry, content)
+
+
+@once
+def module_from_source(name: str, text: str) -> ModuleType:
+    """A module of generated code. Triton reads a kernel's source from its file, so it has one."""
+    path = cached_file(f"{name}.py", text, text.encode)
+    module = ModuleType(f"fusedopt_{name}_{path.parent.name}")
+    sys.modules[module.__name__] = module
+    exec(compile(text, path, "exec"), vars(module))
+    return module

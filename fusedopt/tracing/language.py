@@ -32,15 +32,18 @@ class Extent(enum.IntEnum):
 
 
 class TraceError(TypeError):
-    """A rule used something outside the traced language, such as ``if`` on a traced value.
+    """A rule or an elementwise function used something that cannot be traced, such as ``if``.
 
     Args:
         operation: What it used, for the message.
+        message: The whole message, if it is not about a rule.
     """
 
-    def __init__(self, operation: str) -> None:
+    def __init__(self, operation: str, message: str | None = None) -> None:
+        self.operation = operation
         super().__init__(
-            f"a fused rule cannot use {operation}. It sees one element at a time, and may use "
+            message
+            or f"a fused rule cannot use {operation}. It sees one element at a time, and may use "
             f"+ - * / ** abs, comparisons, & | ~ on their results, and {', '.join(FUNCTIONS)} "
             "from fusedopt.ops"
         )

@@ -174,7 +174,8 @@ class Guarantees:
             layer.function(*inputs)
         operator, options, values = spy.call_args.args
         seed = torch.tensor([7], device=values[0].device) if layer.random else None
-        torch.library.opcheck(operator.custom_op, (*oracle.copies(values), seed, *options))
+        arguments = custom_ops.arguments_of(options, oracle.copies(values), seed)
+        torch.library.opcheck(operator.custom_op, tuple(arguments))
 
     def test_meta_and_float64_tensors_take_the_reference(self, layer, inputs, kernels):
         wanted = [y.shape for y in as_tuple(layer.function(*oracle.copies(inputs)))]

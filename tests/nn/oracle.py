@@ -112,9 +112,10 @@ def dropout_noise(like, p):
 
     `like` has the layout of the layer's output.
     """
-    from fusedopt.nn.pointwise.api import DROPOUT, PointwiseOptions
+    from fusedopt.nn.pointwise.api import dropout_formula
+    from fusedopt.nn.pointwise.operator import apply
 
     torch.manual_seed(1)
     ones = torch.ones_like(like, dtype=torch.float32)
-    kept = DROPOUT(PointwiseOptions(None, p), ones, None, None)[0] != 0
+    kept = apply(dropout_formula(None, float(p), False), ones, None)[0] != 0
     return kept.double() / (1 - p) if p < 1 else kept.double()

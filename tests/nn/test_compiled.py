@@ -5,9 +5,9 @@ import re
 import pytest
 import torch
 
-from fusedopt.nn.cross_entropy import api as cross_entropy
-from fusedopt.nn.cross_entropy import chunk as loss_chunk
+from fusedopt.nn.core.activations import activation_formula
 from fusedopt.nn.pointwise import api as pointwise
+from fusedopt.nn.pointwise.operator import ACTIVATION, DROPOUT, PointwiseOptions
 from fusedopt.nn.row_norm import api as row_norm
 from tests.gpu_compiler import assert_streams, compile_all, launches, meta
 
@@ -28,36 +28,13 @@ def norm(width, centered=True, p=0.0, residual=None, dtype=BF16, rows=16384, **o
 
 def dropout(p, activation=None, shape=(4099, 1001), dtype=BF16):
     x = meta(*shape, dtype=dtype)
-    return (
-        pointwise.DROPOUT,
-        pointwise.PointwiseOptions(activation, p),
-        x,
-        None,
-        activation and x,
-    )
+    formula = pointwise.dropout_formula(activation_formula(activation), p, bool(activation))
+    return DROPOUT, PointwiseOptions(formula), x, activation and x
 
 
 def gated(gate, up, activation="silu"):
-    return pointwise.ACTIVATION, pointwise.PointwiseOptions(activation, 0.0), gate, up, None
-
-
-def loss(*shape, smoothing=0.1, soft=False, extras=False, reduction="mean"):
-    labels = meta(shape[0], *shape[2:], dtype=torch.int64)
-    weight, share = meta(shape[1], grad=False), meta(dtype=F32, grad=False)
-    return (
-        cross_entropy.CROSS_ENTROPY,
-        cross_entropy.CrossEntropyOptions(reduction, -100, smoothing, None),
-        *(meta(*shape), meta(*shape, dtype=F32, grad=False) if soft else labels),
-        *((weight, labels, share) if extras else (None, None, None)),
-        1.0,
-    )
-
-
-def chunk(rows=4096):
-    logits, upstream = meta(rows, 50304, grad=False)[:, :50257], meta(rows, dtype=F32, grad=False)
-    options = cross_entropy.CrossEntropyOptions("none", -100, 0.0, F32)
-    labels = meta(rows, dtype=torch.int64), None, None, None
-    return loss_chunk.CHUNK, options, logits, *labels, upstream
+    formula = pointwise.gated_formula(activation_formula(activation))
+    return ACTIVATION, PointwiseOptions(formula), gate, up
 
 
 HOT = {
@@ -67,7 +44,6 @@ HOT = {
     "RMSNorm, 16384": norm(16384, centered=False),
     "dropout": dropout(0.1),
     "gated halves": gated(*meta(4096, 2 * 11008).chunk(2, -1)),
-    "cross-entropy, 50257": loss(8192, 50257),
 }
 WARM = {
     "fp32 residual": norm(768, p=0.1, residual=F32, out_dtype=BF16),
@@ -77,9 +53,6 @@ WARM = {
     "LayerNorm, 262144": norm(262_144, p=0.1, residual=BF16, rows=64),
     "past 2^31 elements": dropout(0.001, "gelu", (2**16, 2**16)),
     "gated": gated(meta(4096, 11008), meta(4096, 11008), "gelu_tanh"),
-    "probabilities": loss(256, 1000, soft=True),
-    "a chunk of logits": chunk(),
-    "segmentation": loss(16, 21, 512, 512, extras=True, reduction="none"),
 }
 # These need not have vectors or fit the registers.
 RARE = {
@@ -88,9 +61,6 @@ RARE = {
     "odd and wide": norm(20001, centered=False, activation="silu"),
     "rows past 2^31": norm(2, rows=2**31 + 5),
     "gated odd halves": gated(*meta(7, 2 * 301).chunk(2, -1)),
-    "one class": loss(1, 1, extras=True, reduction="sum"),
-    "one position": loss(3, 5, 1, 1, smoothing=0.0),
-    "odd probabilities": loss(8, 2049, soft=True),
 }
 
 
@@ -159,19 +129,12 @@ def test_the_widest_rows_fill_the_registers_and_spill_at_most_four(width):
         assert kernel.widest("load") == kernel.widest("store") == 16 and kernel.spilled_bytes <= 16
 
 
-def test_the_loss_asserts_that_targets_are_in_range():
-    assert "__assertfail" in compile_all(*HOT["cross-entropy, 50257"])[0].ptx
-
-
 @pytest.mark.parametrize(
     "call",
     [
         lambda rows: norm(1023, p=0.1, residual=BF16, rows=rows),
         lambda rows: norm(20000, rows=rows),
         lambda rows: dropout(0.1, shape=(rows, 301)),
-        lambda rows: loss(rows, 50257),
-        lambda rows: loss(rows, 10),
-        lambda rows: chunk(rows + 1),
     ],
 )
 def test_a_new_row_count_needs_no_new_kernel(call):

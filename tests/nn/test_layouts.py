@@ -107,7 +107,7 @@ def test_contiguous_rows_are_read_where_they_lie(view, adds):
     operator = row_norm.ADD_NORM if adds else row_norm.NORM
     options = row_norm.RowNormOptions((24,), False, 1e-5, None, None, returns_sum=adds)
     inputs = x, torch.empty(x.shape) if adds else None, None, None
-    plan = Recording(operator.request(options, x.device), specs_of((*inputs, None))).plan
+    plan = Recording(operator.request(options, x.device, [True]), specs_of((*inputs, None))).plan
     assert operator.accepts(options, *inputs)
     assert len(plan.buffers) == operator.outputs + 1  # and the statistics
 

@@ -9,7 +9,7 @@ import torch
 from fusedopt.runtime import fallback
 from fusedopt.runtime.compat import torch_autograd
 from fusedopt.runtime.replay import execute
-from fusedopt.runtime.replay.plan import LaunchPlan, Run, Scalar, Spec, gpu_of
+from fusedopt.runtime.replay.plan import NUMBERS, LaunchPlan, Run, Scalar, Spec, gpu_of
 from fusedopt.runtime.replay.record import Input, Recording, specs_of
 
 MOST_BACKWARD_PLANS = 16  # of one call; they differ in the gradients that came and are needed
@@ -22,13 +22,14 @@ class Retrace:
     inputs: list[Any]  # zeros stand in for the tensors that were not saved
     saved: Sequence[Any]  # as the forward host function listed them
     noise: torch.Tensor | None  # dropout's factor for each element: 0 or 1 / (1 - p), in fp32
+    specs: Sequence[Input]  # the inputs as the forward host function saw them
+    autocast: bool
 
 
 class Differentiable(Protocol):
     """What autograd needs of an operator. `Operator` describes each member."""
 
     name: ClassVar[str]
-    outputs: ClassVar[int]
 
     def dropout_p(self, options: Any) -> float: ...
 
@@ -85,22 +86,23 @@ def vector_jacobian_product(
 class Call:
     """An operator with its options and input layouts fixed."""
 
-    __slots__ = "backward_plans", "device", "operator", "recording"
+    __slots__ = "backward_plans", "device", "operator", "outputs", "recording"
 
     def __init__(
         self, operator: Differentiable, recording: Recording, device: torch.device
     ) -> None:
         self.operator, self.recording, self.device = operator, recording, device
+        self.outputs = len(recording.outputs)
         self.backward_plans: dict[Any, Any] = {}
 
-    def entry(self, needs_backward: bool) -> Callable[[Any], Any]:
+    def entry(self) -> Callable[[Any], Any]:
         """The function from the inputs and a seed to the outputs."""
         forward = execute.executable(self.recording.plan, self.device)
-        if not needs_backward:
+        if not any(self.recording.request.needs):
             return forward.run
         module = execute.replayer()
         if module and type(forward) is module.Plan:
-            return module.Call(forward, self.operator.outputs, self)
+            return module.Call(forward, self.outputs, self)
         return lambda values: _PythonNode.apply(self, forward, *values)
 
     def record_backward(self, given: Sequence[Input], needs: Sequence[bool]) -> Any:
@@ -131,7 +133,7 @@ class Call:
     ) -> tuple[Any, ...]:
         """The same gradients by PyTorch operators, which autograd and vmap can see through."""
         recording, options = self.recording, self.recording.request.options
-        grads, (*saved, seed) = given[: self.operator.outputs], given[self.operator.outputs :]
+        grads, (*saved, seed) = given[: self.outputs], given[self.outputs :]
         kept = dict(zip(recording.saved_slots, saved, strict=False))
         with torch.enable_grad(), torch.autocast(self.device.type, enabled=False):
             inputs: list[Any] = []
@@ -143,8 +145,9 @@ class Call:
                 else:
                     inputs.append(spec and _stand_in(spec, self.device, needs[slot]))
             p = self.operator.dropout_p(options)
-            noise = dropout_noise(recording.outputs[0], p, seed) if p else None
-            outputs = self.operator.retrace(options, Retrace(inputs, saved, noise))
+            noise = dropout_noise(recording.noise, p, seed) if p else None
+            call = Retrace(inputs, saved, noise, recording.inputs, recording.request.autocast)
+            outputs = self.operator.retrace(options, call)
         return vector_jacobian_product(outputs, grads, inputs, needs)
 
 
@@ -154,10 +157,15 @@ class _PythonNode(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: Call, plan: Any, *values: Any) -> tuple[torch.Tensor, ...]:
         results = plan.run(values)
-        ctx.call, ctx.scalars = call, [value for value in values if type(value) is float]
-        ctx.save_for_backward(*results[call.operator.outputs :])
+        ctx.call, ctx.scalars = call, [float(value) for value in values if type(value) in NUMBERS]
+        ctx.save_for_backward(*results[call.outputs :])
         ctx.set_materialize_grads(False)
-        return tuple(results[: call.operator.outputs])
+        outputs = results[: call.outputs]
+        # An output that is listed twice becomes two tensors, so that each gets its own gradient.
+        return tuple(
+            y.detach() if any(y is other for other in outputs[:at]) else y
+            for at, y in enumerate(outputs)
+        )
 
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[Any, ...]:

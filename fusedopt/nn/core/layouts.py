@@ -4,10 +4,11 @@ Specs may stand in for tensors, and sizes may be symbols.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from fusedopt.runtime.replay.plan import Shape, contiguous_strides
+from fusedopt.tracing.formula import Formula
 
 MOST_LEVELS = 3  # of a row's index that a kernel takes apart: batch, head and position, say
 MOST_ROWS = 2**31  # it does so in 32 bits
@@ -78,6 +79,90 @@ def _elementwise_strides(shape: Shape, *operands: Shape) -> Shape:
     for dim in inside_out:
         strides[dim], step = step, step * shape[dim]
     return tuple(strides)
+
+
+def broadcast_strides(shape: Shape, strides: Shape, rank: int) -> Shape:
+    """For a larger rank, with 0 wherever the tensor has one element."""
+    own = (0 if size == 1 else stride for size, stride in zip(shape, strides, strict=True))
+    return *[0] * (rank - len(shape)), *own
+
+
+def shape_of(formula: Formula, step: int, operands: Sequence[Any]) -> Shape | None:
+    """A step's shape, or None if its operands do not broadcast."""
+    full: list[Any] = []  # innermost first
+    for source in formula.sources[step]:
+        for dim, size in enumerate(tuple(getattr(operands[source], "shape", ()))[::-1]):
+            if dim == len(full):
+                full.append(size)
+            elif full[dim] == 1:
+                full[dim] = size
+            elif size != 1 and size != full[dim]:
+                return None
+    return tuple(full[::-1])
+
+
+def has_one_shape(formula: Formula, operands: Sequence[Any]) -> bool:
+    """Whether the outputs, the norm and the dropout all have the full shape, as kernels need."""
+    shape = shape_of(formula, formula.results[0], operands)
+    for step in (*formula.results[1:], formula.norm, formula.dropout):
+        if step is not None and shape_of(formula, step, operands) != shape:
+            return False
+    return shape is not None
+
+
+def step_strides(
+    formula: Formula,
+    operands: Sequence[Any],
+    shape: Shape,
+    norm_strides: Callable[[Shape], Shape] | None = None,
+) -> list[Shape]:
+    """The strides that torch would give each step, at the rank of the full `shape`.
+
+    `norm_strides` gives the norm's from its argument's. By default it acts as an elementwise step.
+    """
+    rank, contiguous = len(shape), contiguous_strides(shape)
+    tensors = {s: operands[s] for s in formula.used if hasattr(operands[s], "shape")}
+    plain = all(tensor.is_contiguous() for tensor in tensors.values())
+    if plain and (norm_strides is None or norm_strides(contiguous) == contiguous):
+        return [contiguous] * len(formula.steps)  # right for the steps that have the full shape
+    shapes: list[Shape] = []
+    found: list[Shape] = []
+    for index, (op, args, _) in enumerate(formula.steps):
+        if not args:
+            own, strides = (
+                (t.shape, t.stride()) if (t := tensors.get(index)) is not None else ((), ())
+            )
+            shapes.append((*[1] * (rank - len(own)), *own)[-rank:] if rank else ())
+            found.append((*[0] * (rank - len(own)), *strides)[-rank:] if rank else ())
+            continue
+        args = args[1:] if op == "assign" else args[:1] if op in ("type_as", "normalized") else args
+        own = tuple(
+            size if any(shapes[arg][dim] != 1 for arg in args) else 1
+            for dim, size in enumerate(shape)
+        )
+        given = [
+            tuple(s if n == m else 0 for s, n, m in zip(found[arg], shapes[arg], own, strict=True))
+            for arg in args
+        ]
+        shapes.append(own)
+        if op == "normalized" and norm_strides:
+            found.append(norm_strides(given[0]))
+        else:
+            found.append(
+                contiguous_strides(own)
+                if op == "masked_fill"
+                else _elementwise_strides(own, *given)
+            )
+    for index in {*formula.results}.intersection(range(formula.operands)):  # copied, without gaps
+        found[index] = _elementwise_strides(shape, found[index])
+    return found
+
+
+def output_strides(
+    formula: Formula, operands: Sequence[Any], shape: Shape, norm_strides: Any = None
+) -> list[Shape]:
+    found = step_strides(formula, operands, shape, norm_strides)
+    return [found[result] for result in formula.results]
 
 
 def sum_strides(x: Any, residual: Any) -> Shape:

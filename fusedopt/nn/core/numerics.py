@@ -3,6 +3,7 @@
 import torch
 import triton
 import triton.language as tl
+from triton.language.extra import libdevice
 
 from fusedopt.runtime import backend, bfloat16
 
@@ -63,6 +64,77 @@ def prefetch(pointer: tl.tensor, start: tl.tensor, count: tl.tensor, MOST: tl.co
 @triton.jit
 def sigmoid(x: tl.tensor) -> tl.tensor:
     return tl.fdiv(1.0, 1 + tl.exp2(x * -LOG2_E))
+
+
+@triton.jit
+def sigmoid_complement(x: tl.tensor) -> tl.tensor:
+    """1 - sigmoid(x), which does not cancel for large x, and shares its work with `sigmoid`."""
+    product = tl.exp2(x * -LOG2_E) * sigmoid(x)
+    if INTERPRETED:
+        product = tl.where(product != product, 1.0, product)
+    return tl.minimum(
+        product, 1.0
+    )  # for very negative x the product is inf * 0, and this drops NaN
+
+
+@triton.jit
+def round_to_even(x: tl.tensor) -> tl.tensor:
+    if INTERPRETED:
+        up = tl.floor(x.to(tl.float64) + 0.5)
+        result = tl.where((up - x == 0.5) & (tl.floor(up / 2) * 2 != up), up - 1, up)
+    else:
+        result = libdevice.rint(x)
+    return result.to(tl.float32)
+
+
+# The interpreter has no libdevice. There, fp64 makes the plain formulas accurate enough.
+
+
+@triton.jit
+def exp(x: tl.tensor) -> tl.tensor:
+    """Within two last bits. The error of `tl.exp` grows with x."""
+    return tl.exp(x) if INTERPRETED else libdevice.exp(x)
+
+
+@triton.jit
+def expm1(x: tl.tensor) -> tl.tensor:
+    if INTERPRETED:
+        result = tl.where(tl.abs(x) < 1e-8, x, (tl.exp(x.to(tl.float64)) - 1).to(tl.float32))
+    else:
+        result = libdevice.expm1(x)
+    return result
+
+
+@triton.jit
+def log1p(x: tl.tensor) -> tl.tensor:
+    if INTERPRETED:
+        result = tl.where(tl.abs(x) < 1e-8, x, tl.log(x.to(tl.float64) + 1).to(tl.float32))
+    else:
+        result = libdevice.log1p(x)
+    return result
+
+
+@triton.jit
+def tanh(x: tl.tensor) -> tl.tensor:
+    if INTERPRETED:
+        wide = 1 - 2 / (tl.exp(2 * x.to(tl.float64)) + 1)
+        result = tl.where(tl.abs(x) < 1e-4, x, wide.to(tl.float32))
+    else:
+        result = libdevice.tanh(x)
+    return result
+
+
+@triton.jit
+def power(base: tl.tensor, exponent: tl.tensor) -> tl.tensor:
+    base, exponent = tl.broadcast(base, exponent)
+    if INTERPRETED:
+        size = tl.exp(exponent * tl.log(tl.abs(base).to(tl.float64))).to(tl.float32)
+        sign = tl.where(tl.floor(exponent / 2) * 2 == exponent, 1.0, -1.0)
+        sign = tl.where(tl.floor(exponent) == exponent, sign, float("nan"))
+        result = tl.where(exponent == 0, 1.0, tl.where(base < 0, sign * size, size))
+    else:
+        result = libdevice.pow(base, exponent)
+    return result
 
 
 @triton.jit

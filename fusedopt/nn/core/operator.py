@@ -14,7 +14,7 @@ from fusedopt.runtime.backend import forced_backend
 from fusedopt.runtime.compat import torch_autograd
 from fusedopt.runtime.compat.torch_autograd import PLAIN_TYPES
 from fusedopt.runtime.replay import execute
-from fusedopt.runtime.replay.plan import gpu_of
+from fusedopt.runtime.replay.plan import NUMBERS, gpu_of
 from fusedopt.runtime.replay.record import Recording, Request, specs_of
 
 FLOATS = torch.float32, torch.bfloat16, torch.float16  # what the kernels compute on
@@ -52,20 +52,21 @@ def torch_is_quicker(tensor: Any, below: int) -> bool:
 class Operator:
     """One fused operator. Subclass it, make one instance, and call that with options and inputs.
 
-    Inputs are tensors, None or floats, and the first is a tensor. The result is a sequence.
+    Inputs are tensors, None or numbers, and the first is a tensor. The result is a sequence.
     """
 
     name: ClassVar[str]
     host: ClassVar[str]  # "module" or "module:object" that has the two host functions
     options: ClassVar[Any]  # a NamedTuple class; each distinct value is recorded apart
-    inputs: ClassVar[str]  # as in a torch schema: "Tensor x, Tensor? weight, float momentum"
+    inputs: ClassVar[str]  # "Tensor x, Tensor? weight, float momentum", and last maybe "*operands"
     outputs: ClassVar[int] = 1
     inductor_matches: ClassVar[bool] = False  # torch.compile does as well with the reference
     bumps_versions: ClassVar[bool] = True  # of the inputs that it writes to
 
     def __init__(self) -> None:
         self.calls: dict[Any, Any] = {}
-        self.takes_tensor = ["Tensor" in declared for declared in self.inputs.split(",")]
+        declared = self.inputs.split(",")
+        self.tensor_slots = {slot for slot, each in enumerate(declared) if "Tensor" in each}
         self.custom_op: Any = custom_ops.register(self)
 
     def reference(self, options: Any, *inputs: Any, **noise: Any) -> Sequence[torch.Tensor]:
@@ -77,8 +78,12 @@ class Operator:
         raise NotImplementedError
 
     def dropout_p(self, options: Any) -> float:
-        """The probability of dropping an element of the first output's layout."""
+        """The probability of dropping an element."""
         return getattr(options, "p", 0.0)
+
+    def output_places(self, options: Any) -> Sequence[int]:
+        """The place of each output among the distinct ones, as one tensor may be listed twice."""
+        return range(self.outputs)
 
     def mutated(self, options: Any) -> Sequence[int]:
         """The positions of the inputs that forward writes to. They cannot be saved."""
@@ -123,18 +128,27 @@ class Operator:
         loaded = importlib.import_module(module)
         return getattr(loaded, name) if name else loaded
 
-    def request(self, options: Any, device: torch.device, shapes_only: bool = False) -> Request:
+    def request(
+        self,
+        options: Any,
+        device: torch.device,
+        needs: Sequence[bool] = (),
+        autocast: bool = False,
+        shapes_only: bool = False,
+    ) -> Request:
         """What a `Recording` needs to know of a call, apart from its layouts."""
         draws = self.dropout_p(options) > 0
         mutated = self.mutated(options) if self.bumps_versions or shapes_only else ()
-        return Request(self.host_functions, options, gpu_of(device), draws, mutated, shapes_only)
+        host, gpu = self.host_functions, gpu_of(device)
+        return Request(host, options, gpu, draws, mutated, shapes_only, autocast, needs)
 
     def _serves(self, options: Any, inputs: Sequence[Any]) -> bool:
         device = inputs[0].device
-        for value, takes_tensor in zip(inputs, self.takes_tensor, strict=True):
-            if value is None or not takes_tensor:
-                continue
-            if not isinstance(value, torch.Tensor) or value.device != device or value.numel() == 0:
+        for slot, value in enumerate(inputs):
+            if isinstance(value, torch.Tensor):
+                if value.device != device or value.numel() == 0:
+                    return False
+            elif value is not None and (slot in self.tensor_slots or type(value) not in NUMBERS):
                 return False
         return self.accepts(options, *inputs)
 
@@ -145,14 +159,12 @@ class Operator:
         if not self._serves(options, values[:-1]):
             return by_reference
         device = values[0].device
-        needs_backward = torch.is_grad_enabled() and (
-            values[0].requires_grad or any(getattr(v, "requires_grad", False) for v in values)
-        )
+        request = self.request(options, device, *custom_ops.circumstances(values[:-1]))
         module = execute.replayer()
         specs = module.specs_of(values) if module else specs_of(values)
-        recording = Recording(self.request(options, device), specs, needs_backward)
+        recording = Recording(request, specs)
         try:
-            return Call(self, recording, device).entry(needs_backward)
+            return Call(self, recording, device).entry()
         except execute.KernelError as error:
             fallback.note(f"its {self.name} kernels", error)
             return by_reference
@@ -183,6 +195,6 @@ _has_kernels_cached = functools.cache(_has_kernels)
 def _watched(inputs: Sequence[Any]) -> bool:
     """Whether only a dispatch mode keeps this call from being a plain one."""
     return torch_autograd.watched() and all(
-        value is None or type(value) is float or torch_autograd.holds_its_values(value)
+        value is None or type(value) in NUMBERS or torch_autograd.holds_its_values(value)
         for value in inputs
     )

@@ -1,57 +1,47 @@
 """Dropout and gated activations."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from fusedopt.nn.core import references
-from fusedopt.nn.core.operator import FLOATS, Operator, may_use_kernels, torch_is_quicker
+from fusedopt.nn.core.activations import (
+    Activation,
+    activate,
+    activation_formula,
+    left_to_compiler,
+)
+from fusedopt.nn.core.operator import torch_is_quicker
+from fusedopt.nn.pointwise.operator import apply
+from fusedopt.tracing.formula import Formula, cached, trace
 
 # Reasoned, not measured: below this an unfused dropout takes less time than its launch.
 SMALL_DROPOUT = 2**21
 
 
-class PointwiseOptions(NamedTuple):
-    activation: str | None
-    p: float
+@cached
+def dropout_formula(activation: Formula | None, p: float, adds: bool) -> Formula:
+    def function(x: Any, residual: Any) -> Any:
+        y = F.dropout(activate(x, activation), p)
+        return residual + y if adds else y
+
+    return trace(function, 2)
 
 
-class _Pointwise(Operator):
-    """`residual + dropout(activation(x)) * up`."""
-
-    name = "dropout"
-    host = "fusedopt.nn.pointwise.launch"
-    options = PointwiseOptions
-    inputs = "Tensor x, Tensor? up, Tensor? residual"
-
-    def reference(  # type: ignore[override]
-        self,
-        options: PointwiseOptions,
-        x: Tensor,
-        up: Tensor | None,
-        residual: Tensor | None,
-        noise: Tensor | None = None,
-    ) -> tuple[Tensor]:
-        y = references.dropout(references.activate(x, options.activation), options.p, noise)
-        y = y if up is None else y * up
-        return (y if residual is None else residual + y,)
-
-    def accepts(self, options: PointwiseOptions, *inputs: Any) -> bool:
-        return references.known_activation(options.activation) and all(
-            t is None or (t.dtype in FLOATS and t.shape == inputs[0].shape) for t in inputs
-        )
+@cached
+def gated_formula(activation: Formula | None) -> Formula:
+    return trace(lambda gate, up: activate(gate, activation) * up, 2)
 
 
-class _Activation(_Pointwise):
-    """The same without dropout, which Inductor can fuse with its neighbours."""
-
-    name = "activation"
-    inductor_matches = True
+def PointwiseOptions(activation: str | None, p: float) -> Any:
+    return activation, p
 
 
-DROPOUT, ACTIVATION = _Pointwise(), _Activation()
+def DROPOUT(options: Any, x: Any, up: None, residual: Any) -> Any:
+    formula = dropout_formula(activation_formula(options[0]), options[1], residual is not None)
+    return apply(formula, x, residual)
 
 
 def dropout(
@@ -60,7 +50,7 @@ def dropout(
     training: bool = True,
     inplace: bool = False,
     *,
-    activation: str | None = None,
+    activation: Activation = None,
     residual: Tensor | None = None,
 ) -> Tensor:
     r"""Dropout, with an optional activation before it and residual add after it, in one pass.
@@ -78,7 +68,7 @@ def dropout(
         inplace: Write the result to ``input``. This costs a copy if there is something to fuse, and
             otherwise runs torch's dropout.
         activation: The function :math:`f`: ``"relu"``, ``"leaky_relu"`` (slope 0.01), ``"gelu"``,
-            ``"gelu_tanh"`` or ``"silu"``. ``None`` applies none.
+            ``"gelu_tanh"``, ``"silu"`` or any elementwise function. ``None`` applies none.
         residual: The tensor :math:`r`, added last.
 
     Returns:
@@ -96,6 +86,8 @@ def dropout(
         2014.
     """
     p_now = references.active_p(p, training)
+    if left_to_compiler(activation) and not inplace:
+        input, activation = activate(input.clone(), activation), None
     if activation is None and residual is None:
         if inplace or not p_now or torch_is_quicker(input, SMALL_DROPOUT):
             return F.dropout(input, p, training, inplace)
@@ -103,14 +95,14 @@ def dropout(
         # The activation's backward needs the values that are about to be overwritten.
         source = input.clone() if activation else input
         return input.copy_(dropout(source, p, training, activation=activation, residual=residual))
-    elif not p_now and (activation is None or residual is None):  # one torch kernel does it
-        return references.activate(input, activation) if residual is None else residual + input
-    return (DROPOUT if p_now else ACTIVATION)(
-        PointwiseOptions(activation, p_now), input, None, residual
-    )[0]
+    elif not p_now and not callable(activation) and (activation is None or residual is None):
+        # One torch kernel does it.
+        return activate(input, activation) if residual is None else residual + input
+    formula = dropout_formula(activation_formula(activation), p_now, residual is not None)
+    return apply(formula, input, residual)[0]
 
 
-def gated_activation(gate: Tensor, up: Tensor, activation: str = "silu") -> Tensor:
+def gated_activation(gate: Tensor, up: Tensor, activation: Activation = "silu") -> Tensor:
     r"""The gate of a gated linear unit, such as SwiGLU or GEGLU, in one pass.
 
     .. math::
@@ -122,7 +114,7 @@ def gated_activation(gate: Tensor, up: Tensor, activation: str = "silu") -> Tens
         gate: The tensor :math:`g`.
         up: The tensor :math:`u`, of the same shape.
         activation: The function :math:`f`: ``"relu"``, ``"leaky_relu"`` (slope 0.01), ``"gelu"``,
-            ``"gelu_tanh"`` or ``"silu"``.
+            ``"gelu_tanh"``, ``"silu"`` or any elementwise function.
 
     Returns:
         The tensor :math:`y`.
@@ -137,9 +129,9 @@ def gated_activation(gate: Tensor, up: Tensor, activation: str = "silu") -> Tens
     References:
         Shazeer, "GLU Variants Improve Transformer", 2020.
     """
-    if not may_use_kernels(gate):
-        return references.activate(gate, activation) * up
-    return ACTIVATION(PointwiseOptions(activation, 0.0), gate, up, None)[0]
+    if left_to_compiler(activation):
+        return activate(gate.clone(), activation) * up
+    return apply(gated_formula(activation_formula(activation)), gate, up)[0]
 
 
 class Dropout(torch.nn.Dropout):

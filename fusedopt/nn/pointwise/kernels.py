@@ -1,125 +1,114 @@
-"""The pointwise kernel: `residual + dropout(activation(x)) * up`, where each part is optional.
+"""The pointwise kernels, which compute any formula that has no norm.
 
-Forward and backward are one kernel. Each program takes BLOCK consecutive elements of the output:
+Forward and backward are one kernel, and giving the outputs' gradients selects backward. For a tile:
 
-1. Load `x`. It and `up` may be rows with gaps between them, as the halves of one projection are.
-2. Start from `activation(x)` in forward, and from the output's gradient in backward.
-3. In backward, store that gradient times `activation(x)`, which is the gradient of `up`.
-4. Multiply by `up`, and by the dropout mask, which both directions draw from the same seed.
-5. Add the residual in forward, or multiply by the activation's slope in backward. Store.
+1. Load the operands, or in backward what was saved, and draw the dropout mask from the seed.
+2. Call the formula's generated code, for the outputs or for the operands' gradients.
+3. Store each result. The gradient of a broadcast operand is summed instead, as `tiles.py` says.
+
+`pointwise` serves dense tensors of one layout, as flat arrays. `pointwise_tiles` serves broadcast
+operands and rows with gaps: each of its programs walks down one block of columns.
 """
-
-from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from fusedopt.nn.core.masks import drop, keep_runs
-from fusedopt.nn.core.numerics import activate, activation_grad, load, store
-
-
-class Tensors(NamedTuple):
-    """The kernel's pointers. Each is None where its part is absent."""
-
-    x: tl.tensor
-    up: tl.tensor
-    residual: tl.tensor
-    grad: tl.tensor  # of the output; giving it selects backward
-    out: tl.tensor  # the output in forward, and the gradient of `x` in backward
-    up_grad: tl.tensor
-    seed: tl.tensor
+from fusedopt.nn.core import tiles
+from fusedopt.nn.core.tiles import VARYING, Noise, Tile
 
 
 @triton.jit
-def _load_rows(
-    pointer: tl.tensor,
-    first: tl.tensor,
-    lane: tl.tensor,
-    inside: tl.tensor,
-    width: tl.tensor,
-    gap: tl.tensor,
+def _compute(
+    operands: tl.tuple,
+    grads: tl.tuple,
+    results: tl.tuple,
+    noise: Noise,
+    fixed: tl.tuple,
+    seed: tl.tensor,
+    sums: tl.tuple,
+    tile: Tile,
     VECTOR: tl.constexpr,
-) -> tl.tensor:
-    """Elements `first + lane` of rows of `width` that lie `gap` apart, or of a flat array."""
-    at = first + lane
-    if gap is not None:
-        # The one 64-bit division is shared by the block. VECTOR divides `width`, so each run of
-        # that many elements lies in one row, and the compiler can see that it does.
-        ahead = ((first % width).to(tl.int32) // VECTOR + lane // VECTOR) // (width // VECTOR)
-        at += (first // width + ahead) * gap
-    return load(pointer + at, inside)
+    CODE: tl.constexpr,
+) -> tl.tuple:
+    """One tile. `fixed` has the operands that are the same for every row."""
+    values = tiles.read_all(operands, fixed, tile, VECTOR, True)
+    if grads is None:
+        found, _ = CODE.epilogue(values, tiles.noise_factors(noise, seed, tile, VECTOR), 0.0)
+    else:
+        upstream = tiles.read_all(grads, None, tile, VECTOR, True)
+        factors = tiles.noise_factors(noise, seed, tile, VECTOR)
+        _, found = CODE.epilogue_grads(values, factors, 0.0, upstream, False)
+    return tiles.write_all(results, found, sums, tile, VECTOR, CODE, None)
 
 
 @triton.jit
-def _block(
-    tensors: Tensors,
+def _run(
+    operands: tl.tuple,
+    grads: tl.tuple,
+    results: tl.tuple,
+    noise: Noise,
     first: tl.tensor,
     lane: tl.tensor,
     inside: tl.tensor,
-    width: tl.tensor,
-    x_gap: tl.tensor,
-    up_gap: tl.tensor,
-    threshold: tl.tensor,
-    scale: tl.tensor,
-    ACTIVATION: tl.constexpr,
-    FINE: tl.constexpr,
-    VECTOR: tl.constexpr,
+    CODE: tl.constexpr,
 ) -> None:
-    """Compute elements `first + lane`, where `inside` is true or None."""
-    x, up, residual, grad, out, up_grad, seed = tensors
-    at = first + lane
-    if x is not None:
-        value = _load_rows(x, first, lane, inside, width, x_gap, VECTOR)
-    else:
-        value = tl.full(lane.shape, 1.0, tl.float32)
-    if grad is None:
-        result = activate(value, ACTIVATION)
-    else:
-        result = load(grad + at, inside)
-        if up_grad is not None:
-            store(up_grad + at, result * activate(value, ACTIVATION), inside)
-    if up is not None:
-        result *= _load_rows(up, first, lane, inside, width, up_gap, VECTOR)
-    if seed is not None:
-        starts = first + tl.zeros([1], tl.int64)
-        keep = keep_runs(tl.load(seed), starts, threshold, FINE, lane.shape[1], True)
-        result = drop(result, keep, scale)
-    if grad is not None:
-        result = activation_grad(result, value, ACTIVATION)
-    if residual is not None:
-        result += load(residual + at, inside)
-    if out is not None:
-        store(out + at, result, inside)
+    """Elements `first + lane` of flat arrays, as the one row of a tile."""
+    BLOCK: tl.constexpr = lane.shape[1]
+    zero, width = tl.zeros([], tl.int32), tl.full([], BLOCK, tl.int32)
+    tile = Tile((zero,), first // BLOCK, tl.arange(0, 1), None, zero, lane, inside, inside, width)
+    fixed = tiles.read_all(operands, None, tile, 8, False)
+    _compute(operands, grads, results, noise, fixed, tiles.seed_of(noise), None, tile, 8, CODE)
 
 
-@triton.jit(do_not_specialize=["count", "threshold"])
+@triton.jit(do_not_specialize=[*VARYING, "count"])
 def pointwise(
-    tensors: Tensors,
+    operands: tl.tuple,
+    grads: tl.tuple,
+    results: tl.tuple,
+    noise: Noise,
     count: tl.tensor,
-    width: tl.tensor,
-    x_gap: tl.tensor,
-    up_gap: tl.tensor,
-    threshold: tl.tensor,
-    scale: tl.tensor,
-    ACTIVATION: tl.constexpr,
-    FINE: tl.constexpr,
-    VECTOR: tl.constexpr,
+    CODE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Forward into `out`, or given `grad`, backward into `out` and `up_grad`."""
-    first, lane = tl.program_id(0).to(tl.int64) * BLOCK, tl.arange(0, BLOCK)[None, :]
+    """BLOCK consecutive elements for each program."""
+    first = tl.program_id(0).to(tl.int64) * BLOCK
     # Only the last block has a mask, so the others get vector accesses whatever the count is.
-    # fmt: off
     if first + BLOCK <= count:
-        _block(tensors, first, lane, None,
-               width, x_gap, up_gap, threshold, scale, ACTIVATION, FINE, VECTOR)
+        _run(operands, grads, results, noise, first, tl.arange(0, BLOCK)[None, :], None, CODE)
     else:
         # A quarter at a time. The scalar accesses of a whole masked block would double the
         # registers of every program.
-        piece = tl.arange(0, BLOCK // 4)[None, :]
-        left = (count - first).to(tl.int32)
+        piece, left = tl.arange(0, BLOCK // 4)[None, :], (count - first).to(tl.int32)
         for done in range(0, left, BLOCK // 4):
-            _block(tensors, first + done, piece,
-                   done + piece < left, width, x_gap, up_gap, threshold, scale,
-                   ACTIVATION, FINE, VECTOR)
-    # fmt: on
+            _run(operands, grads, results, noise, first + done, piece, done + piece < left, CODE)
+
+
+@triton.jit(do_not_specialize=VARYING)
+def pointwise_tiles(
+    operands: tl.tuple,
+    grads: tl.tuple,
+    results: tl.tuple,
+    noise: Noise,
+    rows: tl.tensor,
+    sizes: tl.tuple,
+    splits: tl.tensor,
+    width: tl.tensor,
+    CODE: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    VECTOR: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> None:
+    """Every `splits`-th tile of one group and one block of columns for each program."""
+    walker, left = tiles.walker_and_left(width, BLOCK)
+    group, split = tiles.group_indices(walker // splits, sizes), walker % splits
+    start = tiles.tile_at(group, split, left, rows, width, ROWS, BLOCK, VECTOR)
+    fixed, seed = tiles.read_all(operands, None, start, VECTOR, False), tiles.seed_of(noise)
+    if STAGES is None:  # nothing is summed over rows, so there is a program for each tile
+        _compute(operands, grads, results, noise, fixed, seed, None, start, VECTOR, CODE)
+    else:
+        sums = tiles.no_sums(results, ROWS, BLOCK)
+        for index in tl.range(split, (rows - 1) // ROWS + 1, splits, num_stages=STAGES):
+            tile = tiles.tile_at(group, index, left, rows, width, ROWS, BLOCK, VECTOR)
+            sums = _compute(operands, grads, results, noise, fixed, seed, sums, tile, VECTOR, CODE)
+        tiles.write_sums(results, sums, walker, start)

@@ -5,7 +5,8 @@ Any of it may raise under a new Triton. `replay/execute.py` then uses Triton's p
 
 import functools
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +21,7 @@ _POINTERS: dict[Any, Any] = {
     torch.int16: "*i16",
     torch.int8: "*i8",
     torch.uint8: "*u8",
+    torch.bool: "*u1",
 }
 _SCRATCH_POINTERS = 2  # Triton appends these to every kernel's parameters
 OPTIONS = {
@@ -28,12 +30,20 @@ OPTIONS = {
 }
 
 
+@dataclass(frozen=True)
+class Variable:
+    """The kind of an argument that a kernel gets at run time."""
+
+    type: Any  # a pointer's dtype, "i32", "i64" or "fp32"
+    divisor: int  # a power of two that divides it
+
+
 class KernelSignature(NamedTuple):
     """All that one compiled variant of a kernel depends on."""
 
     kernel: Any
-    # The kind of each run-time parameter: None or 1 if it is that constant, or else a plain pair of
-    # its type and a power of two that divides it. A group has a NamedTuple of kinds.
+    # The kind of each run-time parameter: None or 1 if it is that constant, or else a `Variable`.
+    # A group has a tuple of kinds.
     kinds: tuple[Any, ...]
     constants: tuple[tuple[str, Any], ...]
     warps: int
@@ -48,16 +58,12 @@ class Binary(NamedTuple):
     shared_bytes: int
 
 
-def _is_group(parameter: Any) -> bool:
-    return hasattr(parameter, "_fields")
-
-
 def flattened(parameters: Iterable[Any]) -> tuple[Any, ...]:
     """Parameters with each group replaced by its members, which is how Triton passes them."""
     members: list[Any] = []
     for parameter in parameters:
-        if hasattr(parameter, "_fields"):  # `_is_group`, inline: every recorded launch comes here
-            members += parameter
+        if isinstance(parameter, tuple):
+            members += flattened(parameter)
         else:
             members.append(parameter)
     return tuple(members)
@@ -65,9 +71,18 @@ def flattened(parameters: Iterable[Any]) -> tuple[Any, ...]:
 
 def map_members(function: Callable[[Any], Any], parameter: Any) -> Any:
     """`function` of a plain parameter, or a group with `function` of each member."""
-    return (
-        parameter._make(map(function, parameter)) if _is_group(parameter) else function(parameter)
-    )
+    if not isinstance(parameter, tuple):
+        return function(parameter)
+    members = [map_members(function, member) for member in parameter]
+    return getattr(parameter, "_make", tuple)(members)
+
+
+def _paths(group: tuple[Any, ...], path: tuple[int, ...] = ()) -> Iterator[tuple[Any, Any]]:
+    for position, member in enumerate(group):
+        if isinstance(member, tuple):
+            yield from _paths(member, (*path, position))
+        else:
+            yield (*path, position), member
 
 
 def why_driver_fails() -> str | None:
@@ -89,7 +104,7 @@ def unspecialized(kernel: Any) -> frozenset[int]:
 
 
 def _triton_type(kind: Any) -> Any:
-    return _POINTERS.get(kind[0], kind[0]) if type(kind) is tuple else "constexpr"
+    return _POINTERS.get(kind.type, kind.type) if type(kind) is Variable else "constexpr"
 
 
 def compile_kernel(signature: KernelSignature, target: Any = None) -> Any:
@@ -102,12 +117,11 @@ def compile_kernel(signature: KernelSignature, target: Any = None) -> Any:
     constants: dict[Any, Any] = dict(signature.constants)
     for position, parameter in enumerate(signature.kinds):
         types[names[position]] = map_members(_triton_type, parameter)
-        for member, kind in enumerate(flattened([parameter])):
-            path = (position, member) if _is_group(parameter) else (position,)
-            if type(kind) is not tuple:
-                constants[path] = kind
-            elif kind[1] > 1:
-                hints[path] = [["tt.divisibility", kind[1]]]
+    for path, kind in _paths(signature.kinds):
+        if type(kind) is not Variable:
+            constants[path] = kind
+        elif kind.divisor > 1:
+            hints[path] = [["tt.divisibility", kind.divisor]]
     limits = {"num_warps": signature.warps, "maxnreg": constants.pop("maxnreg", None)}
     source = triton.compiler.ASTSource(signature.kernel, types, constants, hints)
     # `debug` is what turns a kernel's assertions on.
@@ -126,8 +140,8 @@ def plain_binary(compiled: Any, signature: KernelSignature) -> Binary:
         raise ValueError("TRITON_STORE_BINARY_ONLY drops the PTX, which declares the parameters")
     parameters = compiled.asm["ptx"].partition(".entry")[2].partition(")")[0]
     declared = [int(bits) for bits in re.findall(r"\.param \.[a-z](\d+)", parameters)]
-    kinds = flattened(signature.kinds)
-    passed = [32 if kind[0] in ("i32", "fp32") else 64 for kind in kinds if type(kind) is tuple]
+    kinds = [kind for kind in flattened(signature.kinds) if type(kind) is Variable]
+    passed = [32 if kind.type in ("i32", "fp32") else 64 for kind in kinds]
     if declared != passed + [64] * _SCRATCH_POINTERS:
         raise ValueError(f"{facts.name} has other parameters than its signature gives")
     return Binary(compiled.asm["cubin"], facts.name, 32 * facts.num_warps, facts.shared)

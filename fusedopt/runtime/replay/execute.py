@@ -9,8 +9,21 @@ import torch
 
 from fusedopt.runtime import backend, build, cache, cuda_driver, fallback
 from fusedopt.runtime.compat import torch_autograd, triton_compiler
-from fusedopt.runtime.compat.triton_compiler import KernelSignature, flattened, map_members
-from fusedopt.runtime.replay.plan import RANDOM, SEEDS, VECTOR_BYTES, LaunchPlan, Scalar, Spec
+from fusedopt.runtime.compat.triton_compiler import (
+    KernelSignature,
+    Variable,
+    flattened,
+    map_members,
+)
+from fusedopt.runtime.replay.plan import (
+    NUMBERS,
+    RANDOM,
+    SEEDS,
+    VECTOR_BYTES,
+    LaunchPlan,
+    Scalar,
+    Spec,
+)
 
 Value = torch.Tensor | float | None  # an operator's input
 _known_handles: dict[Any, Any] = {}
@@ -53,15 +66,15 @@ def _handle(signature: KernelSignature, device: torch.device) -> tuple[Any, ...]
         fallback.note("its C++ launcher", error)
         return None
     kinds = flattened(signature.kinds)
-    passed = [position for position, kind in enumerate(kinds) if type(kind) is tuple]
+    passed = [position for position, kind in enumerate(kinds) if type(kind) is Variable]
     return function, binary.threads, binary.shared_bytes, passed
 
 
 def _example(kind: Any, device: torch.device) -> Any:
     """An argument of this kind, for which Triton's launcher compiles the variant in question."""
-    if type(kind) is not tuple:
+    if type(kind) is not Variable:
         return kind
-    name, divisor = kind
+    name, divisor = kind.type, kind.divisor
     if isinstance(name, torch.dtype):
         return torch.empty(2, dtype=name, device=device)[int(divisor < VECTOR_BYTES) :]
     return 1.0 if name == "fp32" else 3 * divisor + 2**40 * (name == "i64")
@@ -100,16 +113,14 @@ def _layout_key(inputs: Sequence[Value]) -> tuple[Any, ...] | None:
     if torch_autograd.intercepted():
         return None
     key: list[Any] = []
-    needs_backward = False
     for value in inputs:
-        if value is None or type(value) is float:
-            key.append(value is None)
+        if value is None or type(value) in NUMBERS:
+            key.append(type(value))
         elif isinstance(value, torch.Tensor) and torch_autograd.holds_its_values(value):
-            key.append(_layout(value))
-            needs_backward |= value.requires_grad
+            key.append((_layout(value), value.requires_grad and torch.is_grad_enabled()))
         else:
             return None
-    return *key, needs_backward and torch.is_grad_enabled()
+    return *key, torch.is_autocast_enabled("cuda"), torch.get_default_dtype()
 
 
 def layout_key(inputs: tuple[Value, ...]) -> Any:
@@ -134,20 +145,22 @@ class PythonPlan:
             if isinstance(error, KernelError):
                 raise KernelError(*error.args)
 
-    def _allocate(self, buffer: Spec, slots: list[Any]) -> torch.Tensor:
+    def _allocate(self, buffer: Spec, inputs: Sequence[Any]) -> torch.Tensor:
         tensor = torch.empty_strided(
             buffer.shape, buffer.strides, dtype=buffer.dtype, device=self.device
         )
         if buffer.source == RANDOM:
             return tensor.random_(SEEDS)
-        return tensor.copy_(slots[buffer.source].detach()) if buffer.source >= 0 else tensor
+        return (
+            tensor.copy_(inputs[buffer.source].detach())
+            if 0 <= buffer.source < len(inputs)
+            else tensor
+        )
 
-    def run(self, inputs: Sequence[Value]) -> list[Any]:
-        """The plan's results. Floats among the inputs are its scalars."""
-        scalars = [value for value in inputs if type(value) is float]
-        slots: list[Any] = list(inputs)
-        for buffer in self.plan.buffers:
-            slots.append(self._allocate(buffer, slots))
+    def run(self, inputs: Sequence[Any]) -> list[Any]:
+        """The plan's results. Numbers among the inputs are its scalars."""
+        scalars = [float(value) for value in inputs if type(value) in NUMBERS]
+        slots = [*inputs, *(self._allocate(buffer, inputs) for buffer in self.plan.buffers)]
         for slot in self.plan.mutated:
             torch.autograd.graph.increment_version(slots[slot])
 
@@ -161,6 +174,9 @@ class PythonPlan:
         with torch.cuda.device(self.device if self.device.type == "cuda" else -1):
             for each, keywords in zip(self.plan.launches, self.keywords, strict=True):
                 each.kernel[each.grid](*map(resolve, each.parameters), **keywords)
+        for slot, buffer in enumerate(self.plan.buffers, len(inputs)):
+            if buffer.source >= len(inputs):
+                slots[slot].copy_(slots[buffer.source])
         return [slots[slot] if slot >= 0 else None for slot in self.plan.results]
 
 
@@ -175,7 +191,7 @@ def executable(plan: LaunchPlan, device: torch.device) -> Any:
     handles = []
     for each in plan.launches:
         # A key that is quick to make: with a new row count, every call records its plans.
-        kinds = module.argument_kinds(each.arguments)
+        kinds = module.argument_kinds(each.parameters)
         key = id(each.kernel), kinds, each.constants, each.warps, device
         if (handle := _known_handles.get(key)) is None:
             handle = _known_handles[key] = _handle(each.signature, device)

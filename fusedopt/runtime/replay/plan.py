@@ -13,13 +13,19 @@ from typing import Any, NamedTuple
 import torch
 
 from fusedopt.runtime.compat import triton_compiler
-from fusedopt.runtime.compat.triton_compiler import KernelSignature, flattened, map_members
+from fusedopt.runtime.compat.triton_compiler import (
+    KernelSignature,
+    Variable,
+    flattened,
+    map_members,
+)
 
 VECTOR_BYTES = 16  # the widest load or store of one thread
 Shape = tuple[int, ...]
 
 # A buffer's `source` is the slot that it copies, or one of these. csrc/host/plan.h has them too.
 EMPTY, RANDOM = -1, -2
+NUMBERS = float, int  # the inputs that are scalars; a kernel gets them as fp32
 SEEDS = 2**62  # a RANDOM buffer is drawn below this on every path, so all give the same masks
 
 
@@ -59,7 +65,8 @@ class Spec:
     dtype: torch.dtype
     aligned: bool = True  # starts on a 16-byte boundary
     source: int = EMPTY
-    needs_grad: bool = False  # set on the inputs that a backward host function is shown
+    needs_grad: bool = False  # of an input: in forward it may, and in backward it does
+    requires_grad: bool = False  # of an input, as forward saw it
 
     def dim(self) -> int:
         return len(self.shape)
@@ -102,13 +109,13 @@ def promoted(first: Spec, *others: Spec | None) -> torch.dtype:
 
 @dataclass(slots=True, eq=False)
 class Scalar:
-    """A float that may change with every call. A host function can only hand it to a kernel."""
+    """A number that may change with every call. A host function can only hand it to a kernel."""
 
-    index: int  # its position among the call's floats
+    index: int  # its position among the call's numbers
 
 
 Argument = Spec | Scalar | int | float | None
-Group = tuple[Any, ...]  # a NamedTuple of arguments, which a kernel takes as one parameter
+Group = tuple[Any, ...]  # arguments or further groups, which a kernel takes as one parameter
 
 
 def _kind(value: Argument, varies: bool) -> Any:
@@ -121,13 +128,14 @@ def _kind(value: Argument, varies: bool) -> Any:
         return None
     if isinstance(value, Spec):
         assert value.slot is not None, "backward can only reach what forward saved"
-        return value.dtype, VECTOR_BYTES if value.aligned else 1
+        return Variable(value.dtype, VECTOR_BYTES if value.aligned else 1)
     if not isinstance(value, int):
-        return "fp32", 1
+        return Variable("fp32", 1)
     if value == 1 and not varies:
         return 1
     # Finer than Triton's own "divisible by 16 or not": a width of 1000 gets vectors.
-    return "i32" if -(2**31) <= value < 2**31 else "i64", 1 if varies else math.gcd(value, 16)
+    divisor = 1 if varies else math.gcd(value, 16)
+    return Variable("i32" if -(2**31) <= value < 2**31 else "i64", divisor)
 
 
 @dataclass(slots=True)
@@ -171,10 +179,11 @@ def gpu_of(device: torch.device) -> Gpu:
 class Run:
     """Collects what a host function allocates and launches."""
 
-    __slots__ = "buffers", "gpu", "launches", "needs_backward", "seed", "shapes_only", "slots"
-
-    def __init__(self, inputs: int, gpu: Gpu, shapes_only: bool = False) -> None:
-        self.slots = inputs
+    def __init__(
+        self, inputs: int, gpu: Gpu, shapes_only: bool = False, autocast: bool = False
+    ) -> None:
+        self.inputs = self.slots = inputs
+        self.autocast = autocast  # whether a GPU's was on in forward
         self.gpu = gpu
         # Under torch.compile sizes are symbols, and comparing one would tie the graph to it.
         # A host function then returns as soon as it has allocated its results.
@@ -204,13 +213,19 @@ class Run:
         """An input as a contiguous tensor. None stays None."""
         return tensor and self.with_strides(tensor, contiguous_strides(tensor.shape))
 
-    @staticmethod
-    def origin(tensor: Spec | None) -> int:
+    def relaid(self, buffer: Spec, strides: Shape) -> Spec:
+        """A result in the given layout: itself if possible, else a copy made after the launches."""
+        if buffer.has_strides(strides):
+            return buffer
+        assert buffer.slot is not None
+        return self.empty(buffer.shape, buffer.dtype, strides, buffer.slot)
+
+    def origin(self, tensor: Spec | None) -> int:
         """The slot of a tensor, or of the input that it copies; -1 for None."""
         if tensor is None:
             return -1
         assert tensor.slot is not None, "backward can only reach the inputs that forward saved"
-        return tensor.source if tensor.source >= 0 else tensor.slot
+        return tensor.source if 0 <= tensor.source < self.inputs else tensor.slot
 
     def launch(
         self,
@@ -224,8 +239,8 @@ class Run:
 
         `maxnreg` among them is no parameter: it limits the registers of a thread.
 
-        Triton's launcher ignores `do_not_specialize` inside a group, so an integer that varies from
-        call to call must be a parameter of its own.
+        Triton's own launcher ignores `do_not_specialize` inside a group. Where it has to serve, an
+        integer that varies from call to call and is no parameter of its own costs a few variants.
         """
         sizes = (grid, 1, 1) if isinstance(grid, int) else (*grid, 1, 1)[:3]
         if 0 not in sizes:

@@ -24,6 +24,7 @@ class Forward(NamedTuple):
 
     outputs: tuple[Spec, ...]  # new tensors, all differentiable
     saved: tuple[Spec | None, ...] = ()  # for backward: inputs, outputs or other new tensors
+    noise: Spec | None = None  # a dropout mask follows this layout, or else the first output's
 
 
 class Request(NamedTuple):
@@ -35,10 +36,12 @@ class Request(NamedTuple):
     draws: bool = False  # there is dropout
     mutated: Sequence[int] = ()
     shapes_only: bool = False
+    autocast: bool = False  # a GPU's
+    needs: Sequence[bool] = ()  # which inputs require a gradient
 
 
 def specs_of(values: Sequence[Any], symbolic: bool = False) -> list[Any]:
-    """Tensors as specs and floats as scalars. Symbolic tensors have no address to look at."""
+    """Tensors as specs and numbers as scalars. Symbolic tensors have no address to look at."""
     specs: list[Input] = []
     scalars = 0
     for slot, value in enumerate(values):
@@ -53,8 +56,8 @@ def specs_of(values: Sequence[Any], symbolic: bool = False) -> list[Any]:
     return specs
 
 
-def _as_recorded(run: Run, actual: Spec, expected: Spec) -> Spec:
-    """A backward input in the layout that forward gave it, by a copy if need be.
+def _as_recorded(run: Run, actual: Spec, expected: Spec, any_layout: bool) -> Spec:
+    """A backward input in the layout that forward gave it, unless the host takes `any_layout`.
 
     Gradients come in any layout, and so does what went through a saved-tensor hook.
     """
@@ -64,7 +67,7 @@ def _as_recorded(run: Run, actual: Spec, expected: Spec) -> Spec:
                 f"a tensor saved for backward changed its shape from {list(expected.shape)} to "
                 f"{list(actual.shape)}"
             )
-        if actual.strides == expected.strides:
+        if actual.strides == expected.strides or (any_layout and 0 not in actual.strides):
             return actual
     return run.with_strides(actual, expected.strides)
 
@@ -77,16 +80,21 @@ class Recording:
     seed and the scalars, and gives a gradient or None for each input.
     """
 
-    __slots__ = "inputs", "outputs", "plan", "request", "saved"
+    __slots__ = "inputs", "noise", "outputs", "plan", "request", "saved"
 
-    def __init__(self, request: Request, inputs: list[Input], needs_backward: bool = True) -> None:
-        run = Run(len(inputs), request.gpu, request.shapes_only)
+    def __init__(self, request: Request, inputs: list[Input]) -> None:
+        run = Run(len(inputs), request.gpu, request.shapes_only, request.autocast)
         *self.inputs, seed = inputs
+        needs_backward = any(request.needs)
+        for spec, need in zip(self.inputs, request.needs, strict=False):
+            if need and type(spec) is Spec:
+                spec.needs_grad = spec.requires_grad = True
         if request.draws:
             run.seed = seed if type(seed) is Spec else run.empty((1,), torch.int64, source=RANDOM)
         run.needs_backward = needs_backward
         self.request = request
-        self.outputs, saved = request.host.forward(run, request.options, *self.inputs)
+        self.outputs, saved, noise = request.host.forward(run, request.options, *self.inputs)
+        self.noise = noise or self.outputs[0]
         self.saved = (*saved, run.seed) if needs_backward else ()
         # Saving an input, and not a copy of it, costs no memory and keeps its place in the graph.
         results = [*map(run.origin, self.outputs), *map(run.origin, self.saved)]
@@ -100,13 +108,14 @@ class Recording:
     def backward(self, given: Sequence[Any], needs: Sequence[bool]) -> LaunchPlan:
         """The plan for these gradients and saved tensors, and these needed input gradients."""
         request, count = self.request, len(self.outputs)
-        run = Run(len(given), request.gpu, request.shapes_only)
+        run = Run(len(given), request.gpu, request.shapes_only, request.autocast)
+        any_layout = getattr(request.host, "READS_ANY_LAYOUT", False)
         *tensors, run.seed = [
-            actual and expected and _as_recorded(run, actual, expected)
+            actual and expected and _as_recorded(run, actual, expected, any_layout)
             for actual, expected in zip(given, (*self.outputs, *self.saved), strict=False)
         ]
         inputs = [
-            Spec(None, spec.shape, spec.strides, spec.dtype, True, EMPTY, need)
+            Spec(None, spec.shape, spec.strides, spec.dtype, True, EMPTY, need, spec.requires_grad)
             if type(spec) is Spec
             else spec
             for spec, need in zip(self.inputs, needs, strict=False)

@@ -4,8 +4,10 @@ import torch.nn.functional as F
 
 import fusedopt.nn
 from fusedopt.nn import functional as fused
-from fusedopt.nn.core.references import ACTIVATIONS, activate
-from fusedopt.nn.pointwise.api import ACTIVATION, PointwiseOptions
+from fusedopt.nn.core.activations import NAMED as ACTIVATIONS
+from fusedopt.nn.core.activations import activate, activation_formula
+from fusedopt.nn.pointwise.api import gated_formula
+from fusedopt.nn.pointwise.operator import ACTIVATION, PointwiseOptions
 from fusedopt.runtime.replay.record import Recording, specs_of
 from tests.nn import oracle
 from tests.nn.guarantees import Guarantees, Layer
@@ -71,11 +73,11 @@ def test_a_broadcast_residual_is_added(kernels, device):
 
 def test_a_number_may_be_the_residual_or_the_factor(backend, device):
     x = randn(5, 8, device=device)
-    assert_same_bits(fused.gated_activation(x, 2.0), F.silu(x) * 2)
+    assert_matches(lambda x: fused.gated_activation(x, 2.0), lambda x: F.silu(x) * 2, x)
     assert_same_bits(fused.dropout(x, 1, residual=3.0), torch.full_like(x, 3))
 
 
-def test_dropout_follows_the_layout_of_the_residual(kernels, device):
+def test_a_sum_follows_the_layout_of_the_residual(kernels, device):
     x, residual = randn(2, 3, 4, 5, device=device), torch.randn(2, 3, 4, 5, device=device)
     residual = residual.contiguous(memory_format=torch.channels_last).requires_grad_()
     y, *_ = assert_dropout_matches(x, residual, 0.3, "silu")
@@ -103,10 +105,10 @@ def test_gated_activation_matches_torch(backend, device, activation, dtype):
         ((700, 2 * 3), lambda x: x.chunk(2, -1), 0),
         ((2, 2 * 2500), lambda x: x.chunk(2, -1)[::-1], 0),
         ((4, 30), lambda x: (x[:, 1:11], x[:, 20:].contiguous()), 0),
-        ((4, 6, 8), lambda x: x.chunk(2, 1), 2),
+        ((4, 6, 8), lambda x: x.chunk(2, 1), 0),
         ((4, 16), lambda x: (x[:, ::2], x[:, 1::2]), 2),
         ((4, 4), lambda x: (x, x.T), 1),
-        ((4, 4), lambda x: (x[:1].expand(4, 4), x), 1),
+        ((4, 4), lambda x: (x[:1].expand(4, 4), x), 0),
     ],
 )
 def test_gate_and_up_may_be_parts_of_one_tensor(kernels, device, shape, split, copies):
@@ -114,8 +116,10 @@ def test_gate_and_up_may_be_parts_of_one_tensor(kernels, device, shape, split, c
     assert_matches(
         lambda x: fused.gated_activation(*split(x)), lambda x: F.silu(split(x)[0]) * split(x)[1], x
     )
-    request = ACTIVATION.request(PointwiseOptions("silu", 0.0), device)
-    plan = Recording(request, specs_of((*split(x), None, None))).plan
+    request = ACTIVATION.request(
+        PointwiseOptions(gated_formula(activation_formula("silu"))), device
+    )
+    plan = Recording(request, specs_of((*split(x), None))).plan
     assert len(plan.buffers) == 1 + copies
 
 

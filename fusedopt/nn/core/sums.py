@@ -1,0 +1,103 @@
+"""The last step of every broadcast operand's gradient: adding up what the programs left.
+
+One launch serves all of an operator's gradients. A program takes BLOCK elements of one of them, and
+adds their partial sums LINES at a time. The order is fixed, so the result is the same on every run.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from fusedopt.nn.core.numerics import store
+from fusedopt.runtime.replay.plan import Run, Spec, ceil_div, contiguous_strides
+
+TILE = 128 * 32  # 32 loads in flight for each thread: the kernel waits on latency, not on bytes
+
+
+class _Dim(NamedTuple):
+    size: tl.tensor
+    step: tl.tensor  # in the partial sums
+    out_step: tl.tensor
+
+
+class _Sum(NamedTuple):
+    partials: tl.tensor
+    out: tl.tensor
+    kept: tl.tuple  # dimensions, innermost first
+    summed: tl.tuple
+    elements: tl.tensor  # of `out`
+    terms: tl.tensor  # of each
+
+
+@triton.jit
+def _offsets(index: tl.tensor, dims: tl.tuple) -> tuple[tl.tensor, tl.tensor]:
+    at, out = tl.zeros(index.shape, tl.int64), tl.zeros(index.shape, tl.int64)
+    for level in tl.static_range(len(dims)):
+        own = index if level == len(dims) - 1 else index % dims[level].size
+        at += own.to(tl.int64) * dims[level].step
+        out += own.to(tl.int64) * dims[level].out_step
+        index //= dims[level].size
+    return at, out
+
+
+@triton.jit
+def _add_up(job: _Sum, block: tl.tensor, LINES: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    first = (block + job.elements * 0) * BLOCK  # the zero makes it as wide as the count
+    if (first >= 0) & (first < job.elements):
+        element = first + tl.arange(0, BLOCK)[None, :]
+        at, out = _offsets(element, job.kept)
+        sums = tl.zeros([LINES, BLOCK], tl.float32)
+        for start in range(0, job.terms, LINES):
+            term = start + tl.arange(0, LINES)[:, None]
+            inside = (term < job.terms) & (element < job.elements)
+            sums += tl.load(job.partials + at + _offsets(term, job.summed)[0], inside, 0.0)
+        store(job.out + out, tl.sum(sums, 0, keep_dims=True), element < job.elements)
+
+
+@triton.jit(do_not_specialize=["jobs"])
+def column_sums(jobs: tl.tuple, LINES: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    """The programs take the jobs' blocks in turn."""
+    block = tl.program_id(0)
+    for i in tl.static_range(len(jobs)):
+        _add_up(jobs[i], block, LINES, BLOCK)
+        block -= tl.cdiv(jobs[i].elements, BLOCK)
+
+
+def _merged(dims: Sequence[_Dim], least: int) -> tuple[_Dim, ...]:
+    """Neighbours that one step serves as one, padded so that a batch of one needs no new kernel."""
+    merged: list[_Dim] = []
+    for dim in dims:
+        last = merged[-1] if merged else None
+        if last and (dim.step, dim.out_step) == (last.size * last.step, last.size * last.out_step):
+            merged[-1] = last._replace(size=last.size * dim.size)
+        elif dim.size != 1:
+            merged.append(dim)
+    return *merged, *[_Dim(1, 0, 0)] * (least - len(merged))
+
+
+def _job(partials: Spec, steps: Sequence[Any], out: Spec) -> _Sum:
+    if all(type(step) is bool for step in steps):
+        dense = contiguous_strides(
+            [n if keep else 1 for n, keep in zip(partials.shape, steps, strict=True)]
+        )
+        steps = [step if keep else 0 for step, keep in zip(dense, steps, strict=True)]
+    dims = [_Dim(*each) for each in zip(partials.shape, partials.strides, steps, strict=True)][::-1]
+    kept = _merged([dim for dim in dims if dim.out_step != 0], 2)
+    summed = _merged([dim for dim in dims if dim.out_step == 0], 1)
+    counts = (math.prod(dim.size for dim in each) for each in (kept, summed))
+    return _Sum(partials, out, kept, summed, *counts)
+
+
+def finish(run: Run, sums: Sequence[tuple[Spec, Sequence[Any], Spec]], lines: int = 128) -> None:
+    """Launch the sums of `(fp32 partials, steps, gradient)`.
+
+    `steps` has the gradient's stride for each dimension of the partials, with 0 for those to sum
+    over. For a contiguous gradient, booleans will do. `lines` should be near the number of terms.
+    """
+    if sums:
+        jobs, block = tuple(_job(*each) for each in sums), TILE // lines
+        grid = sum(ceil_div(job.elements, block) for job in jobs)
+        run.launch(column_sums, grid, jobs, LINES=lines, BLOCK=block)

@@ -1,0 +1,243 @@
+"""How the pointwise and row-norm kernels read, write and sum a formula's tensors.
+
+The full shape is seen as `[groups..., rows, columns]`, and a program works on tiles of one group.
+
+1. A `View` says along which of the three a tensor varies, and how far it steps. So a weight, a
+   factor for each sample, a chunk of a projection and a transposed view are all read in place.
+2. A gradient that varies along rows and columns is stored. One without columns is summed over its
+   tile's columns. One without rows is added up in registers, and stored when the program ends.
+3. `sums.finish` adds up what the programs leave, in a fixed order.
+
+A tile's start is 64-bit, so that the offsets inside it stay 32-bit. `tiling.py` is the host's side.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from fusedopt.nn.core.masks import keep_runs
+from fusedopt.nn.core.numerics import load, store
+
+# Steps, sizes and row counts follow the batch and the sequence length, so no kernel may be compiled
+# for their values. Each kernel names these parameters in `do_not_specialize`.
+VARYING = ["operands", "grads", "results", "statistics", "noise", "rows", "sizes", "splits"]
+
+
+class View(NamedTuple):
+    """A tensor or a number. Each field is None where it does not vary that way."""
+
+    data: tl.tensor
+    columns: tl.tensor  # only a flag, since columns are contiguous
+    rows: tl.tensor  # the step: in vectors if there are columns, and else in elements
+    groups: tl.tuple  # the steps, innermost first. With no groups, rows of columns have no gaps.
+
+
+class Noise(NamedTuple):
+    """A dropout. Its view has the seed's address, and the steps that number the elements."""
+
+    view: View
+    threshold: tl.tensor
+    scale: tl.tensor
+    fine: tl.tensor  # None for 16-bit draws
+
+
+class Tile(NamedTuple):
+    """Where a program is. A mask of None means all."""
+
+    group: tl.tuple  # the indices, innermost first
+    top: tl.tensor  # the first row
+    line: tl.tensor  # [ROWS], counting from there
+    present: tl.tensor  # [ROWS, 1]
+    left: tl.tensor  # the first column
+    column: tl.tensor  # [1, BLOCK], counting from the row's start
+    in_row: tl.tensor  # [1, BLOCK]
+    inside: tl.tensor  # [ROWS, BLOCK]
+    width: tl.tensor
+
+
+@triton.jit
+def group_indices(group: tl.tensor, sizes: tl.tuple) -> tl.tuple:
+    """A group's number taken apart. `sizes` lacks the outermost, and is None if that is all."""
+    rest, indices = tl.cast(group, tl.uint32), ()  # a 64-bit division is several times slower
+    if sizes is not None:
+        for level in tl.static_range(len(sizes)):
+            size = tl.cast(sizes[level], tl.uint32)
+            indices += ((rest % size).to(tl.int64),)
+            rest //= size
+    return indices + (rest.to(tl.int64),)  # noqa: RUF005
+
+
+@triton.jit
+def walker_and_left(width: tl.tensor, BLOCK: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """This program's number among those of its block of columns, and the block's first column."""
+    blocks = tl.cast((width - 1) // BLOCK + 1, tl.uint32)
+    program = tl.program_id(0).to(tl.uint32)
+    # The zero makes the column as wide as the width.
+    return (program // blocks).to(tl.int32), ((program % blocks).to(tl.int32) + width * 0) * BLOCK
+
+
+@triton.jit
+def tile_at(
+    group: tl.tuple,
+    index: tl.tensor,
+    left: tl.tensor,
+    rows: tl.tensor,
+    width: tl.tensor,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    VECTOR: tl.constexpr,
+) -> Tile:
+    """A group's `index`-th tile from the top, which starts at column `left`."""
+    top, line = tl.cast(index, tl.int64) * ROWS, tl.arange(0, ROWS)
+    count = 1 if ROWS == 1 else tl.minimum(rows - top, ROWS).to(tl.int32)
+    # Without this hint Triton takes its layout from a weight, which is always aligned. It then
+    # gives each thread eight neighbouring elements of an unaligned row, and reads them uncoalesced.
+    lane = tl.multiple_of(tl.max_contiguous(tl.arange(0, BLOCK), VECTOR), VECTOR)
+    column, present = left + lane[None, :], line[:, None] < count
+    in_row, inside = column < width, present & (column < width)
+    start = left + tl.zeros([], tl.int32)
+    return Tile(group, top, line, present, start, column, in_row, inside, width + start * 0)
+
+
+@triton.jit
+def row_starts(view: View, tile: Tile, VECTOR: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The offset of a tile's first row, and from there that of each row."""
+    UNIT: tl.constexpr = 1 if view.columns is None else VECTOR
+    first, starts = tl.zeros([], tl.int64), tl.zeros_like(tile.line)
+    if view.groups is not None:
+        for level in tl.static_range(len(view.groups)):
+            first += tile.group[level] * view.groups[level] * UNIT
+    if view.rows is not None:
+        if view.groups is None and view.columns is not None:
+            first, starts = tile.top * tile.width, tile.line * tile.width
+        else:
+            first += tile.top * view.rows * UNIT
+            starts = tile.line.to(tl.int64) * view.rows * UNIT
+    return first, starts
+
+
+@triton.jit
+def addresses(view: View, tile: Tile, VECTOR: tl.constexpr) -> tl.tensor:
+    """[ROWS, BLOCK], or [ROWS, 1] without columns.
+
+    A weight too gets every row, so that it loads in the tile's layout, not through shared memory.
+    """
+    first, starts = row_starts(view, tile, VECTOR)
+    if view.columns is None:
+        pointers = view.data + first + starts[:, None]
+    else:
+        pointers = view.data + first + (starts[:, None] + tile.column)
+    return pointers
+
+
+@triton.jit
+def read(view: View, tile: Tile, VECTOR: tl.constexpr) -> tl.tensor:
+    """A view's part of a tile in fp32, with zeros where it is masked."""
+    if not view.data.dtype.is_ptr():
+        value = view.data.to(tl.float32)
+    elif view.columns is not None:
+        value = load(
+            addresses(view, tile, VECTOR), tile.in_row if view.rows is None else tile.inside
+        )
+    elif view.rows is not None:
+        value = load(addresses(view, tile, VECTOR), tile.present)
+    else:
+        value = load(view.data + row_starts(view, tile, VECTOR)[0], None)
+    return value
+
+
+@triton.jit
+def read_all(
+    views: tl.tuple, known: tl.tuple, tile: Tile, VECTOR: tl.constexpr, BY_ROWS: tl.constexpr
+) -> tl.tuple:
+    """The views that vary by rows, or the others. The rest comes from `known`, if that is given.
+
+    So a loop over rows can read the others once, and a norm can read its weight late.
+    """
+    values = ()
+    for i in tl.static_range(len(views)):
+        if views[i] is not None and (views[i].rows is not None) == BY_ROWS:
+            values += (read(views[i], tile, VECTOR),)
+        elif known is not None:
+            values += (known[i],)
+        else:
+            values += (tl.zeros([], tl.float32),)
+    return values
+
+
+@triton.jit
+def seed_of(noise: Noise) -> tl.tensor:
+    return 0 if noise is None else tl.load(noise.view.data)
+
+
+@triton.jit
+def noise_factors(noise: Noise, seed: tl.tensor, tile: Tile, VECTOR: tl.constexpr) -> tl.tensor:
+    """Dropout's factor for each element of a tile."""
+    if noise is None:
+        factors = tl.full([], 1.0, tl.float32)
+    else:
+        first, starts = row_starts(noise.view, tile, VECTOR)
+        FINE: tl.constexpr = noise.fine is not None
+        BLOCK: tl.constexpr = tile.column.shape[1]
+        starts = first + tile.left + starts
+        keep = keep_runs(seed, starts, noise.threshold, FINE, BLOCK, VECTOR == 8)
+        factors = tl.where(keep, noise.scale, 0.0)
+    return factors
+
+
+@triton.jit
+def spread(value: tl.tensor, tile: Tile) -> tl.tensor:
+    """A result that may be smaller than the tile, for each of its elements."""
+    return tl.broadcast_to(value, tile.line.shape[0], tile.column.shape[1])
+
+
+@triton.jit
+def no_sums(views: tl.tuple, ROWS: tl.constexpr, BLOCK: tl.constexpr) -> tl.tuple:
+    """The start of `write_all`'s running sums. The compiler removes those that are not used."""
+    sums = ()
+    for _ in tl.static_range(len(views)):
+        sums += (tl.zeros([ROWS, BLOCK], tl.float32),)
+    return sums
+
+
+@triton.jit
+def write_all(
+    views: tl.tuple,
+    results: tl.tuple,
+    sums: tl.tuple,
+    tile: Tile,
+    VECTOR: tl.constexpr,
+    CODE: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> tl.tuple:
+    """Store or add up the early or the late results, or all if EARLY is None. Returns the sums."""
+    updated = ()
+    for i in tl.static_range(len(views)):
+        total = 0.0 if sums is None else sums[i]
+        if views[i] is not None and (EARLY is None or CODE.early[i] == EARLY):
+            value = spread(results[i], tile)
+            if views[i].rows is None:
+                total = tl.where(tile.present, total + value, total)
+            elif views[i].columns is None:
+                summed = tl.sum(tl.where(tile.in_row, value, 0.0), 1, keep_dims=True)
+                block = tile.left // tile.column.shape[1]
+                store(addresses(views[i], tile, VECTOR) + block, summed, tile.present)
+            else:
+                store(addresses(views[i], tile, VECTOR), value, tile.inside)
+        updated += (total,)
+    return updated
+
+
+@triton.jit
+def write_sums(views: tl.tuple, sums: tl.tuple, walker: tl.tensor, tile: Tile) -> None:
+    """Store a program's sums. `walker` numbers the programs of one block of columns."""
+    for i in tl.static_range(len(views)):
+        if views[i] is not None and views[i].rows is None:
+            if views[i].columns is None:
+                at = walker.to(tl.int64) * tl.cdiv(tile.width, tile.column.shape[1])
+                total = tl.sum(tl.where(tile.in_row, sums[i], 0.0))
+                tl.store(views[i].data + at + tile.left // tile.column.shape[1], total)
+            else:
+                pointers = views[i].data + walker.to(tl.int64) * tile.width + tile.column
+                tl.store(pointers, tl.sum(sums[i], 0, keep_dims=True), tile.in_row)

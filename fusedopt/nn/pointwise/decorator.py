@@ -1,0 +1,131 @@
+"""The decorator that turns a user's elementwise function into one kernel each way."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from fusedopt.nn.core.operator import may_use_kernels
+from fusedopt.nn.pointwise.operator import apply
+from fusedopt.tracing.closures import remembered
+from fusedopt.tracing.formula import Formula, trace
+from fusedopt.tracing.language import TraceError
+from fusedopt.tracing.symbols import Symbol
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_OPERAND = object()  # in a key, an argument that the formula takes at run time
+_SETTINGS = bool, int, float, str, type(None), torch.dtype
+
+
+class _Traced(NamedTuple):
+    formula: Formula  # of the distinct results
+    places: Sequence[int]  # of the arguments that are its operands
+    results: Sequence[int]  # for each result, its output, or ~place if it is an argument
+    container: Any  # makes the returned sequence; None for one tensor
+
+
+def _trace(
+    function: Callable[..., Any], arguments: Sequence[Any], names: Sequence[str], types: Any
+) -> _Traced:
+    """With the arguments of these types as operands, and the others as they are."""
+    places = [at for at, each in enumerate(arguments) if isinstance(each, types)]
+    # The kernels serve only if the first operand is a tensor on their device.
+    places.sort(key=lambda at: not may_use_kernels(arguments[at]))
+    results: list[int] = []
+    containers: list[Any] = []
+
+    def call(*symbols: Symbol) -> list[Any]:
+        given = dict(zip(places, symbols, strict=True))
+        values = [given.get(at, each) for at, each in enumerate(arguments)]
+        positional = len(values) - len(names)
+        returned = function(
+            *values[:positional], **dict(zip(names, values[positional:], strict=True))
+        )
+        many = isinstance(returned, tuple | list)
+        containers.append(getattr(returned, "_make", type(returned)) if many else None)
+        outputs: list[Any] = []
+        for result in returned if many else [returned]:
+            place = next((at for at, symbol in given.items() if symbol is result), None)
+            if place is None and not any(result is output for output in outputs):
+                outputs.append(result)
+            known = (at for at, output in enumerate(outputs) if output is result)
+            results.append(next(known) if place is None else ~place)
+        return outputs or [symbols[0]]
+
+    return _Traced(trace(call, len(places)), places, results, containers[0])
+
+
+def _traced(
+    function: Callable[..., Any], arguments: Sequence[Any], names: Sequence[str]
+) -> _Traced:
+    """Floats are operands, so that a new value compiles nothing, unless Python needs the value."""
+
+    def attempt(types: Any, build: Callable[[], Any]) -> Any:
+        key = [_OPERAND if isinstance(each, types) else (type(each), each) for each in arguments]
+        if not all(each is _OPERAND or each[0] in _SETTINGS for each in key):  # type: ignore[index]
+            return build()
+        return remembered(function, (*key, names, *map(may_use_kernels, arguments)), build)
+
+    def with_floats() -> _Traced | bool:
+        try:
+            return _trace(function, arguments, names, (Tensor, float))
+        except (TraceError, TypeError):
+            return False
+
+    return attempt((Tensor, float), with_floats) or attempt(
+        Tensor, lambda: _trace(function, arguments, names, Tensor)
+    )
+
+
+def elementwise(function: _Function) -> _Function:
+    r"""Run an elementwise function of tensors as one kernel, and its gradient as another.
+
+    .. math::
+        y_i = f(a_i, b_i, \ldots), \qquad
+        \frac{\partial L}{\partial a_i} = \frac{\partial L}{\partial y_i}
+        \frac{\partial f}{\partial a}(a_i, b_i, \ldots)
+
+    The function is traced, and its derivatives are derived. The results have the types and strides
+    that torch gives them. Arguments broadcast as in torch, and the gradient of a broadcast one is
+    summed in the same pass. On a CPU, and under ``torch.compile``, the function itself runs.
+
+    Args:
+        function: Takes tensors, numbers and settings, and returns a tensor or a tuple of them. It
+            may use arithmetic, comparisons, casts, ``torch.where``, one dropout, and torch's common
+            elementwise functions and activations. Every tensor that it reads must be an argument.
+
+    Returns:
+        A function with the same arguments and results.
+
+    Raises:
+        fusedopt.ops.TraceError: From a call, on any device, if the function uses anything else.
+
+    Example:
+        >>> import torch, fusedopt
+        >>> @fusedopt.elementwise
+        ... def squared_relu(x, bias):
+        ...     return torch.relu(x + bias) ** 2
+        >>> squared_relu(torch.tensor([[-2.0, 1.0]]), torch.ones(2))
+        tensor([[0., 4.]])
+    """
+    if not callable(function):
+        raise TypeError(f"elementwise takes a function, not a {type(function).__name__}")
+
+    @functools.wraps(function)
+    def fused(*args: Any, **kwargs: Any) -> Any:
+        arguments = *args, *kwargs.values()
+        if torch.compiler.is_compiling() or not any(isinstance(a, Tensor) for a in arguments):
+            return function(*args, **kwargs)  # also inside another traced function
+        formula, places, results, container = _traced(function, arguments, tuple(kwargs))
+        if not may_use_kernels(arguments[places[0]]) or max(results) < 0:
+            return function(*args, **kwargs)
+        outputs = apply(formula, *[arguments[place] for place in places])
+        found = [outputs[at] if at >= 0 else arguments[~at] for at in results]
+        if len(set(formula.results)) < formula.outputs:  # equal, but each a tensor of its own
+            found = [y.clone() for y in found]
+        return found[0] if container is None else container(found)
+
+    fused.traced_function = function  # type: ignore[attr-defined]
+    return fused  # type: ignore[return-value]
