@@ -15,7 +15,8 @@ WORLD_SIZES = (2, 4)
 
 
 def run_rank(*arguments):
-    from tests.distributed import ranks  # it looks for a GPU, which no process may before a fork
+    # These look for a GPU, which no process may before a fork.
+    from tests.distributed import ranks, sums  # noqa: F401
 
     ranks.run(*arguments)
 

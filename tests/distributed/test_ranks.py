@@ -1,4 +1,4 @@
-"""Two and four ranks on loopback match one process. The scenarios are in ranks.py."""
+"""Two and four ranks on loopback match one process. The scenarios are in the files beside this."""
 
 import subprocess
 import sys
@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.distributed import ranks
+from tests.distributed import ranks, sums  # noqa: F401
 
 BACKENDS = ["torch", "cpp", "cuda"]
 CASES = [
