@@ -3,6 +3,7 @@
 from fusedopt import moved, nn, ops, optim
 from fusedopt.frameworks import register_with_timm, set_trainer_optimizer
 from fusedopt.fusion.api import fuse, unfuse
+from fusedopt.nn.pointwise.decorator import elementwise
 from fusedopt.optim.custom import Optimizer
 from fusedopt.optim.features.swapping import weight_noise
 from fusedopt.optim.lamb import Lamb
@@ -27,6 +28,7 @@ __all__ = [
     "Muon",
     "Optimizer",
     "RMSprop",
+    "elementwise",
     "fuse",
     "nn",
     "ops",
