@@ -15,7 +15,8 @@ from bench.counts import Contender, Counted
 from bench.layers import DTYPE, Layer, Shape, both_ways, leaves
 from bench.parameter_lists import shapes_of
 from bench.race import OURS
-from bench.steps import parameters
+from bench.steps import WITH_PEERS, parameters
+from bench.targets import FIGURES, TITLE
 from bench.timing import DEVICE, Work
 from fusedopt.nn import functional as fused
 
@@ -55,6 +56,29 @@ def optimizers(model: str) -> Iterator[Counted]:
             "torch fused": functools.partial(step, torch.optim.AdamW, fused=True),
         }
         yield Counted("Optimizer step", f"AdamW on {model}, {name}", contenders)
+
+
+def beside_peer(name: str, model: str, **most: float | None) -> Counted:
+    """One of `steps.WITH_PEERS`, with the most that each figure may be, or None to only show it."""
+    pair, dtype = WITH_PEERS[name], torch.bfloat16 if "llama" in model else torch.float32
+    contenders = {
+        OURS: lambda: pair.ours(parameters(shapes_of(model), dtype)).step,
+        "peer": lambda: pair.peer(parameters(shapes_of(model), dtype)),
+    }
+    row = f"{name} on {model}{', bf16' * (dtype is torch.bfloat16)}, against {pair.peer_name}"
+    return Counted(TITLE, row, contenders, most)
+
+
+def beyond_adamw() -> list[Counted]:
+    shown = dict.fromkeys(FIGURES)
+    return [
+        beside_peer("Muon", "gpt2_matrices", launches=100, bytes_a_parameter=30, scratch_mib=None),
+        beside_peer("Muon", "llama1b_matrices", launches=None, scratch_mib=1024),
+        beside_peer("LAMB", "resnet50", **shown | {"launches": 6}),
+        beside_peer("LAMB", "vit_b_16", **shown | {"launches": 6}),
+        beside_peer("Lion", "resnet50", **shown),
+        beside_peer("AdamW with max-norm", "resnet50", **shown),
+    ]
 
 
 def layer(
@@ -175,11 +199,16 @@ def training_steps() -> Iterator[Counted]:
 def chosen(own_models: list[str], own_shapes: list[str], with_compiled: bool) -> list[Counted]:
     """The usual cases, or those for a user's own parameters and shapes."""
     cases = [case for model in own_models for case in optimizers(model)]
+    for model in own_models:
+        only_matrices = all(len(shape) == 2 for shape in shapes_of(model))
+        names = [name for name in WITH_PEERS if name != "Muon" or only_matrices]
+        cases += [beside_peer(name, model, **dict.fromkeys(FIGURES)) for name in names]
     for text in own_shapes:
         *rows, width = map(int, text.split("x"))
         cases += [*row_layers((*rows, width)), cross_entropy(math.prod(rows), width)]
     cases = cases or [
         *optimizers("gpt2"),
+        *beyond_adamw(),
         *row_layers((8192, 4096)),
         batch_norm((32, 256, 56, 56)),
         cross_entropy(2048, 50257),

@@ -36,6 +36,8 @@ LIBRARIES = {
     "AdamW, 8 bits": ["flashoptim.FlashAdamW", "bitsandbytes.optim.AdamW8bit"],
 }
 
+MAX_NORM = 0.5
+
 # The error that moments of each dtype leave in a step: in one element, and on average.
 STATE_ERROR, MOST_BIAS = {torch.bfloat16: 2**-7, torch.int8: 2**-3}, 2**-5
 
@@ -51,6 +53,18 @@ def peer(
         return (lambda: [work() for work in works]) if before or after else step
 
     return build
+
+
+def timm_peer(name: str, **options: Any) -> Builder:
+    """timm's foreach step. Importing timm takes seconds, so that waits until a case needs it."""
+    return lambda params: peer(pkgutil.resolve_name(f"timm.optim.{name}"), foreach=True, **options)(
+        params
+    )
+
+
+def project(params: list[Tensor]) -> Work:
+    units = [param.detach() if param.dim() > 1 else param.detach()[None] for param in params]
+    return lambda: [matrix.renorm_(2, 0, MAX_NORM) for matrix in units]
 
 
 def installed(kind: str, **options: Any) -> dict[str, Builder]:
@@ -104,6 +118,7 @@ class Contest:
     speedups: Mapping[str, float] = field(default_factory=dict)
     share: float | None = None
     moves_all: bool = False
+    error: float = 1e-4  # of a step with fp32 state, as a share of the step
 
     def check(self) -> None:
         """Three steps agree with the first peer's in fp32, as closely as the storage allows.
@@ -131,7 +146,7 @@ class Contest:
             average = average.lerp(_joined(theirs), 1 - (decay or 0))
             # Each step can leave a weight off by the spacing of its dtype.
             rounding += facts.eps * _joined(theirs).abs().clamp(min=facts.tiny).norm()
-        share = STATE_ERROR.get(optimizer.defaults.get("state_dtype") or self.dtype, 1e-4)
+        share = STATE_ERROR.get(optimizer.defaults.get("state_dtype") or self.dtype, self.error)
         _assert_same_move(_joined(ours) - start, _joined(theirs) - start, share, rounding)
         if decay:
             with optimizer.ema_weights():
@@ -177,4 +192,35 @@ class Contest:
 
 
 def ours(name: str, **extras: Any) -> Callable[[list[Tensor]], Any]:
-    return lambda params: getattr(fusedopt, name)(params, lr=1e-3, **EIGHT[name][1], **extras)
+    options = (EIGHT[name][1] if name in EIGHT else {}) | extras
+    return lambda params: getattr(fusedopt, name)(params, lr=1e-3, **options)
+
+
+@dataclass(frozen=True)
+class Pair:
+    """A step that torch has no fused form of, and the quickest way to take it without fusedopt."""
+
+    ours: Callable[[list[Tensor]], Any]
+    peer_name: str
+    peer: Builder
+    error: float = Contest.error
+
+    def contest(self, feature: str, model: str, speedup: float = 1.0) -> Contest:
+        peers, speedups = {self.peer_name: self.peer}, {self.peer_name: speedup}
+        return Contest(feature, model, self.ours, peers, speedups=speedups, error=self.error)
+
+
+WITH_PEERS = {
+    # Both sides iterate in bf16, in different orders.
+    "Muon": Pair(ours("Muon"), DEFAULT, peer(torch.optim.Muon), error=2**-4),
+    "LAMB": Pair(ours("Lamb", max_grad_norm=None), "timm", timm_peer("Lamb", max_grad_norm=None)),
+    # Rounding flips the sign of about one element in a million.
+    "Lion": Pair(
+        ours("Lion", weight_decay=0.1), "timm", timm_peer("Lion", weight_decay=0.1), error=2**-7
+    ),
+    "AdamW with max-norm": Pair(
+        ours("AdamW", max_weight_norm=MAX_NORM),
+        f"{FUSED} and renorm_",
+        peer(torch.optim.AdamW, after=[project], fused=True, **EIGHT["AdamW"][1]),
+    ),
+}

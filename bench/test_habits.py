@@ -104,7 +104,8 @@ def test_habit(race: Race, backend: None, habit: Habit, model: str) -> None:
     for work in (mine, default) * 3:
         work()
     torch.testing.assert_close(*lists[:2])
-    peers, targets = {DEFAULT: default, FUSED: fused}, {DEFAULT: 1.0}
+    peers = {DEFAULT: default, FUSED: fused}
+    targets = {DEFAULT: 0.9 if habit is checkpoint else 1.0}  # ours checks every tensor first
     feature = habit.__name__.replace("_", " ")
     race(Case(feature, size_of(model), mine, peers, speedup_targets=targets))
 

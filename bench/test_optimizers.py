@@ -1,4 +1,4 @@
-"""Optimizer steps beside torch.optim, and beside optimi, bitsandbytes and flashoptim if present."""
+"""Optimizer steps beside torch.optim and timm, and optimi, bitsandbytes and flashoptim if there."""
 
 import inspect
 from collections.abc import Callable
@@ -16,6 +16,7 @@ from bench.steps import (
     FUSED,
     HUGE,
     LARGE,
+    WITH_PEERS,
     Contest,
     installed,
     ours,
@@ -23,9 +24,8 @@ from bench.steps import (
     peer,
     torch_peers,
 )
-from bench.timing import ON_GPU, Work
+from bench.timing import ON_GPU
 from examples.cuda_graph import captured
-from examples.custom_optimizer import Lion
 from fusedopt.runtime.backend import forced_backend
 
 
@@ -114,18 +114,27 @@ def test_compiled(race: Race, backend: None, name: str, model: str) -> None:
     race(Contest(f"{name}, compiled", model, compiled, peers, speedups={DEFAULT: 1.0}).case())
 
 
-@pytest.mark.parametrize("model", [LARGE, pytest.param(HUGE, marks=FULL)])
-def test_custom_lion(race: Race, backend: None, model: str) -> None:
-    def by_hand(params: list[Tensor]) -> Work:
-        averages = [torch.zeros_like(param) for param in params]
+# By list. The smallest leaves a GPU idle, and so times the host.
+MUON_SPEEDUPS = (
+    {"gpt2_matrices": 2.0, "gpt2_matrices/16": 8.0}
+    if ON_GPU
+    else {"gpt2_matrices": 1.2, "gpt2_matrices/4": 1.2, "gpt2_matrices/16": 1.2}
+)
 
-        @torch.no_grad()
-        def step() -> None:
-            for param, average in zip(params, averages, strict=True):
-                param.add_(average.lerp(param.grad, 0.1).sign_(), alpha=-1e-4)
-                average.lerp_(param.grad, 0.01)
 
-        return step
+@pytest.mark.parametrize(
+    "model",
+    [pytest.param(m, marks=[FULL] * (m == "gpt2_matrices" and not ON_GPU)) for m in MUON_SPEEDUPS],
+)
+def test_muon(race: Race, backend: None, model: str) -> None:
+    race(WITH_PEERS["Muon"].contest("Muon", model, MUON_SPEEDUPS[model]).case())
 
-    contest = Contest("Lion", model, Lion, {DEFAULT: by_hand}, share=0.96 if ON_GPU else None)
+
+@pytest.mark.parametrize(("name", "share"), [("LAMB", 0.9), ("Lion", 0.94)], ids=["LAMB", "Lion"])
+@pytest.mark.parametrize(
+    "model", ["mlp", "resnet50", pytest.param("vit_b_16", marks=[FULL] * (not ON_GPU))]
+)
+def test_beside_timm(race: Race, backend: None, name: str, share: float, model: str) -> None:
+    contest = WITH_PEERS[name].contest(name, model)
+    contest.share = share if ON_GPU and model != "mlp" else None
     race(contest.case())

@@ -12,7 +12,20 @@ from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 import fusedopt
 from bench.race import FULL, GPU, Race
-from bench.steps import DEFAULT, FUSED, HUGE, LARGE, Builder, Contest, installed, ours, torch_peers
+from bench.steps import (
+    DEFAULT,
+    FUSED,
+    HUGE,
+    LARGE,
+    MAX_NORM,
+    WITH_PEERS,
+    Builder,
+    Contest,
+    installed,
+    ours,
+    project,
+    torch_peers,
+)
 from bench.timing import Work
 
 BF16, INT8 = torch.bfloat16, torch.int8
@@ -40,11 +53,6 @@ def threshold(params: list[Tensor]) -> Work:
     return torch.no_grad()(lambda: [param.sub_(param.clamp(-1e-5, 1e-5)) for param in params])
 
 
-def project(params: list[Tensor]) -> Work:
-    units = [param.detach() if param.dim() > 1 else param.detach()[None] for param in params]
-    return lambda: [matrix.renorm_(2, 0, 0.5) for matrix in units]
-
-
 @dataclass
 class Mode:
     options: Mapping[str, Any]
@@ -61,7 +69,7 @@ MODES = {
     "clip, EMA": Mode(CLIP | {"ema_decay": 0.99}, before=[clip], after=[average], share=0.96),
     "L1": Mode({"l1_decay": 1e-2}, before=[add_signs], main=False),
     "L1, proximal": Mode({"l1_decay": 1e-2, "l1_proximal": True}, after=[threshold], main=False),
-    "max-norm": Mode({"max_weight_norm": 0.5}, after=[project], main=False),
+    "max-norm": Mode({"max_weight_norm": MAX_NORM}, after=[project], main=False),
     "bf16 state": Mode({"state_dtype": BF16}, main=False),
     "8-bit state": Mode({"state_dtype": INT8}, main=False),
     "bf16": Mode({}, BF16),
@@ -112,3 +120,16 @@ def test_on_torchs_operators(race: Race, name: str, model: str) -> None:
 def test_clip_many_tensors(race: Race, model: str, speedup: float) -> None:
     peers, step = torch_peers("AdamW", before=[clip]), ours("AdamW", **CLIP)
     race(Contest("AdamW, clip", model, step, peers, speedups={FUSED: speedup}).case())
+
+
+@GPU
+@pytest.mark.parametrize("model", ["resnet50", "resnet50/16"])
+def test_max_norm(race: Race, model: str) -> None:
+    """The small list leaves the GPU idle, so it times the host, against a step with no option."""
+    contest = WITH_PEERS["AdamW with max-norm"].contest("AdamW, max-norm", model)
+    contest.peers = {**contest.peers, FUSED: torch_peers("AdamW")[FUSED]}
+    if model == "resnet50":
+        contest.share = 0.8
+    else:
+        contest.speedups = {FUSED: 2.5}
+    race(contest.case())

@@ -52,6 +52,12 @@ def test_each_mode_passes_only_with_the_right_learning_rate(name):
     assert_only_the_right_rate_passes(options.in_mode(name, SHAPES))
 
 
+@pytest.mark.parametrize("name", steps.WITH_PEERS)
+@pytest.mark.usefixtures("nothing_to_compile")
+def test_each_step_beside_a_peer_passes_only_with_the_right_learning_rate(name):
+    assert_only_the_right_rate_passes(steps.WITH_PEERS[name].contest(name, "64x80,48x16"))
+
+
 @pytest.mark.parametrize("name", ["clip, EMA", "bf16, clip", "bf16, 8 bits"])
 def test_the_default_back_end_passes(name):
     options.in_mode(name, SHAPES).check()

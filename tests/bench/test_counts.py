@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from bench import targets
 from tests import simulator
 
 pytestmark = [
@@ -20,7 +21,7 @@ LOGITS = 128 * 1024
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     out = tmp_path_factory.mktemp("counts")
-    own = "--parameters=300x512,4096", "--shape=128x1024", "-k=fp32|Cross-entropy"
+    own = "--parameters=300x512,4096", "--shape=128x1024", "-k=fp32|Lion|Cross-entropy"
     command = [sys.executable, "-m", "bench", "--counts", *own, f"--out={out}"]
     subprocess.run(command, cwd=Path(__file__).parents[2], check=True)
     return out
@@ -60,6 +61,23 @@ def test_torch_is_not_charged_for_logits_that_it_barely_touches(folder):
     figures = case(folder, "128 x 1,024")["torch"]
     assert figures["bytes"] == pytest.approx(2 * LOGITS * 6, rel=0.01)
     assert figures["peak_bytes"] == pytest.approx(2 * LOGITS * 4, rel=0.01)
+
+
+def test_lion_is_counted_beside_timms(folder):
+    """Ours reads three tensors and writes two. timm's keeps a temporary as large as the weights."""
+    lion = case(folder, "against timm")
+    assert lion["fusedopt"]["bytes_a_parameter"] == pytest.approx(20, rel=0.01)
+    assert lion["fusedopt"]["scratch_mib"] < 0.01
+    assert lion["peer"]["scratch_mib"] >= 4 * PARAMETERS / 2**20
+
+
+def test_a_missed_target_is_marked():
+    figures = {"launches": 7, "scratch_mib": 3}
+    row = {"fusedopt": figures, "peer": figures, "targets": {"launches": 6, "scratch_mib": 3}}
+    assert [cells[-1] for cells in targets.rows({"LAMB": row})] == [
+        "at most 6, MISSED",
+        "at most 3",
+    ]
 
 
 def test_the_table_says_where_it_comes_from(folder):
