@@ -75,6 +75,16 @@ def test_distilgpt2_trains_on_the_kernels(run, launched, only_kernels, monkeypat
     assert launched == {"dropout_add_row_norm": 12, "cross_entropy": 2}
 
 
+@pytest.mark.cpu_only
+def test_every_optimizer_follows_its_plain_counterpart(run, monkeypatch):
+    assert train.OPTIMIZERS.keys() == set(fusedopt.optim.__all__) - {"Optimizer"}
+    monkeypatch.setattr(train, "measure", train.train)  # the profiler is slow
+    with fusedopt.use_backend("torch"):
+        names = " ".join(train.OPTIMIZERS).lower()
+        output = run(f"--optimizer {names} --steps 3 --length 16 --device cpu")
+    assert output.count("curves agree") == len(train.OPTIMIZERS)
+
+
 def test_a_wrong_learning_rate_parts_the_curves(run, monkeypatch, capsys, tmp_path):
     right = fusedopt.AdamW
     monkeypatch.setattr(fusedopt, "AdamW", lambda p, lr, **rest: right(p, 0.8 * lr, **rest))
@@ -87,7 +97,9 @@ def test_each_run_has_its_own_peak_memory(device):
     model, tokens = train.load(None, TEXT)
     for where in {device, torch.device("cpu")}:
         large, small = (tokens[:60].repeat(2, rows, 1).to(where) for rows in (16, 1))
-        first, second = (train.measure(model, b, 1e-3, False).peak_bytes for b in (large, small))
+        first, second = (
+            train.measure(model, b, 1e-3, False, "AdamW").peak_bytes for b in (large, small)
+        )
         held = 16 * model.num_parameters()  # weights, gradients and two moments
         assert held <= second < first - held / 2
         assert where.type == "cuda" or second < 1.25 * held  # a GPU also has cuBLAS's workspace
@@ -97,6 +109,8 @@ def test_each_run_has_its_own_peak_memory(device):
     ("arguments", "message"),
     [
         ("--steps 1", "at least 2"),
+        ("--optimizer adamax", "invalid choice: 'adamax'"),
+        ("--lr 0", "--lr must be above 0"),
         ("--batch-size 0", "at least 1"),
         ("--text missing.txt", "cannot read missing.txt"),
         ("--text binary", "cannot read binary as UTF-8"),
