@@ -32,7 +32,10 @@ def _stepped_by(optimizer: Any) -> set[int]:
 
 
 class _Clip(DeferredClip):
-    """timm's clip is not told the optimizer. If another one steps first, it is done after all."""
+    """A deferred clip that is done at once if some other optimizer steps these gradients first.
+
+    timm's clip is not told the optimizer, so the one that it is left to may be out of use.
+    """
 
     def __init__(self, optimizer: Any) -> None:
         super().__init__(optimizer)
@@ -100,8 +103,9 @@ def _hybrid_groups(params: Any, has_model: bool) -> list[dict[str, Any]]:
     return groups
 
 
-def _is_matrix(param: Tensor) -> bool:
-    """Position embeddings and depthwise filters start with a dimension of 1, or have it next."""
+def _is_matrix(entry: Tensor | tuple[str, Tensor]) -> bool:
+    """A position embedding or a depthwise filter is none: one of its first two sizes is 1."""
+    param = entry[1] if isinstance(entry, tuple) else entry
     return param.dim() > 1 and min(param.shape[:2]) > 1
 
 

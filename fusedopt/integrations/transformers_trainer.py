@@ -111,8 +111,8 @@ class _Hooks:
         settings = _settings(self.chosen, template.defaults, arguments.optim == "adamw_torch_fused")
         model = next((m for m in (*args, *kwargs.values()) if m is not None), trainer.model)
         optimizer = self.chosen.make(_groups(template), model, settings | options)
-        # FSDP2 is yet to replace the parameters, and would leave Adagrad's early state behind.
-        optimizer.state.clear()
+        if trainer.accelerator.is_fsdp2:
+            optimizer.state.clear()  # Adagrad's is of the parameters that FSDP2 will now replace
         self.optimizer = trainer.optimizer = optimizer
         self.has_own_limit = options.get("max_grad_norm") is not None
         self.clip = DeferredClip(optimizer)

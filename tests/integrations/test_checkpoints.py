@@ -91,6 +91,29 @@ def test_a_run_goes_on_from_the_checkpoint(layout, source, target):
     assert not any(vars(value) for value in state["state"][0].values())
 
 
+def test_apexs_lamb_and_bitsandbytes_lion_resume():
+    timm = pytest.importorskip("timm.optim")
+    lamb, lion = (cls(h.parameters(h.SHAPES[:2]), **SHARED) for cls in (timm.Lamb, timm.Lion))
+    h.train(lamb, lion)
+    keys = (
+        "lr",
+        "bias_correction",
+        "betas",
+        "eps",
+        "weight_decay",
+        "grad_averaging",
+        "max_grad_norm",
+    )
+    apex = {key: lamb.defaults[key] for key in keys} | {"step": 3}
+    wrapped = {k: {"step": 3, WRAPPED: {"state1": v["exp_avg"]}} for k, v in moments(lion).items()}
+    bitsandbytes = SHARED | {"betas": (0.9, 0.99), "eps": 0.0}
+    for theirs, state, group in ((lamb, moments(lamb), apex), (lion, wrapped, bitsandbytes)):
+        ours = getattr(fusedopt, type(theirs).__name__)(h.copies(h.held(theirs)))
+        ours.load_state_dict({"state": state, "param_groups": [group | {"params": [0, 1]}]})
+        h.train(theirs, ours, steps=[3, 4])
+        h.assert_near(*(dict(enumerate(p.detach() for p in h.held(o))) for o in (ours, theirs)))
+
+
 def test_an_option_that_the_checkpoint_cannot_hold_stays():
     theirs = trained("AdamW")
     ours = fusedopt.Adam(h.copies(h.held(theirs)), decoupled_weight_decay=True, ema_decay=0.5)

@@ -83,6 +83,7 @@ def assert_same_weights(ours, theirs):
 
 
 NAMES = ["sgd", "momentum", "nesterov", "adam", "adamw", "adadelta", "adagrad", "rmsprop"]
+NAMES += ["lamb", "lambc", "lambw", "lion"]
 
 
 @pytest.mark.parametrize("name", [*NAMES, "lookahead_adamw"])
@@ -150,12 +151,33 @@ def test_a_step_with_no_clip_before_it_has_only_its_own_limit():
     assert optimizer.max_grad_norm is None
 
 
-def test_timms_checkpoint_resumes():
+def test_muon_takes_timms_groups_and_stays_near_timms_run():
+    ours, theirs, start = vit(), vit(), vit()
+    options = SETTINGS | {"layer_decay": 0.7, "fallback_list": ["blocks.1.mlp.*", "head.*"]}
+    train(theirs, source := create_optimizer_v2(theirs, "muon", **options))
+    with no_clip_of_timms():
+        train(ours, optimizer := create_optimizer_v2(ours, "fusedopt.muon", **options))
+    for (name, mine), other, before in zip(
+        ours.named_parameters(), theirs.parameters(), start.parameters(), strict=True
+    ):
+        assert ("momentum_buffer" in optimizer.state[mine]) == source.state[other]["use_muon"], name
+        assert (mine - other).norm() < 0.3 * (other - before).norm(), name
+
+
+def test_muon_with_no_model_goes_by_the_shapes():
+    model = vit()
+    muon, adamw = create_optimizer_v2(model.named_parameters(), "fusedopt.muon").param_groups
+    assert "blocks.0.attn.qkv.weight" in muon["param_names"] and not adamw["use_muon"]
+    assert {"pos_embed", "cls_token", "norm.weight"} < set(adamw["param_names"])
+
+
+@pytest.mark.parametrize("name", ["adamw", "lamb", "lion"])
+def test_timms_checkpoint_resumes(name):
     theirs = vit()
-    source = create_optimizer_v2(theirs, "adamw", layer_decay=0.7, **SETTINGS)
+    source = create_optimizer_v2(theirs, name, layer_decay=0.7, **SETTINGS)
     train(theirs, source)
     ours = copy.deepcopy(theirs)
-    optimizer = create_optimizer_v2(ours, "fusedopt.adamw", layer_decay=0.5, weight_decay=0.1)
+    optimizer = create_optimizer_v2(ours, f"fusedopt.{name}", layer_decay=0.5, weight_decay=0.1)
     optimizer.load_state_dict(copy.deepcopy(source.state_dict()))
     train(theirs, source, [3]), train(ours, optimizer, [3])
     assert_same_weights(ours, theirs)

@@ -187,6 +187,36 @@ def test_a_custom_rule_gets_the_settings_and_options_override_them(tmp_path):
     assert (trainer.args.optim, trainer.args.weight_decay) == ("adafactor", 0.5)
 
 
+@pytest.mark.cpu_only
+@pytest.mark.parametrize(("name", "limit"), [("Lamb", 0.3), ("Lamb", 0), ("Lion", 0.3)])
+def test_lamb_and_lion_follow_timms_under_the_trainer(name, limit, tmp_path):
+    options = {"lr": 0.02, "betas": (0.7, 0.9)} | ({"eps": 1e-3} if name == "Lamb" else {})
+    extras = {
+        "optimizer_cls_and_kwargs": (getattr(pytest.importorskip("timm.optim"), name), options)
+    }
+    (theirs := trainer_for(tmp_path, extras=extras, max_grad_norm=limit)).train()
+    fusedopt.set_trainer_optimizer(ours := trainer_for(tmp_path, max_grad_norm=limit), name)
+    train_with_no_clip_of_the_trainers(ours)
+    assert_same_run(ours, theirs)
+
+
+@pytest.mark.cpu_only
+def test_muon_splits_the_trainers_groups_and_resumes(tmp_path):
+    whole, resumed = (trainer_for(tmp_path, save_strategy="steps", save_steps=2) for _ in range(2))
+    for trainer, checkpoint in ((whole, None), (resumed, str(tmp_path / "checkpoint-2"))):
+        fusedopt.set_trainer_optimizer(trainer, "Muon")
+        train_with_no_clip_of_the_trainers(trainer, resume_from_checkpoint=checkpoint)
+    assert_same_run(resumed, whole, tolerance=0)
+    keys = "use_muon", "initial_lr", "weight_decay", "eps"
+    groups = whole.optimizer.param_groups
+    assert [(len(g["params"]), *(g.get(key, True) for key in keys)) for g in groups] == [
+        (1, True, 0.02, 0.5, 1e-7),
+        (2, False, 0.02, 0.5, 1e-3),
+        (4, False, 0.02, 0, 1e-3),
+    ]
+    assert groups[1]["betas"] == (0.7, 0.9)
+
+
 class SlowHead(transformers.Trainer):
     def create_optimizer(self, model=None):
         cls, options = transformers.Trainer.get_optimizer_cls_and_kwargs(self.args)

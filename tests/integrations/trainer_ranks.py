@@ -17,18 +17,26 @@ FSDP2 = {"fsdp": True, "fsdp_config": {"auto_wrap_policy": "SIZE_BASED_WRAP", "m
 
 
 def compare(folder, runs):
+    """DDP comes first, since FSDP's arguments stay in the environment."""
+
+    def fused(name, changes, **options):
+        trainer = runs.trainer_for(folder / "fused", use_cpu=False, **changes)
+        runs.fusedopt.set_trainer_optimizer(trainer, name)
+        runs.train_with_no_clip_of_the_trainers(trainer, **options)
+        return trainer
+
     saving = {"use_cpu": False, "save_strategy": "steps", "save_steps": 2}
     runs.assert_same_run(*runs.both(folder / "ddp", **saving))
+    muon = fused("Muon", {})
     runs.accelerate.state.AcceleratorState._reset_state()
 
     ours, theirs = runs.both(folder / "fsdp2", **saving, **FSDP2)
     assert hasattr(ours.model.hidden.weight, "placements")
     runs.assert_same_run(ours, theirs)
-    resumed = runs.trainer_for(folder / "resumed", use_cpu=False, **FSDP2)
-    runs.fusedopt.set_trainer_optimizer(resumed)
     checkpoint = str(folder / "fsdp2/ours/checkpoint-2")
-    runs.train_with_no_clip_of_the_trainers(resumed, resume_from_checkpoint=checkpoint)
-    runs.assert_same_run(resumed, theirs)
+    runs.assert_same_run(fused("AdamW", FSDP2, resume_from_checkpoint=checkpoint), theirs)
+    # The engines add the gradients in other orders, and Muon's bf16 can round those apart.
+    runs.assert_same_run(fused("Muon", FSDP2), muon, tolerance=1e-3)
 
 
 def run_rank(rank, folder, runs):
