@@ -240,6 +240,7 @@ class Muon(FusedOptimizer, torch.optim.Muon):
     @torch_optim.never_compiled
     def _update(self) -> None:
         if self._replicas is None:
+            self._find_replicas()  # for later steps, if the ranks have started since
             return super()._update()
         with self._stepper.lock:
             self._replicas.begin_step(self.param_groups)

@@ -16,7 +16,7 @@ WORLD_SIZES = (2, 4)
 
 def run_rank(*arguments):
     # These look for a GPU, which no process may before a fork.
-    from tests.distributed import ranks, sums  # noqa: F401
+    from tests.distributed import matrices, ranks, sums  # noqa: F401
 
     ranks.run(*arguments)
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.distributed import ranks, sums  # noqa: F401
+from tests.distributed import matrices, ranks, sums  # noqa: F401
 
 BACKENDS = ["torch", "cpp", "cuda"]
 CASES = [

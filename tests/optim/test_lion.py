@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import fusedopt
-from fusedopt.optim.lion import Lion
+from fusedopt import Lion
 from tests.optim import harness as h
 
 SETTINGS = {"lr": 0.05, "betas": (0.8, 0.9), "weight_decay": 0.2}

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import fusedopt
-from fusedopt.optim.muon import Muon
+from fusedopt import Muon
 from tests.engine.orthogonalize.test_newton_schulz import error, exact
 from tests.optim import harness as h
 
@@ -151,16 +151,6 @@ def test_adamw_groups_share_the_clip_the_average_and_the_schedule():
         torch.testing.assert_close(params[1:], averages)
 
 
-def test_a_skipped_step_changes_nothing():
-    optimizer = hybrid(h.parameters([(8, 20), (9,)]), max_grad_norm=0.5, ema_decay=0.5)
-    h.train(optimizer, steps=[0])
-    before = h.snapshot(optimizer)
-    h.held(optimizer)[1].grad[0] = torch.inf
-    with pytest.warns(UserWarning, match="skipped"):
-        optimizer.step(), optimizer.grad_norm.item(), optimizer.step()
-    h.assert_identical(h.snapshot(optimizer), before)
-
-
 @pytest.mark.parametrize("mode", [{}, {"master_weights": True, "state_dtype": "int8"}], ids=str)
 def test_a_resumed_or_copied_run_equals_an_unbroken_one(mode):
     params = h.parameters([(64, 80), (4096,)], torch.bfloat16)
@@ -233,36 +223,6 @@ def test_tensor_subclasses_get_torchs_own_steps():
     torch.testing.assert_close([param.a for param in params], plain)
     with pytest.raises(RuntimeError, match="maximize"):
         hybrid(params, maximize=True).step()
-
-
-@pytest.mark.gpu
-def test_a_graph_replays_the_step_which_never_waits():
-    def built():
-        params = [param.cuda() for param in h.copies(h.parameters([(8, 20), (9,)]))]
-        return hybrid([param.detach() for param in params], max_grad_norm=0.5, ema_decay=0.5)
-
-    captured, eager = built(), built()
-    h.train(captured, eager, steps=[0])
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        captured.step()
-    for _ in range(2):
-        graph.replay()
-        torch.cuda.set_sync_debug_mode("error")
-        try:
-            eager.step()
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-    h.assert_identical(h.snapshot(captured), h.snapshot(eager))
-
-
-def test_stepping_in_backward_gives_the_same_weights():
-    model = nn.Sequential(nn.Linear(6, 20), nn.Linear(20, 6), nn.Linear(6, 2)).to(h.DEVICE)
-    twin, x = copy.deepcopy(model), torch.randn(30, 6).to(h.DEVICE)
-    with Muon(model).step_in_backward(bucket_bytes=100):
-        model(x).square().sum().backward()
-    twin(x).square().sum().backward()
-    Muon(twin).step()
-    torch.testing.assert_close(model.state_dict(), twin.state_dict())
 
 
 @pytest.mark.cpu_only

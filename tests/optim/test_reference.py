@@ -10,14 +10,17 @@ from fusedopt.optim import options
 from tests.optim import harness as h
 
 
-@pytest.mark.parametrize("name", [*h.EIGHT, "Optimizer"])
+@pytest.mark.parametrize("name", [*h.EIGHT, "Muon", "Lion", "Lamb", "Optimizer"])
 def test_every_option_is_in_the_signature_and_the_docstring(name):
     cls = getattr(fusedopt, name)
     parameters = inspect.signature(cls).parameters
     wanted = options.DEFAULTS | dict.fromkeys(options.FOR_ALL_GROUPS)
     wanted["decoupled_weight_decay"] = name == "AdamW"
-    if name == "Optimizer":
+    wanted["max_grad_norm"] = 1.0 if name == "Lamb" else None
+    if name in ("Lion", "Lamb", "Optimizer"):
         del wanted["eps_inside_sqrt"]  # which is left to the rule
+    if name in ("Muon", "Lion", "Lamb"):
+        del wanted["decoupled_weight_decay"]  # which these rules settle
     assert {key: parameters[key].default for key in wanted} == wanted
     assert all(f"{key}: " in cls.__doc__ for key in parameters)
 

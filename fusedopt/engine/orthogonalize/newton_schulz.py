@@ -30,7 +30,8 @@ GPU_BATCH, CPU_BATCH = 96 * 2**20, 2**20
 # spectra in the tests. With one large row, 3 in fp16 or 5 in fp32 are more than twice as far.
 _LONGEST_RUN = {torch.bfloat16: 1, torch.float16: 2, torch.float32: 3}
 # X is kept this much larger, or the entries of a large matrix of norm 1 would be fp16 subnormals.
-_SCALE = 256.0
+# Its square leaves room below fp16's limit, in case cuBLAS rounds partial sums before it scales.
+_SCALE = 64.0
 # Measured on a Zen 5 core: the side from which bf16 products beat fp32 ones, and the rows of a
 # block for which the half of a symmetric product takes 0.6 of the time of the whole.
 _CPU_BF16_SIDE, _CPU_BLOCK = 64, 128
@@ -87,7 +88,7 @@ def _symmetric_product(
 ) -> Tensor:
     """`out = alpha * left @ right + beta * left`, where that is known to be symmetric."""
     side, added = out.shape[-1], left if beta else out
-    if side < 3 * _CPU_BLOCK or not out.is_cpu:
+    if side < 2 * _CPU_BLOCK or not out.is_cpu:
         return torch.baddbmm(added, left, right, beta=beta, alpha=alpha, out=out)
     for a, b, c, result in zip(left, right, added, out, strict=True):
         for start in range(0, side, _CPU_BLOCK):

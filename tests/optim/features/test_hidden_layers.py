@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from fusedopt.optim.muon import Muon
+from fusedopt import Muon
 
 pytestmark = pytest.mark.cpu_only
 
