@@ -14,7 +14,7 @@ HEADLINE = "step[cpp-resnet50-AdamW]"
 
 
 def made_up_run(gpu="none"):
-    times = {"fusedopt": 100, "torch": 400, "torch fused": 200, "eager": 100}
+    times = {"fusedopt": 100, "torch": 400, "torch fused": 200, "eager": 100, "timm": 300}
     cases = {name: {"time_us": dict(times)} for name in [*published.CASES, "unpublished"]}
     return {"machine": {"GPU": gpu, "CPU": "Abacus", "torch threads": 2}, "cases": cases}
 
