@@ -108,6 +108,21 @@ static py::bytes argument_kinds(const py::tuple& parameters) {
   return kinds;
 }
 
+// Splits specs into what a template is made for, and the sizes and strides that it takes.
+static py::tuple kinds_and_sizes(const py::list& specs) {
+  std::string kinds;
+  append_kinds(py::tuple(specs), kinds);
+  py::list sizes;
+  for (py::handle spec : specs) {
+    if (!is_spec(spec)) continue;
+    const py::tuple shape = FIELD(spec, shape), strides = FIELD(spec, strides);
+    kinds += static_cast<char>(shape.size());
+    for (py::handle size : shape) sizes.append(size);
+    for (py::handle stride : strides) sizes.append(stride);
+  }
+  return py::make_tuple(py::bytes(kinds), sizes);
+}
+
 // Whether a dispatch mode, a tracer or a torch.func transform expects to see every operator.
 static bool intercepted() {
   using c10::DispatchKey;

@@ -118,7 +118,8 @@ struct Launch {
 class Plan {
  public:
   Plan(const py::tuple& plan, const py::list& handles, c10::Device device, uintptr_t context)
-      : results_(sizes_of(plan[2])),
+      : outputs(integer(plan[4])),
+        results_(sizes_of(plan[2])),
         mutated_(sizes_of(plan[3])),
         device_(device),
         context_(reinterpret_cast<void*>(context)) {
@@ -126,6 +127,24 @@ class Plan {
     buffers_.reserve(buffers.size());
     for (py::handle spec : buffers) buffers_.emplace_back(spec);
     for (size_t i = 0; i < launches.size(); ++i) launches_.emplace_back(launches[i], handles[i]);
+  }
+
+  // A copy with these values in its holes. See fusedopt/runtime/replay/templates.py.
+  std::shared_ptr<Plan> resized(const py::tuple& given) const {
+    const Sizes values = sizes_of(given);
+    const auto fill = [&](int64_t& number) {
+      if (kHole <= number && number < kHole + std::ssize(values)) number = values[number - kHole];
+    };
+    auto plan = std::make_shared<Plan>(*this);
+    for (Buffer& buffer : plan->buffers_) {
+      for (int64_t& size : buffer.shape) fill(size);
+      for (int64_t& stride : buffer.strides) fill(stride);
+    }
+    for (Launch& launch : plan->launches_) {
+      for (int64_t& size : launch.grid) fill(size);
+      for (Argument& argument : launch.arguments) fill(argument.value);
+    }
+    return plan;
   }
 
   variable_list run(Values values) const {
@@ -152,7 +171,10 @@ class Plan {
     return results;
   }
 
+  const size_t outputs;  // how many of the results are; the others are saved for backward
+
  private:
+  static constexpr int64_t kHole = -(int64_t{1} << 62);
   std::vector<Buffer> buffers_;
   std::vector<Launch> launches_;
   Sizes results_, mutated_;

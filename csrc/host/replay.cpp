@@ -13,8 +13,8 @@ using torch::autograd::AutogradContext;
 // A forward plan and its backward plans. Autograd nodes share it, so it outlives its cache entry.
 class Call : public torch::CustomClassHolder {
  public:
-  Call(std::shared_ptr<Plan> plan, size_t outputs, py::object owner)
-      : forward(std::move(plan)), outputs(outputs), owner_(std::move(owner)) {}
+  Call(std::shared_ptr<Plan> plan, py::object owner)
+      : forward(std::move(plan)), owner_(std::move(owner)) {}
 
   ~Call() override {
     if (Py_IsInitialized()) {  // the last node may die on a thread without the GIL
@@ -38,7 +38,6 @@ class Call : public torch::CustomClassHolder {
   }
 
   const std::shared_ptr<Plan> forward;
-  const size_t outputs;
 
  private:
   static constexpr size_t kMostBackwardPlans = 16;
@@ -69,21 +68,26 @@ class Call : public torch::CustomClassHolder {
   std::vector<std::pair<Key, std::shared_ptr<Plan>>> backward_plans_;
 };
 
+// What backward needs beside the saved tensors.
+struct Remembered : torch::CustomClassHolder {
+  c10::intrusive_ptr<Call> call;
+  c10::SmallVector<bool, 16> is_tensor;  // for each input
+  std::vector<double> scalars;
+};
+
 struct Replay : torch::autograd::Function<Replay> {
   // Autograd cannot take undefined tensors, so it sees only the `present` inputs.
   static variable_list forward(AutogradContext* ctx, at::TensorList /*present*/, Values* values,
                                const c10::intrusive_ptr<Call>* call) {
-    int64_t positions = 0;
-    for (size_t i = 0; i < values->tensors.size(); ++i) {
-      positions |= int64_t{values->tensors[i].defined()} << i;
-    }
-    ctx->saved_data["call"] = c10::IValue::make_capsule(*call);
-    ctx->saved_data["present"] = positions | int64_t{1} << values->tensors.size();
-    if (!values->scalars.empty()) ctx->saved_data["scalars"] = values->scalars;
+    auto remembered = c10::make_intrusive<Remembered>();
+    remembered->call = *call;
+    for (const at::Tensor& tensor : values->tensors) remembered->is_tensor.push_back(tensor.defined());
+    remembered->scalars = values->scalars;
+    ctx->saved_data["call"] = c10::IValue::make_capsule(std::move(remembered));
     ctx->set_materialize_grads(false);
     variable_list results = (*call)->forward->run(std::move(*values));
-    ctx->save_for_backward({results.begin() + (*call)->outputs, results.end()});
-    results.resize((*call)->outputs);
+    ctx->save_for_backward({results.begin() + (*call)->forward->outputs, results.end()});
+    results.resize((*call)->forward->outputs);
     // An output that is listed twice becomes two tensors, so that each gets its own gradient.
     for (size_t i = 1; i < results.size(); ++i) {
       for (size_t j = 0; j < i; ++j) {
@@ -94,20 +98,19 @@ struct Replay : torch::autograd::Function<Replay> {
   }
 
   static variable_list backward(AutogradContext* ctx, variable_list given) {
-    const auto call = c10::static_intrusive_pointer_cast<Call>(ctx->saved_data["call"].toCapsule());
-    const uint64_t present = ctx->saved_data["present"].toInt();  // its top bit marks the count
-    const auto scalars = ctx->saved_data.find("scalars");
-    std::vector<bool> needs(std::bit_width(present) - 1);
+    const auto remembered =
+        c10::static_intrusive_pointer_cast<Remembered>(ctx->saved_data["call"].toCapsule());
+    const auto& is_tensor = remembered->is_tensor;
+    std::vector<bool> needs(is_tensor.size());
     for (size_t i = 0, edge = 0; i < needs.size(); ++i) {
-      needs[i] = (present >> i & 1) && ctx->needs_input_grad(edge++);
+      needs[i] = is_tensor[i] && ctx->needs_input_grad(edge++);
     }
     for (at::Tensor& saved : ctx->get_saved_variables()) given.push_back(std::move(saved));
-    Values values(std::move(given), scalars == ctx->saved_data.end()
-                                        ? std::vector<double>()
-                                        : scalars->second.toDoubleVector());
-    variable_list all = call->backward(std::move(values), needs), grads;
+    Values values(std::move(given), remembered->scalars);
+    variable_list all = remembered->call->backward(std::move(values), needs), grads;
+    grads.reserve(needs.size() + 2);
     for (size_t i = 0; i < needs.size(); ++i) {
-      if (present >> i & 1) grads.push_back(std::move(all.at(i)));
+      if (is_tensor[i]) grads.push_back(std::move(all.at(i)));
     }
     grads.resize(grads.size() + 2);  // for `values` and `call`
     return grads;
@@ -157,13 +160,16 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.def("specs_of", &specs_of_inputs);
   module.def("bind", &fusedopt::bind);
   module.def("argument_kinds", &argument_kinds);
+  module.def("kinds_and_sizes", &kinds_and_sizes);
   module.def("layout_key", &layout_key);
   py::class_<Plan, std::shared_ptr<Plan>>(module, "Plan", py::module_local())
       .def(py::init<const py::tuple&, const py::list&, c10::Device, uintptr_t>())
+      .def_readonly("outputs", &Plan::outputs)
+      .def("resized", &Plan::resized)
       .def("run", &run);
   py::class_<Call, c10::intrusive_ptr<Call>>(module, "Call", py::module_local())
-      .def(py::init([](std::shared_ptr<Plan> plan, size_t outputs, py::object owner) {
-        return c10::make_intrusive<Call>(std::move(plan), outputs, std::move(owner));
+      .def(py::init([](std::shared_ptr<Plan> plan, py::object owner) {
+        return c10::make_intrusive<Call>(std::move(plan), std::move(owner));
       }))
       .def("__call__", &fusedopt::apply);
 }

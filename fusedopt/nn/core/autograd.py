@@ -1,5 +1,6 @@
 """Autograd for a recorded call: by its backward kernels, or by its reference where they cannot."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol
@@ -8,9 +9,9 @@ import torch
 
 from fusedopt.runtime import fallback
 from fusedopt.runtime.compat import torch_autograd
-from fusedopt.runtime.replay import execute
+from fusedopt.runtime.replay import execute, templates
 from fusedopt.runtime.replay.plan import NUMBERS, LaunchPlan, Run, Scalar, Spec, gpu_of
-from fusedopt.runtime.replay.record import Input, Recording, specs_of
+from fusedopt.runtime.replay.record import Input, Recording, Request, specs_of
 
 MOST_BACKWARD_PLANS = 16  # of one call; they differ in the gradients that came and are needed
 
@@ -26,7 +27,7 @@ class Retrace:
     autocast: bool
 
 
-class Differentiable(Protocol):
+class Differentiable(templates.Cache, Protocol):
     """What autograd needs of an operator. `Operator` describes each member."""
 
     name: ClassVar[str]
@@ -86,29 +87,41 @@ def vector_jacobian_product(
 class Call:
     """An operator with its options and input layouts fixed."""
 
-    __slots__ = "backward_plans", "device", "operator", "outputs", "recording"
-
     def __init__(
-        self, operator: Differentiable, recording: Recording, device: torch.device
+        self, operator: Differentiable, request: Request, specs: list[Input], device: torch.device
     ) -> None:
-        self.operator, self.recording, self.device = operator, recording, device
-        self.outputs = len(recording.outputs)
+        self.operator, self.request, self.specs, self.device = operator, request, specs, device
         self.backward_plans: dict[Any, Any] = {}
+
+    @functools.cached_property
+    def recording(self) -> Recording:
+        """Made on demand, since a call that templates serve needs none."""
+        return Recording(self.request, self.specs)
 
     def entry(self) -> Callable[[Any], Any]:
         """The function from the inputs and a seed to the outputs."""
-        forward = execute.executable(self.recording.plan, self.device)
-        if not any(self.recording.request.needs):
+
+        def record(specs: list[Input]) -> LaunchPlan:
+            return Recording(self.request, specs).plan
+
+        forward = templates.executable(self.operator, self.request, self.specs, record, self.device)
+        if not any(self.request.needs):
             return forward.run
         module = execute.replayer()
         if module and type(forward) is module.Plan:
-            return module.Call(forward, self.outputs, self)
+            return module.Call(forward, self)
         return lambda values: _PythonNode.apply(self, forward, *values)
 
     def record_backward(self, given: Sequence[Input], needs: Sequence[bool]) -> Any:
         """The backward plan, ready to run, or None if only PyTorch's operators can serve."""
+        count = len(self.specs)
+
+        def record(specs: list[Input]) -> LaunchPlan:
+            return Recording(self.request, specs[:count]).backward(specs[count:], needs)
+
+        key, specs = (self.request, tuple(needs)), [*self.specs, *given]
         try:
-            return execute.executable(self.recording.backward(given, needs), self.device)
+            return templates.executable(self.operator, key, specs, record, self.device)
         except execute.KernelError as error:
             fallback.note(f"its {self.operator.name} kernels", error)
             return None
@@ -132,8 +145,8 @@ class Call:
         self, given: Sequence[Any], scalars: Sequence[float], needs: Sequence[bool]
     ) -> tuple[Any, ...]:
         """The same gradients by PyTorch operators, which autograd and vmap can see through."""
-        recording, options = self.recording, self.recording.request.options
-        grads, (*saved, seed) = given[: self.outputs], given[self.outputs :]
+        recording, options = self.recording, self.request.options
+        grads, (*saved, seed) = given[: recording.plan.outputs], given[recording.plan.outputs :]
         kept = dict(zip(recording.saved_slots, saved, strict=False))
         with torch.enable_grad(), torch.autocast(self.device.type, enabled=False):
             inputs: list[Any] = []
@@ -158,9 +171,9 @@ class _PythonNode(torch.autograd.Function):
     def forward(ctx: Any, call: Call, plan: Any, *values: Any) -> tuple[torch.Tensor, ...]:
         results = plan.run(values)
         ctx.call, ctx.scalars = call, [float(value) for value in values if type(value) in NUMBERS]
-        ctx.save_for_backward(*results[call.outputs :])
+        ctx.save_for_backward(*results[plan.outputs :])
         ctx.set_materialize_grads(False)
-        outputs = results[: call.outputs]
+        outputs = results[: plan.outputs]
         # An output that is listed twice becomes two tensors, so that each gets its own gradient.
         return tuple(
             y.detach() if any(y is other for other in outputs[:at]) else y

@@ -15,7 +15,7 @@ import torch
 from fusedopt.nn.core import references
 from fusedopt.nn.core.autograd import Call, Differentiable, must_retrace
 from fusedopt.runtime import fallback
-from fusedopt.runtime.replay import execute
+from fusedopt.runtime.replay import execute, templates
 from fusedopt.runtime.replay.plan import SEEDS, LaunchPlan, Scalar, Spec
 from fusedopt.runtime.replay.record import Input, Recording, Request, specs_of
 from fusedopt.tracing.formula import Formula
@@ -41,14 +41,11 @@ class Registrable(Differentiable, Protocol):
 
     options: ClassVar[Any]
     bumps_versions: ClassVar[bool]
-    calls: dict[Any, Any]
     custom_op: Any
 
     def mutated(self, options: Any) -> Sequence[int]: ...
 
     def output_places(self, options: Any) -> Sequence[int]: ...
-
-    def remember(self, key: Any, entry: Any) -> Any: ...
 
     def request(
         self,
@@ -116,6 +113,10 @@ def _made(plan: LaunchPlan, inputs: int) -> list[int]:
     return [slot for slot in dict.fromkeys(plan.results) if slot >= inputs]
 
 
+def _giving_made(plan: LaunchPlan, inputs: int) -> LaunchPlan:
+    return plan._replace(results=_made(plan, inputs))
+
+
 def _results(plan: LaunchPlan, inputs: Sequence[Any], made: Sequence[torch.Tensor]) -> list[Any]:
     """A plan's results, from its inputs and the tensors that it made."""
     slots = dict(enumerate(inputs)) | dict(zip(_made(plan, len(inputs)), made, strict=False))
@@ -142,20 +143,14 @@ class _Operators:
         *rest, needs, autocast = arguments[:at]
         return _Setting(self.operator.options(*fields), tuple(needs), autocast), tuple(rest)
 
+    def request(self, setting: _Setting, device: torch.device, shapes_only: bool) -> Request:
+        options, needs, autocast = setting
+        return self.operator.request(options, device, needs, autocast, shapes_only)
+
     def recording(
         self, setting: _Setting, inputs: list[Input], device: torch.device, shapes_only: bool
     ) -> Recording:
-        options, needs, autocast = setting
-        request = self.operator.request(options, device, needs, autocast, shapes_only)
-        return Recording(request, inputs)
-
-    def executable(self, key: Any, device: torch.device, inputs: int, record: Any) -> Any:
-        """A cached plan that gives only the tensors that it made."""
-        if (found := self.operator.calls.get(key)) is None:
-            plan = record()
-            made = execute.executable(plan._replace(results=_made(plan, inputs)), device)
-            found = self.operator.remember(key, made)
-        return found
+        return Recording(self.request(setting, device, shapes_only), inputs)
 
     def forward(self, *arguments: Any) -> list[torch.Tensor]:
         setting, packed = self.split(arguments)
@@ -164,12 +159,15 @@ class _Operators:
         values = tuple(v.clone() if slot in mutated else v for slot, v in enumerate(given))
         device = values[0].device
 
-        def record() -> LaunchPlan:
-            return self.recording(setting, specs_of(values), device, False).plan
+        def record(specs: list[Input]) -> LaunchPlan:
+            return _giving_made(self.recording(setting, specs, device, False).plan, len(values))
 
-        key = "forward", setting, execute.strict_layout_key(values)
-        made = self.executable(key, device, len(values), record).run(values)
-        return [*made, *(values[slot] for slot in mutated)]
+        family = self, setting
+        key = family, execute.strict_layout_key(values)
+        if (plan := self.operator.calls.get(key)) is None:
+            plan = templates.executable(self.operator, family, specs_of(values), record, device)
+            self.operator.remember(key, plan)
+        return [*plan.run(values), *(values[slot] for slot in mutated)]
 
     def fake_forward(self, *arguments: Any) -> list[torch.Tensor]:
         setting, packed = self.split(arguments)
@@ -182,12 +180,17 @@ class _Operators:
         setting, (given, scalars, layouts, wanted) = self.split(arguments)
         values, device = (*given, *scalars), _device_of(given)
 
-        def record() -> LaunchPlan:
-            recording = self.recording(setting, _decode(layouts), device, False)
-            return recording.backward(specs_of(values), wanted)
+        def record(specs: list[Input]) -> LaunchPlan:
+            recording = self.recording(setting, specs[: -len(values)], device, False)
+            return _giving_made(recording.backward(specs[-len(values) :], wanted), len(values))
 
-        key = "backward", setting, execute.strict_layout_key(values), tuple(layouts), tuple(wanted)
-        return self.executable(key, device, len(values), record).run(values)
+        family = self, setting, tuple(wanted)
+        key = family, execute.strict_layout_key(values), tuple(layouts)
+        if (plan := self.operator.calls.get(key)) is None:
+            specs = _decode(layouts) + specs_of(values)
+            plan = templates.executable(self.operator, family, specs, record, device)
+            self.operator.remember(key, plan)
+        return plan.run(values)
 
     def fake_backward(self, *arguments: Any) -> list[torch.Tensor]:
         setting, (given, _, layouts, wanted) = self.split(arguments)
@@ -199,10 +202,10 @@ class _Operators:
         setting, packed = self.split(inputs)
         values = _unpacked(*packed)
         specs, device = specs_of(values, symbolic=True), values[0].device
-        recording = self.recording(setting, specs, device, True)
-        ctx.call, ctx.layouts = Call(self.operator, recording, device), _encode(specs)
+        ctx.call = Call(self.operator, self.request(setting, device, True), specs, device)
+        recording, ctx.layouts = ctx.call.recording, _encode(specs)
         ctx.scalars, ctx.kinds, ctx.spread_setting = packed[1], packed[2], inputs[len(packed) :]
-        ctx.save_for_backward(*_results(recording.plan, values, output)[ctx.call.outputs :])
+        ctx.save_for_backward(*_results(recording.plan, values, output)[recording.plan.outputs :])
         ctx.mark_non_differentiable(*output[len(set(recording.outputs)) :])
         ctx.set_materialize_grads(False)
 

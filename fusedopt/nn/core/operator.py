@@ -15,7 +15,7 @@ from fusedopt.runtime.compat import torch_autograd
 from fusedopt.runtime.compat.torch_autograd import PLAIN_TYPES
 from fusedopt.runtime.replay import execute
 from fusedopt.runtime.replay.plan import NUMBERS, gpu_of
-from fusedopt.runtime.replay.record import Recording, Request, specs_of
+from fusedopt.runtime.replay.record import Request, specs_of
 
 FLOATS = torch.float32, torch.bfloat16, torch.float16  # what the kernels compute on
 MOST_CALLS = 4096  # for each operator: every sequence length of a long context, at a few kB each
@@ -140,7 +140,9 @@ class Operator:
         draws = self.dropout_p(options) > 0
         mutated = self.mutated(options) if self.bumps_versions or shapes_only else ()
         host, gpu = self.host_functions, gpu_of(device)
-        return Request(host, options, gpu, draws, mutated, shapes_only, autocast, needs)
+        return Request(
+            host, options, gpu, draws, tuple(mutated), shapes_only, autocast, tuple(needs)
+        )
 
     def _serves(self, options: Any, inputs: Sequence[Any]) -> bool:
         device = inputs[0].device
@@ -162,9 +164,8 @@ class Operator:
         request = self.request(options, device, *custom_ops.circumstances(values[:-1]))
         module = execute.replayer()
         specs = module.specs_of(values) if module else specs_of(values)
-        recording = Recording(request, specs)
         try:
-            return Call(self, recording, device).entry()
+            return Call(self, request, specs, device).entry()
         except execute.KernelError as error:
             fallback.note(f"its {self.name} kernels", error)
             return by_reference

@@ -139,7 +139,7 @@ class PythonPlan:
     """A plan that runs without C++, with the interface of the one in csrc/host/plan.h."""
 
     def __init__(self, plan: LaunchPlan, device: torch.device) -> None:
-        self.plan, self.device = plan, device
+        self.plan, self.device, self.outputs = plan, device, plan.outputs
         self.keywords: list[Any] = [_keywords(each.signature, device) for each in plan.launches]
         for error in self.keywords:
             if isinstance(error, KernelError):
@@ -180,22 +180,26 @@ class PythonPlan:
         return [slots[slot] if slot >= 0 else None for slot in self.plan.results]
 
 
-def executable(plan: LaunchPlan, device: torch.device) -> Any:
-    """An object whose `run(inputs)` carries out the plan.
-
-    Compiles the plan's kernels, so a `KernelError` comes before anything has been launched.
-    """
+def native_plan(plan: LaunchPlan, device: torch.device, kernels_of: LaunchPlan) -> Any:
+    """A plan in C++, with another's compiled kernels. None if only Triton can launch them."""
     module = replayer()
     if module is None:
-        return PythonPlan(plan, device)
+        return None
     handles = []
-    for each in plan.launches:
-        # A key that is quick to make: with a new row count, every call records its plans.
-        kinds = module.argument_kinds(each.parameters)
+    for each in kernels_of.launches:
+        kinds = module.argument_kinds(each.parameters)  # quicker to make than a signature
         key = id(each.kernel), kinds, each.constants, each.warps, device
         if (handle := _known_handles.get(key)) is None:
             handle = _known_handles[key] = _handle(each.signature, device)
         handles.append(handle)
     if None in handles:
-        return PythonPlan(plan, device)
+        return None
     return module.Plan(plan, handles, device, cuda_driver.primary_context(device.index))
+
+
+def executable(plan: LaunchPlan, device: torch.device) -> Any:
+    """An object whose `run(inputs)` carries out the plan.
+
+    Compiles the plan's kernels, so a `KernelError` comes before anything has been launched.
+    """
+    return native_plan(plan, device, plan) or PythonPlan(plan, device)

@@ -134,7 +134,7 @@ def _kind(value: Argument, varies: bool) -> Any:
     if value == 1 and not varies:
         return 1
     # Finer than Triton's own "divisible by 16 or not": a width of 1000 gets vectors.
-    divisor = 1 if varies else math.gcd(value, 16)
+    divisor = 1 if varies else (value | 16) & -(value | 16)
     return Variable("i32" if -(2**31) <= value < 2**31 else "i64", divisor)
 
 
@@ -255,3 +255,4 @@ class LaunchPlan(NamedTuple):
     launches: list[KernelLaunch]
     results: list[int]  # slots, with -1 for None
     mutated: Sequence[int] = ()  # slots of the inputs that the launches write to
+    outputs: int = 0  # how many of a forward's results are outputs; the others are saved

@@ -34,10 +34,10 @@ class Request(NamedTuple):
     options: Any
     gpu: Gpu
     draws: bool = False  # there is dropout
-    mutated: Sequence[int] = ()
+    mutated: tuple[int, ...] = ()
     shapes_only: bool = False
     autocast: bool = False  # a GPU's
-    needs: Sequence[bool] = ()  # which inputs require a gradient
+    needs: tuple[bool, ...] = ()  # which inputs require a gradient
 
 
 def specs_of(values: Sequence[Any], symbolic: bool = False) -> list[Any]:
@@ -99,7 +99,7 @@ class Recording:
         # Saving an input, and not a copy of it, costs no memory and keeps its place in the graph.
         results = [*map(run.origin, self.outputs), *map(run.origin, self.saved)]
         mutated = [slot for slot in request.mutated if inputs[slot] is not None]
-        self.plan = LaunchPlan(run.buffers, run.launches, results, mutated)
+        self.plan = LaunchPlan(run.buffers, run.launches, results, mutated, len(self.outputs))
 
     @property
     def saved_slots(self) -> list[int]:
