@@ -162,8 +162,8 @@ class _Operators:
         def record(specs: list[Input]) -> LaunchPlan:
             return _giving_made(self.recording(setting, specs, device, False).plan, len(values))
 
-        family = self, setting
-        key = family, execute.strict_layout_key(values)
+        family = "forward", setting
+        key = *family, execute.strict_layout_key(values)
         if (plan := self.operator.calls.get(key)) is None:
             plan = templates.executable(self.operator, family, specs_of(values), record, device)
             self.operator.remember(key, plan)
@@ -184,8 +184,8 @@ class _Operators:
             recording = self.recording(setting, specs[: -len(values)], device, False)
             return _giving_made(recording.backward(specs[-len(values) :], wanted), len(values))
 
-        family = self, setting, tuple(wanted)
-        key = family, execute.strict_layout_key(values), tuple(layouts)
+        family = "backward", setting, tuple(wanted)
+        key = *family, execute.strict_layout_key(values), tuple(layouts)
         if (plan := self.operator.calls.get(key)) is None:
             specs = _decode(layouts) + specs_of(values)
             plan = templates.executable(self.operator, family, specs, record, device)

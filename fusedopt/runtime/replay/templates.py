@@ -17,7 +17,7 @@ from fusedopt.runtime.replay.record import Input
 from fusedopt.runtime.replay.sizes import Resize, Size, SizeTrace
 
 # Enough for each layer shape of a convolutional network, in a few tilings each. Trying one that
-# does not fit takes a few comparisons.
+# does not fit takes a few comparisons. A family that has more is no longer traced.
 MOST_TEMPLATES = 128
 HOLE = -(2**62)  # HOLE + k stands for the k-th size. csrc/host/plan.h has it too.
 Record = Callable[[list[Any]], LaunchPlan]
@@ -111,6 +111,7 @@ def executable(
     made = execute.executable(plan, device)
     if family is None:
         cache.remember(key, Family(sizes, []))
-    elif type(made) is module.Plan and (new := _template(family, specs, record, plan, device)):
-        family.templates[:] = [new, *family.templates[: MOST_TEMPLATES - 1]]
+    elif type(made) is module.Plan and len(family.templates) < MOST_TEMPLATES:
+        if template := _template(family, specs, record, plan, device):
+            family.templates.insert(0, template)
     return made
