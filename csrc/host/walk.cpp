@@ -1,8 +1,9 @@
 // The per-step walk over an optimizer's parameters. fusedopt/engine/change_detection.py says what it is for,
-// and does the same on machines with no compiler.
+// and does the same on machines with no compiler. The step's launches are here too, to spare a second build.
 #include <torch/csrc/autograd/python_variable.h>
 
 #include <algorithm>
+#include <array>
 #include <vector>
 
 #include "fields.h"
@@ -129,7 +130,20 @@ class Walk {
     return impl.numel() ? reinterpret_cast<int64_t>(impl.storage().data()) + start : 0;
   }
 
+  // The walk waits mostly for memory, so it prefetches where a later tensor was when the plan was made.
+  // A prefetch of freed memory is harmless.
+  void look_ahead(const at::Tensor& tensor) {
+    const c10::TensorImpl* impl = tensor.unsafeGetTensorImpl();
+    if (expected_.empty()) {
+      trail_.push_back({reinterpret_cast<const char*>(impl), impl->unsafe_storage().unsafeGetStorageImpl()});
+    } else if (++ahead_ < trail_.size()) {
+      for (size_t offset = 0; offset < sizeof(c10::TensorImpl); offset += 64) __builtin_prefetch(trail_[ahead_].first + offset);
+      __builtin_prefetch(trail_[ahead_].second);
+    }
+  }
+
   void visit_value(py::handle value) {
+    if (THPVariable_Check(value.ptr())) look_ahead(THPVariable_Unpack(value.ptr()));
     // Anything but a tensor is known by its type.
     const int64_t address = THPVariable_Check(value.ptr()) ? describe(THPVariable_Unpack(value.ptr()), found_)
                                                            : reinterpret_cast<int64_t>(Py_TYPE(value.ptr()));
@@ -152,6 +166,7 @@ class Walk {
 
   void visit(py::handle groups, py::handle state) {
     found_.clear(), found_switches_.clear(), release();
+    ahead_ = 8;  // about two parameters with their state
     const size_t count = py::len(groups);
     found_.push_back(count);
     if (!expected_.empty() && expected_[0] != found_[0]) return;  // the argument buffer has room for no more
@@ -183,11 +198,43 @@ class Walk {
   std::vector<int64_t> places_;
   std::vector<std::pair<size_t, size_t>> address_places_;  // a parameter's ordinal, and its place in a description
   std::vector<c10::Storage> held_;
+  std::vector<std::pair<const char*, const void*>> trail_;
+  size_t ahead_ = 0;
   int64_t* argument_buffer_;
   std::vector<Hyperparameter> hyperparameters_;
   Description expected_, found_, layout_;
   std::vector<Description> grads_;
   std::vector<py::object> expected_switches_, found_switches_, params_;
+};
+
+// Several launches in one call from Python: through ctypes, each costs half as much again as the driver takes.
+class Launches {
+ public:
+  Launches(py::handle entry_points, uintptr_t context, const std::vector<std::array<uintptr_t, 4>>& launches)
+      : launch_kernel_(reinterpret_cast<LaunchKernel*>(FIELD(entry_points, launch_kernel).cast<uintptr_t>())),
+        get_context_(reinterpret_cast<GetContext*>(FIELD(entry_points, get_context).cast<uintptr_t>())),
+        context_(context),
+        launches_(launches) {}
+
+  // Launches nothing, and returns false, if the kernels' context is not the current one.
+  bool operator()(uintptr_t stream) const {
+    const py::gil_scoped_release unlocked;  // a launch blocks while the queue is full
+    uintptr_t current = 0;
+    if (get_context_(&current) || current != context_) return false;
+    for (const auto& [function, blocks, threads, arguments] : launches_) {
+      const int status = launch_kernel_(function, blocks, 1, 1, threads, 1, 1, 0, stream, arguments, 0);
+      TORCH_CHECK(status == 0, "cuLaunchKernel failed with CUDA error ", status);
+    }
+    return true;
+  }
+
+ private:
+  using LaunchKernel = int(uintptr_t, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, uintptr_t, uintptr_t, uintptr_t);
+  using GetContext = int(uintptr_t*);
+  LaunchKernel* launch_kernel_;
+  GetContext* get_context_;
+  uintptr_t context_;
+  std::vector<std::array<uintptr_t, 4>> launches_;
 };
 
 }  // namespace
@@ -199,4 +246,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
       .def("release", &Walk::release)
       .def("expect", &Walk::expect)
       .def_readonly("idle", &Walk::idle);
+  py::class_<Launches>(module, "Launches", py::module_local())
+      .def(py::init<py::handle, uintptr_t, const std::vector<std::array<uintptr_t, 4>>&>())
+      .def("run", &Launches::operator());
 }

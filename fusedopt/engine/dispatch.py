@@ -1,6 +1,7 @@
 """One device's share of a step: turns programs and rows into work on the right back end."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -22,6 +23,7 @@ from fusedopt.engine.tables import (
     TotalsTable,
 )
 from fusedopt.engine.totals import Totals
+from fusedopt.runtime.cuda_driver import PackedLaunch
 from fusedopt.runtime.replay.plan import ceil_div
 from fusedopt.tracing.program import GRAD, Program
 
@@ -41,6 +43,15 @@ class Work(NamedTuple):
 
     call: Callable[[Any], object]
     takes_live: bool
+
+
+def joined(work: Sequence[Work]) -> list[Work]:
+    """The same work, with each run of the CUDA back end's launches as one call."""
+    result: list[Work] = []
+    for packed, run in itertools.groupby(work, lambda item: type(item.call) is PackedLaunch):
+        items = list(run)
+        result += [Work(cuda.joined([item.call for item in items]), False)] if packed else items
+    return result
 
 
 class Job(NamedTuple):

@@ -1,6 +1,8 @@
 """The CUDA back end: a program inside the engine in csrc/, compiled by NVRTC."""
 
+import ctypes
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,7 +10,7 @@ from torch import Tensor
 
 from fusedopt.engine.backends import c_source
 from fusedopt.engine.tables import THREADS, UPLOAD_WORDS, Argument, Launcher, Memory, vector_width
-from fusedopt.runtime import cuda_driver
+from fusedopt.runtime import build, cuda_driver
 from fusedopt.tracing.program import Program
 
 _GPU: dict[str, Any] = {"THREADS": THREADS, "ON_GPU": 1}
@@ -60,6 +62,23 @@ def _launch(source: str, name: str, blocks: int, *args: Any) -> Launcher:
     return cuda_driver.PackedLaunch(
         cuda_driver.load_function(source, name, device), device, blocks, THREADS, packed
     )
+
+
+def joined(launches: Sequence[Any]) -> Launcher:
+    """One call that makes these launches, from C++ where it can."""
+    module, first = build.load("walk"), launches[0]
+    packed = [
+        (each.shape[0].value, each.shape[1], THREADS, ctypes.addressof(each.pointers))
+        for each in launches
+    ]
+    native = module and module.Launches(cuda_driver.entry_points(), first.context, packed).run
+
+    def launch(stream: int) -> None:
+        if not (native and native(stream)):
+            for each in launches:
+                each(stream)
+
+    return launch
 
 
 def program_kernel(program: Program, name: str, blocks: int, *args: Argument) -> Launcher:

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fusedopt.engine.change_detection import NO_SLOT, UNPLANNED, Walk, Watched, WeightAddresses
-from fusedopt.engine.dispatch import KERNELS, Device, Job, Work
+from fusedopt.engine.dispatch import KERNELS, Device, Job, Work, joined
 from fusedopt.engine.rows import ALWAYS, Live, Row, scalar_dtype
 from fusedopt.engine.tables import ArgumentBuffer
 from fusedopt.optim import options
@@ -72,6 +72,8 @@ class _DevicePlan:
             self.updates += each.work(self.engine)
             if batching.has_idle_rows:
                 self.idle_updates += each.idle_work(self.engine)
+        for work in (self.uploads, self.measures, self.updates, self.idle_updates):
+            work[:] = joined(work)
 
     def _add_clip_program(
         self, batching: Batching, backend: str, group: int, watch: SkipWatch | None
