@@ -6,17 +6,7 @@ The rule is from You, Gitman and Ginsburg, "Large Batch Training of Convolutiona
 import torch
 
 import fusedopt
-from fusedopt.ops import Value, lerp, norm, sign, where
-
-
-class Lion(fusedopt.Optimizer):
-    @staticmethod
-    def rule(
-        grad: Value, exp_avg: Value, *, lr: float = 1e-4, betas: tuple[float, float] = (0.9, 0.99)
-    ) -> tuple[Value, Value]:
-        """Step by the sign of a running mean. Returns the step, then the new moment."""
-        beta1, beta2 = betas
-        return lr * sign(lerp(grad, exp_avg, beta1)), lerp(grad, exp_avg, beta2)
+from fusedopt.ops import Value, norm, where
 
 
 class LARS(fusedopt.Optimizer):

@@ -1,5 +1,6 @@
 """LAMB, with the arguments and the results of timm's."""
 
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -123,6 +124,7 @@ class Lamb(FusedOptimizer):
         {"exp_avg": Moment(relative_to="exp_avg_sq"), "exp_avg_sq": Moment(squares=True)},
         clip_eps=0.0,
     )
+    _optional_keys = ("maximize",)
 
     @options.marks_omitted
     def __init__(
@@ -156,28 +158,45 @@ class Lamb(FusedOptimizer):
         master_weights: bool = False,
         state_dtype: torch.dtype | str | None = None,
     ) -> None:
-        given = options.given_arguments(locals() | {"rest": {}}, "rest")
+        given = options.given_arguments(locals())
+        options.check_rule(given)
         ours = {"params", *options.DEFAULTS, *options.FOR_ALL_GROUPS}
         defaults = {name: given.pop(name) for name in list(given) if name not in ours}
-        for name in ("lr", "eps", "weight_decay"):
-            if not defaults[name] >= 0:
-                raise ValueError(f"Invalid {name} value: {defaults[name]}")
-        if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
-            raise ValueError(f"Invalid betas value: {betas}. Both must be from 0 to below 1.")
-        defaults["max_lr_snapshot"] = float(lr)
+        defaults["max_lr_snapshot"] = options.peak_lr(lr)
         super().__init__(given.pop("params"), defaults, **given)
-
-    def _check_group(self, group: options.Group) -> None:
-        super()._check_group(group)
-        if group.get("corrected_weight_decay") and not group["max_lr_snapshot"] > 0:
-            raise ValueError("corrected_weight_decay needs the peak lr in the constructor, not 0")
 
     def state_dict(self) -> StateDict:
         """The state and the groups. Each group has a ``step`` too, which is where timm looks."""
         saved = super().state_dict()
         for group in saved["param_groups"]:
-            states = (saved["state"].get(key, {}) for key in group["params"])
-            counts = [torch.as_tensor(state[STEP]) for state in states if STEP in state]
-            if counts:
-                group[STEP] = torch.stack([count.to(counts[0]) for count in counts]).max()
+            if counts := _counts(saved, group):
+                group[STEP] = _largest(counts.values())
         return saved
+
+    def load_state_dict(self, state_dict: StateDict) -> None:
+        """Load a checkpoint of this class or of timm's. On an error nothing changes.
+
+        Args:
+            state_dict: The result of an optimizer's ``state_dict()``.
+        """
+        # timm carries our counts along unchanged, and advances only the group's.
+        states, groups = dict(state_dict["state"]), []
+        for group in state_dict["param_groups"]:
+            counts = _counts(state_dict, group)
+            if counts and STEP in group:
+                group = dict(group)
+                if missed := float(group.pop(STEP)) - float(_largest(counts.values())):
+                    states |= {k: {**states[k], STEP: c + missed} for k, c in counts.items()}
+            groups.append(group)
+        super().load_state_dict({**state_dict, "state": states, "param_groups": groups})
+
+
+def _counts(saved: StateDict, group: options.Group) -> dict[Any, Tensor]:
+    """The saved step count of each of a group's parameters that has one."""
+    states = {key: saved["state"].get(key, {}) for key in group["params"]}
+    return {key: torch.as_tensor(state[STEP]) for key, state in states.items() if STEP in state}
+
+
+def _largest(counts: Collection[Tensor]) -> Tensor:
+    first = next(iter(counts))
+    return torch.stack([count.to(first) for count in counts]).max()

@@ -8,7 +8,6 @@ import pytest
 import torch
 
 import fusedopt
-from examples.custom_optimizer import Lion
 from fusedopt import ops
 from tests.optim import harness as h
 
@@ -18,6 +17,12 @@ class OwnAdam(fusedopt.Optimizer):
     def rule(grad, m, v, *, lr=0.05, eps=1e-3, step):
         m, v = 0.8 * m + 0.2 * grad, 0.95 * v + 0.05 * grad**2
         return lr * m / (1 - 0.8**step) / (torch.sqrt(v / (1 - 0.95**step)) + eps), m, v
+
+
+class Lion(fusedopt.Optimizer):
+    @staticmethod
+    def rule(grad, exp_avg, *, lr=1e-4, betas=(0.9, 0.99)):
+        return lr * ops.sign(ops.lerp(grad, exp_avg, betas[0])), ops.lerp(grad, exp_avg, betas[1])
 
 
 def optimizer_for(function, params, **options):

@@ -73,17 +73,19 @@ def test_a_tiny_limit_clips_as_timm_does():
     assert_follows(*both)
 
 
-@pytest.mark.parametrize("to_timm", [False, True])
-def test_checkpoints_move_between_it_and_timm(to_timm):
-    (ours, theirs), (new_ours, new_theirs) = pair(), pair()
-    h.train(ours, theirs, steps=[0, 1])
-    source, target = (ours, new_theirs) if to_timm else (theirs, new_ours)
-    for param, value in zip(h.held(target), h.held(source), strict=True):
-        param.detach().copy_(value)
-    target.load_state_dict(copy.deepcopy(source.state_dict()))
-    both = (ours, target) if to_timm else (target, theirs)
-    h.train(*both, steps=[2])
-    assert_follows(*both)
+@pytest.mark.parametrize("timm_first", [False, True])
+@pytest.mark.filterwarnings("ignore:Optimizer.load_state_dict currently casts")
+def test_a_run_can_move_between_it_and_timm(timm_first):
+    source, unbroken = pair()[timm_first], pair()[1]
+    h.train(source, unbroken, steps=[0])
+    for seed in (1, 2, 3):
+        target = pair()[(seed + timm_first) % 2]
+        for param, value in zip(h.held(target), h.held(source), strict=True):
+            param.detach().copy_(value)
+        target.load_state_dict(copy.deepcopy(source.state_dict()))
+        h.train(source := target, unbroken, steps=[seed])
+        if isinstance(target, Lamb):
+            assert_follows(target, unbroken)
 
 
 @pytest.mark.parametrize("decoupled", [False, True])

@@ -19,7 +19,16 @@ from fusedopt.optim.state.layouts import UNSTARTED, Storage
 from fusedopt.optim.state.validation import STEP
 from fusedopt.tracing.language import Value, clamp, lerp, lift, rounded, sign, sqrt, where
 from fusedopt.tracing.passes import Pass, cut
-from fusedopt.tracing.program import GRAD, WEIGHT, Attribute, Column, Program, ScalarState, Sum
+from fusedopt.tracing.program import (
+    GRAD,
+    WEIGHT,
+    Attribute,
+    Column,
+    Program,
+    ScalarState,
+    Sum,
+    ordered,
+)
 from fusedopt.tracing.reductions import REDUCTIONS, NewtonSchulz
 
 SWITCHES = (
@@ -95,14 +104,19 @@ class Recipe:
 
 
 def _stored(
-    recipe: Recipe, values: dict[str, Value], step: Value, inputs: list[Value], first_use: int = 0
+    recipe: Recipe, values: dict[str, Value], step: Value, seeds: list[Value], first_use: int = 0
 ) -> tuple[dict[Column, Value], Value]:
     """The stores for a new weight and moments, and the weight as it will read back."""
     layout = recipe.storage
-    if layout.weight.needs_noise and not layout.is_coded:  # a 16-bit gradient alone is a weak seed
-        inputs = [*inputs, layout.weight.read()]
     by_name: dict[str, Format] = {f.name: f for f in (layout.weight, *layout.moments)}
-    noises = {name: formats.draw(step, inputs, use) for use, name in enumerate(by_name, first_use)}
+    if layout.weight.needs_noise and not layout.is_coded:  # a 16-bit gradient alone is a weak seed
+        seeds = [*seeds, layout.weight.read()]
+    inputs = dict.fromkeys(by_name, seeds)
+    if any(value.op == "orthogonalize" for value in ordered([values[WEIGHT]])):
+        # The moments' pass should not read the weight for a seed, nor the weight's the gradient.
+        new_moments = [value for name, value in values.items() if name != WEIGHT]
+        inputs = dict.fromkeys(by_name, new_moments) | {WEIGHT: [values[WEIGHT]]}
+    noises = {n: formats.draw(step, inputs[n], use) for use, n in enumerate(by_name, first_use)}
     written = formats.write_all(by_name, values, noises)
     kept = written[WEIGHT].value
     assert kept is not None

@@ -234,7 +234,8 @@ def test_orthogonalize_refuses_what_it_cannot_trace():
     [
         (Lamb, {"max_grad_norm": None}, 40),
         (LARS, {}, 28),
-        (Orthogonal, {"decoupled_weight_decay": True}, 24),
+        (fusedopt.Muon, {}, 24),
+        (fusedopt.Muon, {"state_dtype": "bfloat16"}, 20),
         (fusedopt.NAG, {"max_weight_norm": 1.0}, 28),
     ],
 )
