@@ -8,7 +8,7 @@ HEADINGS = ["Optimizer step", "Figure", "fusedopt", "Peer", "Target"]
 # Each figure's label, and its format.
 FIGURES = {
     "launches": ("Launches", "{:,.0f}"),
-    "bytes_a_parameter": ("Bytes a parameter, outside matrix products", "{:.1f}"),
+    "bytes_a_parameter": ("Bytes a parameter, outside matrix products", "{:.2f}"),
     "scratch_mib": ("Scratch memory, MiB", "{:,.0f}"),
 }
 

@@ -11,7 +11,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fusedopt.engine.change_detection import PLAIN
 from fusedopt.integrations import checkpoints
 from fusedopt.optim import options
 from fusedopt.optim.core import OptimizerCore
@@ -19,6 +18,7 @@ from fusedopt.optim.features import buffers
 from fusedopt.optim.options import EMA_BUFFERS, Group
 from fusedopt.optim.rule import Rule
 from fusedopt.optim.state import formats, in_place, layouts, validation
+from fusedopt.optim.state.exact_fit import ExactFit
 from fusedopt.optim.state.formats import Format, Plain
 from fusedopt.optim.state.layouts import EMA
 from fusedopt.optim.state.validation import MASTER_KEYS, STEP, UNWRITTEN, step_device
@@ -90,16 +90,18 @@ def _for_fsdp1(optimizer: OptimizerCore, entries: StateDict, param: Tensor) -> S
     return entries | {key: entries[key].to(wide) for key in held}
 
 
-def _drop_marks(rule: Rule, entries: StateDict) -> None:
-    """Take the mark `UNWRITTEN` off each moment, and leave out those that no step has written."""
-    for key, first in list(entries.items()):
+def _without_marks(rule: Rule, live: Mapping[str, Any]) -> StateDict:
+    """The state without the attribute `UNWRITTEN`, and without moments that no step has written."""
+    entries = dict(live)
+    for key, first in live.items():
         if (unwritten := getattr(first, UNWRITTEN, None)) is None:
             continue
-        entries[key] = first.detach()  # without the attribute
+        entries[key] = first.detach()  # a new tensor object has no attributes
         if unwritten.item():
-            stored = filter(None, [layouts.stored_format(rule, n, entries) for n in rule.moments])
+            stored = filter(None, (layouts.stored_format(rule, n, live) for n in rule.moments))
             for column in (c for f in stored if f.columns[0].key == key for c in f.columns):
                 del entries[column.key]
+    return entries
 
 
 def _is_plain(group: Group) -> bool:
@@ -130,14 +132,12 @@ def _convert_for_saving(optimizer: OptimizerCore, saved: StateDict, loans: in_pl
 
 def prepare_for_saving(optimizer: OptimizerCore, saved: StateDict, loans: in_place.Loans) -> None:
     """Make torch's packed state look as torch's own would, without touching the live state."""
-    rule, live = optimizer._fused_rule, saved["state"]
-    states = saved["state"] = {
-        key: entries.copy() if type(key) is int else entries for key, entries in live.items()
-    }
-    if "first" in rule.supplied:
-        for key in [key for key in live if type(key) is int and live[key]]:
-            _drop_marks(rule, states[key])
-            if not states[key]:
+    rule, states = optimizer._fused_rule, saved["state"]
+    has_marks = "first" in rule.supplied
+    for key, live in list(states.items()):
+        if type(key) is int:  # a parameter's. Any other key is the user's own.
+            entries = states[key] = _without_marks(rule, live) if has_marks else live.copy()
+            if live and not entries:
                 del states[key]
     if not all(map(_is_plain, optimizer.param_groups)):
         _convert_for_saving(optimizer, saved, loans)
@@ -207,51 +207,6 @@ def _fit_buffer_average(optimizer: OptimizerCore, groups: list[dict[str, Any]]) 
         group[EMA_BUFFERS] = blank.copy_(saved[0].detach()) if saved else blank
 
 
-class _ExactFit:
-    """Tells that saved state is just what a step needs, in a tenth of `_fitted_state`'s time."""
-
-    def __init__(self, rule: Rule, group: Group) -> None:
-        self.rule, self.group = rule, group
-        self.coded = group.get("state_dtype") is torch.int8  # then the formats vary with the size
-        self.layouts: dict[torch.dtype, tuple[dict[str, torch.dtype], bool]] = {}
-
-    def __call__(self, saved: Mapping[str, Any], param: Tensor) -> bool:
-        plain = type(param) in PLAIN and param.is_cpu and param.layout is torch.strided
-        if self.coded or not plain:
-            return False
-        if (known := self.layouts.get(param.dtype)) is None:
-            if not layouts.has_formats(param):
-                return False
-            layout = layouts.storage_for(self.rule, self.group, param)
-            dtypes = {column.key: layouts.dtype_of(column, param) for column in layout.columns}
-            known = self.layouts[param.dtype] = dtypes, layout.counts_steps
-        dtypes, counts_steps = known
-        if len(saved) != len(dtypes) + counts_steps:
-            return False
-        if counts_steps and not (
-            _is_cpu_tensor(step := saved.get(STEP), torch.float32) and not step.dim()
-        ):
-            return False
-        shape, strides = param.shape, param.stride()
-        for key, dtype in dtypes.items():
-            tensor: Any = saved.get(key)
-            if not _is_cpu_tensor(tensor, dtype):
-                return False
-            if tensor.shape != shape or tensor.stride() != strides:
-                return False
-        return True
-
-
-def _is_cpu_tensor(value: Any, dtype: torch.dtype) -> bool:
-    return (
-        type(value) is Tensor
-        and value.dtype is dtype
-        and value.is_cpu
-        and value.layout is torch.strided
-        and not value.requires_grad
-    )
-
-
 @torch.no_grad()
 def _fitted_state(
     optimizer: OptimizerCore, group: Group, saved: Mapping[str, Any], param: Tensor
@@ -306,9 +261,9 @@ class Loading:
         groups = [_merged_group(optimizer, *each) for each in triples]
         _fit_buffer_average(optimizer, groups)
         rest = dict(saved["state"])
-        fits = [_ExactFit(optimizer._fused_rule.for_group(group), group) for group in groups]
+        fits = [ExactFit(optimizer._fused_rule.for_group(group), group) for group in groups]
         for key, param, index in _members(optimizer, saved):
-            if fits[index](rest[key], param):
+            if fits[index].holds(rest[key], param):
                 self.states[param] = dict(rest.pop(key))
             elif layouts.has_formats(param):
                 self.states[param] = _fitted_state(optimizer, groups[index], rest.pop(key), param)
