@@ -16,6 +16,7 @@ from fusedopt.fusion.errors import CannotFuse
 from fusedopt.fusion.findings import Miss
 from fusedopt.fusion.patterns import attention, casts, final_layers, heads, links
 from fusedopt.fusion.patterns.chains import Chains
+from fusedopt.fusion.patterns.rotary.edits import fuse_rotations
 from fusedopt.fusion.runtime import calls, guards, losses
 from fusedopt.fusion.runtime.subclasses import original_class
 from fusedopt.nn import functional
@@ -83,6 +84,7 @@ def plan_method(scope: Scope, edits: Edits, linear_loss: bool = False) -> None:
     casts.share_casts(scope, edits)
     attention.merge_projections(scope, edits)
     for region in scope.body.with_inner_regions():
+        fuse_rotations(scope, region, edits)
         chains = Chains(scope, region, edits)
         for at, step in enumerate(region.steps):
             if step in edits.steps:
@@ -92,8 +94,6 @@ def plan_method(scope: Scope, edits: Edits, linear_loss: bool = False) -> None:
             elif loss := heads.find_loss(scope, region, at):
                 skipped = heads.fuse_projection(scope, loss, edits, plan_method, linear_loss)
                 heads.fuse_loss(loss, edits, skipped)
-            else:
-                attention.fuse_rotary(scope, region, at, edits)
 
 
 def _drops(module: Any) -> bool:

@@ -5,6 +5,7 @@ from fusedopt.nn.channel_norm.modules import apply_channel_norm
 from fusedopt.nn.cross_entropy.api import cross_entropy
 from fusedopt.nn.cross_entropy.linear import linear_cross_entropy
 from fusedopt.nn.pointwise.api import dropout, gated_activation
+from fusedopt.nn.rotary.api import rotary_embedding
 from fusedopt.nn.row_norm.api import (
     dropout_add_layer_norm,
     dropout_add_rms_norm,
@@ -25,4 +26,5 @@ __all__ = [
     "layer_norm",
     "linear_cross_entropy",
     "rms_norm",
+    "rotary_embedding",
 ]

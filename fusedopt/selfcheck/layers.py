@@ -12,7 +12,6 @@ from torch import Tensor
 
 from fusedopt.nn import functional as fused
 from fusedopt.nn.max_pool import api as pooling
-from fusedopt.nn.rotary import api as rotary
 from fusedopt.selfcheck.compare import (
     CPU,
     Check,
@@ -200,7 +199,7 @@ CHECKS: dict[str, Check] = {
         "rotary",
         torch.bfloat16,
         [(2, 3, ROWS, 4, 32)],
-        lambda x: _rotated(lambda *inputs: rotary.rotate(_rotate_halves, False, *inputs), x),
+        lambda x: _rotated(fused.rotary_embedding, x),
         lambda x: _rotated(_rotate_halves, x),
     ),
     "max-pool": Layer(

@@ -1,4 +1,4 @@
-"""Recognizes activations, RMSNorms and rotary embeddings in decomposed form.
+"""Recognizes activations and RMSNorms in decomposed form.
 
 The code must be one formula: no branch on data, and only the smooth operations listed here. Two
 such formulas that agree on varied input agree everywhere, however they are written.
@@ -27,13 +27,11 @@ from fusedopt.fusion.runtime.calls import RowNormStyle
 from fusedopt.fusion.runtime.subclasses import original_class
 from fusedopt.nn.core import references
 from fusedopt.nn.core.operator import FLOATS
-from fusedopt.nn.rotary import api as rotary
 from fusedopt.runtime.compat import torch_modules
 
 _ARITHMETIC = {"add", "radd", "sub", "rsub", "mul", "rmul", "div", "truediv", "neg", "pow"}
 _POINTWISE = _ARITHMETIC | {"tanh", "erf", "sigmoid", "gelu", "silu"}
 _ROW = _ARITHMETIC | {"square", "mean", "sqrt", "rsqrt", "to", "float", "type_as", "dtype"}
-_ROTARY = _ARITHMETIC | {"unsqueeze", "getitem", "cat", "chunk", "shape"}
 _NOT_FORMULAS = ast.IfExp, ast.BoolOp, ast.Compare, ast.Lambda, ast.comprehension, ast.NamedExpr
 _LIBRARIES = math, torch, F, nn
 
@@ -228,26 +226,3 @@ def rms_norm(module: nn.Module, weight: str, eps: str) -> RowNormStyle | None:
     steps = [seen[name] for _, seen in runs for name in seen.keys() & {"mean", "pow", "rsqrt"}]
     upcasts = set(steps) == {torch.float32}
     return RowNormStyle(False, eps, weight, True, offset, promotes, upcasts)
-
-
-def rotary_conditions(function: FunctionType) -> list[ast.expr] | None:
-    """Guards under which `function(q, k, cos, sin)` is the rotate-half rotary embedding."""
-    if not _is_formula_function(function):
-        return None
-    conditions = patches.same_code(function) + patches.same_helpers(function)
-    return conditions if _is_rotary(function, *conditions) else None
-
-
-@functools.cache
-def _is_rotary(function: FunctionType, *conditions: ast.expr) -> bool:
-    """The conditions are in the cache's key, so a helper that is defined again is probed again."""
-    for width in (4, rotary.WIDEST_HEAD):  # a slice of fixed size shows in one of these
-        q, k = _values(2, 3, 5, width), _values(2, 1, 5, width)
-        cos, sin = _values(2, 2, 5, width)
-        results, _ = _run(function, _ROTARY, q, k, cos, sin)
-        if type(results) is not tuple or len(results) != 2:
-            return False
-        wanted = [rotary.reference(x, cos, sin) for x in (q, k)]
-        if not all(map(_agree, results, wanted, (1e-12, 1e-12))):
-            return False
-    return True

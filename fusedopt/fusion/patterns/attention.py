@@ -1,11 +1,11 @@
-"""What can be fused inside attention: its projections and the rotary embedding."""
+"""Merges attention's projections, and tells which values only attention reads."""
 
 import ast
-from types import FunctionType
 
+import torch.nn.functional as F
 from torch import nn
 
-from fusedopt.fusion.analysis import dataflow, probing, syntax
+from fusedopt.fusion.analysis import dataflow, syntax
 from fusedopt.fusion.analysis.rewriting import Edit, Edits
 from fusedopt.fusion.analysis.scope import Found, Scope, as_matmul
 from fusedopt.fusion.analysis.syntax import (
@@ -19,7 +19,6 @@ from fusedopt.fusion.analysis.syntax import (
 )
 from fusedopt.fusion.runtime import calls, guards
 from fusedopt.integrations import transformers_models
-from fusedopt.nn.rotary import api as rotary
 
 _SDPA = expression(transformers_models.USES_SDPA)
 
@@ -86,52 +85,40 @@ def _projection(scope: Scope, at: int, name: str) -> tuple[Found, int, list[ast.
         if step.value.keywords and method == "view":  # `reshape` has other names for them
             return None
         path, conditions = path + uses.positions, conditions + uses.assumed
-    last = _only_attention_reads(scope, region, path[-1], str(dataflow.target_of(step)))
+    last = only_attention_reads(scope, region, path[-1], str(dataflow.target_of(step)))
     return None if last is None else (linear, path[1], conditions + last)
 
 
-def fuse_rotary(scope: Scope, region: dataflow.Region, at: int, edits: Edits) -> None:
-    step = region.steps[at]
-    match step:
-        case ast.Assign(_, ast.Call(ast.Name(), [ast.Name(q), k, cos, sin], []) as rotation):
-            found = scope.find(rotation.func) if all(map(dataflow.name_of, (k, cos, sin))) else None
-        case _:
-            return
-    formula = transformers_models.unwrap_hub_kernel(found.value) if found else None
-    is_rotary = probing.rotary_conditions(formula) if isinstance(formula, FunctionType) else None
-    if found is None or is_rotary is None or not dataflow.target_of(step):
-        return
-    flag, downcast = edits.new_flag("rotary embedding"), _can_downcast_pair(scope, region, at + 1)
-    conditions = [call(guards.can_fuse_in_eager, variable(q)), same(found.code, found.value)]
-    fused = call(rotary.rotate, found.code, downcast, *rotation.args)
-    decision = assign(flag, all_of(conditions + is_rotary))
-    edits.steps[step] = Edit(variable(flag), dataflow.assigning(step, fused), decision)
-
-
-def _can_downcast_pair(scope: Scope, region: dataflow.Region, at: int) -> ast.expr:
-    """An expression for whether the q and k that this step unpacks may be written in 16 bits."""
-    match region.steps[at : at + 1]:
-        case [ast.Assign([ast.Tuple([ast.Name(q), ast.Name(k)])], ast.Name(pair))]:
-            first, second = (_only_attention_reads(scope, region, at, name) for name in (q, k))
-            if first and second and pair.startswith(dataflow.TEMPORARY):
-                return all_of(first + second)
-    return syntax.node_for(False)
-
-
-def _only_attention_reads(
+def only_attention_reads(
     scope: Scope, region: dataflow.Region, at: int, name: str
 ) -> list[ast.expr] | None:
     """Guards under which only `scaled_dot_product_attention` reads the value, and no cache."""
     uses = region.uses(at, name)
-    if uses is None or not transformers_models.has_attention_setting(scope.module):
+    if uses is None:
         return None
-    conditions = [_SDPA, *uses.assumed]
+    conditions = list(uses.assumed)
     for position in uses.positions:
-        match step := region.steps[position]:
-            case ast.Assign(_, ast.Call(ast.Name(transformers_models.ATTENTION_FUNCTION))):
-                pass
-            case ast.If(orelse=[]) if cache := dataflow.optional_argument(scope.source, step):
-                conditions.append(same(variable(cache), None))
-            case _:
-                return None
+        more = _attention_guards(scope, region, position, name)
+        if more is None:
+            return None
+        conditions += more
     return conditions
+
+
+def _attention_guards(
+    scope: Scope, region: dataflow.Region, at: int, name: str
+) -> list[ast.expr] | None:
+    step = region.steps[at]
+    if dataflow.method_called(step) in ("transpose", "permute", "contiguous"):
+        return only_attention_reads(scope, region, at, step.targets[0].id)
+    match step:
+        case ast.Assign(_, ast.Call(ast.Name(transformers_models.ATTENTION_FUNCTION))):
+            return [_SDPA] if transformers_models.has_attention_setting(scope.module) else None
+        case ast.Assign(_, ast.Call(function, arguments)) if found := scope.find(function):
+            is_operand = name in map(dataflow.name_of, arguments[:3])
+            if is_operand and found.value is F.scaled_dot_product_attention:
+                own = guards.defined_by_torch(found.value)
+                return [*found.conditions, same(found.code, found.value)] if own else None
+        case ast.If(orelse=[]) if cache := dataflow.optional_argument(scope.source, step):
+            return [same(variable(cache), None)]
+    return None

@@ -1,0 +1,325 @@
+"""Rotary embedding is found however it is written, and what only resembles it is left alone."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import fusedopt
+from fusedopt.fusion.findings import ROTARY
+from tests.fusion import compare
+from tests.nn import oracle
+
+WIDTH, HALF = 16, 8
+
+
+def rotate_half(x):
+    low, high = x.chunk(2, dim=-1)
+    return torch.cat((-high, low), dim=-1)
+
+
+def rotate_pairs(x):
+    return torch.stack([-x[..., 1::2], x[..., ::2]], -1).reshape(x.shape)
+
+
+def one(x, cos, sin):
+    return x * cos + rotate_half(x) * sin
+
+
+def both(q, k, cos, sin, dim=0):
+    cos, sin = cos.unsqueeze(dim), sin.unsqueeze(dim)
+    return one(q, cos, sin), one(k, cos, sin)
+
+
+def in_a_helper(self, q, k, cos, sin):
+    q, k = both(q, k, cos, sin)
+    return q, k
+
+
+def one_at_a_time(self, q, k, cos, sin):
+    return one(q, cos, sin), one(x=k, sin=sin, cos=cos)
+
+
+def inline(self, q, k, cos, sin):
+    low, high = q[..., :HALF], q[..., HALF:]
+    q = torch.cat([-high, low], -1) * sin + cos * q
+    return q, k.float().mul(cos).add(rotate_half(k.float()) * sin).type_as(k)
+
+
+def direct(x, cos, sin):
+    low, high = x.split(x.size(-1) // 2, 3)
+    return torch.cat([low * cos + high * sin, high * cos - low * sin], 3)
+
+
+def backwards_with_half_tables(self, q, k, cos, sin):
+    cos, sin = cos[:, :HALF], sin[:, :HALF]
+    return direct(q, cos, sin), direct(k, cos, sin)
+
+
+def repeated(x, cos, sin):
+    half = x.shape[-1] // 2
+    cos, sin = cos[..., :half].repeat_interleave(2, -1), sin[..., :half].repeat_interleave(2, -1)
+    return x * cos + rotate_pairs(x) * sin
+
+
+def interleaved(self, q, k, cos, sin):
+    return repeated(q, cos, sin), repeated(k, cos, sin)
+
+
+def stacked(self, q, k, cos, sin):
+    pairs, cos, sin = q.reshape(*q.shape[:-1], -1, 2), cos[:, ::2], sin[:, ::2]
+    real, imaginary = pairs.unbind(-1)
+    q = torch.stack([real * cos - imaginary * sin, imaginary * cos + real * sin], -1)
+    return q.flatten(-2), k
+
+
+def by_complex_numbers(self, q, k, cos, sin):
+    turns = torch.complex(cos[:, :HALF], sin[:, :HALF])
+    q_pairs = torch.view_as_complex(q.float().reshape(*q.shape[:-1], -1, 2))
+    k_pairs = torch.view_as_complex(k.float().unflatten(-1, (-1, 2)))
+    q = torch.view_as_real(q_pairs * turns).flatten(3).type_as(q)
+    return q, torch.view_as_real(turns * k_pairs).flatten(3)
+
+
+def with_matrices(x, matrices):
+    pairs = x.reshape(*x.shape[:-1], -1, 1, 2)
+    return (matrices[..., 0] * pairs[..., 0] + matrices[..., 1] * pairs[..., 1]).reshape(x.shape)
+
+
+def by_matrices(self, q, k, cos, sin):
+    matrices = torch.cat([cos, sin], -1).view(-1, HALF, 2, 2)
+    return with_matrices(q, matrices), with_matrices(k, matrices)
+
+
+def partial_outside(self, q, k, cos, sin):
+    q_turned, q_rest = q[..., : self.middle], q[..., self.middle :]
+    k_turned, k_rest = k.split(self.middle, -1)
+    q_turned, k_turned = both(q_turned, k_turned, cos[:, :HALF], sin[:, :HALF])
+    return torch.cat((q_turned, q_rest), -1), torch.cat((k_turned, k_rest), -1)
+
+
+def last_of(x, cos, sin):
+    rest, turned = x.split([x.shape[-1] - cos.shape[-1], cos.shape[-1]], -1)
+    return torch.cat([rest, one(turned, cos, sin)], -1)
+
+
+def partial_inside(self, q, k, cos, sin):
+    return last_of(q, cos[:, :4], sin[:, :4]), last_of(k, cos[:, :4], sin[:, :4])
+
+
+def after_a_class_token(self, q, k, cos, sin):
+    return torch.cat([q[:, :, :2], one(q[:, :, 2:], cos[2:], sin[2:])], 2), k
+
+
+def from_angles(x, angles, positions):
+    angles = angles[positions] * 2
+    return x * angles.cos() + rotate_half(x) * angles.sin()
+
+
+def with_tables_made_inside(self, q, k, cos, sin):
+    positions = torch.arange(len(cos), device=cos.device).flip(0)
+    return from_angles(q, cos, positions), k
+
+
+def by_methods(self, q, k, cos, sin):
+    return q * cos + self.swap(q) * sin, k * cos + self.swap_statically(k) * sin
+
+
+def by_a_local_function(self, q, k, cos, sin):
+    def rotate(x: torch.Tensor, cos, sin):
+        out = torch.empty_like(x)
+        out[..., ::2] = x[..., ::2] * cos[..., ::2] - x[..., 1::2] * sin[..., 1::2]
+        out[..., 1::2] = x[..., ::2] * sin[..., 1::2] + x[..., 1::2] * cos[..., ::2]
+        return out
+
+    return rotate(q, cos, sin), rotate(k, cos, sin)
+
+
+def in_a_branch(self, q, k, cos, sin):
+    if cos is not None:
+        q, k = both(q, k, cos, sin)
+    return q, k
+
+
+def with_a_visible_intermediate(self, q, k, cos, sin):
+    swapped = rotate_half(q)
+    return q * cos + swapped * sin, swapped
+
+
+def between_other_work(self, q, k, cos, sin):
+    q = one(q, cos, sin)
+    cos = cos.mul_(2)
+    return q, one(k, cos.clone(), sin)
+
+
+def after_norms(self, q, k, cos, sin):
+    q = self.q_norm(q.transpose(1, 2)).transpose(1, 2)
+    k = self.k_norm(k.transpose(1, 2)).transpose(1, 2)
+    return both(q, k, cos, sin)
+
+
+class Attention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.middle, self.project = HALF, nn.Linear(6, 4 * WIDTH)
+        self.q_norm, self.k_norm = nn.LayerNorm(WIDTH), nn.LayerNorm(WIDTH, eps=0.1)
+
+    def forward(self, x, cos, sin):
+        q, k = self.project(x).unflatten(-1, (4, WIDTH)).transpose(1, 2).split([3, 1], 1)
+        return self.rotate(q, k, cos, sin)
+
+    def swap(self, x):
+        return torch.cat([-x[..., self.middle :], x[..., : self.middle]], -1)
+
+    @staticmethod
+    def swap_statically(x):
+        return rotate_pairs(x)
+
+
+def attention(rotate, **members):
+    return compare.shaken(type("Attention", (Attention,), {"rotate": rotate, **members})())
+
+
+def inputs(batch=2, length=5, device="cpu"):
+    return [
+        torch.randn(batch, length, 6, device=device),
+        *torch.randn(2, length, WIDTH, device=device),
+    ]
+
+
+def assert_alike(model, twin, given):
+    compare.assert_same_step(model, twin, given)
+    layouts = [
+        [oracle.strides_that_matter(y) for y in m(*compare.moved(given))] for m in (model, twin)
+    ]
+    assert layouts[0] == layouts[1]
+
+
+LAUNCHES = {
+    **dict.fromkeys([in_a_helper, one_at_a_time, inline, backwards_with_half_tables], 1),
+    **dict.fromkeys([interleaved, stacked, by_complex_numbers, by_matrices, partial_outside], 1),
+    **dict.fromkeys([partial_inside, after_a_class_token, with_tables_made_inside], 1),
+    **dict.fromkeys([by_a_local_function, in_a_branch, with_a_visible_intermediate], 1),
+    after_norms: 1,
+    by_methods: 2,
+}
+
+
+@pytest.mark.cpu_only
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("rotate", LAUNCHES, ids=lambda function: function.__name__)
+def test_each_spelling_runs_on_the_operator(rotate, references, launched):
+    model = attention(rotate)
+    twin = copy.deepcopy(model)
+    report = fusedopt.fuse(twin)
+    assert any(ROTARY in label for label in report.fused[""]) and not report.missed
+    for sizes in ((2, 5), (1, 4), (3, 16)):
+        launched.clear()
+        assert_alike(model, twin, inputs(*sizes))
+        assert launched["rotary"] == 2 * LAUNCHES[rotate]
+        assert not any("norm" in name for name in launched)
+
+
+@pytest.mark.parametrize("rotate", [by_matrices, after_a_class_token, by_complex_numbers])
+def test_the_kernel_takes_the_forms_that_only_fuse_makes(rotate, device, kernels):
+    result = fusedopt.verify(attention(rotate).to(device), *inputs(device=device))
+    assert result and "rotary" in result.kernels[""] and not result.in_torch
+
+
+@pytest.mark.cpu_only
+def test_a_write_between_two_rotations_stays_between_them(references, launched):
+    model, given = attention(between_other_work), inputs()
+    with torch.no_grad():
+        got = compare.fused_copy(model)(*compare.moved(given))
+        torch.testing.assert_close(got, model(*given))
+    assert launched["rotary"] == 2
+
+
+def swapped_along_positions(self, q, k, cos, sin):
+    return q * cos + torch.cat([-q[:, :, 2:], q[:, :, :2]], 2) * sin, k
+
+
+def uneven_halves(self, q, k, cos, sin):
+    return q * cos + torch.cat([-q[..., 3:], q[..., :3]], -1) * sin, k
+
+
+def learned_angles(self, q, k, cos, sin):
+    return one(q, cos, self.q_norm.weight), k
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("rotate", [swapped_along_positions, uneven_halves, learned_angles])
+def test_what_turns_out_to_be_something_else_runs_as_written_and_warns(
+    rotate, references, launched
+):
+    model = attention(rotate)
+    with pytest.warns(UserWarning, match="leaves this rotary embedding to PyTorch"):
+        assert_alike(model, compare.fused_copy(model), inputs())
+    assert not launched["rotary"]
+
+
+CALLS = []
+
+
+def rotate_and_count(x, cos, sin):
+    CALLS.append(1)
+    return one(x, cos, sin)
+
+
+def with_a_side_effect(self, q, k, cos, sin):
+    return rotate_and_count(q, cos, sin), k
+
+
+@pytest.mark.cpu_only
+def test_a_helper_with_a_side_effect_is_a_miss(references):
+    model = attention(with_a_side_effect)
+    report = fusedopt.fuse(model)
+    assert [miss.what for miss in report.missed[""]] == [ROTARY] and ROTARY not in str(report.fused)
+    CALLS.clear()
+    model(*inputs())
+    assert CALLS == [1]
+
+
+@pytest.mark.cpu_only
+def test_settings_hooks_and_errors_take_effect(references, launched):
+    model = attention(after_norms)
+    twin = compare.fused_copy(model)
+    for each in (model, twin):
+        each.q_norm.eps = 0.5
+    assert_alike(model, twin, inputs())
+    for each in (model, twin):
+        each.k_norm.register_forward_hook(lambda module, given, result: result * 2)
+    launched.clear()
+    assert_alike(model, twin, inputs())
+    assert launched["rotary"] == 2
+    x, cos, sin = inputs()
+    oracle.assert_raises_like(twin, model, x, cos[:3], sin)
+    assert_alike(model, twin, [x[:0], cos, sin])
+
+
+@pytest.mark.cpu_only
+def test_the_first_call_may_be_in_inference_mode_or_in_a_checkpoint(references, launched):
+    model = attention(interleaved)
+    twin, given = compare.fused_copy(model), inputs(length=7)
+    with torch.inference_mode():
+        torch.testing.assert_close(twin(*given), model(*given))
+    for each in (model, twin):
+        sum(y.square().sum() for y in checkpoint(each, *given, use_reentrant=False)).backward()
+    torch.testing.assert_close(twin.project.weight.grad, model.project.weight.grad)
+    assert launched["rotary"] == 3
+
+
+def attends(self, q, k, cos, sin):
+    q, k = both(q, k, cos, sin)
+    return F.scaled_dot_product_attention(q, k, k, enable_gqa=True), k
+
+
+@pytest.mark.cpu_only
+def test_only_what_attention_alone_reads_is_written_in_16_bits(references):
+    model, given = compare.fused_copy(attention(attends)), inputs()
+    with torch.autocast("cpu"), compare.Calls(F.scaled_dot_product_attention) as calls:
+        model(*given)
+    assert [x.dtype for x in calls.arguments[0][:2]] == [torch.bfloat16, torch.float32]
