@@ -3,6 +3,8 @@
 from fusedopt import moved, nn, ops, optim
 from fusedopt.frameworks import register_with_timm, set_trainer_optimizer
 from fusedopt.fusion.api import fuse, unfuse
+from fusedopt.fusion.report import Report
+from fusedopt.fusion.verification.api import Verification, verify
 from fusedopt.nn.pointwise.decorator import elementwise
 from fusedopt.optim.custom import Optimizer
 from fusedopt.optim.features.swapping import weight_noise
@@ -28,6 +30,8 @@ __all__ = [
     "Muon",
     "Optimizer",
     "RMSprop",
+    "Report",
+    "Verification",
     "elementwise",
     "fuse",
     "nn",
@@ -37,6 +41,7 @@ __all__ = [
     "set_trainer_optimizer",
     "unfuse",
     "use_backend",
+    "verify",
     "weight_noise",
 ]
 

@@ -6,16 +6,20 @@ from collections.abc import Collection, Iterable, Iterator
 
 from torch import nn
 
-from fusedopt.fusion import instances
+from fusedopt.fusion import exclusion, instances
 from fusedopt.fusion.analysis import patches
 from fusedopt.fusion.errors import CannotFuse
-from fusedopt.fusion.report import NOT_THE_MODEL, Report
+from fusedopt.fusion.findings import is_excluded
+from fusedopt.fusion.report import NOT_THE_MODEL, Outcome, Report, make_report
 from fusedopt.fusion.runtime import subclasses
 
-NOTHING = "nothing to fuse"
 
-
-def fuse(model: nn.Module, *, linear_loss: bool = False) -> Report:
+def fuse(
+    model: nn.Module,
+    *,
+    linear_loss: bool = False,
+    exclude: exclusion.Choice | Iterable[exclusion.Choice] | None = None,
+) -> Report:
     """Make a model run its norms, activations, dropouts and loss on fused kernels, in place.
 
     It reads the source of each module's ``forward``, finds chains of layers such as
@@ -31,13 +35,18 @@ def fuse(model: nn.Module, *, linear_loss: bool = False) -> Report:
         linear_loss: Whether a language model that is in training mode and is given labels computes
             its head and its loss together. That saves the logits' memory, and the output's
             ``logits`` is then ``None``.
+        exclude: Modules to leave as they are, with all that is inside them. Give one or a list of:
+            a name from ``model.named_modules()``, a pattern for such names (``"*.mlp"``, or a
+            compiled regular expression), a class, or a module. They stay excluded in copies, in
+            pickles and in later calls, until a call gives another ``exclude``.
 
     Returns:
-        A report of what was fused, and of why each other module was left. It is not the model, so
-        do not write ``model = fuse(model)``.
+        A report of what was fused, what was missed and why. It is not the model, so do not write
+        ``model = fuse(model)``.
 
     Raises:
         TypeError: If ``model`` is not a ``torch.nn.Module``.
+        ValueError: If a name, a pattern or a module in ``exclude`` matches nothing in the model.
 
     Example:
         >>> import fusedopt
@@ -50,41 +59,41 @@ def fuse(model: nn.Module, *, linear_loss: bool = False) -> Report:
         Left as they were (nothing to fuse)
           1 x Conv2d, 1 x ReLU
     """
-    modules = dict(_children_first("", _checked(model), set()))
-    before = [(module, instances.fusion_of(module)) for module in modules.values()]
+    modules = dict(_children_first("", checked(model), set()))
+    before = [(m, instances.fusion_of(m), is_excluded(m)) for m in modules.values()]
+    excluded = None if exclude is None else exclusion.chosen(model, exclude)
     try:
-        return _fuse_all(modules, linear_loss)
+        for module in modules.values() if excluded is not None else ():
+            exclusion.mark(module, id(module) in (excluded or ()))
+        return make_report(modules, _fuse_all(modules, linear_loss), linear_loss)
     except BaseException:
-        for module, fusion in before:
+        for module, fusion, was_excluded in before:
             instances.set_fusion(module, fusion)
+            exclusion.mark(module, was_excluded)
         raise
 
 
-def _fuse_all(modules: dict[str, nn.Module], linear_loss: bool) -> Report:
-    report, compared = Report(), _compared_classes(modules.values())
+def _fuse_all(modules: dict[str, nn.Module], linear_loss: bool) -> dict[str, Outcome]:
+    compared = _compared_classes(modules.values())
 
-    def fuse_one(name: str) -> None:
-        module = modules[name]
-        report.class_names[name] = type(module).__name__
+    def fuse_one(module: nn.Module) -> Outcome:
+        is_compared = subclasses.original_class(module) in compared
+        if is_compared or is_excluded(module):
+            instances.unfuse_module(module)
+        if is_compared:
+            return "the model's code tests for its exact class"
         try:
-            if subclasses.original_class(module) in compared:
-                instances.unfuse_module(module)
-                raise CannotFuse("the model's code tests for its exact class")
-            if chains := instances.fuse_module(module, linear_loss).labels:
-                report.fused[name] = chains
-            else:
-                report.left[name] = NOTHING
+            return instances.fuse_module(module, linear_loss)
         except CannotFuse as reason:
-            report.fused.pop(name, None)
-            report.left[name] = str(reason)
+            return str(reason)
 
-    for name in modules:
-        fuse_one(name)
+    outcomes = {name: fuse_one(module) for name, module in modules.items()}
     changed = _share_classes(modules.values())
-    for name in list(report.fused):
-        if any(id(inner) in changed for inner in modules[name].modules()):
-            fuse_one(name)  # its guards name the classes of the modules inside it
-    return report
+    for name, module in modules.items():
+        edited = getattr(outcomes[name], "methods", None)
+        if edited and any(id(inner) in changed for inner in module.modules()):
+            outcomes[name] = fuse_one(module)  # its guards name the classes of those inside it
+    return outcomes
 
 
 def _compared_classes(modules: Iterable[nn.Module]) -> set[type]:
@@ -135,11 +144,12 @@ def unfuse(model: nn.Module) -> None:
         >>> type(norm) is nn.LayerNorm
         True
     """
-    for module in _checked(model).modules():
+    for module in checked(model).modules():
         instances.unfuse_module(module)
+        exclusion.mark(module, False)
 
 
-def _checked(model: nn.Module) -> nn.Module:
+def checked(model: nn.Module) -> nn.Module:
     if isinstance(model, Report):
         raise TypeError(f"expected a torch.nn.Module, but got a report. {NOT_THE_MODEL}")
     if not isinstance(model, nn.Module):
