@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from bench import published
+from bench import published, targets
 from bench.published import Cell
 
 ROOT = Path(__file__).parents[1]
@@ -78,14 +78,18 @@ def _slower_table(results: Results) -> str:
 
 def page(results: Results) -> str:
     counts, timings = results["counts"], results.get("timings")
-    counted = {title: _counts_table(title, cases) for title, cases in counts["cases"].items()}
+    tables = dict(counts["cases"])
+    with_targets = targets.rows(tables.pop(targets.TITLE, {}))
+    counted = {title: _counts_table(title, cases) for title, cases in tables.items()}
     return string.Template(TEMPLATE.read_text()).substitute(
         counted_on=_described(counts["machine"]),
         optimizer_counts=counted["Optimizer step"],
+        target_counts=_table(targets.HEADINGS, with_targets, range(2, 4)),
         layer_counts=counted["Layer"],
         model_counts=counted["Training step"],
         timed_on=_described(timings["machine"]) if timings else "The result file has no timings",
         optimizer_times=_timings_table(results, "Optimizer"),
+        peer_times=_timings_table(results, "Beside its peer"),
         option_times=_timings_table(results, "AdamW with"),
         layer_times=_timings_table(results, "Layer"),
         model_times=_timings_table(results, "Training step"),
@@ -138,7 +142,9 @@ def with_run(results: Results, run: Mapping[str, Any]) -> Results:
     if "tables" in run:
         cases = {
             title: {
-                name: {who: {key: each[key] for key in FIGURES} for who, each in case.items()}
+                name: case
+                if title == targets.TITLE
+                else {who: {key: each[key] for key in FIGURES} for who, each in case.items()}
                 for name, case in table.items()
             }
             for title, table in run["tables"].items()

@@ -18,6 +18,7 @@ Table = dict[str, dict[str, Cell]]  # by row and column
 LISTS = {"MLP": "mlp", "ResNet-50": "resnet50"}
 
 MORE_CHECKS = "The operators are much the same as torch's, with more checks around them."
+MORE_CALLS = "Without the compiled loops, each tensor's norms take calls of their own."
 ARITHMETIC = "Decoding and rounding are bound by arithmetic."
 LARGE_MEAN = "It guards against a large mean, which torch's kernel gets wrong."
 
@@ -28,6 +29,14 @@ def _optimizer(name: str) -> dict[str, Cell]:
         f"{label}, {way}": Cell(f"step[{backend}-{model}-{name}]", baseline)
         for way, (backend, baseline) in ways.items()
         for label, model in LISTS.items()
+    }
+
+
+def _beside(case: str, baseline: str, why_slower: str = "") -> dict[str, Cell]:
+    """`case` has `{}` for the back end."""
+    return {
+        "`fused=True`": Cell(case.format("cpp"), baseline),
+        "default": Cell(case.format("default"), baseline, why_slower),
     }
 
 
@@ -55,6 +64,15 @@ def _model(name: str) -> dict[str, Cell]:
 
 TABLES: dict[str, Table] = {
     "Optimizer": {name: _optimizer(name) for name in ("AdamW", "SGD", "Momentum", "Adagrad")},
+    "Beside its peer": {
+        "Muon on GPT-2's 48 matrices at a quarter of the width, against torch's": _beside(
+            "muon[{}-gpt2_matrices/4]", "torch", "Both spend most of the time in matrix products."
+        ),
+        "LAMB on the MLP, against timm's": _beside("beside_timm[{}-mlp-LAMB]", "timm", MORE_CALLS),
+        "LAMB on ResNet-50, against timm's": _beside("beside_timm[{}-resnet50-LAMB]", "timm"),
+        "Lion on the MLP, against timm's": _beside("beside_timm[{}-mlp-Lion]", "timm"),
+        "Lion on ResNet-50, against timm's": _beside("beside_timm[{}-resnet50-Lion]", "timm"),
+    },
     "AdamW with": {
         "`max_grad_norm`": _option("clip"),
         "`max_grad_norm` and `ema_decay`": _option("clip, EMA"),
@@ -94,9 +112,12 @@ WEAK_SPOTS = {
         "on_torchs_operators[bf16-mlp]", "torch", "Rounding takes dozens of PyTorch calls."
     ),
     "AdamW's `state_dict` and `load_state_dict` on ResNet-50": Cell(
-        "habit[default-checkpoint-resnet50]",
+        "habit[default-checkpoint-resnet50]", "torch"
+    ),
+    "AdamW's `state_dict` and `load_state_dict` on the MLP": Cell(
+        "habit[default-checkpoint-mlp]",
         "torch",
-        "The whole checkpoint is checked before anything changes.",
+        "Checking the options has a fixed cost, which shows beside six tensors.",
     ),
     "Making AdamW and its first step on the MLP, against torch's default": Cell(
         "habit[default-first_step-mlp]", "torch", "It makes the plan that later steps reuse."

@@ -9,7 +9,7 @@ from fusedopt.selfcheck.run import check_machine
 
 def build_ahead() -> bool:
     try:
-        for name in build.module_names():
+        for name in build.start_all():
             print(f"{name}: {build.host_module(name).__file__}")
         build.cpu_library("")
     except build.BuildError as error:

@@ -11,11 +11,14 @@ WHY_NO_GPU = simulator.start()
 
 import torch  # noqa: E402  (the simulator must stand in for the driver before torch loads)
 
+from fusedopt.runtime.replay import execute  # noqa: E402
+
 if WHY_NO_GPU and os.environ.get("CI"):
     raise pytest.UsageError(f"CI must run the GPU tests, but {WHY_NO_GPU}")
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this as it defines each kernel
 torch.set_num_threads(1)
+execute.cold_start.is_over = True  # or which launcher a test gets would depend on the cache
 
 settings.register_profile(
     "seeded",

@@ -83,39 +83,16 @@ static py::list specs_of_inputs(const py::tuple& inputs) {
   return specs;
 }
 
-static void append_kinds(py::handle group, std::string& kinds) {
-  for (py::handle value : py::reinterpret_borrow<py::tuple>(group)) {
-    if (PyTuple_Check(value.ptr())) {
-      append_kinds(value, kinds += '(');
-      kinds += ')';
-    } else if (PyLong_Check(value.ptr())) {
-      const int64_t number = integer(value);
-      const int twos = number == 1 ? 5 : std::countr_zero(static_cast<uint64_t>(number | 16));
-      kinds += static_cast<char>((std::in_range<int32_t>(number) ? 'a' : 'A') + twos);
-    } else if (is_spec(value)) {
-      const bool aligned = FIELD(value, aligned).ptr() == Py_True;
-      kinds += static_cast<char>((aligned ? 128 : 192) + static_cast<int>(dtype_of(value)));
-    } else {
-      kinds += value.is_none() ? '-' : '.';
-    }
-  }
-}
-
-// One letter for each kernel argument. Arguments with the same letters share a compiled kernel.
-static py::bytes argument_kinds(const py::tuple& parameters) {
-  std::string kinds;
-  append_kinds(parameters, kinds);
-  return kinds;
-}
-
 // Splits specs into what a template is made for, and the sizes and strides that it takes.
 static py::tuple kinds_and_sizes(const py::list& specs) {
   std::string kinds;
-  append_kinds(py::tuple(specs), kinds);
   py::list sizes;
   for (py::handle spec : specs) {
+    kinds += is_spec(spec) ? 't' : spec.is_none() ? '-' : 'n';
     if (!is_spec(spec)) continue;
     const py::tuple shape = FIELD(spec, shape), strides = FIELD(spec, strides);
+    kinds += static_cast<char>(dtype_of(spec));
+    kinds += static_cast<char>(FIELD(spec, aligned).ptr() == Py_True);
     kinds += static_cast<char>(shape.size());
     for (py::handle size : shape) sizes.append(size);
     for (py::handle stride : strides) sizes.append(stride);

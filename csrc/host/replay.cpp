@@ -159,7 +159,6 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   scalar_class = py::object(plan.attr("Scalar")).release();
   module.def("specs_of", &specs_of_inputs);
   module.def("bind", &fusedopt::bind);
-  module.def("argument_kinds", &argument_kinds);
   module.def("kinds_and_sizes", &kinds_and_sizes);
   module.def("layout_key", &layout_key);
   py::class_<Plan, std::shared_ptr<Plan>>(module, "Plan", py::module_local())

@@ -10,15 +10,18 @@ import subprocess
 import sys
 import sysconfig
 import tempfile
+import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, wait
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 import ninja
 import torch
 
-from fusedopt.runtime import cache
+from fusedopt.runtime import cache, progress
 
 _PACKAGE = Path(__file__).parents[1]
 # An installed package holds csrc/; a checkout has it next door.
@@ -28,6 +31,23 @@ HOST, OPTIMIZER = CSRC / "host", CSRC / "optimizer"
 
 class BuildError(RuntimeError):
     """Some C++ did not compile."""
+
+
+def in_background(function: Callable[..., Any], *arguments: Any) -> Future[Any]:
+    """Call a function in a thread. Python waits for it at exit, so a short program fills the cache.
+
+    An executor would refuse once the main thread has ended, while training may go on in another.
+    """
+    future: Future[Any] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(function(*arguments))
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=False).start()
+    return future
 
 
 def module_names() -> list[str]:
@@ -69,9 +89,13 @@ def _run_compiler(arguments: Sequence[str], source: str = "") -> bytes:
         return Path(folder, "module.so").read_bytes()
 
 
-@functools.cache
-def host_module(name: str) -> ModuleType:
-    """The module made from csrc/host/<name>.cpp, from the cache if it is there."""
+def started(name: str) -> Future[Path]:
+    """The library made from csrc/host/<name>.cpp. Unless it is cached, a thread builds it."""
+    return _started(name, os.getpid())  # a forked process has none of its parent's threads
+
+
+@cache.once
+def _started(name: str, process: int) -> Future[Path]:
     sources = [path.read_text() for path in (HOST / f"{name}.cpp", *sorted(HOST.glob("*.h")))]
     key = (
         sources,
@@ -80,7 +104,29 @@ def host_module(name: str) -> ModuleType:
         sys.version,
         sysconfig.get_platform(),
     )
-    path = cache.cached_file(f"{name}.so", key, lambda: _compile(name))
+    file = f"{name}.so"
+    if found := cache.find(file, key):
+        done: Future[Path] = Future()
+        done.set_result(found)
+        return done
+    return in_background(cache.cached_file, file, key, lambda: _compile(name))
+
+
+def start_all() -> list[str]:
+    """Build all host modules side by side, and give their names."""
+    names = module_names()
+    for name in names:
+        started(name)
+    return names
+
+
+@cache.once
+def host_module(name: str) -> ModuleType:
+    """The module made from csrc/host/<name>.cpp, once it is built."""
+    if not started(name).done():
+        with progress.waiting_for(f"building its C++ module `{name}`"):
+            wait([started(name)])
+    path = started(name).result()
     spec = importlib.util.spec_from_file_location(f"fusedopt_{name}", path)
     assert spec is not None and spec.loader is not None
     module = importlib.util.module_from_spec(spec)
@@ -103,7 +149,8 @@ def cpu_library(source: str, flags: Sequence[str] | None = None) -> ctypes.CDLL:
     source = (OPTIMIZER / "cpu_builtins.hpp").read_text() + source
     arguments = [*flags, "-ffp-contract=off", "-fno-strict-aliasing", "source.cpp"]
     key = source, arguments, sysconfig.get_platform()
-    path = cache.cached_file("loops.so", key, lambda: _run_compiler(arguments, source))
+    with progress.waiting_for("compiling its loops for this CPU"):
+        path = cache.cached_file("loops.so", key, lambda: _run_compiler(arguments, source))
     return ctypes.CDLL(str(path))
 
 

@@ -20,12 +20,13 @@ T = TypeVar("T")
 
 def once(function: Callable[..., T]) -> "functools._lru_cache_wrapper[T]":
     """`functools.cache`, except that threads which miss together share one call."""
-    cached, lock = functools.cache(function), threading.RLock()
+    cached = functools.cache(function)
+    locks: dict[object, threading.RLock] = {}
 
     @functools.cache  # a hit takes no lock
     @functools.wraps(function)
     def in_turn(*arguments: object) -> T:
-        with lock:
+        with locks.setdefault(arguments, threading.RLock()):
             return cached(*arguments)
 
     return in_turn
@@ -57,19 +58,29 @@ def _write(path: Path, content: bytes) -> Path:
     return private.replace(path)
 
 
-def cached_file(name: str, key: object, build: Callable[[], bytes]) -> Path:
-    """A file holding `build()`, which runs only if no intact one exists for `repr(key)`.
+def _folder(name: str, key: object) -> str:
+    return _digest(repr((name, key)).encode())
+
+
+def find(name: str, key: object) -> Path | None:
+    """The intact file for `repr(key)`, if there is one.
 
     A file is named after its own digest. That exposes a damaged one, which would crash the
     process that loaded it.
     """
-    folder = _digest(repr((name, key)).encode())
-    for path in (cache_dir() / folder).glob(f"*-{name}"):
+    for path in (cache_dir() / _folder(name, key)).glob(f"*-{name}"):
         with contextlib.suppress(OSError):
             if path.name.startswith(_digest(path.read_bytes())):
                 return path
+    return None
+
+
+def cached_file(name: str, key: object, build: Callable[[], bytes]) -> Path:
+    """A file holding `build()`, which runs only if `find` gives none."""
+    if found := find(name, key):
+        return found
     content = build()
-    entry = Path(folder, f"{_digest(content)}-{name}")
+    entry = Path(_folder(name, key), f"{_digest(content)}-{name}")
     try:
         return _write(cache_dir() / entry, content)
     except OSError:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from fusedopt.runtime import cache
+from fusedopt.runtime import cache, progress
 
 # The source says where to fuse a multiply and an add, so that every code path rounds alike.
 OPTIONS = b"-std=c++17", b"--fmad=false"
@@ -133,7 +133,9 @@ def load_cubin(cubin: bytes, name: str, device: torch.device, shared_bytes: int 
 @cache.once
 def _cubin(source: str, arch: int) -> bytes:
     key = source, arch, OPTIONS, _nvrtc().nvrtcVersion()[1:]
-    return cache.cached_file("kernel.cubin", key, lambda: compile_cuda(source, arch)).read_bytes()
+    with progress.waiting_for("compiling an optimizer's kernel"):
+        path = cache.cached_file("kernel.cubin", key, lambda: compile_cuda(source, arch))
+    return path.read_bytes()
 
 
 @functools.cache
@@ -162,14 +164,16 @@ class PackedLaunch:
         self,
         function: int,
         device: torch.device,
-        blocks: int,
+        blocks: int | tuple[int, ...],
         threads: int,
         arguments: Sequence[int | np.ndarray],
+        shared_bytes: int = 0,
     ) -> None:
         self.library, self.device, self.context = library(), device, primary_context(device.index)
         self.arguments = [np.asarray(argument, np.int64) for argument in arguments]
         self.pointers = (ctypes.c_void_p * len(arguments))(*(a.ctypes.data for a in self.arguments))
-        self.shape = ctypes.c_void_p(function), blocks, 1, 1, threads, 1, 1, 0
+        grid = (blocks, 1, 1) if isinstance(blocks, int) else blocks
+        self.shape = ctypes.c_void_p(function), *grid, threads, 1, 1, shared_bytes
         self.current = (ctypes.c_void_p * 1)()
 
     def __call__(self, stream: int) -> None:

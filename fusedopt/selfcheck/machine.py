@@ -55,7 +55,7 @@ def fallbacks(device: torch.device) -> Iterator[str]:
         if not backend.serves("triton", device):
             reason = backend.why_unusable("triton") or "TRITON_INTERPRET=1 is set"
             yield f"layers run on PyTorch's operators: {reason}"
-        elif layer_backend(device) == "triton" and execute.replayer() is None:
+        elif layer_backend(device) == "triton" and execute.await_replayer() is None:
             reason = _why_not_built("replay") or "the C++ launch replay cannot use this driver"
             yield f"layer kernels are launched from Python: {reason}"
     elif reason := backend.why_unusable("cpp"):

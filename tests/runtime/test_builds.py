@@ -14,7 +14,7 @@ import fusedopt
 from fusedopt.engine.backends import cpu as cpu_backend
 from fusedopt.engine.backends import cuda as cuda_backend
 from fusedopt.engine.backends.triton import backend as triton_backend
-from fusedopt.runtime import build, cache, fallback
+from fusedopt.runtime import build, cache, fallback, progress
 
 ROOT = Path(__file__).parents[2]
 # bf16 on a CPU compiles its loops, through the builder and the cache that the GPU's code uses.
@@ -154,4 +154,18 @@ print([(optimizer.step(), weight.mean().item())[1] for weight, optimizer in resu
 """
     triton = {"TRITON_STORE_BINARY_ONLY": "1", "TRITON_CACHE_DIR": str(tmp_path)}
     process = start(cache.cache_dir(), script, FUSEDOPT_BACKEND="triton", **triton)
-    assert process.communicate() == ("[-2.0, -2.0, -2.0, -2.0]\n", "")
+    output, errors = process.communicate()
+    assert output == "[-2.0, -2.0, -2.0, -2.0]\n"
+    assert all(line.startswith("fusedopt is ") for line in errors.splitlines())
+
+
+def test_waits_are_reported_once_they_add_up(monkeypatch, caplog):
+    monkeypatch.setattr(progress, "SHORTEST", 0.01)
+    monkeypatch.setattr(progress, "_waited", 0.0)
+    with progress.waiting_for("quick"):
+        pass
+    monkeypatch.setattr(progress, "_waited", progress.PATIENCE)
+    with progress.waiting_for("compiling"):
+        while not caplog.messages:
+            time.sleep(0.01)
+    assert [message.partition(".")[0] for message in caplog.messages] == ["fusedopt is compiling"]

@@ -23,7 +23,7 @@ _POINTERS: dict[Any, Any] = {
     torch.uint8: "*u8",
     torch.bool: "*u1",
 }
-_SCRATCH_POINTERS = 2  # Triton appends these to every kernel's parameters
+SCRATCH_POINTERS = 2  # Triton appends these to every kernel's parameters
 OPTIONS = {
     "enable_fp_fusion": True,  # Triton's default is about to change
     "sanitize_overflow": False,  # or a kernel with assertions would check every integer operation
@@ -142,6 +142,6 @@ def plain_binary(compiled: Any, signature: KernelSignature) -> Binary:
     declared = [int(bits) for bits in re.findall(r"\.param \.[a-z](\d+)", parameters)]
     kinds = [kind for kind in flattened(signature.kinds) if type(kind) is Variable]
     passed = [32 if kind.type in ("i32", "fp32") else 64 for kind in kinds]
-    if declared != passed + [64] * _SCRATCH_POINTERS:
+    if declared != passed + [64] * SCRATCH_POINTERS:
         raise ValueError(f"{facts.name} has other parameters than its signature gives")
     return Binary(compiled.asm["cubin"], facts.name, 32 * facts.num_warps, facts.shared)

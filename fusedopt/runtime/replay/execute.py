@@ -1,13 +1,16 @@
 """Carries out plans: from C++ where it can, and through Triton's public launcher elsewhere."""
 
 import ctypes
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
+from concurrent.futures import wait
+from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
 import torch
 
-from fusedopt.runtime import backend, build, cache, cuda_driver, fallback
+from fusedopt.runtime import backend, build, cache, cuda_driver, fallback, progress
 from fusedopt.runtime.compat import torch_autograd, triton_compiler
 from fusedopt.runtime.compat.triton_compiler import (
     KernelSignature,
@@ -20,6 +23,7 @@ from fusedopt.runtime.replay.plan import (
     RANDOM,
     SEEDS,
     VECTOR_BYTES,
+    KernelLaunch,
     LaunchPlan,
     Scalar,
     Spec,
@@ -38,7 +42,30 @@ def _stream_getter() -> int:
     return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
-@cache.once
+@dataclass
+class ColdStart:
+    """While csrc/host/replay.cpp builds, Python launches the same kernels in its place.
+
+    So the first step compiles its kernels beside that build. The second step waits for it, since
+    Python would be slower than torch.
+    """
+
+    is_over: bool = False
+    is_building: bool = False
+    saw_backward: bool = False
+
+
+cold_start = ColdStart()
+
+
+def await_replayer() -> ModuleType | None:
+    """End the cold start. Calls that it recorded are never found again: C++ makes other keys."""
+    cold_start.is_over, cold_start.is_building = True, False
+    replayer.cache_clear()
+    return replayer()
+
+
+@functools.cache
 def replayer() -> ModuleType | None:
     """csrc/host/replay.cpp, bound to the CUDA driver; None where plans run from Python."""
     if backend.interpreting() or torch.version.hip or not torch.cuda.is_available():
@@ -48,19 +75,25 @@ def replayer() -> ModuleType | None:
     except (AttributeError, OSError) as error:
         fallback.note("its C++ launcher", error)
         return None
+    if not (cold_start.is_over or build.started("replay").done()):
+        build.start_all()  # an optimizer is about to need the other
+        cold_start.is_building = True
+        return None
     if module := build.load("replay"):
         module.bind(entries.launch_kernel, entries.get_context, entries.set_context, get_stream)
     return module
+
+
+def _compiled(signature: KernelSignature, device: torch.device) -> Any:
+    with torch.cuda.device(device):
+        return triton_compiler.compile_kernel(signature)
 
 
 @cache.once
 def _handle(signature: KernelSignature, device: torch.device) -> tuple[Any, ...] | None:
     """A kernel as csrc/host/plan.h takes it, or None if only Triton can launch it."""
     try:
-        with torch.cuda.device(device):
-            binary = triton_compiler.plain_binary(
-                triton_compiler.compile_kernel(signature), signature
-            )
+        binary = triton_compiler.plain_binary(_compiled(signature, device), signature)
         function = cuda_driver.load_cubin(binary.cubin, binary.name, device, binary.shared_bytes)
     except Exception as error:  # a private interface can change in any way
         fallback.note("its C++ launcher", error)
@@ -157,6 +190,10 @@ class PythonPlan:
             else tensor
         )
 
+    def _launch(self, resolve: Callable[[Any], Any]) -> None:
+        for each, keywords in zip(self.plan.launches, self.keywords, strict=True):
+            each.kernel[each.grid](*map(resolve, each.parameters), **keywords)
+
     def run(self, inputs: Sequence[Any]) -> list[Any]:
         """The plan's results. Numbers among the inputs are its scalars."""
         scalars = [float(value) for value in inputs if type(value) in NUMBERS]
@@ -172,34 +209,60 @@ class PythonPlan:
             return scalars[argument.index] if type(argument) is Scalar else argument
 
         with torch.cuda.device(self.device if self.device.type == "cuda" else -1):
-            for each, keywords in zip(self.plan.launches, self.keywords, strict=True):
-                each.kernel[each.grid](*map(resolve, each.parameters), **keywords)
+            self._launch(resolve)
         for slot, buffer in enumerate(self.plan.buffers, len(inputs)):
             if buffer.source >= len(inputs):
                 slots[slot].copy_(slots[buffer.source])
         return [slots[slot] if slot >= 0 else None for slot in self.plan.results]
 
 
-def native_plan(plan: LaunchPlan, device: torch.device, kernels_of: LaunchPlan) -> Any:
-    """A plan in C++, with another's compiled kernels. None if only Triton can launch them."""
-    module = replayer()
-    if module is None:
-        return None
-    handles = []
-    for each in kernels_of.launches:
-        kinds = module.argument_kinds(each.parameters)  # quicker to make than a signature
-        key = id(each.kernel), kinds, each.constants, each.warps, device
-        if (handle := _known_handles.get(key)) is None:
-            handle = _known_handles[key] = _handle(each.signature, device)
-        handles.append(handle)
-    if None in handles:
-        return None
-    return module.Plan(plan, handles, device, cuda_driver.primary_context(device.index))
+def _bits(argument: Any) -> int:
+    if isinstance(argument, float):
+        return int(torch.tensor(argument, dtype=torch.float32, device="cpu").view(torch.int32))
+    return argument.data_ptr() if isinstance(argument, torch.Tensor) else argument
 
 
-def executable(plan: LaunchPlan, device: torch.device) -> Any:
-    """An object whose `run(inputs)` carries out the plan.
+class _ColdPlan(PythonPlan):
+    """Launches the binaries that C++ will, so that none compiles twice and results are the same."""
 
-    Compiles the plan's kernels, so a `KernelError` comes before anything has been launched.
+    def __init__(self, plan: LaunchPlan, device: torch.device, handles: Sequence[Any]) -> None:
+        self.plan, self.device, self.outputs, self.handles = plan, device, plan.outputs, handles
+
+    def _launch(self, resolve: Callable[[Any], Any]) -> None:
+        stream = torch.cuda.current_stream().cuda_stream
+        for each, handle in zip(self.plan.launches, self.handles, strict=True):
+            function, threads, shared_bytes, passed = handle
+            words = [_bits(resolve(each.arguments[position])) for position in passed]
+            words += [0] * triton_compiler.SCRATCH_POINTERS
+            given = function, self.device, each.grid, threads, words, shared_bytes
+            cuda_driver.PackedLaunch(*given)(stream)
+        if not self.outputs:
+            cold_start.saw_backward = True
+        elif cold_start.saw_backward or build.started("replay").done():
+            await_replayer()
+
+
+def _handles(launches: Sequence[KernelLaunch], device: torch.device) -> list[Any]:
+    """Each launch's `_handle`. Kernels that are new compile side by side."""
+    signatures = [launch.signature for launch in launches]
+    if new := [each for each in dict.fromkeys(signatures) if (each, device) not in _known_handles]:
+        with progress.waiting_for(f"compiling the kernel `{new[0].kernel.__name__}`"):
+            if len(new) > 1:  # this fills Triton's disk cache, and leaves any error for below
+                wait([build.in_background(_compiled, each, device) for each in new])
+            _known_handles.update({(each, device): _handle(each, device) for each in new})
+    return [_known_handles[each, device] for each in signatures]
+
+
+def executable(plan: LaunchPlan, device: torch.device, kernels_of: LaunchPlan | None = None) -> Any:
+    """An object whose `run(inputs)` carries out the plan, with its own kernels or another plan's.
+
+    Compiles them, so a `KernelError` comes before anything has been launched.
     """
-    return native_plan(plan, device, plan) or PythonPlan(plan, device)
+    module = replayer()
+    if module or cold_start.is_building:
+        handles = _handles((kernels_of or plan).launches, device)
+        if None not in handles and module:
+            return module.Plan(plan, handles, device, cuda_driver.primary_context(device.index))
+        if None not in handles:
+            return _ColdPlan(plan, device, handles)
+    return PythonPlan(plan, device)

@@ -119,11 +119,7 @@ Group = tuple[Any, ...]  # arguments or further groups, which a kernel takes as 
 
 
 def _kind(value: Argument, varies: bool) -> Any:
-    """What a kernel is compiled for, of one argument.
-
-    Arguments of different kinds must get different keys from `argument_kinds` in
-    csrc/host/layouts.h.
-    """
+    """What a kernel is compiled for, of one argument."""
     if value is None:
         return None
     if isinstance(value, Spec):

@@ -88,7 +88,7 @@ def _template(
         trace.thread = None
     if traced != real:
         return None
-    return Template(trace.function(holes), execute.native_plan(with_holes, device, known))
+    return Template(trace.function(holes), execute.executable(with_holes, device, known))
 
 
 def executable(
@@ -112,6 +112,6 @@ def executable(
     if family is None:
         cache.remember(key, Family(sizes, []))
     elif type(made) is module.Plan and len(family.templates) < MOST_TEMPLATES:
-        if template := _template(family, specs, record, plan, device):
-            family.templates.insert(0, template)
+        new = _template(family, specs, record, plan, device)
+        family.templates[:0] = [new] if new else []
     return made

@@ -1,8 +1,9 @@
 """Kernels are launched from C++, or else by Triton's public launcher, or else left to torch."""
 
+import functools
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from types import SimpleNamespace
 from unittest import mock
 
@@ -42,7 +43,8 @@ def norm_plan(rows=6):
 @pytest.fixture
 def first_use(monkeypatch):
     """As in a new process, nothing has been loaded, recorded or warned about."""
-    for name in ("replayer", "_handle", "_keywords"):
+    monkeypatch.setattr(execute, "replayer", functools.cache(execute.replayer.__wrapped__))
+    for name in ("_handle", "_keywords"):
         monkeypatch.setattr(
             execute, name, cache.once(getattr(execute, name).__wrapped__.__wrapped__)
         )
@@ -75,14 +77,12 @@ def test_only_a_plain_kernel_with_the_expected_parameters_is_replayed(facts, dro
         triton_compiler.plain_binary(changed, signature._replace(kinds=signature.kinds[dropped:]))
 
 
-def test_the_cpp_key_tells_apart_all_arguments_that_compile_differently():
+def test_the_example_of_a_kind_has_that_kind():
     numbers = [0, 1, -1, 2, 3, 4, 8, 16, 24, 32, -100, 2**31 - 16, 2**31, -(2**31), 2**40 + 1]
     dtypes = torch.float32, torch.bfloat16, torch.float16, torch.int64, torch.uint8
     specs = [plan.Spec(0, (), (), dtype, aligned) for dtype in dtypes for aligned in (True, False)]
-    kinds_by_key = {}
     for value in [*numbers, *specs, None, 1.0, plan.Scalar(0)]:
-        key, kind = build.host_module("replay").argument_kinds((value,)), plan._kind(value, False)
-        assert kinds_by_key.setdefault(key, kind) == kind
+        kind = plan._kind(value, False)
         example = execute._example(kind, GPU)
         example = specs_of([example])[0] if torch.is_tensor(example) else example
         assert plan._kind(example, False) == kind
@@ -100,6 +100,26 @@ def test_threads_that_first_use_a_kernel_together_compile_it_once(first_use):
     assert compile_kernel.call_count == 1
     for results in (first, list(map(norm, inputs))):
         torch.testing.assert_close(results, list(map(torch_norm, inputs)))
+
+
+@pytest.mark.parametrize("trains", [True, False])
+def test_a_first_step_does_not_wait_for_the_cpp_build(first_use, monkeypatch, trains):
+    build.host_module("replay")
+    building, x = Future(), randn(3, 16, device=GPU)
+    monkeypatch.setattr(build, "started", lambda name: building)
+    monkeypatch.setattr(execute, "cold_start", execute.ColdStart())
+    with mock.patch.object(execute, "_keywords", pytest.fail):  # no kernel compiles twice
+        early = [norm(x), norm(x)]
+        assert "PythonNode" in early[1].grad_fn.name()
+        if trains:
+            torch.autograd.grad(early[0], x, x, retain_graph=True)
+        else:
+            building.set_result(None)
+        norm(x)
+        late = norm(x)
+    assert "Replay" in late.grad_fn.name()
+    grads = [torch.autograd.grad(y, x, x)[0] for y in (*early, late)]
+    assert torch.equal(early[0], late) and all(torch.equal(grad, grads[-1]) for grad in grads)
 
 
 def test_a_launch_on_another_gpu_leaves_the_current_one_current():
@@ -124,7 +144,7 @@ def test_replay_needs_neither_nvrtc_nor_cuda_bindings(first_use, monkeypatch):
 
 @pytest.mark.parametrize(
     ("owner", "name"),
-    [(triton.compiler, "ASTSource"), (triton_compiler, "_SCRATCH_POINTERS"), (execute, "ctypes")],
+    [(triton.compiler, "ASTSource"), (triton_compiler, "SCRATCH_POINTERS"), (execute, "ctypes")],
     ids=["a private class", "the parameters", "torch's stream"],
 )
 def test_a_changed_private_interface_costs_only_speed(first_use, owner, name):
@@ -171,5 +191,6 @@ assert x.grad.isfinite().all()
         monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-    assert len(result.stderr.splitlines()) == 2 * binary_only, result.stderr
+    lines = [line for line in result.stderr.splitlines() if not line.startswith("fusedopt is ")]
+    assert len(lines) == 2 * binary_only, result.stderr
     assert ("TRITON_STORE_BINARY_ONLY" in result.stderr) == binary_only
