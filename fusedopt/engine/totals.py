@@ -18,7 +18,7 @@ class Totals:
     def __init__(self, sums: Sequence[tuple[Row, Sum]], device: torch.device) -> None:
         by_groups: dict[tuple[Any, ...], list[tuple[Row, Sum]]] = collections.defaultdict(list)
         for row, total in sorted(sums, key=lambda pair: (pair[0].ordinal, pair[1].key)):
-            by_groups[row.sharing[total.per].groups].append((row, total))
+            by_groups[() if total.local else row.sharing[total.per].groups].append((row, total))
         self.buffers: list[Tensor] = []
         self.shared: list[tuple[Tensor, Tensor | None, tuple[Any, ...]]] = []
         for groups, members in by_groups.items():

@@ -122,6 +122,8 @@ def _cut(
                 matrices[key] = value.detail
                 operand = Column(key, torch.bfloat16, temporary=True)
                 stores[operand] = rounded(value.args[0], operand.dtype)
+                # This spares the iteration a read of the matrix for its norm.
+                sums[Sum(key, squares=True, local=True)] = stores[operand]
                 results[value] = Column(key, matrix_dtype, temporary=True).read()
         # Scalar state changes last, so that every pass reads the same step count.
         passes.append(

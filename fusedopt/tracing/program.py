@@ -85,6 +85,7 @@ class Sum:
     key: str
     squares: bool
     per: Literal["tensor", "unit"] = "tensor"
+    local: bool = False  # whether it covers only this rank's shard
 
 
 def off_host(number: Any) -> bool:

@@ -35,7 +35,7 @@ def counting_matrices():
     shapes, plain = [], newton_schulz.orthogonalize
 
     def counted(stacks):
-        shapes.extend(tuple(matrix.shape) for stack, _ in stacks for matrix in stack)
+        shapes.extend(tuple(matrix.shape) for stack in stacks for matrix in stack.values)
         plain(stacks)
 
     with mock.patch.object(newton_schulz, "orthogonalize", counted):

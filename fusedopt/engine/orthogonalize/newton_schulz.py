@@ -17,6 +17,7 @@ import contextlib
 import functools
 import itertools
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -37,6 +38,19 @@ _SCALE = 64.0
 _CPU_BF16_SIDE, _CPU_BLOCK = 64, 128
 
 
+class Matrices(NamedTuple):
+    """A contiguous bf16 stack, and each matrix's sum of squares if that is known."""
+
+    values: Tensor
+    settings: NewtonSchulz
+    square_sums: Tensor | None = None  # of shape (count, 1, 1)
+
+    def split(self, count: int) -> list["Matrices"]:
+        parts = self.values.split(count)
+        sums = [None] * len(parts) if self.square_sums is None else self.square_sums.split(count)
+        return [Matrices(part, self.settings, each) for part, each in zip(parts, sums, strict=True)]
+
+
 def result_dtype(device: torch.device) -> torch.dtype:
     """The 16-bit type in which `orthogonalize` leaves its results."""
     return torch.bfloat16 if device.type == "cpu" else torch.float16
@@ -50,7 +64,7 @@ def _cpu_multiplies_bf16() -> bool:
     return native and torch.backends.mkldnn.is_available()
 
 
-def working_dtype(device: torch.device, short_side: int) -> torch.dtype:
+def _working_dtype(device: torch.device, short_side: int) -> torch.dtype:
     """The type of the products. fp16 is as fast as bf16 on a GPU, and has three more bits."""
     if device.type != "cpu":
         return torch.float16
@@ -126,16 +140,21 @@ def _multiply(factor: Tensor, x: Tensor, out: Tensor, alpha: float, beta: float)
     torch.baddbmm(x if beta else out, *operands, beta=beta, alpha=alpha, out=out)
 
 
-def _normalize(stacks: Sequence[Tensor], targets: Sequence[Tensor], eps: float) -> None:
+def _normalize(batch: Sequence[Matrices], targets: Sequence[Tensor]) -> None:
     """Give each matrix the norm `_SCALE`. A target may be its stack's own memory."""
+    stacks, dtype = [each.values for each in batch], torch.float32
     if stacks[0].is_cpu:  # its operators would make wide copies of operands that differ in type
         stacks = [target.copy_(stack) for stack, target in zip(stacks, targets, strict=True)]
-    dtype, counts = stacks[0].dtype if stacks[0].is_cpu else torch.float32, list(map(len, stacks))
+        dtype = stacks[0].dtype
+    counts = list(map(len, stacks))
     norms = stacks[0].new_empty((sum(counts), 1, 1), dtype=dtype)
     parts = norms.split_with_sizes(counts)
-    for stack, part in zip(stacks, parts, strict=True):
-        torch.linalg.vector_norm(stack, dim=(1, 2), keepdim=True, dtype=dtype, out=part)
-    norms.clamp_min_(eps).mul_(1 / _SCALE)
+    for stack, (_, _, square_sums), part in zip(stacks, batch, parts, strict=True):
+        if square_sums is None:
+            torch.linalg.vector_norm(stack, dim=(1, 2), keepdim=True, dtype=dtype, out=part)
+        else:
+            torch.sqrt(square_sums, out=part)
+    norms.clamp_min_(batch[0].settings.eps).mul_(1 / _SCALE)
     for stack, part, target in zip(stacks, parts, targets, strict=True):
         torch.div(stack, part, out=target)
 
@@ -144,19 +163,18 @@ def _wide(stacks: Sequence[Tensor]) -> list[Tensor]:
     return [stack.mT if stack.shape[1] > stack.shape[2] else stack for stack in stacks]
 
 
-def _iterate(
-    stacks: Sequence[Tensor], settings: NewtonSchulz, runs: Sequence[int], dtype: torch.dtype
-) -> None:
-    """Orthogonalize stacks that have the same short side."""
+def _iterate(batch: Sequence[Matrices], runs: Sequence[int], dtype: torch.dtype) -> None:
+    """Orthogonalize stacks that have the same short side and the same settings."""
+    stacks = [each.values for each in batch]
     results = [stack.view(result_dtype(stack.device)) for stack in stacks]
     in_place = results[0].dtype is dtype
     # X goes back and forth between two places, and starts so that it ends in `last`.
     last = results if in_place else [torch.empty_like(stack, dtype=dtype) for stack in stacks]
     spare = [torch.empty_like(each) for each in last]
     source, target = (spare, last) if len(runs) % 2 else (last, spare)
-    _normalize(stacks, source, settings.eps)
+    _normalize(batch, source)
     source, target, counts = _wide(source), _wide(target), list(map(len, stacks))
-    side, (a, b, c) = source[0].shape[1], settings.coefficients
+    side, (a, b, c) = source[0].shape[1], batch[0].settings.coefficients
     gram = source[0].new_empty(sum(counts), side, side)
     grams = gram.split_with_sizes(counts)
     for number, steps in enumerate(runs, 1):
@@ -177,15 +195,19 @@ def _iterate(
             result.copy_(x)
 
 
-def _batches(stacks: Sequence[Tensor], limit: int) -> Iterator[list[Tensor]]:
+def _elements(stacks: Sequence[Matrices]) -> int:
+    return sum(each.values.numel() for each in stacks)
+
+
+def _batches(stacks: list[Matrices], limit: int) -> Iterator[list[Matrices]]:
     """Parts of the stacks, in lists of at most `limit` elements or else of one matrix."""
-    if sum(stack.numel() for stack in stacks) <= limit:
-        yield list(stacks)
+    if _elements(stacks) <= limit:
+        yield stacks
         return
-    parts = (stack.split(max(1, limit // stack[0].numel())) for stack in stacks)
-    batch: list[Tensor] = []
+    parts = (each.split(max(1, limit // each.values[0].numel())) for each in stacks)
+    batch: list[Matrices] = []
     for part in itertools.chain.from_iterable(parts):
-        if batch and sum(each.numel() for each in batch) + part.numel() > limit:
+        if batch and _elements([*batch, part]) > limit:
             yield batch
             batch = []
         batch.append(part)
@@ -205,20 +227,20 @@ def _fp32_accumulation() -> Iterator[None]:
             options.allow_fp16_accumulation = True
 
 
-def orthogonalize(stacks: Sequence[tuple[Tensor, NewtonSchulz]]) -> None:
-    """Orthogonalize each matrix of these contiguous bf16 stacks, which are on one device.
+def orthogonalize(stacks: Sequence[Matrices]) -> None:
+    """Orthogonalize each matrix of these stacks, which are on one device.
 
     The results take the place of the matrices, as `result_dtype`. No matrix affects another.
     Every product is given its output, so autocast changes none.
     """
     alike = collections.defaultdict(list)
-    for stack, settings in stacks:
-        if stack.numel():
-            short, long = sorted(stack.shape[1:])
-            dtype = working_dtype(stack.device, short)
-            runs = _runs(settings.steps, short, long, _longest_run(dtype))
-            alike[short, settings, runs, dtype].append(stack)
+    for each in stacks:
+        if each.values.numel():
+            short, long = sorted(each.values.shape[1:])
+            dtype = _working_dtype(each.values.device, short)
+            runs = _runs(each.settings.steps, short, long, _longest_run(dtype))
+            alike[short, each.settings, runs, dtype].append(each)
     with _fp32_accumulation():
-        for (_, settings, runs, dtype), members in alike.items():
-            for batch in _batches(members, CPU_BATCH if members[0].is_cpu else GPU_BATCH):
-                _iterate(batch, settings, runs, dtype)
+        for (_, _, runs, dtype), members in alike.items():
+            for batch in _batches(members, CPU_BATCH if members[0].values.is_cpu else GPU_BATCH):
+                _iterate(batch, runs, dtype)

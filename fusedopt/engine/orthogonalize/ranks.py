@@ -12,6 +12,7 @@ permutation of the rows or of the columns.
 """
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -71,7 +72,7 @@ def _size(stacks: Sequence[Stack]) -> int:
     return sum(stack.size for stack in stacks)
 
 
-def views(buffer: Tensor, stacks: Sequence[Stack]) -> list[Tensor]:
+def _views(buffer: Tensor, stacks: Sequence[Stack]) -> list[Tensor]:
     """Each stack of a buffer as a tensor."""
     parts = buffer.split_with_sizes([stack.size for stack in stacks])
     return [part.view(stack.shape) for part, stack in zip(parts, stacks, strict=True)]
@@ -90,13 +91,9 @@ def shares(stacks: Sequence[Stack], ranks: int) -> list[list[Stack]]:
     return found
 
 
-class _Whole:
-    def __init__(self, stacks: Sequence[Stack]) -> None:
-        self.stacks, self.settings = stacks, [stack.settings for stack in stacks]
-
-    def __call__(self, buffer: Tensor) -> None:
-        tensors = views(buffer, self.stacks)
-        newton_schulz.orthogonalize(list(zip(tensors, self.settings, strict=True)))
+def _orthogonalize_all(stacks: Sequence[Stack], buffer: Tensor) -> None:
+    pairs = zip(_views(buffer, stacks), stacks, strict=True)
+    newton_schulz.orthogonalize([newton_schulz.Matrices(view, s.settings) for view, s in pairs])
 
 
 class _Replicated:
@@ -133,7 +130,7 @@ class _Sharded:
     def __call__(self, buffer: Tensor) -> None:
         received, joined = (buffer.new_empty(sum(self.received)) for _ in range(2))
         dist.all_to_all_single(received, buffer, self.received, self.sent, group=self.group)
-        pieces, stacks = views(received, self.pieces), views(joined, self.joined)
+        pieces, stacks = _views(received, self.pieces), _views(joined, self.joined)
         parts = [pieces[index :: len(stacks)] for index in range(len(stacks))]
         for stack, its_parts, cut in zip(stacks, parts, self.cuts, strict=True):
             torch.cat(its_parts, cut.axis, out=stack)
@@ -148,6 +145,6 @@ def divide(stacks: Sequence[Stack], levels: Sequence[Level]) -> Work:
     if not stacks:  # then the ranks that this one would meet have none either
         return lambda buffer: None
     if not levels:
-        return _Whole(stacks)
+        return functools.partial(_orthogonalize_all, stacks)
     kind = _Sharded if levels[0].sharded else _Replicated
     return kind(stacks, levels[0].group, levels[1:])

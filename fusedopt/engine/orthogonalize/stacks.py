@@ -8,7 +8,7 @@ import collections
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -17,7 +17,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fusedopt.engine.orthogonalize import newton_schulz, placements, ranks
-from fusedopt.engine.orthogonalize.newton_schulz import result_dtype
+from fusedopt.engine.orthogonalize.newton_schulz import Matrices, result_dtype
 from fusedopt.engine.orthogonalize.ranks import Level, Stack
 from fusedopt.engine.rows import memory_order
 from fusedopt.runtime.compat import torch_distributed
@@ -72,7 +72,7 @@ class _Member:
         first = placements.shard_shape(param, [0] * param.device_mesh.ndim) if distributed else None
         sharding = () if is_plain else (str(param.placements), *param.shape)
         # An odd size would misalign all that follows it. Equal short sides share launches.
-        key = rows * columns % _ALIGNMENT != 0, min(rows, columns), rows, columns, sharding
+        key = rows * columns % _ALIGNMENT != 0, min(rows, columns), rows, columns, count, sharding
         return cls(
             index,
             Stack(*settings.matrices(local.shape), settings, cost, cuts),
@@ -84,11 +84,14 @@ class _Member:
         )
 
 
-def _stacked(members: Sequence[_Member]) -> list[Stack]:
-    """Join neighbours of one shape and one iteration."""
+def _alike(members: Iterable[_Member]) -> list[list[_Member]]:
+    """The runs of neighbours that have one shape and one iteration."""
     runs = itertools.groupby(members, lambda member: (member.order_key, member.stack.settings))
-    parts = ([member.stack for member in run] for _, run in runs)
-    return [dataclasses.replace(same[0], count=sum(s.count for s in same)) for same in parts]
+    return [list(run) for _, run in runs]
+
+
+def _joined(members: Sequence[_Member]) -> Stack:
+    return dataclasses.replace(members[0].stack, count=sum(each.stack.count for each in members))
 
 
 class Round:
@@ -104,9 +107,11 @@ class Round:
         self.members = [member.index for member in members]
         sizes = (member.stack.size for member in members)
         *self.offsets, self.size = itertools.accumulate(sizes, initial=0)
-        self._members, self._stacks = members, _stacked(members)
+        self._alike = _alike(members)
+        self._stacks = list(map(_joined, self._alike))
         self._replicas = replicas if members[0].is_plain else None
-        self._work = ranks.divide(self._stacks, members[0].levels)
+        levels = members[0].levels
+        self._mesh_work = ranks.divide(self._stacks, levels) if levels else None
         self._shared_work: dict[Any, ranks.Work] = {}  # by the replicas' group
         self._reordered = [
             (offset, *member.layout)
@@ -123,8 +128,12 @@ class Round:
         if self._group is not None:
             buffer.zero_()
 
-    def run(self, buffer: Tensor, running: Sequence[bool]) -> None:
-        """Orthogonalize in place. `running` says of each member whether it has a gradient."""
+    def run(self, buffer: Tensor, running: Sequence[bool], square_sums: Sequence[Tensor]) -> None:
+        """Orthogonalize in place.
+
+        For each member, `running` says whether it has a gradient, and `square_sums` has the sum of
+        the squares of its slot.
+        """
         buffer = buffer[: self.size]
         slots = [_both_layouts(buffer, *each) for each in self._reordered]
         for as_written, as_stacked in slots:
@@ -133,22 +142,27 @@ class Round:
             if group not in self._shared_work:
                 self._shared_work[group] = ranks.divide(self._stacks, [Level(group, False)])
             self._shared_work[group](buffer)
-        elif self._members[0].levels or all(running):
-            self._work(buffer)
+        elif self._mesh_work:
+            self._mesh_work(buffer)
         else:
-            self._run_some(buffer, running)
+            sums = torch.stack(list(square_sums)).view(-1, 1, 1)
+            newton_schulz.orthogonalize(list(self._running_stacks(buffer, running, sums)))
         for as_written, as_stacked in slots:
             as_written.copy_(as_stacked.clone())
 
-    def _run_some(self, buffer: Tensor, running: Sequence[bool]) -> None:
-        work = []
-        for runs, places in itertools.groupby(range(len(running)), running.__getitem__):
-            first, *others = places
-            if runs:
-                stacks = _stacked(self._members[first : first + 1 + len(others)])
-                part = buffer.narrow(0, self.offsets[first], sum(stack.size for stack in stacks))
-                work += zip(ranks.views(part, stacks), (s.settings for s in stacks), strict=True)
-        newton_schulz.orthogonalize(work)
+    def _running_stacks(
+        self, buffer: Tensor, running: Sequence[bool], square_sums: Tensor
+    ) -> Iterator[Matrices]:
+        """The stacks, cut where a member has no gradient."""
+        end = 0
+        for members in self._alike:
+            one = members[0].stack
+            for runs, flags in itertools.groupby(running[end : end + len(members)]):
+                start, end = end, end + len(list(flags))
+                if runs and one.size:
+                    values = buffer.narrow(0, self.offsets[start], (end - start) * one.size)
+                    sums = square_sums[start:end] if one.count == 1 else None
+                    yield Matrices(values.view(-1, one.rows, one.columns), one.settings, sums)
 
 
 def _both_layouts(

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from fusedopt.engine.dispatch import Device, Job, Work
 from fusedopt.engine.orthogonalize import stacks
@@ -30,6 +31,7 @@ class _Stacks:
     """The matrices that one pass leaves in a part of the scratch memory."""
 
     after_pass: int
+    key: str
     plan: stacks.Round
     part: slice
     ordinals: Sequence[int]
@@ -37,8 +39,9 @@ class _Stacks:
     def clear(self, scratch: Scratch) -> None:
         self.plan.clear(scratch.buffer[self.part])
 
-    def orthogonalize(self, scratch: Scratch, live: Live) -> None:
-        self.plan.run(scratch.buffer[self.part], list(map(live.running, self.ordinals)))
+    def orthogonalize(self, scratch: Scratch, square_sums: Sequence[Tensor], live: Live) -> None:
+        running = list(map(live.running, self.ordinals))
+        self.plan.run(scratch.buffer[self.part], running, square_sums)
 
 
 @dataclass
@@ -53,11 +56,13 @@ class Round:
         """All passes, and what follows each."""
         programs = {batch: pipeline.passes(batch.recipe).programs for batch in self.batches}
         scratch, work = engine.scratch, []
+        rows = {row.ordinal: row for members in self.batches.values() for row in members}
         for number in range(max(map(len, programs.values()))):
             jobs = [self._job(b, p[number]) for b, p in programs.items() if number < len(p)]
             work += engine.update(jobs)
-            due = (each for each in self.stacks if each.after_pass == number)
-            work += [Work(functools.partial(each.orthogonalize, scratch), True) for each in due]
+            for each in (each for each in self.stacks if each.after_pass == number):
+                sums = [rows[ordinal].scalar_state[each.key] for ordinal in each.ordinals]
+                work.append(Work(functools.partial(each.orthogonalize, scratch, sums), True))
         if not self.stacks:
             return work
         allocate = functools.partial(_allocate, scratch, self.stacks)
@@ -112,7 +117,7 @@ def _matrix_rounds(
             for row, offset in zip(rows, plan.offsets, strict=True):
                 row.slots[key] = start + offset
             ordinals = [row.ordinal for row in rows]
-            result.stacks.append(_Stacks(number, plan, slice(start, end), ordinals))
+            result.stacks.append(_Stacks(number, key, plan, slice(start, end), ordinals))
         yield result
 
 

@@ -27,7 +27,7 @@ def torchs(matrix):
 
 def ours(matrices, device="cpu", settings=SETTINGS):
     given = [matrix.to(device, torch.bfloat16, copy=True) for matrix in matrices]
-    newton_schulz.orthogonalize([(stack, settings) for stack in given])
+    newton_schulz.orthogonalize([newton_schulz.Matrices(stack, settings) for stack in given])
     return [stack.view(newton_schulz.result_dtype(stack.device)).cpu().float() for stack in given]
 
 
