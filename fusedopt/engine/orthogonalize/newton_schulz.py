@@ -35,7 +35,7 @@ _LONGEST_RUN = {torch.bfloat16: 1, torch.float16: 2, torch.float32: 3}
 _SCALE = 64.0
 # Measured on a Zen 5 core: the side from which bf16 products beat fp32 ones, and the rows of a
 # block for which the half of a symmetric product takes 0.6 of the time of the whole.
-_CPU_BF16_SIDE, _CPU_BLOCK = 64, 128
+_CPU_BF16_SIDE, _CPU_BLOCK = 32, 128
 
 
 class Matrices(NamedTuple):
@@ -104,7 +104,11 @@ def _symmetric_product(
     side, added = out.shape[-1], left if beta else out
     if side < 2 * _CPU_BLOCK or not out.is_cpu:
         return torch.baddbmm(added, left, right, beta=beta, alpha=alpha, out=out)
+    # One matrix at a time, since a batched product would copy transposed operands and slices.
     for a, b, c, result in zip(left, right, added, out, strict=True):
+        if side < 4 * _CPU_BLOCK:  # too few blocks to pay for their calls
+            torch.addmm(c, a, b, beta=beta, alpha=alpha, out=result)
+            continue
         for start in range(0, side, _CPU_BLOCK):
             block, rest = slice(start, start + _CPU_BLOCK), slice(start + _CPU_BLOCK, None)
             lower = torch.addmm(c[start:, block], a[start:], b[:, block], beta=beta, alpha=alpha)

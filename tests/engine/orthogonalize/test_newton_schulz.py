@@ -56,7 +56,7 @@ def momenta(rows, columns):
 def test_it_is_as_close_to_float64_as_torch(where, shape, monkeypatch):
     monkeypatch.setattr(newton_schulz, "_cpu_multiplies_bf16", lambda: where == "bf16")
     monkeypatch.setattr(newton_schulz, "_CPU_BF16_SIDE", 0)
-    monkeypatch.setattr(newton_schulz, "_CPU_BLOCK", 20)  # so that (256, 64) has ragged blocks
+    monkeypatch.setattr(newton_schulz, "_CPU_BLOCK", 12)  # a side of 64 then has ragged blocks
     cases = momenta(*shape)
     (results,) = ours([torch.stack(list(cases.values()))], "cuda" if where == "cuda" else "cpu")
     for (name, matrix), result in zip(cases.items(), results, strict=True):
