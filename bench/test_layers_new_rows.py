@@ -1,5 +1,6 @@
 """A new row count on every call: recording a plan each time, against Triton's own launcher."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,22 +9,48 @@ from torch import Tensor
 from bench.layers import DEPTH, Layer, leaves
 from bench.race import GPU, Case, Race
 from bench.test_layers import fused_add_norm
-from fusedopt.nn.row_norm.api import ADD_NORM
+from fusedopt.nn.row_norm.api import norm_formula
+from fusedopt.nn.row_norm.operator import ADD_NORM, RowNormOptions
 from fusedopt.runtime.replay import execute
 from fusedopt.runtime.replay.plan import SEEDS
+from fusedopt.runtime.replay.record import Recording, specs_of
 
 WIDTH, FIRST_ROWS = 768, 500
 
 
+def launch(recorded: Any, constants: dict[str, Any], programs: int, *arguments: Any) -> None:
+    recorded.kernel[programs,](*arguments, num_warps=recorded.warps, **constants)
+
+
 def by_tritons_launcher() -> Layer:
     """The same three kernels as a Triton library would call them, with nothing looked up."""
+    x, weight = (
+        torch.empty(shape, dtype=torch.bfloat16, device="meta")
+        for shape in [(FIRST_ROWS, WIDTH), WIDTH]
+    )
+    options = RowNormOptions(norm_formula(None, None, 0.1, True, True, True), (WIDTH,), True, 1e-5)
+    request = ADD_NORM.request(options, torch.device("cuda", 0), [True] * 4)
+    recording = Recording(request, specs_of((x, x, weight, weight, None)))
+    given = [
+        torch.empty_strided(spec.shape, spec.strides, dtype=spec.dtype, device="meta")
+        for spec in (*recording.outputs, *recording.saved)
+    ]
+    plans = recording.plan, recording.backward(specs_of(given), [True] * 4)
+    normalize, input_grad, column_sums = (
+        partial(launch, each, dict(each.constants)) for plan in plans for each in plan.launches
+    )
     from fusedopt.nn.core.masks import dropout_of
-    from fusedopt.nn.row_norm import kernels, launch
+    from fusedopt.nn.core.sums import Dim, Sum
+    from fusedopt.nn.core.tiles import Noise, View
 
-    dropout = dropout_of(0.1)[:2]
-    levels, kind = (None,) * 5, (True, None, False)  # contiguous rows; LayerNorm, no activation
-    forward_tile = kernels.Tile(rows=1, block=1024, eighths=6, vector=8)
-    backward_tile = kernels.Tile(rows=1, block=1024, eighths=6, vector=8, stages=3)
+    def whole(tensor: Tensor) -> View:
+        return View(tensor, 0, 0, None)
+
+    def by_columns(tensor: Tensor) -> View:
+        return View(tensor, 0, None, None)
+
+    def recomputed(statistics: Tensor, seed: Tensor) -> tuple[View, Noise]:
+        return View(statistics, None, 2, None), Noise(whole(seed), *dropout_of(0.1)[:2], None)
 
     class AddNorm(torch.autograd.Function):
         @staticmethod
@@ -31,11 +58,9 @@ def by_tritons_launcher() -> Layer:
             rows, y, total = len(x), torch.empty_like(x), torch.empty_like(x)
             seed = x.new_empty(1, dtype=torch.int64).random_(SEEDS)
             statistics = x.new_empty(rows, 2, dtype=torch.float32)
-            kernels.normalize[rows,](
-                kernels.ForwardTensors(x, residual, weight, bias, y, total, statistics, seed),
-                *(rows, WIDTH, 1e-5, *dropout, *levels, launch.NONE_SCATTERED, *kind, forward_tile),
-                num_warps=2,
-            )
+            operands = whole(x), whole(residual), by_columns(weight), by_columns(bias)
+            tensors = operands, (whole(y), whole(total)), *recomputed(statistics, seed)
+            normalize(rows, *tensors, rows, None, rows, WIDTH, 1e-5)
             ctx.save_for_backward(total, weight, statistics, seed)
             return y, total
 
@@ -43,13 +68,16 @@ def by_tritons_launcher() -> Layer:
         def backward(ctx: Any, y_grad: Tensor, total_grad: Tensor) -> Any:
             total, weight, statistics, seed = ctx.saved_tensors
             rows, grads = len(total), [torch.empty_like(t) for t in (total, total, weight, weight)]
-            partials = statistics.new_empty(rows, 2, WIDTH)
-            given = total, y_grad, total_grad, weight, None, statistics, None, seed
-            kernels.input_grad[1, rows](
-                kernels.BackwardTensors(*given, *grads[:2], partials),
-                *(rows, WIDTH, *dropout, *levels, *kind, backward_tile, 1, 1),
-            )
-            kernels.column_sums[WIDTH // 32, 2](partials, *grads[2:], rows, WIDTH, 128, 32)
+            partials = [statistics.new_empty(rows, WIDTH) for _ in grads[2:]]
+            saved = None, None, by_columns(weight), None, None, whole(total)
+            results = *map(whole, grads[:2]), *map(by_columns, partials)
+            tensors = saved, (whole(y_grad), whole(total_grad)), results
+            input_grad(rows, *tensors, *recomputed(statistics, seed), None, rows, None, rows, WIDTH)
+            dims = (Dim(WIDTH, 1, 1),), (Dim(rows, WIDTH, 0),)
+            sums = [
+                Sum(*pair, *dims, WIDTH, rows) for pair in zip(partials, grads[2:], strict=True)
+            ]
+            column_sums(2 * WIDTH // 32, tuple(sums))
             return tuple(grads)
 
     return AddNorm.apply

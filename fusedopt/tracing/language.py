@@ -45,7 +45,7 @@ class TraceError(TypeError):
             message
             or f"a fused rule cannot use {operation}. It sees one element at a time, and may use "
             f"+ - * / ** abs, comparisons, & | ~ on their results, and {', '.join(FUNCTIONS)} "
-            "from fusedopt.ops"
+            "from fusedopt.ops, which also has norm, mean and orthogonalize for the whole tensor"
         )
 
 

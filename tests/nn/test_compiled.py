@@ -9,6 +9,7 @@ from fusedopt.nn.core.activations import activation_formula
 from fusedopt.nn.pointwise import api as pointwise
 from fusedopt.nn.pointwise.operator import ACTIVATION, DROPOUT, PointwiseOptions
 from fusedopt.nn.row_norm import api as row_norm
+from fusedopt.nn.row_norm.operator import NORM, RowNormOptions
 from tests.gpu_compiler import assert_streams, compile_all, launches, meta
 
 F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
@@ -16,11 +17,12 @@ SMALL_KERNELS = "column_sums", "reduce_losses"
 
 
 def norm(width, centered=True, p=0.0, residual=None, dtype=BF16, rows=16384, **options):
-    options = {"activation": None, "out_dtype": None, "returns_sum": bool(residual), **options}
     weight = meta(width, dtype=residual or dtype)
+    parts = activation_formula(options.get("activation")), options.get("out_dtype")
+    formula = row_norm.norm_formula(*parts, residual and p, bool(residual), True, centered)
     return (
-        row_norm.ADD_NORM if residual else row_norm.NORM,
-        row_norm.RowNormOptions((width,), centered, 1e-5, p=p, **options),
+        NORM,
+        RowNormOptions(formula, (width,), centered, 1e-5),
         *(meta(rows, width, dtype=dtype), residual and meta(rows, width, dtype=residual)),
         *(weight, weight if centered else None),
     )

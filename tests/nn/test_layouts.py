@@ -10,6 +10,7 @@ from fusedopt.nn import functional as fused
 from fusedopt.nn.core import layouts
 from fusedopt.nn.max_pool import api as pooling
 from fusedopt.nn.row_norm import api as row_norm
+from fusedopt.nn.row_norm.operator import NORM, RowNormOptions
 from fusedopt.runtime.replay.record import Recording, specs_of
 from tests.nn import oracle
 from tests.nn.guarantees import assert_near
@@ -104,12 +105,12 @@ VIEWS = {
 def test_contiguous_rows_are_read_where_they_lie(view, adds):
     pytest.importorskip("triton")
     x = VIEWS[view](torch.empty, 24)
-    operator = row_norm.ADD_NORM if adds else row_norm.NORM
-    options = row_norm.RowNormOptions((24,), False, 1e-5, None, None, returns_sum=adds)
+    formula = row_norm.norm_formula(None, None, 0.0 if adds else None, adds, False, False)
+    options = RowNormOptions(formula, (24,), False, 1e-5)
     inputs = x, torch.empty(x.shape) if adds else None, None, None
-    plan = Recording(operator.request(options, x.device, [True]), specs_of((*inputs, None))).plan
-    assert operator.accepts(options, *inputs)
-    assert len(plan.buffers) == operator.outputs + 1  # and the statistics
+    plan = Recording(NORM.request(options, x.device, [True]), specs_of((*inputs, None))).plan
+    assert NORM.accepts(options, *inputs)
+    assert len(plan.buffers) == formula.outputs + 1  # and the statistics
 
 
 @pytest.mark.parametrize(
@@ -121,7 +122,7 @@ def test_scattered_rows_match_torch_in_every_tiling(bounds_checked, device, view
         return torch.randn(shape, device=device)
 
     x, residual = (VIEWS[view](new, width).requires_grad_() for _ in range(2))
-    noise = oracle.dropout_noise(x.contiguous(), 0.25)
+    noise = oracle.dropout_noise(x, 0.25)
 
     def theirs(x, residual):
         total = residual + (x * noise).to(x.dtype)

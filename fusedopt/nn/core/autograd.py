@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, Protocol
 
 import torch
@@ -25,6 +25,9 @@ class Retrace:
     noise: torch.Tensor | None  # dropout's factor for each element: 0 or 1 / (1 - p), in fp32
     specs: Sequence[Input]  # the inputs as the forward host function saw them
     autocast: bool
+    # Where `retrace` goes on from a saved intermediate, it lists that and its recomputation from
+    # the inputs. Only first derivatives may go through the latter: the saved one has its own graph.
+    cuts: list[tuple[torch.Tensor, torch.Tensor]] = field(default_factory=list)
 
 
 class Differentiable(templates.Cache, Protocol):
@@ -80,7 +83,7 @@ def vector_jacobian_product(
         return (None,) * len(needs)
     used, upstream = zip(*pairs, strict=True)
     again = torch.is_grad_enabled()
-    found = iter(torch.autograd.grad(used, wanted, upstream, create_graph=again, allow_unused=True))
+    found = iter(torch.autograd.grad(used, wanted, upstream, True, again, allow_unused=True))
     return tuple(next(found) if need else None for need in needs)
 
 
@@ -161,6 +164,9 @@ class Call:
             noise = dropout_noise(recording.noise, p, seed) if p else None
             call = Retrace(inputs, saved, noise, recording.inputs, recording.request.autocast)
             outputs = self.operator.retrace(options, call)
+        for saved_value, recomputed in reversed(call.cuts):
+            (grad,) = vector_jacobian_product(outputs, grads, [saved_value], [True])
+            outputs, grads = (*outputs, recomputed), (*grads, grad)
         return vector_jacobian_product(outputs, grads, inputs, needs)
 
 

@@ -243,10 +243,13 @@ class Binding:
         norm: Norm | None,
         noise: Tensor | None,
         bit: Tensor | None = None,
+        *,
+        cuts: list[tuple[Tensor, Tensor]],
     ) -> tuple[Tensor, ...]:
         """A function in fp32 with the formula's derivatives, from what forward saved.
 
         Zeros stand in for the operands that it did not save. No derivative reads what they give.
+        `cuts` is that of the `Retrace`.
         """
         values = [
             each.float() if isinstance(each, Tensor) and each.is_floating_point() else each
@@ -262,28 +265,8 @@ class Binding:
             else:
                 value = run_step(step, arguments, norm, noise)
             if index in self._kept and (saved := outputs[self.results.index(index)]) is not None:
-                value = _WithValue.apply(value, saved.float())
+                cuts.append((saved.view_as(saved).float(), value))
+                value = cuts[-1][0]
             floating = isinstance(value, Tensor) and value.is_floating_point()
             values.append(value.float() if floating else value)
         return tuple(values[result] for result in self.results)
-
-
-class _WithValue(torch.autograd.Function):
-    """The saved value of a step, with gradients to both it and its recomputation from stand-ins.
-
-    `saved + (value - value.detach())` would be NaN where the stand-ins give an infinity.
-    """
-
-    generate_vmap_rule = True
-
-    @staticmethod
-    def forward(value: Tensor, saved: Tensor) -> Tensor:
-        return saved.clone()
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        pass
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
-        return grad, grad

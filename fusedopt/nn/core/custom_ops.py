@@ -23,6 +23,7 @@ from fusedopt.tracing.formula import Formula
 _SCHEMA_TYPES: dict[Any, str] = {
     bool: "bool",
     int: "SymInt",
+    int | None: "int?",
     float: "float",
     str: "str",
     str | None: "str?",

@@ -47,6 +47,10 @@ class FormulaOperator(Operator):
         """What `normalized` stands for, in PyTorch."""
         return None
 
+    def operands(self, inputs: Sequence[Any]) -> Sequence[Any]:
+        """The formula's operands, if a subclass has other inputs too. They end the inputs."""
+        return inputs
+
     def reference(self, options: Any, *operands: Any, **noise: Any) -> Sequence[Tensor]:
         return evaluate(options.formula, operands, self.norm(options))
 
@@ -64,9 +68,10 @@ class FormulaOperator(Operator):
         bound = self.host_functions.bound(options, call.specs, call.autocast)
         saved, count = dict(zip(bound.saved, call.saved, strict=False)), len(call.inputs)
         outputs = [saved.get(count + output) for output in range(len(bound.results))]
-        return bound.retrace(call.inputs, outputs, self.norm(options), call.noise)
+        return bound.retrace(call.inputs, outputs, self.norm(options), call.noise, cuts=call.cuts)
 
-    def _by_way_of_numbers(self, options: Any, operands: Sequence[Any]) -> Any:
+    def _by_way_of_numbers(self, options: Any, inputs: Sequence[Any]) -> Any:
+        operands = self.operands(inputs)
         are_numbers = tuple([isinstance(each, (float, int)) for each in operands])
         if True not in are_numbers or len(operands) != options.formula.operands:
             return None
@@ -74,7 +79,7 @@ class FormulaOperator(Operator):
         if parts is None:
             return None
         numbers, rest = parts[0], options._replace(formula=parts[1])
-        return lambda operands: self(rest, *operands, *evaluate(numbers, operands))
+        return lambda inputs: self(rest, *inputs, *evaluate(numbers, self.operands(inputs)))
 
     def _record(self, options: Any, values: tuple[Any, ...]) -> Callable[[Any], Any]:
         call = self._by_way_of_numbers(options, values[:-1])

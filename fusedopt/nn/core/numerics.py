@@ -63,7 +63,13 @@ def prefetch(pointer: tl.tensor, start: tl.tensor, count: tl.tensor, MOST: tl.co
 
 @triton.jit
 def sigmoid(x: tl.tensor) -> tl.tensor:
-    return tl.fdiv(1.0, 1 + tl.exp2(x * -LOG2_E))
+    divisor = 1 + tl.exp2(x * -LOG2_E)
+    if RUNS_PTX:  # a division would also scale for small divisors, which cannot occur
+        code: tl.constexpr = "rcp.approx.ftz.f32 $0, $1;"
+        result = tl.inline_asm_elementwise(code, "=f,f", [divisor], tl.float32, True, 1)
+    else:
+        result = 1 / divisor
+    return result
 
 
 @triton.jit

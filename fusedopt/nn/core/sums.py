@@ -17,13 +17,13 @@ from fusedopt.runtime.replay.plan import Run, Spec, ceil_div, contiguous_strides
 TILE = 128 * 32  # 32 loads in flight for each thread: the kernel waits on latency, not on bytes
 
 
-class _Dim(NamedTuple):
+class Dim(NamedTuple):
     size: tl.tensor
     step: tl.tensor  # in the partial sums
     out_step: tl.tensor
 
 
-class _Sum(NamedTuple):
+class Sum(NamedTuple):
     partials: tl.tensor
     out: tl.tensor
     kept: tl.tuple  # dimensions, innermost first
@@ -44,7 +44,7 @@ def _offsets(index: tl.tensor, dims: tl.tuple) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def _add_up(job: _Sum, block: tl.tensor, LINES: tl.constexpr, BLOCK: tl.constexpr) -> None:
+def _add_up(job: Sum, block: tl.tensor, LINES: tl.constexpr, BLOCK: tl.constexpr) -> None:
     first = (block + job.elements * 0) * BLOCK  # the zero makes it as wide as the count
     if (first >= 0) & (first < job.elements):
         element = first + tl.arange(0, BLOCK)[None, :]
@@ -66,29 +66,29 @@ def column_sums(jobs: tl.tuple, LINES: tl.constexpr, BLOCK: tl.constexpr) -> Non
         block -= tl.cdiv(jobs[i].elements, BLOCK)
 
 
-def _merged(dims: Sequence[_Dim], least: int) -> tuple[_Dim, ...]:
+def _merged(dims: Sequence[Dim], least: int) -> tuple[Dim, ...]:
     """Neighbours that one step serves as one, padded so that a batch of one needs no new kernel."""
-    merged: list[_Dim] = []
+    merged: list[Dim] = []
     for dim in dims:
         last = merged[-1] if merged else None
         if last and (dim.step, dim.out_step) == (last.size * last.step, last.size * last.out_step):
             merged[-1] = last._replace(size=last.size * dim.size)
         elif dim.size != 1:
             merged.append(dim)
-    return *merged, *[_Dim(1, 0, 0)] * (least - len(merged))
+    return *merged, *[Dim(1, 0, 0)] * (least - len(merged))
 
 
-def _job(partials: Spec, steps: Sequence[Any], out: Spec) -> _Sum:
+def _job(partials: Spec, steps: Sequence[Any], out: Spec) -> Sum:
     if all(type(step) is bool for step in steps):
         dense = contiguous_strides(
             [n if keep else 1 for n, keep in zip(partials.shape, steps, strict=True)]
         )
         steps = [step if keep else 0 for step, keep in zip(dense, steps, strict=True)]
-    dims = [_Dim(*each) for each in zip(partials.shape, partials.strides, steps, strict=True)][::-1]
+    dims = [Dim(*each) for each in zip(partials.shape, partials.strides, steps, strict=True)][::-1]
     kept = _merged([dim for dim in dims if dim.out_step != 0], 2)
     summed = _merged([dim for dim in dims if dim.out_step == 0], 1)
     counts = (math.prod(dim.size for dim in each) for each in (kept, summed))
-    return _Sum(partials, out, kept, summed, *counts)
+    return Sum(partials, out, kept, summed, *counts)
 
 
 def finish(run: Run, sums: Sequence[tuple[Spec, Sequence[Any], Spec]], lines: int = 128) -> None:

@@ -84,15 +84,20 @@ def noise_layout(binding: Any, order: Order, strides: Sequence[Shape]) -> Spec |
     return Spec(None, order.shape, order.reachable(order.shape, strides[step]), torch.float32)
 
 
-def saved_by_slot(binding: Any, saved: Sequence[Any]) -> list[Any]:
-    """An entry for each operand and output, from the list that forward saved."""
-    slots = dict(zip(binding.saved, saved, strict=False))
-    return [slots.get(slot) for slot in range(binding.formula.operands + len(binding.results))]
+def used(binding: Any, operands: Sequence[Any]) -> list[Any]:
+    """The `values` that forward's code reads. The rest are None."""
+    return [each if slot in binding.formula.used else None for slot, each in enumerate(operands)]
+
+
+def backward_code(binding: Any, inputs: Sequence[Any], grads: Sequence[Any]) -> Code:
+    needs = [getattr(each, "needs_grad", False) for each in inputs]
+    return binding.backward([grad is not None for grad in grads], needs)
 
 
 def backward_values(binding: Any, code: Code, inputs: Sequence[Any], saved: Sequence[Any]) -> Any:
     """The `values` that backward's code reads: saved tensors and numbers. The rest are None."""
-    values = saved_by_slot(binding, saved)
+    slots = dict(zip(binding.saved, saved, strict=False))
+    values = [slots.get(slot) for slot in range(len(inputs) + len(binding.results))]
     for slot, value in enumerate(inputs):
         if type(value) is not Spec:
             values[slot] = value
@@ -101,9 +106,17 @@ def backward_values(binding: Any, code: Code, inputs: Sequence[Any], saved: Sequ
 
 
 def new_gradients(
-    run: Run, code: Code, order: Order, operands: Sequence[Any], grads: Sequence[Any]
+    run: Run,
+    code: Code,
+    order: Order,
+    operands: Sequence[Any],
+    grads: Sequence[Any],
+    contiguous: Sequence[Any] = (),
 ) -> tuple[list[Spec | None], list[Spec | None]]:
-    """What the kernel writes, and each operand's gradient. Equal gradients are written once."""
+    """What the kernel writes, and each operand's gradient. Equal gradients are written once.
+
+    The operands listed in `contiguous` get contiguous gradients.
+    """
     written: list[Spec | None] = [None] * len(operands)
     results: list[Spec | None] = [None] * len(operands)
     for index, operand in enumerate(operands):
@@ -114,7 +127,11 @@ def new_gradients(
             equal.append(grads[output])
         fitting = (g for g in equal if g and g.dtype == operand.dtype and g.shape == operand.shape)
         if (found := next(fitting, None)) is None:
-            strides = order.reachable(operand.shape, operand.dense_strides())
+            strides = (
+                None
+                if index in contiguous
+                else order.reachable(operand.shape, operand.dense_strides())
+            )
             found = written[index] = run.empty(operand.shape, operand.dtype, strides)
         results[index] = found
     return written, results
@@ -208,7 +225,15 @@ class Grid:
 
     def row_view(self, spec: Spec | None) -> View | None:
         """Of a tensor with an entry for each row, even if there is one row or one column."""
-        return spec and self._view(spec, False, True, self._steps(spec))
+        if spec is None:
+            return None
+        self._strides[spec] = broadcast_strides(spec.shape, spec.strides, len(self.shape))
+        return self._view(spec, False, True, self._steps(spec))
+
+    def wholes(self, values: Sequence[Any]) -> list[Spec]:
+        """Those that vary by rows and by columns."""
+        specs = [value for value in values if type(value) is Spec]
+        return [spec for spec in specs if self._has_rows(spec) and self._has_columns(spec)]
 
     def noise(self, run: Run, layout: Spec | None, p: float) -> Noise | None:
         return noise_of(run, layout and self.view(layout), p)

@@ -108,8 +108,7 @@ def forward(run: Run, options: Any, *operands: Any) -> Forward:
     order, strides, noise = _layouts(binding, operands)
     written, outputs = tiling.new_outputs(run, binding, order, strides)
     if not run.shapes_only:
-        used = binding.formula.used
-        values = [operand if slot in used else None for slot, operand in enumerate(operands)]
+        values = tiling.used(binding, operands)
         _launch(run, binding, binding.forward, order, noise, values, (), written)
     slots = *operands, *outputs
     return Forward(outputs, tuple(slots[slot] for slot in binding.saved), noise)
@@ -119,8 +118,7 @@ def backward(
     run: Run, options: Any, inputs: Sequence[Any], saved: Sequence[Any], grads: Sequence[Any]
 ) -> Sequence[Spec | None]:
     binding = bound(options, inputs, run.autocast)
-    needs = [getattr(each, "needs_grad", False) for each in inputs]
-    code = binding.backward([grad is not None for grad in grads], needs)
+    code = tiling.backward_code(binding, inputs, grads)
     order, _, noise = _layouts(binding, inputs)
     written, results = tiling.new_gradients(run, code, order, inputs, grads)
     if any(written) and not run.shapes_only:

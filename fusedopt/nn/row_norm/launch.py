@@ -1,19 +1,37 @@
 """Host functions and tilings for LayerNorm and RMSNorm."""
 
 import functools
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 
-from fusedopt.nn.core.layouts import MOST_LEVELS, Level, row_levels, sum_strides
-from fusedopt.nn.core.masks import dropout_of
+from fusedopt.nn.core import layouts, tiling
+from fusedopt.nn.core.binding import Binding, bind
+from fusedopt.nn.core.formula_code import Code
+from fusedopt.nn.core.tiling import Grid, Order
 from fusedopt.nn.row_norm import kernels
-from fusedopt.nn.row_norm.kernels import BackwardTensors, ForwardTensors, Scattered, Tile
-from fusedopt.runtime.replay.plan import Gpu, Run, Spec, ceil_div, next_power_of_2, promoted
+from fusedopt.nn.row_norm.kernels import Variant
+from fusedopt.nn.row_norm.operator import (
+    RowNormOptions,
+    is_decomposed,
+    row_dims,
+    upcast_by_autocast,
+)
+from fusedopt.runtime.replay.plan import (
+    Gpu,
+    Run,
+    Shape,
+    Spec,
+    ceil_div,
+    channels_last_strides,
+    contiguous_strides,
+    next_power_of_2,
+)
 from fusedopt.runtime.replay.record import Forward
+
+READS_ANY_LAYOUT = True
 
 # A prototype of these kernels measured best on an H100, at widths of 768 and 4,096, with 16
 # elements a thread in forward, and in backward with 8 a thread, 16 warps on each multiprocessor
@@ -24,180 +42,195 @@ BYTES_IN_FLIGHT = 48 * 1024
 SPARE_SHARED_BYTES = 34 * 1024  # for reductions and changes of layout
 WIDEST_BLOCK = 16384  # a wider row does not fit the registers, and is read twice
 LOOP_BLOCK = 4096
-SUM_TILE = 128 * 32
 
 
 class Tiling(NamedTuple):
-    tile: Tile
+    variant: Variant
     warps: int
-    programs: int = 0  # of backward, for each block of columns
+    slots: int = 0  # backward's programs that run at a time
 
 
-def _tiling(width: int, vector: int, per_thread: int, widest: int, loop_block: int) -> Tiling:
+def _tiling(kind: Any, width: int, vector: int, per_thread: int, widest: int, loop: int) -> Tiling:
     wide = width > widest
-    block = loop_block if wide else max(8, next_power_of_2(width))
+    block = loop if wide else max(8, next_power_of_2(width))
     # Without whole vectors Triton spreads even a short row over all warps, so use a single warp.
     rows = max(1, (SMALLEST_TILE if vector == 8 else 32 * per_thread) // block)
     warps = min(16, rows * block // (32 * per_thread))
-    return Tiling(Tile(rows, block, None if wide else ceil_div(8 * width, block), vector), warps)
+    eighths = None if wide else ceil_div(8 * width, block)
+    return Tiling(Variant(*kind, rows, block, eighths, vector), warps)
 
 
 @functools.lru_cache(256)
-def forward_tiling(width: int, vector: int) -> Tiling:
-    return _tiling(width, vector, 16, WIDEST_BLOCK, LOOP_BLOCK)
+def forward_tiling(kind: Any, width: int, vector: int) -> Tiling:
+    return _tiling(kind, width, vector, 16, WIDEST_BLOCK, LOOP_BLOCK)
 
 
 @functools.lru_cache(256)
-def backward_tiling(width: int, vector: int, loaded_bytes: int, gpu: Gpu) -> Tiling:
+def backward_tiling(kind: Any, width: int, vector: int, loaded_bytes: int, gpu: Gpu) -> Tiling:
     """`loaded_bytes` is for each element."""
     widest = WIDEST_BLOCK if vector == 8 else WIDEST_BLOCK // 2
-    tile, warps, _ = _tiling(width, vector, 8, widest, SMALLEST_TILE)
-    rereads = tile.block == WIDEST_BLOCK
+    variant, warps, _ = _tiling(kind, width, vector, 8, widest, SMALLEST_TILE)
+    rereads = variant.block // 4 if variant.block == WIDEST_BLOCK else 0
     concurrent = WARPS_PER_MULTIPROCESSOR // warps  # programs on one multiprocessor
-    stage_bytes = concurrent * tile.rows * tile.block * loaded_bytes
+    stage_bytes = concurrent * variant.rows * variant.block * loaded_bytes
     wanted = min(3, max(2, ceil_div(BYTES_IN_FLIGHT, stage_bytes)))
     ahead = min(wanted, (gpu.shared_bytes - SPARE_SHARED_BYTES) // stage_bytes)
     if rereads or vector != 8:  # 2-byte loads cannot be pipelined
         ahead = 0
-    programs = max(1, gpu.multiprocessors * concurrent // ceil_div(width, tile.block))
-    return Tiling(replace(tile, stages=ahead + 1, rereads=rereads), warps, programs)
+    variant = replace(variant, stages=ahead + 1, rereads=rereads)
+    return Tiling(variant, warps, gpu.multiprocessors * concurrent)
 
 
-Levels = list[Level] | None  # None for rows that follow one another
-_NO_LEVELS = (None,) * (2 * MOST_LEVELS - 1)
-NONE_SCATTERED = Scattered(False, False, False)
+def _shape(options: RowNormOptions, operands: Sequence[Any]) -> Any:
+    return layouts.shape_of(options.formula, options.formula.results[0], operands)
 
 
-def _levels(tensor: Spec | None, options: Any) -> Levels:
-    """Where the rows lie, if they are contiguous but out of order or with gaps between them."""
-    if tensor is None or tensor.is_contiguous():
-        return None
-    return row_levels(tensor.shape, tensor.strides, len(options.shape))
+def bound(options: RowNormOptions, operands: Sequence[Any], autocast: bool) -> Binding:
+    upcasts = options.upcasts or upcast_by_autocast(options, autocast)
+    return bind(options.formula, operands, _shape(options, operands), autocast, upcasts)
 
 
-def _level_arguments(levels: Levels, vector: int) -> tuple[int | None, ...]:
-    """The two inner sizes, and the three strides in vectors."""
-    if not levels:
-        return _NO_LEVELS
-    sizes, strides = zip(*[Level(1, 0)] * (MOST_LEVELS - len(levels)), *levels, strict=True)
-    return *sizes[1:], *(stride // vector for stride in strides)
+def _norm_strides(options: RowNormOptions, shape: Shape, strides: Shape) -> Shape:
+    """torch's norms are contiguous, except that RMSNorm keeps a channels-last layout."""
+    dims = row_dims(options, len(shape))
+    order = [*range(dims.start), *range(dims.stop, len(shape)), *dims]
+    moved, steps = (tuple(each[dim] for dim in order) for each in (shape, strides))
+    keeps = not options.centered and layouts.suggests_channels_last(moved, steps)
+    found = channels_last_strides(moved) if keeps else contiguous_strides(moved)
+    return tuple(found[order.index(dim)] for dim in range(len(shape)))
 
 
-def _vector(width: int, levels: Levels, *tensors: Spec | None) -> int:
-    """How many elements, up to 8, every row can be read in at a time."""
-    for tensor in tensors:
-        if tensor and not tensor.aligned:
-            return 1
-    return math.gcd(width, 8, *(level.stride for level in levels)) if levels else math.gcd(width, 8)
+class _Layouts:
+    """What both directions derive from forward's operands."""
+
+    def __init__(self, run: Run, options: RowNormOptions, operands: Sequence[Any]) -> None:
+        self.run, self.options, self.kind = run, options, (options.centered, options.eps_mode)
+        self.binding = bound(options, operands, run.autocast)
+        formula, shape = self.binding.formula, _shape(options, operands)
+        self.dims = row_dims(options, len(shape))
+        own = None if is_decomposed(options) else functools.partial(_norm_strides, options, shape)
+        self.strides = layouts.step_strides(formula, operands, shape, own)
+        self.order = Order.of(shape, self.strides[formula.norm or 0], self.dims)
+        self.noise = tiling.noise_layout(self.binding, self.order, self.strides)
+        self.row_shape = tuple(1 if dim in self.dims else n for dim, n in enumerate(shape))
+
+    def aligned(self, values: Sequence[Any]) -> list[Any]:
+        """Slots' specs, with the weight and the bias shaped so that they broadcast to the rows."""
+        values, after = list(values), len(self.row_shape) - self.dims.stop
+        for slot in set(self.binding.formula.parameters) if after else ():
+            if slot is not None and (spec := values[slot]):
+                spec = self.run.contiguous(spec)
+                values[slot] = replace(
+                    spec, shape=(*spec.shape, *[1] * after), strides=(*spec.strides, *[1] * after)
+                )
+        return values
+
+    def readable(self, values: Sequence[Any]) -> list[Any]:
+        return [self.order.readable(self.run, value) for value in self.aligned(values)]
+
+    def by_rows(self, fields: int) -> tuple[Shape, Shape]:
+        """The shape and strides of a tensor with some numbers for each row."""
+        strides = (fields * step for step in self.order.dense(self.row_shape))
+        return (*self.row_shape, fields), (*strides, 1)
+
+    def new_by_rows(self, fields: int) -> Spec:
+        shape, strides = self.by_rows(fields)
+        return self.run.empty(shape, torch.float32, strides)
 
 
-def forward(run: Run, options: Any, x: Spec, residual: Any, weight: Any, bias: Any) -> Forward:
-    dtype = promoted(x, residual)
-    width, rows = math.prod(options.shape), math.prod(x.shape[: -len(options.shape)])
-    y = run.empty(x.shape, options.out_dtype or dtype)
-    total = run.empty(x.shape, dtype, sum_strides(x, residual)) if options.returns_sum else None
-    statistics = run.empty((rows, 2), torch.float32) if run.needs_backward else None
-    weight, bias = run.contiguous(weight), run.contiguous(bias)
+def _first_field(spec: Spec | None) -> Spec | None:
+    return spec and replace(spec, shape=spec.shape[:-1], strides=spec.strides[:-1])
+
+
+def forward(run: Run, options: RowNormOptions, *operands: Any) -> Forward:
+    known = _Layouts(run, options, operands)
+    binding = known.binding
+    written, outputs = tiling.new_outputs(run, binding, known.order, known.strides)
+    fields = 1 + options.centered + (options.eps_mode != "root")
+    statistics = known.new_by_rows(fields) if run.needs_backward else None
     if not run.shapes_only:
-        # A launch takes one layout besides the contiguous one. An input in any other is copied.
-        found = [_levels(tensor, options) for tensor in (total, x, residual)]
-        levels = found[0] or found[1] or found[2]
-        scattered = Scattered(*(own == levels for own in found)) if levels else NONE_SCATTERED
-        x = x if scattered.x else run.contiguous(x)
-        residual = residual if scattered.residual else run.contiguous(residual)
-        vector = _vector(width, levels, x, residual)
-        (tile, warps, _), dropout = forward_tiling(width, vector), dropout_of(options.p)
-        run.launch(
-            kernels.normalize if tile.eighths else kernels.normalize_wide,
-            ceil_div(rows, tile.rows),
-            ForwardTensors(x, residual, weight, bias, y, total, statistics, run.seed),
-            *(rows, width, options.eps, dropout.threshold, dropout.scale),
-            *_level_arguments(levels, vector),
-            warps=warps,
-            SCATTERED=scattered,
-            CENTERED=options.centered,
-            ACTIVATION=options.activation,
-            FINE=dropout.fine,
-            TILE=tile,
-            # So that two programs fit, and one can load while the other computes.
-            maxnreg=64 if tile.block == WIDEST_BLOCK and vector * dtype.itemsize == 16 else None,
-        )
-    saved = total or x, weight, bias if options.activation else None, statistics
-    return Forward((y, total) if total else (y,), saved)
+        values = known.readable(tiling.used(binding, operands))
+        _launch_forward(known, values, written, _first_field(statistics))
+    slots = *operands, *outputs
+    return Forward(outputs, (*(slots[slot] for slot in binding.saved), statistics), known.noise)
 
 
-def _grad_of(run: Run, tensor: Spec | None) -> Spec | None:
-    return run.empty(tensor.shape, tensor.dtype) if tensor and tensor.needs_grad else None
+def _launch_forward(
+    known: _Layouts, values: Sequence[Any], written: Sequence[Any], statistics: Spec | None
+) -> None:
+    run, binding = known.run, known.binding
+    grid = Grid(known.order, (*values, *written, statistics, known.noise))
+    variant, warps, _ = forward_tiling(known.kind, grid.width, grid.vector)
+    source = None if binding.argument is None else (*values, *written)[binding.argument]
+    splits = ceil_div(grid.rows, variant.rows)
+    narrow = all(spec.dtype.itemsize * grid.vector == 16 for spec in grid.wholes(values))
+    run.launch(
+        kernels.normalize if variant.eighths else kernels.normalize_wide,
+        grid.groups * splits,
+        *(grid.views(values), grid.views(written), grid.row_view(statistics)),
+        grid.noise(run, known.noise, binding.formula.p),
+        *(grid.rows, grid.sizes, splits, grid.width, known.options.eps),
+        *(() if variant.eighths else [grid.view(source)]),
+        warps=warps,
+        CODE=binding.forward,
+        VARIANT=variant,
+        GROUPED=grid.grouped,
+        # So that two programs fit, and one can load while the other computes.
+        maxnreg=64 if variant.block == WIDEST_BLOCK and narrow else None,
+    )
 
 
 def backward(
-    run: Run, options: Any, inputs: Sequence[Any], saved: Sequence[Any], grads: Sequence[Any]
-) -> tuple[Spec | None, ...]:
-    x, residual = inputs[:2]
-    y_grad, total_grad = grads if options.returns_sum else (grads[0], None)
-    if not y_grad and not (total_grad and options.p):
-        return total_grad, total_grad  # autograd casts them
-    x_grad = _grad_of(run, x)
-    shared = x_grad and residual and residual.dtype == x.dtype and not options.p
-    residual_grad = None if shared else _grad_of(run, residual)
-    weight_grad, bias_grad = (_grad_of(run, t) if y_grad else None for t in inputs[2:])
-    results = x_grad, residual_grad, weight_grad, bias_grad
-    if any(results) and not run.shapes_only:
-        _launch_backward(run, options, saved, (y_grad, total_grad), results)
-    return x_grad, x_grad if shared else residual_grad, weight_grad, bias_grad
+    run: Run,
+    options: RowNormOptions,
+    inputs: Sequence[Any],
+    saved: Sequence[Any],
+    grads: Sequence[Any],
+) -> Sequence[Spec | None]:
+    known = _Layouts(run, options, inputs)
+    code = tiling.backward_code(known.binding, inputs, grads)
+    parameters = known.binding.formula.parameters
+    written, results = tiling.new_gradients(run, code, known.order, inputs, grads, parameters)
+    if any(written) and not run.shapes_only:
+        values = known.readable(tiling.backward_values(known.binding, code, inputs, saved))
+        statistics = run.with_strides(saved[-1], known.by_rows(saved[-1].shape[-1])[1])
+        grads = [known.order.readable(run, grad) for grad in grads]
+        _launch_backward(known, code, values, grads, known.aligned(written), statistics)
+    return results
 
 
 def _launch_backward(
-    run: Run, options: Any, saved: Sequence[Any], grads: Sequence[Any], results: Sequence[Any]
+    known: _Layouts,
+    code: Code,
+    values: Sequence[Any],
+    grads: Sequence[Any],
+    written: Sequence[Any],
+    saved_statistics: Spec,
 ) -> None:
-    (source, weight, bias, statistics), (y_grad, total_grad) = saved, grads
-    x_grad, residual_grad, weight_grad, bias_grad = results
-    rows, width = statistics.shape[0], math.prod(options.shape)
-    loaded = sum(tensor.dtype.itemsize for tensor in (source, *grads) if tensor)
-    levels = _levels(source, options)  # the sum's gradient has them too
-    vector = _vector(width, levels, source, *grads)
-    where = _level_arguments(levels, vector)
-    tile, warps, most_programs = backward_tiling(width, vector, loaded, run.gpu)
-    kind = {"CENTERED": options.centered, "ACTIVATION": options.activation}
+    run, statistics = known.run, _first_field(saved_statistics)
+    grid = Grid(known.order, (*values, *grads, *written, statistics, known.noise))
+    loaded = sum(spec.dtype.itemsize for spec in grid.wholes((*values, *grads)))
+    variant, warps, slots = backward_tiling(known.kind, grid.width, grid.vector, loaded, run.gpu)
+    read = grid.views(values), grid.views(grads)
+    recomputed = grid.row_view(statistics), grid.noise(run, known.noise, known.binding.formula.p)
+    constants: dict[str, Any] = {"CODE": code, "VARIANT": variant, "GROUPED": grid.grouped}
 
     row_sums = None
-    if not tile.eighths and y_grad and (x_grad or residual_grad):
-        row_sums = run.empty((rows, 2), torch.float32)
-        arguments = source, y_grad, weight, bias, statistics, row_sums, width, *where
+    if not (variant.eighths or variant.rereads) and code.needs_dz:
+        row_sums = grid.row_view(_first_field(known.new_by_rows(2)))
+        arguments = *read, *recomputed, row_sums, grid.rows, grid.sizes, grid.width
+        programs = grid.groups * grid.rows
         run.launch(
-            kernels.wide_row_sums,
-            rows,
-            *arguments,
-            warps=8,
-            VECTOR=vector,
-            BLOCK=LOOP_BLOCK,
-            **kind,
+            kernels.wide_row_sums, programs, *arguments, warps=8, **constants, BLOCK=LOOP_BLOCK
         )
 
-    programs = min(most_programs, ceil_div(rows, tile.rows))
-    sums = [grad for grad in (weight_grad, bias_grad) if grad]
-    partials = run.empty((programs, len(sums), width), torch.float32) if sums else None
-    dropout = dropout_of(options.p)
+    splits = grid.splits(variant.rows, variant.block, slots)
+    views, unfinished = grid.gradient_views(run, written, variant.block, splits)
     run.launch(
         kernels.input_grad,
-        (ceil_div(width, tile.block), programs),
-        BackwardTensors(
-            *(source, y_grad, total_grad, weight, bias, statistics, row_sums, run.seed),
-            *(x_grad, residual_grad, partials),
-        ),
-        *(rows, width, dropout.threshold, dropout.scale, *where),
+        grid.groups * splits * ceil_div(grid.width, variant.block),
+        *(*read, views, *recomputed, row_sums, grid.rows, grid.sizes, splits, grid.width),
         warps=warps,
-        FINE=dropout.fine,
-        TILE=tile,
-        SUMS_WEIGHT=int(weight_grad is not None),
-        SUMS_BIAS=int(bias_grad is not None),
-        **kind,
+        **constants,
     )
-    if sums:
-        outputs = (*sums, None)[:2]
-        # Wide rows leave few partial sums of many columns, and narrow ones the opposite.
-        lines = 8 if most_programs <= 32 else 128 if most_programs <= 1024 else 512
-        columns = SUM_TILE // lines
-        grid = ceil_div(width, columns), len(sums)
-        tensors = partials, *outputs
-        run.launch(kernels.column_sums, grid, *tensors, programs, width, ROWS=lines, BLOCK=columns)
+    grid.finish(run, unfinished, variant.block, slots)

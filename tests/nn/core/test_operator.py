@@ -17,7 +17,7 @@ from fusedopt.nn import functional as fused
 from fusedopt.nn.core import operator
 from fusedopt.nn.cross_entropy.api import CROSS_ENTROPY, CrossEntropyOptions
 from fusedopt.nn.cross_entropy.chunk import CHUNK
-from fusedopt.nn.row_norm.api import NORM
+from fusedopt.nn.row_norm.operator import NORM
 from fusedopt.runtime import backend, build
 from fusedopt.runtime.backend import why_unusable
 from fusedopt.runtime.replay import execute

@@ -5,7 +5,8 @@ import torch.nn.functional as F
 
 import fusedopt.nn
 from fusedopt.nn import functional as fused
-from fusedopt.nn.core.references import ACTIVATIONS, activate
+from fusedopt.nn.core.activations import NAMED as ACTIVATIONS
+from fusedopt.nn.core.activations import activate
 from tests.nn import oracle
 from tests.nn.guarantees import Guarantees, Layer
 from tests.nn.oracle import assert_matches, assert_raises_like, assert_same_bits, randn

@@ -13,7 +13,8 @@ import torch.nn.functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
 from fusedopt.nn import functional as fused
-from fusedopt.nn.row_norm import api as row_norm
+from fusedopt.nn.row_norm import api
+from fusedopt.nn.row_norm import operator as row_norm
 from fusedopt.runtime import build, cache, cuda_driver, fallback
 from fusedopt.runtime.compat import triton_compiler
 from fusedopt.runtime.replay import execute, plan
@@ -35,7 +36,8 @@ def torch_norm(x):
 
 def norm_plan(rows=6):
     x, weight = torch.zeros(rows, 768), torch.zeros(768)
-    options = row_norm.RowNormOptions((768,), True, 1e-5, None, None, 0.1, True)
+    formula = api.norm_formula(None, None, 0.1, True, True, False)
+    options = row_norm.RowNormOptions(formula, (768,), True, 1e-5)
     values = x, x, weight, None, torch.zeros(1, dtype=torch.int64)
     return Recording(row_norm.ADD_NORM.request(options, GPU), specs_of(values)).plan
 
