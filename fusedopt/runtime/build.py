@@ -27,6 +27,8 @@ _PACKAGE = Path(__file__).parents[1]
 # An installed package holds csrc/; a checkout has it next door.
 CSRC = _PACKAGE / "csrc" if (_PACKAGE / "csrc").is_dir() else _PACKAGE.parent / "csrc"
 HOST, OPTIMIZER = CSRC / "host", CSRC / "optimizer"
+# Without NDEBUG, which torch is built with too, pybind11 checks the GIL at every reference count.
+_HOST_FLAGS = "-O2", "-DNDEBUG", "-fvisibility=hidden"
 
 
 class BuildError(RuntimeError):
@@ -66,7 +68,7 @@ def _compile(name: str) -> bytes:
     torch_dir = Path(torch.__file__).parent
     includes = "include", "include/torch/csrc/api/include", sysconfig.get_path("include")
     arguments = [
-        *("-O2", "-fvisibility=hidden", str(HOST / f"{name}.cpp")),
+        *(*_HOST_FLAGS, str(HOST / f"{name}.cpp")),
         f"-DTORCH_EXTENSION_NAME=fusedopt_{name}",
         *(f"-isystem{torch_dir / folder}" for folder in includes),
         *(f"-L{torch_dir / 'lib'}", "-lc10", "-ltorch_cpu", "-ltorch_python"),
@@ -99,6 +101,7 @@ def _started(name: str, process: int) -> Future[Path]:
     sources = [path.read_text() for path in (HOST / f"{name}.cpp", *sorted(HOST.glob("*.h")))]
     key = (
         sources,
+        _HOST_FLAGS,
         torch.__version__,
         torch.version.git_version,
         sys.version,
