@@ -7,8 +7,8 @@ from torch import nn
 _GETTERS = ("get_output_embeddings", "get_classifier")  # transformers', timm's
 
 
-def declared_heads(model: nn.Module) -> Iterator[nn.Module]:
-    """The heads of a model, and of the models inside it."""
+def declared_heads(model: nn.Module) -> Iterator[tuple[nn.Module, nn.Module]]:
+    """Each model in this one, itself included, with each head that it declares."""
     for module in model.modules():
         for name in _GETTERS:
             try:
@@ -17,4 +17,4 @@ def declared_heads(model: nn.Module) -> Iterator[nn.Module]:
                 continue
             for head in found if isinstance(found, tuple | list) else [found]:  # DeiT has two
                 if isinstance(head, nn.Module):
-                    yield head
+                    yield module, head

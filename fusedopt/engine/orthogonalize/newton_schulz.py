@@ -30,9 +30,9 @@ GPU_BATCH, CPU_BATCH = 96 * 2**20, 2**20
 # The most steps in a run. These are as close to float64 as torch's plain steps in bf16 on all the
 # spectra in the tests. With one large row, 3 in fp16 or 5 in fp32 are more than twice as far.
 _LONGEST_RUN = {torch.bfloat16: 1, torch.float16: 2, torch.float32: 3}
-# X is kept this much larger, or the entries of a large matrix of norm 1 would be fp16 subnormals.
+# In fp16, X is kept this much larger, or a large matrix of norm 1 would have subnormal entries.
 # Its square leaves room below fp16's limit, in case cuBLAS rounds partial sums before it scales.
-_SCALE = 64.0
+_FP16_SCALE = 64.0
 # Measured on a Zen 5 core: the side from which bf16 products beat fp32 ones, and the rows of a
 # block for which the half of a symmetric product takes 0.6 of the time of the whole.
 _CPU_BF16_SIDE, _CPU_BLOCK = 32, 128
@@ -144,8 +144,8 @@ def _multiply(factor: Tensor, x: Tensor, out: Tensor, alpha: float, beta: float)
     torch.baddbmm(x if beta else out, *operands, beta=beta, alpha=alpha, out=out)
 
 
-def _normalize(batch: Sequence[Matrices], targets: Sequence[Tensor]) -> None:
-    """Give each matrix the norm `_SCALE`. A target may be its stack's own memory."""
+def _normalize(batch: Sequence[Matrices], targets: Sequence[Tensor], scale: float) -> None:
+    """Give each matrix the norm `scale`. A target may be its stack's own memory."""
     stacks, dtype = [each.values for each in batch], torch.float32
     if stacks[0].is_cpu:  # its operators would make wide copies of operands that differ in type
         stacks = [target.copy_(stack) for stack, target in zip(stacks, targets, strict=True)]
@@ -158,7 +158,7 @@ def _normalize(batch: Sequence[Matrices], targets: Sequence[Tensor]) -> None:
             torch.linalg.vector_norm(stack, dim=(1, 2), keepdim=True, dtype=dtype, out=part)
         else:
             torch.sqrt(square_sums, out=part)
-    norms.clamp_min_(batch[0].settings.eps).mul_(1 / _SCALE)
+    norms.clamp_min_(batch[0].settings.eps).mul_(1 / scale)
     for stack, part, target in zip(stacks, parts, targets, strict=True):
         torch.div(stack, part, out=target)
 
@@ -176,25 +176,26 @@ def _iterate(batch: Sequence[Matrices], runs: Sequence[int], dtype: torch.dtype)
     last = results if in_place else [torch.empty_like(stack, dtype=dtype) for stack in stacks]
     spare = [torch.empty_like(each) for each in last]
     source, target = (spare, last) if len(runs) % 2 else (last, spare)
-    _normalize(batch, source)
+    scale = _FP16_SCALE if dtype is torch.float16 else 1.0
+    _normalize(batch, source, scale)
     source, target, counts = _wide(source), _wide(target), list(map(len, stacks))
     side, (a, b, c) = source[0].shape[1], batch[0].settings.coefficients
     gram = source[0].new_empty(sum(counts), side, side)
     grams = gram.split_with_sizes(counts)
     for number, steps in enumerate(runs, 1):
         for x, part in zip(source, grams, strict=True):
-            _symmetric_product(x, x.mT, part, alpha=_SCALE**-2)
+            _symmetric_product(x, x.mT, part, alpha=scale**-2)
         # Adding a X apart, as torch does, spares bf16 a rounding, but costs a GPU a copy of X.
         apart = a if dtype is torch.bfloat16 else 0.0
         factors = _factor(gram, steps, (a - apart, b, c)).split_with_sizes(counts)
-        scale = 1 / _SCALE if number == len(runs) else 1.0
+        alpha = 1 / scale if number == len(runs) else 1.0
         for factor, x, new in zip(factors, source, target, strict=True):
-            _multiply(factor, x, new, alpha=scale, beta=scale * apart)
+            _multiply(factor, x, new, alpha, beta=alpha * apart)
         del factors, factor
         source, target = target, source
     for result, x in zip(results, last, strict=True):
         if not runs:
-            x.mul_(1 / _SCALE)
+            x.mul_(1 / scale)
         if not in_place:
             result.copy_(x)
 

@@ -92,16 +92,19 @@ def _last_layers(module: nn.Module, layers: Collection[nn.Module]) -> list[nn.Mo
 
 def _heads(model: nn.Module, layers: Collection[nn.Module]) -> set[nn.Module]:
     """The layers that give the output: declared as such, recognized, or else simply the last."""
-    if declared := {m for head in output_heads.declared_heads(model) for m in head.modules()}:
-        return declared
-    in_trunk = {layer for block in _repeated_blocks(model) for layer in block.modules()}
+    declared = list(output_heads.declared_heads(model))
+    # The other layers of a model that declares its head, even an empty one, are hidden.
+    trunks = *_repeated_blocks(model), *(owner for owner, _ in declared)
+    in_trunk = {layer for trunk in trunks for layer in trunk.modules()}
     tables = {tuple(m.weight.shape) for m in model.modules() if isinstance(m, nn.Embedding)}
     found = set()
     for path, module in model.named_modules():
         unembeds = isinstance(module, nn.Linear) and not tables.isdisjoint(_shapes(module))
         if module not in in_trunk and (unembeds or _HEAD_PATH.fullmatch(path)):
             found.update(_last_layers(module, layers))
-    return found or set([m for m in model.modules() if m in layers][-1:]) - in_trunk
+    last = [module for module in model.modules() if module in layers][-1:]
+    found = found or {layer for layer in last if not isinstance(layer, nn.RNNBase)} - in_trunk
+    return found | {layer for _, head in declared for layer in head.modules()}
 
 
 def _check(name: str, param: Tensor) -> None:

@@ -55,6 +55,13 @@ def test_torchvision(name):
     assert left_to_adamw(model) == TORCHVISION[name]
 
 
+def test_a_head_of_the_users_own_on_a_timm_model():
+    with torch.device("meta"):
+        body = pytest.importorskip("timm").create_model("resnet10t", num_classes=0)
+        assert left_to_adamw(body) == set()
+        assert left_to_adamw(nn.ModuleDict({"body": body, "top": nn.Linear(512, 9)})) == {"top"}
+
+
 class Experts(nn.Module):
     def __init__(self):
         super().__init__()
