@@ -1,69 +1,52 @@
 """`batch_norm`, `instance_norm` and `group_norm`: `dropout(activation(norm(x) + residual))`."""
 
+from collections.abc import Callable, Sequence
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fusedopt.nn.channel_norm import reference
-from fusedopt.nn.channel_norm.operator import CHANNEL_NORM, tracked_instance_norm
-from fusedopt.nn.channel_norm.reference import ChannelNormOptions, Inputs, is_channels_last
+from fusedopt.nn.channel_norm.norm import ChannelNorm
+from fusedopt.nn.channel_norm.operator import ALONE, apply
 from fusedopt.nn.core import references
-from fusedopt.nn.core.operator import may_use_kernels
-from fusedopt.runtime.backend import forced_backend
-
-# What follows the norm and its residual add: the activation, dropout's p and the output's type.
-EpilogueOptions = tuple[str | None, float, torch.dtype | None]
-NO_EPILOGUE: EpilogueOptions = None, 0.0, None
+from fusedopt.nn.core.activations import Activation, activate, activation_formula, left_to_compiler
+from fusedopt.tracing.formula import Formula, cached, normalized, trace
 
 
-def checked_epilogue(
-    activation: str | None, dropout_p: float, out_dtype: torch.dtype | None
-) -> EpilogueOptions:
-    """The options for what follows the norm. They are checked before any buffer changes."""
-    if activation is None and dropout_p == 0 and out_dtype is None:
-        return NO_EPILOGUE
-    references.check_activation(activation)
+@cached
+def _epilogue(
+    adds: bool, activation: Formula | None, p: float, out_dtype: torch.dtype | None
+) -> Formula:
+    def function(x: Any, *residual: Any) -> Any:
+        y = normalized(x) + residual[0] if adds else normalized(x)
+        y = F.dropout(activate(y, activation), p) if p else activate(y, activation)
+        return references.cast(y, out_dtype)
+
+    return trace(function, 1 + adds)
+
+
+def with_epilogue(
+    apply: Callable[..., Sequence[Tensor]],
+    norm: Any,
+    input: Tensor,
+    residual: Tensor | None,
+    activation: Activation,
+    dropout_p: float,
+    out_dtype: torch.dtype | None,
+) -> Tensor:
+    """`apply(formula, norm, ...)` for the public keywords, which are checked first."""
+    if residual is None and activation is None and dropout_p == 0 and out_dtype is None:
+        return apply(ALONE, norm, input)[0]
     if out_dtype is not None and not getattr(out_dtype, "is_floating_point", False):
         raise TypeError(f"out_dtype must be a floating-point torch.dtype, but got {out_dtype!r}")
-    return activation, references.active_p(dropout_p, True), out_dtype
-
-
-def _only_torch_is_needed(
-    norm: str,
-    input: Tensor,
-    use_input_stats: bool,
-    residual: Tensor | None,
-    epilogue: EpilogueOptions,
-) -> bool:
-    """Whether a call comes down to torch's own function, which can then be called at once."""
-    if residual is not None or epilogue != NO_EPILOGUE or may_use_kernels(input):
-        return False
-    if use_input_stats and reference.may_lose_digits(norm, input):
-        return False
-    return not is_channels_last(input) or (norm == "batch" and input.dim() > 3)
-
-
-def tracking_norm(
-    norm: str,
-    given: Inputs,
-    use_input_stats: bool,
-    eps: float,
-    epilogue: EpilogueOptions,
-    cumulative: bool = False,
-) -> Tensor:
-    """A batch or instance norm, which may have buffers."""
-    x, weight, bias, residual, mean, variance, counter, momentum = given
-    if not cumulative and _only_torch_is_needed(norm, x, use_input_stats, residual, epilogue):
-        function = F.batch_norm if norm == "batch" else F.instance_norm
-        arguments = norm, function, x, mean, variance, weight, bias, use_input_stats, momentum, eps
-        return reference.counted(counter, reference.with_safe_strides, *arguments)
-    last = is_channels_last(x)
-    options = ChannelNormOptions(
-        norm, 0, last, bool(use_input_stats), cumulative, float(eps), *epilogue, False
-    )
-    if norm == "instance" and mean is not None:
-        return tracked_instance_norm(options, given._replace(momentum=float(momentum)))
-    return CHANNEL_NORM(options, *given[:-1], float(momentum))[0]
+    p = references.active_p(dropout_p, True)
+    if left_to_compiler(activation):
+        y = with_epilogue(apply, norm, input, residual, None, 0.0, None)
+        return references.cast(references.dropout(activate(y, activation), p), out_dtype)
+    formula = _epilogue(residual is not None, activation_formula(activation), p, out_dtype)
+    operands = (input,) if residual is None else (input, residual)
+    return apply(formula, norm, *operands)[0]
 
 
 def batch_norm(
@@ -77,7 +60,7 @@ def batch_norm(
     eps: float = 1e-5,
     *,
     residual: Tensor | None = None,
-    activation: str | None = None,
+    activation: Activation = None,
     dropout_p: float = 0.0,
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
@@ -102,7 +85,8 @@ def batch_norm(
         eps: Added to the variance, for numerical stability.
         residual: The tensor :math:`r`, added to the norm's result.
         activation: The function :math:`f`: ``"relu"``, ``"leaky_relu"`` (slope 0.01), ``"gelu"``,
-            ``"gelu_tanh"`` or ``"silu"``. ``None`` applies none.
+            ``"gelu_tanh"``, ``"silu"``, or any elementwise function of one tensor, such as
+            ``F.hardswish``. ``None`` applies none.
         dropout_p: The probability of zeroing an element. It applies in eval mode too, since a
             frozen norm may be followed by a live dropout: pass 0 to evaluate.
         out_dtype: The type of the result. By default it is the type that torch's operators give.
@@ -122,9 +106,8 @@ def batch_norm(
         Ioffe and Szegedy, "Batch Normalization: Accelerating Deep Network Training by Reducing
         Internal Covariate Shift", 2015.
     """
-    epilogue = checked_epilogue(activation, dropout_p, out_dtype)
-    given = Inputs(input, weight, bias, residual, running_mean, running_var, None, momentum)
-    return tracking_norm("batch", given, training, eps, epilogue)
+    norm = ChannelNorm.batch(running_mean, running_var, weight, bias, training, momentum, eps)
+    return with_epilogue(apply, norm, input, residual, activation, dropout_p, out_dtype)
 
 
 def instance_norm(
@@ -138,7 +121,7 @@ def instance_norm(
     eps: float = 1e-5,
     *,
     residual: Tensor | None = None,
-    activation: str | None = None,
+    activation: Activation = None,
     dropout_p: float = 0.0,
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
@@ -163,7 +146,8 @@ def instance_norm(
         eps: Added to the variance, for numerical stability.
         residual: The tensor :math:`r`, added to the norm's result.
         activation: The function :math:`f`: ``"relu"``, ``"leaky_relu"`` (slope 0.01), ``"gelu"``,
-            ``"gelu_tanh"`` or ``"silu"``. ``None`` applies none.
+            ``"gelu_tanh"``, ``"silu"``, or any elementwise function of one tensor, such as
+            ``F.hardswish``. ``None`` applies none.
         dropout_p: The probability of zeroing an element. It applies in eval mode too, since a
             frozen norm may be followed by a live dropout: pass 0 to evaluate.
         out_dtype: The type of the result. By default it is the type that torch's operators give.
@@ -183,9 +167,10 @@ def instance_norm(
         Ulyanov, Vedaldi and Lempitsky, "Instance Normalization: The Missing Ingredient for Fast
         Stylization", 2016.
     """
-    epilogue = checked_epilogue(activation, dropout_p, out_dtype)
-    given = Inputs(input, weight, bias, residual, running_mean, running_var, None, momentum)
-    return tracking_norm("instance", given, use_input_stats, eps, epilogue)
+    norm = ChannelNorm.instance(
+        running_mean, running_var, weight, bias, use_input_stats, momentum, eps
+    )
+    return with_epilogue(apply, norm, input, residual, activation, dropout_p, out_dtype)
 
 
 def group_norm(
@@ -196,7 +181,7 @@ def group_norm(
     eps: float = 1e-5,
     *,
     residual: Tensor | None = None,
-    activation: str | None = None,
+    activation: Activation = None,
     dropout_p: float = 0.0,
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
@@ -217,7 +202,8 @@ def group_norm(
         eps: Added to the variance, for numerical stability.
         residual: The tensor :math:`r`, added to the norm's result.
         activation: The function :math:`f`: ``"relu"``, ``"leaky_relu"`` (slope 0.01), ``"gelu"``,
-            ``"gelu_tanh"`` or ``"silu"``. ``None`` applies none.
+            ``"gelu_tanh"``, ``"silu"``, or any elementwise function of one tensor, such as
+            ``F.hardswish``. ``None`` applies none.
         dropout_p: The probability of zeroing an element. It applies in eval mode too, since a
             frozen norm may be followed by a live dropout: pass 0 to evaluate.
         out_dtype: The type of the result. By default it is the type that torch's operators give.
@@ -236,15 +222,5 @@ def group_norm(
     References:
         Wu and He, "Group Normalization", 2018.
     """
-    epilogue = checked_epilogue(activation, dropout_p, out_dtype)
-    if _only_torch_is_needed("group", input, True, residual, epilogue):
-        return F.group_norm(input, num_groups, weight, bias, eps)
-    autocast = references.autocasting(input)
-    options = ChannelNormOptions(
-        "group", num_groups, is_channels_last(input), True, False, float(eps), *epilogue, autocast
-    )
-    inputs = input, weight, bias, residual, None, None, None, 0.0
-    if input.dim() == 2 and forced_backend() is None:
-        # With one element to a lane, the kernels' partial results would outweigh the data.
-        return reference.channel_norm(options, Inputs(*inputs))
-    return CHANNEL_NORM(options, *inputs)[0]
+    norm = ChannelNorm.group(num_groups, weight, bias, eps)
+    return with_epilogue(apply, norm, input, residual, activation, dropout_p, out_dtype)

@@ -1,14 +1,19 @@
 """The seven channel-norm modules, and their computation with fusions for torch's modules too."""
 
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 
-from fusedopt.nn.channel_norm import api
-from fusedopt.nn.channel_norm.reference import Inputs
+from fusedopt.nn.channel_norm import operator
+from fusedopt.nn.channel_norm.api import with_epilogue
+from fusedopt.nn.channel_norm.norm import ChannelNorm
+from fusedopt.nn.core.activations import Activation
+from fusedopt.nn.core.formula_reference import evaluate
 from fusedopt.runtime.compat.torch_norms import allows_unusual_rank
+from fusedopt.tracing.formula import Formula
 
 BATCH_NORMS = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d
 INSTANCE_NORMS = nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d
@@ -20,7 +25,7 @@ def apply_channel_norm(
     input: Tensor,
     *,
     residual: Tensor | None = None,
-    activation: str | None = None,
+    activation: Activation = None,
     dropout_p: float = 0.0,
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
@@ -37,7 +42,8 @@ def apply_channel_norm(
         input: The tensor :math:`x`, in a shape that the module takes.
         residual: The tensor :math:`r`, added to the norm's result.
         activation: The function :math:`f`: ``"relu"``, ``"leaky_relu"`` (slope 0.01), ``"gelu"``,
-            ``"gelu_tanh"`` or ``"silu"``. ``None`` applies none.
+            ``"gelu_tanh"``, ``"silu"``, or any elementwise function of one tensor, such as
+            ``F.hardswish``. ``None`` applies none.
         dropout_p: The probability of zeroing an element. It applies in eval mode too, since a
             frozen norm may be followed by a live dropout: pass 0 to evaluate.
         out_dtype: The type of the result. By default it is the type that torch's operators give.
@@ -54,32 +60,42 @@ def apply_channel_norm(
         >>> y.shape, norm.num_batches_tracked
         (torch.Size([4, 8, 5, 5]), tensor(1))
     """
+    return with_epilogue(apply, module, input, residual, activation, dropout_p, out_dtype)
+
+
+def apply(formula: Formula, module: Any, *operands: Any) -> Sequence[Tensor]:
+    """The outputs of a formula whose `normalized(value)` is this module. See `operator.apply`."""
+    x = operands[0]
+    if len(operands) > 1 and not _has_the_arguments_rank(formula, operands):
+        return evaluate(formula, operands, lambda value, *_: apply_channel_norm(module, value))
     if isinstance(module, BATCH_NORMS):
-        epilogue = api.checked_epilogue(activation, dropout_p, out_dtype)
-        return _batch_norm(module, input, residual, epilogue)
+        return operator.apply(formula, _batch_norm(module, x), *operands)
     if isinstance(module, nn.GroupNorm):
-        return api.group_norm(
-            *(input, module.num_groups, module.weight, module.bias, module.eps),
-            residual=residual,
-            activation=activation,
-            dropout_p=dropout_p,
-            out_dtype=out_dtype,
-        )
-    if isinstance(module, INSTANCE_NORMS):
-        unbatched = _check_instance_input(module, input)
-        output = api.instance_norm(
-            input.unsqueeze(0) if unbatched else input,
-            *(module.running_mean, module.running_var, module.weight, module.bias),
-            use_input_stats=module.training or not module.track_running_stats,
-            momentum=module.momentum or 0.0,
-            eps=module.eps,
-            residual=residual.unsqueeze(0) if unbatched and residual is not None else residual,
-            activation=activation,
-            dropout_p=dropout_p,
-            out_dtype=out_dtype,
-        )
-        return output.squeeze(0) if unbatched else output
-    raise TypeError(f"expected a BatchNorm, GroupNorm or InstanceNorm, but got {type(module)}")
+        norm = ChannelNorm.group(module.num_groups, module.weight, module.bias, module.eps)
+        return operator.apply(formula, norm, *operands)
+    if not isinstance(module, INSTANCE_NORMS):
+        raise TypeError(f"expected a BatchNorm, GroupNorm or InstanceNorm, but got {type(module)}")
+    if len(operands) > 1 and x.dim() != _batched_rank(module):  # the others could add a batch
+        return evaluate(formula, operands, lambda value, *_: apply_channel_norm(module, value))
+    unbatched = _check_instance_input(module, x)
+    norm = ChannelNorm.instance(
+        *(module.running_mean, module.running_var, module.weight, module.bias),
+        use_input_stats=module.training or not module.track_running_stats,
+        momentum=module.momentum or 0.0,
+        eps=module.eps,
+    )
+    if unbatched:
+        return [y.squeeze(0) for y in operator.apply(formula, norm, x.unsqueeze(0))]
+    return operator.apply(formula, norm, *operands)
+
+
+def _has_the_arguments_rank(formula: Formula, operands: Sequence[Any]) -> bool:
+    """Whether the module's checks of the first operand hold for the norm's argument too."""
+    x, sources = operands[0], formula.prologue_operands
+    if sources == (0,):
+        return True
+    ranks = [operands[at].dim() for at in sources if isinstance(operands[at], Tensor)]
+    return 0 in sources and isinstance(x, Tensor) and max(ranks) == x.dim()
 
 
 def _batched_rank(module: nn.Module) -> int:
@@ -92,9 +108,7 @@ def _check_rank(module: nn.Module, input: Tensor, *ranks: int) -> None:
         raise ValueError(f"expected {expected} input (got {input.dim()}D input)")
 
 
-def _batch_norm(
-    module: Any, input: Tensor, residual: Tensor | None, epilogue: api.EpilogueOptions
-) -> Tensor:
+def _batch_norm(module: Any, input: Tensor) -> ChannelNorm:
     rank = _batched_rank(module)
     _check_rank(module, input, rank, 2 if rank == 3 else rank)
     mean = variance = counter = None
@@ -104,9 +118,9 @@ def _batch_norm(
         counter = module.num_batches_tracked
     use_input_stats = module.training or (mean is None and variance is None)
     cumulative = module.momentum is None and counter is not None
-    momentum = module.momentum or 0.0
-    given = Inputs(input, module.weight, module.bias, residual, mean, variance, counter, momentum)
-    return api.tracking_norm("batch", given, use_input_stats, module.eps, epilogue, cumulative)
+    settings = "batch", 0, use_input_stats, cumulative, float(module.eps)
+    tensors = module.weight, module.bias, mean, variance, counter
+    return ChannelNorm(*settings, *tensors, float(module.momentum or 0.0))
 
 
 def _check_instance_input(module: Any, input: Tensor) -> bool:

@@ -25,11 +25,27 @@ PASS_PROGRAMS = 32  # for each multiprocessor
 MOST_PASS_STEPS = 8  # enough to hide the loading of each lane's coefficients
 MERGE_TILE = 1024  # on WARPS warps
 
-SINGLE_PASS_CAPACITY = 8192  # elements, for any types and fusions; lighter kernels hold more
+# The capacities are what compiling for sm_90 fits in registers with few or no spills.
+SINGLE_PASS_CAPACITY = 8192  # elements, for any types and formula; lighter kernels hold more
 FULL_BLOCK_LANES = 8  # at most, in a block of a tile that fills the registers; 16 spill on sm_90
 SINGLE_PASS_LEAST_FILL = 0.55  # with more padding, arithmetic costs more than a second read
 SINGLE_PASS_UNITS = 16  # the sums of several groups cost units x lanes operations
 LAUNCH_BOUND = 2**20  # elements; up to here one launch beats three, whatever the padding
+
+# A single-pass program that loops. An H100's L2 keeps about 190 kB for each multiprocessor, and the
+# registers hold 128 kB more, of the input and its gradient together.
+LOOPING_BYTES = 256 * 1024  # of a program's input; most of what is past this would be read twice
+LOOPING_WARPS = 8  # the most that may have 255 registers a thread
+LOOPING_STEP = 4096  # elements: two vectors a thread
+LOOPING_BLOCKS = 5  # for the widths of diffusion models, which are 5 times a power of two
+LOOPING_FILL = 0.7  # a tile with no loop is quicker unless it has more padding than this leaves
+LOOPING_ROW = 32  # channels: the 64 bytes that DRAM delivers at once
+
+# Groups of small maps. Below this many positions, a lane's own sums cost more than its elements.
+SMALL_MAP = 256
+SMALL_MAPS_ROW = 8192  # elements: 16 a thread on 16 warps, which may have 128 registers
+SMALL_MAPS_STEPS = 8  # at least; with fewer the partial sums outweigh a quarter of the data
+SMALL_MAPS_WARPS = 16  # on each multiprocessor, at 128 registers a thread
 
 
 @dataclass(frozen=True)
@@ -41,6 +57,7 @@ class Geometry:
     positions: int
     channels_last: bool
     groups: int | None  # in each sample; None pools every channel over the whole batch
+    varies_by_sample: bool = False  # an operand does, so a lane cannot run down the batch
 
     @property
     def width(self) -> int:
@@ -76,6 +93,14 @@ class Tile:
     exact: bool = False  # single-pass only: a map is one whole step, so masks and addresses fold
     units: int = 1  # single-pass only: the statistics of one program
     blocks: int = 1  # single-pass only: the tiles that one program holds, side by side
+    steps: int = 1  # single-pass only: the steps that it holds
+    loops: bool = False  # single-pass only: it reads any further steps twice
+    run: int = 1  # small maps only: the columns that are sure to have one channel
+
+    @property
+    def elements(self) -> int:
+        """Those of one step, with its padding."""
+        return self.blocks * self.lanes * self.depth * (VECTOR if self.planar else 1)
 
 
 @dataclass(frozen=True)
@@ -115,21 +140,36 @@ class Tiling:
 
 
 @dataclass(frozen=True)
-class Sweep:
-    """Each lane is shared between `splits` programs of `steps` steps."""
+class Division:
+    """The launch of one kernel over the tensor."""
 
+    tile: Tile
     programs: int
-    splits: int
-    steps: int
+    warps: int
+    sizes: tuple[int, ...]  # the kernel's last run-time arguments
+    partials: tuple[int, int, int, int]  # the sums that it leaves: [samples, rows, channels, runs]
 
 
 @dataclass(frozen=True)
-class SinglePass:
-    """A tiling whose programs each hold all the elements behind their statistics."""
+class MultiPass(Division):
+    """Each lane is shared between several programs, which loop."""
 
     tiling: Tiling
-    programs: int
-    warps: int
+    sums: bool
+
+
+@dataclass(frozen=True)
+class SinglePass(Division):
+    """Each program owns all the elements behind its statistics."""
+
+    fill: float  # the share of its tiles that is no padding
+
+
+@dataclass(frozen=True)
+class SmallMaps(Division):
+    """Each program takes one group of some of the samples."""
+
+    fill: float
 
 
 def multi_pass(geometry: Geometry) -> Tiling:
@@ -139,7 +179,7 @@ def multi_pass(geometry: Geometry) -> Tiling:
         return _in_rows(geometry, repeat=1)
     # Small maps make short lanes. A batch norm can run down the batch instead, with a lane for
     # each pixel, and that also aligns maps such as 7 x 7.
-    if not geometry.groups and positions <= samples * (8 if positions % VECTOR else 1):
+    if _can_pool(geometry) and positions <= samples * (8 if positions % VECTOR else 1):
         return _in_rows(geometry, repeat=positions)
     vectors = max(positions // VECTOR, 1)
     depth = min(next_power_of_2(vectors), TILE // VECTOR)
@@ -154,7 +194,7 @@ def multi_pass(geometry: Geometry) -> Tiling:
     return Tiling(tile, samples, channels, positions)
 
 
-def for_sums(tiling: Tiling, gpu: Gpu) -> Sweep:
+def for_sums(tiling: Tiling, gpu: Gpu) -> MultiPass:
     """Few, long programs, since each leaves partial results to merge.
 
     They should all run at once, or else in so many waves that a part-empty last one costs little.
@@ -164,42 +204,67 @@ def for_sums(tiling: Tiling, gpu: Gpu) -> Sweep:
     if splits * blocks < 0.75 * wave or _steps(tiling) > splits * MOST_SUM_STEPS:
         splits = ceil_div(4 * wave, blocks)
     steps = ceil_div(_steps(tiling), splits)
-    return _sweep(tiling, min(max(steps, FEWEST_SUM_STEPS), MOST_SUM_STEPS))
+    return _sweep(tiling, min(max(steps, FEWEST_SUM_STEPS), MOST_SUM_STEPS), sums=True)
 
 
-def for_passes(tiling: Tiling, gpu: Gpu) -> Sweep:
+def for_passes(tiling: Tiling, gpu: Gpu) -> MultiPass:
     """Many short programs, so that none is left running alone at the end."""
     steps = _steps(tiling) * tiling.lane_blocks // (PASS_PROGRAMS * gpu.multiprocessors)
-    return _sweep(tiling, min(max(steps, 2), MOST_PASS_STEPS))
+    return _sweep(tiling, min(max(steps, 2), MOST_PASS_STEPS), sums=False)
 
 
-def single_pass(geometry: Geometry, *, light: bool, erf: bool) -> SinglePass | None:
-    """The single-pass tiling, if whole statistics fit in registers and fill them well enough.
+def in_one_launch(
+    geometry: Geometry, gpu: Gpu, element_bytes: int, *, light: bool
+) -> SinglePass | SmallMaps | None:
+    """The better of the two tilings that read the memory once, if either serves."""
+    by_map, by_column = single_pass(geometry, element_bytes, light=light), small_maps(geometry, gpu)
+    if by_map and by_column:
+        # Edges, or sums across fewer than eight threads, cost more than the columns' partial sums.
+        regular = not by_map.tile.ragged and by_map.tile.depth >= 8
+        return by_map if regular and by_map.fill >= by_column.fill else by_column
+    return by_map or by_column
 
-    A `light` kernel moves only aligned 16-bit tensors, and has no residual and no dropout. One
-    whose activation takes `erf` has fewer registers to spare.
+
+def single_pass(geometry: Geometry, element_bytes: int, *, light: bool) -> SinglePass | None:
+    """The single-pass tiling, if whole statistics stay on chip and fill its tiles well enough.
+
+    A `light` kernel has a short formula with no dropout, and only one aligned 16-bit tensor on each
+    side of the norm.
     """
-    if geometry.channels_last and geometry.channels % VECTOR:
+    if geometry.channels_last and (
+        geometry.channels % VECTOR or not (geometry.groups or _can_pool(geometry))
+    ):
         return None
-    tiling, programs = (_single_pass_rows if geometry.channels_last else _single_pass_maps)(
-        geometry
-    )
-    tile = tiling.tile
-    interior = tile.blocks * tile.lanes * tile.depth * (VECTOR if tile.planar else 1)
-    slots = interior + tile.ragged * tile.lanes * 2 * VECTOR
-    # An edge is addressed by the element, which takes as many registers as a long interior.
-    held = max(interior, tile.ragged * tile.lanes * 8 * VECTOR)
-    slow_to_sum = tile.width > 1 and tile.units * tile.lanes > 2 * TILE
-    if held > _capacity(tile, light, erf) or slow_to_sum:
+    held = _all_held(geometry, light)
+    if held and (geometry.elements <= LAUNCH_BOUND or held.fill >= LOOPING_FILL):
+        return held
+    choices = filter(None, (held, _looping(geometry, element_bytes, light)))
+    best = max(choices, key=lambda choice: choice.fill, default=None)
+    if best and geometry.elements > LAUNCH_BOUND and best.fill < SINGLE_PASS_LEAST_FILL:
         return None
-    if geometry.elements > LAUNCH_BOUND:
-        scattered = tile.ragged and not tile.per_sample  # multi-pass reads aligned rows
-        if scattered or geometry.elements < SINGLE_PASS_LEAST_FILL * slots * programs:
-            return None
-    # 32 values a thread, so that programs can share a multiprocessor and one loads while another
-    # stores. But no more than 8 warps, which may have 255 registers a thread.
-    warps = min(max(next_power_of_2(held + 1) // 2048, 1), 8)
-    return SinglePass(tiling, programs, warps)
+    return best
+
+
+def small_maps(geometry: Geometry, gpu: Gpu) -> SmallMaps | None:
+    """The tiling for contiguous groups of short maps, if the batch is long enough to repay it."""
+    row = geometry.width * geometry.positions
+    if geometry.channels_last or geometry.varies_by_sample or not geometry.groups:
+        return None
+    if geometry.positions >= SMALL_MAP or row % VECTOR or not 8 * VECTOR <= row <= SMALL_MAPS_ROW:
+        return None
+    lanes = next_power_of_2(row)
+    depth = max(TILE // lanes, 1)
+    warps = WARPS * lanes * depth // TILE
+    splits = max(SMALL_MAPS_WARPS // warps * gpu.multiprocessors // geometry.groups, 1)
+    steps = ceil_div(geometry.samples, depth * splits)
+    if geometry.elements <= LAUNCH_BOUND or steps < SMALL_MAPS_STEPS:
+        return None
+    run = math.gcd(geometry.positions, VECTOR)
+    tile = Tile(False, lanes, depth, False, True, geometry.width, run=run)
+    splits = ceil_div(geometry.samples, depth * steps)
+    sizes = geometry.samples, geometry.channels, geometry.positions, steps
+    partials = 1, splits, geometry.channels, geometry.positions // run
+    return SmallMaps(tile, splits * geometry.groups, warps, sizes, partials, row / lanes)
 
 
 def merge_tile(units: int, items: int) -> tuple[int, int, int]:
@@ -214,15 +279,80 @@ def merge_tile(units: int, items: int) -> tuple[int, int, int]:
     return side_by_side, MERGE_TILE // side_by_side, WARPS
 
 
-def _capacity(tile: Tile, light: bool, erf: bool) -> int:
-    """The elements that a program can hold with few or no spills, as compiling for sm_90 shows."""
+def _all_held(geometry: Geometry, light: bool) -> SinglePass | None:
+    """The tiling that holds each statistic's elements in one step, if they fit."""
+    if geometry.channels_last:
+        depth = next_power_of_2(_pooled(geometry)[1])
+        tiling, programs = _single_pass_rows(geometry, max(4 * TILE // depth, 2 * VECTOR), depth)
+    else:
+        tiling, programs = _single_pass_maps(geometry)
+    tile = tiling.tile
+    # An edge is addressed by the element, which takes as many registers as a long interior.
+    held = max(tile.elements, tile.ragged * tile.lanes * 8 * VECTOR)
+    scattered = tile.ragged and not tile.per_sample  # multi-pass reads aligned rows
+    if held > _capacity(tile, light) or _slow_to_sum(tile):
+        return None
+    if scattered and geometry.elements > LAUNCH_BOUND:
+        return None
+    # 32 values a thread, so that programs can share a multiprocessor and one loads while another
+    # stores. But no more than 8 warps, which may have 255 registers a thread.
+    warps = min(max(next_power_of_2(held + 1) // 2048, 1), 8)
+    return _single_pass(geometry, tiling, programs, warps)
+
+
+def _looping(geometry: Geometry, element_bytes: int, light: bool) -> SinglePass | None:
+    """The tiling that holds a few full steps, and finds the others in L2 the second time."""
+    if geometry.channels_last:
+        tiling, programs = _single_pass_rows(geometry, LOOPING_ROW, 1)
+        tile = replace(tiling.tile, depth=max(LOOPING_STEP // tiling.tile.lanes, 1))
+        length = tiling.positions
+    elif geometry.groups:
+        choices = [1 << shift for shift in range(6, -1, -1)]
+        choices = [lanes for lanes in choices if lanes * LOOPING_BLOCKS >= geometry.width] or [64]
+        lanes = min(choices, key=lambda lanes: ceil_div(geometry.width, lanes) * lanes)
+        blocks, ragged = ceil_div(geometry.width, lanes), geometry.positions % VECTOR > 0
+        depth = LOOPING_STEP // min(blocks, 2) // (lanes * VECTOR)
+        tile = replace(_tile(geometry, lanes, depth, ragged=ragged), blocks=blocks)
+        tiling = Tiling(tile, geometry.samples, geometry.channels, geometry.positions)
+        programs, length = geometry.units, geometry.positions // VECTOR - ragged
+    else:
+        return None
+    fits = SINGLE_PASS_CAPACITY * (2 if not light else 4 if tile.planar else 3) // tile.elements
+    # Only the count of held steps is compiled in. Powers of two keep the variants few.
+    steps = min(fits, next_power_of_2(length // tile.depth + 1) // 2)
+    too_long = geometry.elements // programs * element_bytes > LOOPING_BYTES
+    if steps == 0 or too_long or tile.blocks > LOOPING_BLOCKS or _slow_to_sum(tile):
+        return None
+    tiling = replace(tiling, tile=replace(tile, steps=steps, loops=True))
+    return _single_pass(geometry, tiling, programs, LOOPING_WARPS)
+
+
+def _single_pass(geometry: Geometry, tiling: Tiling, programs: int, warps: int) -> SinglePass:
+    tile = tiling.tile
+    steps = _steps(tiling) if tile.loops else 1
+    slots = steps * tile.elements + tile.ragged * tile.blocks * tile.lanes * 2 * VECTOR
+    partials, fill = (tiling.samples, 1, tiling.channels, 1), geometry.elements / (slots * programs)
+    return SinglePass(tile, programs, warps, tiling.sizes, partials, fill)
+
+
+def _slow_to_sum(tile: Tile) -> bool:
+    return tile.width > 1 and tile.units * tile.lanes > 2 * TILE
+
+
+def _capacity(tile: Tile, light: bool) -> int:
+    """The elements that a program can hold in one step."""
     if not light or tile.lanes > 64:
         return SINGLE_PASS_CAPACITY
-    if erf or tile.ragged or not tile.planar:
+    if tile.ragged or not tile.planar:
         return 2 * SINGLE_PASS_CAPACITY
     if tile.lanes > FULL_BLOCK_LANES:
         return 3 * SINGLE_PASS_CAPACITY
-    return (5 if tile.exact and tile.lanes == 1 else 4) * SINGLE_PASS_CAPACITY
+    return (5 if tile.exact and tile.lanes <= 2 else 4) * SINGLE_PASS_CAPACITY
+
+
+def _can_pool(geometry: Geometry) -> bool:
+    """Whether the whole batch can count as one sample."""
+    return not (geometry.groups or geometry.varies_by_sample)
 
 
 def _tile(geometry: Geometry, lanes: int, depth: int, *, ragged: bool) -> Tile:
@@ -232,9 +362,9 @@ def _tile(geometry: Geometry, lanes: int, depth: int, *, ragged: bool) -> Tile:
 
 def _pooled(geometry: Geometry) -> tuple[int, int]:
     """Samples and positions, with a batch norm's whole batch as one sample."""
-    if geometry.groups:
-        return geometry.samples, geometry.positions
-    return 1, geometry.samples * geometry.positions
+    if _can_pool(geometry):
+        return 1, geometry.samples * geometry.positions
+    return geometry.samples, geometry.positions
 
 
 def _in_rows(geometry: Geometry, repeat: int) -> Tiling:
@@ -255,9 +385,11 @@ def _steps(tiling: Tiling) -> int:
     return max(ceil_div(tiling.length, tiling.tile.depth), 1)
 
 
-def _sweep(tiling: Tiling, most_steps: int) -> Sweep:
+def _sweep(tiling: Tiling, most_steps: int, *, sums: bool) -> MultiPass:
     splits = ceil_div(_steps(tiling), most_steps)
-    return Sweep(tiling.lane_blocks * splits, splits, ceil_div(_steps(tiling), splits))
+    sizes = *tiling.sizes, splits, ceil_div(_steps(tiling), splits)
+    partials = tiling.samples, splits * tiling.copies, tiling.channels, 1
+    return MultiPass(tiling.tile, tiling.lane_blocks * splits, WARPS, sizes, partials, tiling, sums)
 
 
 def _single_pass_maps(geometry: Geometry) -> tuple[Tiling, int]:
@@ -270,8 +402,6 @@ def _single_pass_maps(geometry: Geometry) -> tuple[Tiling, int]:
     if geometry.groups and lanes < room:
         units = room // lanes if members == 1 else min(room // lanes, SINGLE_PASS_UNITS)
         lanes *= units
-    elif geometry.groups and depth >= 512 and members * depth * VECTOR > 4 * SINGLE_PASS_CAPACITY:
-        lanes = 1  # which leaves the most registers free
     elif geometry.groups and not ragged:
         # Ten channels are five blocks of two, where one block would pad them to sixteen.
         choices = [max(lanes >> shift, room, 1) for shift in range(4)]
@@ -286,11 +416,11 @@ def _single_pass_maps(geometry: Geometry) -> tuple[Tiling, int]:
     return tiling, ceil_div(geometry.units, units)
 
 
-def _single_pass_rows(geometry: Geometry) -> tuple[Tiling, int]:
-    """A program's lanes are whole groups in whole vectors, and at least a 32-byte sector."""
+def _single_pass_rows(geometry: Geometry, least_lanes: int, depth: int) -> tuple[Tiling, int]:
+    """A program's lanes are whole groups in whole vectors."""
     samples, positions = _pooled(geometry)
-    width, depth, units = geometry.width, next_power_of_2(positions), 1
-    wanted = min(max(4 * TILE // depth, 2 * VECTOR), ROW_LANES, geometry.channels)
+    width, units = geometry.width, 1
+    wanted = min(least_lanes, ROW_LANES, geometry.channels)
     while units * width % VECTOR or next_power_of_2(units * width) < wanted:
         units *= 2
     tile = replace(

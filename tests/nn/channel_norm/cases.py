@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from fusedopt.nn import functional
 from fusedopt.nn.channel_norm import tiling as tilings
 from fusedopt.nn.channel_norm.operator import CHANNEL_NORM
-from fusedopt.nn.core import references
+from fusedopt.nn.core.activations import Activation, activate
 from tests.nn import oracle
 
 
@@ -22,7 +22,7 @@ def channels_last(tensor):
 def in_several_passes():
     """Send small tensors down the path of those that do not fit on chip."""
     with (
-        mock.patch.object(tilings, "single_pass", return_value=None),
+        mock.patch.object(tilings, "in_one_launch", return_value=None),
         mock.patch.object(CHANNEL_NORM, "calls", {}),
     ):
         yield
@@ -33,7 +33,7 @@ class Case:
     norm: str | int  # "batch", "instance", or a number of groups
     shape: tuple[int, ...]
     last: bool = False  # channels-last
-    activation: str | None = None
+    activation: Activation = None
     residual: torch.dtype | None = None
     p: float = 0.0
     dtype: torch.dtype = torch.float32
@@ -47,7 +47,11 @@ class Case:
     contiguous_rival: bool = True  # torch sums less accurately in channels-last
 
     def __str__(self):
-        changed = [f"{k}={v}" for k, v in vars(self).items() if getattr(Case, k, v) != v]
+        changed = [
+            f"{k}={getattr(v, '__name__', v)}"
+            for k, v in vars(self).items()
+            if getattr(Case, k, v) != v
+        ]
         return "-".join([str(self.norm), "x".join(map(str, self.shape)), *changed])
 
     def inputs(self, device):
@@ -90,7 +94,7 @@ class Case:
         y = self.norm_by(
             F, x.contiguous() if self.contiguous_rival else x, weight, bias, mean, variance
         )
-        y = references.activate(y if residual is None else y + residual, self.activation)
+        y = activate(y if residual is None else y + residual, self.activation)
         for buffer, updated in zip(inputs[4:], (mean, variance), strict=True):
             if buffer is not updated:
                 buffer.copy_(updated)

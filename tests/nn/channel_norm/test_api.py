@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 
 from fusedopt.nn import functional as fused
 from fusedopt.nn.channel_norm import tiling as tilings
-from fusedopt.nn.core import references
+from fusedopt.nn.core import activations
 from tests.nn import oracle
 from tests.nn.channel_norm.cases import Case, channels_last, in_several_passes
 from tests.nn.oracle import assert_same_bits, randn, strides_that_matter
@@ -116,7 +116,7 @@ def test_every_fusion_matches_torch(kernels, path, device, case):
     case.check(device)
 
 
-@pytest.mark.parametrize("activation", [None, *references.ACTIVATIONS])
+@pytest.mark.parametrize("activation", [None, *activations.NAMED, F.hardswish])
 @pytest.mark.parametrize("residual", [None, F32])
 def test_the_reference_takes_every_fusion(activation, residual):
     varied(GROUP_LAST, activation, residual, contiguous_rival=False).check("cpu")

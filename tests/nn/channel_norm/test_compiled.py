@@ -5,28 +5,32 @@ import re
 
 import pytest
 import torch
+import torch.nn.functional as F
 
-from fusedopt.nn.channel_norm.operator import CHANNEL_NORM
-from fusedopt.nn.channel_norm.reference import ChannelNormOptions
+from fusedopt.nn.channel_norm.operator import CHANNEL_NORM, ChannelNormOptions
+from fusedopt.nn.core.activations import activate
+from fusedopt.tracing.formula import normalized, trace
 from tests.gpu_compiler import assert_streams, compile_all, launches, meta
 
 F32, BF16 = torch.float32, torch.bfloat16
 SMALL_KERNELS = "count_batch", "merge_moments", "merge_grads", "track_instances"
 
 
-def call(norm, shape, last=False, activation="relu", residual=False, dtype=BF16, **changes):
+def call(norm, shape, last=False, activation="relu", residual=False, dtype=BF16, p=0.0, **changes):
+    def function(x, *residual):
+        y = normalized(x) + residual[0] if residual else normalized(x)
+        return F.dropout(activate(y, activation), p) if p else activate(y, activation)
+
     x = meta(*shape, dtype=dtype)
     if last:
         x = meta(shape[0], *shape[2:], shape[1], dtype=dtype).movedim(-1, 1)
     name, groups = ("group", norm) if isinstance(norm, int) else (norm, 0)
-    options = ChannelNormOptions(
-        name, groups, last, True, False, 1e-5, activation, 0.0, None, False
-    )
+    options = ChannelNormOptions(trace(function, 1 + residual), name, groups, True, False, 1e-5)
     parameter, statistic = meta(shape[1], dtype=F32), meta(shape[1], dtype=F32, grad=False)
     buffers = [None] * 3 if groups else [statistic, statistic, None]
     if norm == "batch":
         buffers[2] = meta(dtype=torch.int64)
-    inputs = x, parameter, parameter, x if residual else None, *buffers, 0.1
+    inputs = x, parameter, parameter, *buffers, 0.1, *[x] * residual
     return CHANNEL_NORM, options._replace(**changes), *inputs
 
 
@@ -42,7 +46,7 @@ WARM = {
     "57 x 57": call("batch", (64, 129, 57, 57), residual=True),
     "57 x 57 groups": call(32, (64, 128, 57, 57)),
     "3 channels": call("instance", (3, 3, 2001, 2001), True),
-    "groups of ten with dropout": call(32, (64, 320, 8, 8), True, "silu", p=0.1, autocast=True),
+    "groups of ten with dropout": call(32, (64, 320, 8, 8), True, "silu", p=0.1),
     "frozen, fp32": call("batch", (8, 256, 200, 304), True, dtype=F32, use_input_stats=False),
     "past 2^31 elements": call(2, (1, 2, 2**31 + 3), activation="gelu"),
 }

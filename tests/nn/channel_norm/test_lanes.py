@@ -14,7 +14,7 @@ from tests.gpu_compiler import GPUS  # noqa: E402
 
 @triton.jit(do_not_specialize=Sizes._fields)
 def highest_offset(
-    out, first, splits, steps, samples, channels, positions, pitch, repeat, TILE: tl.constexpr
+    out, first, samples, channels, positions, pitch, repeat, splits, steps, TILE: tl.constexpr
 ):
     sizes = Sizes(samples, channels, positions, pitch, repeat)
     lanes, split = multi_pass_lanes(first + tl.program_id(0), splits, sizes, TILE)
@@ -38,6 +38,6 @@ def test_the_last_programs_end_at_the_last_element_past_2_to_the_31(device, shap
     tiling = tilings.multi_pass(geometry)
     sweep = tilings.for_passes(tiling, GPUS[90])
     out = torch.zeros(3, dtype=torch.int64, device=device)
-    arguments = sweep.programs - 3, sweep.splits, sweep.steps, *tiling.sizes
+    arguments = sweep.programs - 3, *sweep.sizes
     highest_offset[3,](out, *arguments, tiling.tile, enable_fp_fusion=False)
     assert sweep.programs < 2**31 and out.max() == geometry.elements - 1

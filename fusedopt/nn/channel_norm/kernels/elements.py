@@ -1,26 +1,18 @@
-"""What happens to each element of a piece, forward and backward, on either path."""
+"""What happens to each element of a piece, forward and backward, on every path.
+
+`FUSED` is an `operands.Fused`: the formula's generated functions, and the extent of each tensor.
+Those functions are given every value of the formula. The compiler drops the loads that a kernel's
+results do not depend on, so each kernel reads only what it needs.
+"""
 
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from fusedopt.nn.channel_norm.kernels.lanes import Lanes, Piece
-from fusedopt.nn.core.masks import drop, keep_bits, unpack
-from fusedopt.nn.core.numerics import activate, activation_grad, load, store
-
-
-class Affine(NamedTuple):
-    """For each lane, norm(x) = (x - mean) * scale + bias.
-
-    The mean is not folded into the bias, where a large one would cancel the result's digits.
-    """
-
-    mean: tl.tensor
-    rstd: tl.tensor
-    weight: tl.tensor
-    scale: tl.tensor
-    bias: tl.tensor
+from fusedopt.nn.channel_norm.kernels.lanes import Lanes, Piece, lane_sum
+from fusedopt.nn.core.masks import keep_bits, unpack
+from fusedopt.nn.core.numerics import load, store, widen
 
 
 class Norm(NamedTuple):
@@ -33,145 +25,304 @@ class Norm(NamedTuple):
     eps: tl.tensor
 
 
-class EpilogueInputs(NamedTuple):
-    """An `Epilogue` less its threshold, on which Triton would specialize if it were in a group."""
+class Masks(NamedTuple):
+    """The booleans that both directions must agree on. A pointer is None where there are none."""
 
-    residual: tl.tensor
-    signs: tl.tensor
-    seed: tl.tensor
+    bits: tl.tensor  # one for each element, such as the side of zero that a ReLU saw
+    seed: tl.tensor  # of dropout
     keep_scale: tl.tensor
 
 
-class Epilogue(NamedTuple):
-    """What follows the norm. A pointer is None where its part is absent."""
+class Affine(NamedTuple):
+    """For each lane, norm(z) = (z - mean) * scale + bias.
 
-    residual: tl.tensor
-    signs: tl.tensor  # one bit an element: the side of zero that the activation saw
-    seed: tl.tensor
-    threshold: tl.tensor
-    keep_scale: tl.tensor
+    The mean is not folded into the bias, where a large one would cancel the result's digits.
+    """
+
+    mean: tl.tensor
+    rstd: tl.tensor
+    weight: tl.tensor
+    scale: tl.tensor
+    bias: tl.tensor
+
+
+class Source(NamedTuple):
+    """Where the formula's values come from, for some lanes."""
+
+    inputs: tl.tuple  # pointers, floats, and None for what is not read
+    by_lane: tl.tuple  # from `lane_values`
+    masks: Masks
+    threshold: tl.tensor  # of dropout
+
+
+class Point(NamedTuple):
+    """All that the formula's derivatives take, for one piece."""
+
+    inputs: tl.tuple
+    noise: tl.tensor
+    centred: tl.tensor  # the norm's argument less its mean
+    normalized: tl.tensor  # the norm's result
+    upstream: tl.tuple
+    bit: tl.tensor
 
 
 @triton.jit
-def lane_affine(
-    mean: tl.tensor,
-    variance: tl.tensor,
-    weights: tl.tensor,
-    biases: tl.tensor,
-    eps: tl.tensor,
-    lanes: Lanes,
-) -> Affine:
-    rstd = tl.rsqrt(variance + eps)
+def lane_parameters(norm: Norm, lanes: Lanes) -> tuple[tl.tensor, tl.tensor]:
+    weights, biases, _, _, _ = norm
     weight, bias = tl.full([], 1.0, tl.float32), tl.full([], 0.0, tl.float32)
     if weights is not None:
         weight = load(weights + lanes.channel, lanes.live)
     if biases is not None:
         bias = load(biases + lanes.channel, lanes.live)
-    return Affine(mean, rstd, weight, rstd * weight, bias)
+    return weight, bias
 
 
 @triton.jit
-def saved_affine(
-    means: tl.tensor,
-    variances: tl.tensor,
-    weights: tl.tensor,
-    biases: tl.tensor,
-    eps: tl.tensor,
-    lanes: Lanes,
-) -> Affine:
-    mean = load(means + lanes.statistic, lanes.live)
-    variance = load(variances + lanes.statistic, lanes.live)
-    return lane_affine(mean, variance, weights, biases, eps, lanes)
+def affine_of(mean: tl.tensor, variance: tl.tensor, norm: Norm, parameters: tl.tuple) -> Affine:
+    _, _, _, _, eps = norm
+    rstd = tl.rsqrt(variance + eps)
+    return Affine(mean, rstd, parameters[0], rstd * parameters[0], parameters[1])
 
 
 @triton.jit
-def pack_signs(value: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
-    """A byte for each vector. In torch a NaN passes ReLU's gradient whole, and not leaky ReLU's."""
-    upper = ~(value <= 0) if ACTIVATION == "relu" else value > 0
-    bits = tl.where(upper, 1 << tl.arange(0, value.shape[1])[None, :] % 8, 0)
-    return tl.sum(tl.reshape(bits, [value.shape[0], value.shape[1] // 8, 8]), 2).to(tl.uint8)
+def saved_moments(norm: Norm, statistic: tl.tensor, live: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    _, _, means, variances, _ = norm
+    return load(means + statistic, live), load(variances + statistic, live)
 
 
 @triton.jit
-def _dropped(value: tl.tensor, piece: Piece, epilogue: Epilogue, FINE: tl.constexpr) -> tl.tensor:
-    if epilogue.seed is not None:
-        keep = unpack(keep_bits(tl.load(epilogue.seed), piece.vector, epilogue.threshold, FINE))
-        value = drop(value, keep, epilogue.keep_scale)
-    return value
+def saved_affine(norm: Norm, statistic: tl.tensor, live: tl.tensor, parameters: tl.tuple) -> Affine:
+    mean, variance = saved_moments(norm, statistic, live)
+    return affine_of(mean, variance, norm, parameters)
 
 
 @triton.jit
-def _before_activation(
-    centred: tl.tensor, piece: Piece, affine: Affine, epilogue: Epilogue
+def _lane_value(
+    value: tl.tensor, lanes: Lanes, channels: tl.tensor, EXTENT: tl.constexpr
 ) -> tl.tensor:
-    # An explicit fma: backward must round as forward did, to see the same side of ReLU's kink.
-    value = tl.fma(centred, affine.scale, affine.bias)
-    if epilogue.residual is not None:
-        value += load(epilogue.residual + piece.offset, piece.mask)
-    return value
+    if value is None or EXTENT.whole:
+        found = tl.full([], 0.0, tl.float32)
+    elif EXTENT.number:
+        found = value + tl.full([], -0.0, tl.float32)  # the interpreter's is no tensor yet
+    else:
+        at = lanes.sample * EXTENT.sample_step
+        at = at * channels + lanes.channel if EXTENT.by_channel else at + 0 * lanes.channel
+        found = load(value + at, lanes.live)
+    return found
 
 
 @triton.jit
-def write_output(
-    y: tl.tensor,
-    x: tl.tensor,
-    piece: Piece,
-    affine: Affine,
-    epilogue: Epilogue,
-    ACTIVATION: tl.constexpr,
-    FINE: tl.constexpr,
-) -> None:
-    """Store `dropout(activation(norm(x) + residual))` for the values `x`."""
-    value = _before_activation(x - affine.mean, piece, affine, epilogue)
-    if epilogue.signs is not None:
-        tl.store(epilogue.signs + piece.vector, pack_signs(value, ACTIVATION), piece.touched)
-    store(
-        y + piece.offset, _dropped(activate(value, ACTIVATION), piece, epilogue, FINE), piece.mask
-    )
+def lane_values(
+    values: tl.tuple, lanes: Lanes, channels: tl.tensor, FUSED: tl.constexpr
+) -> tl.tuple:
+    """The values that do not change along a lane, and zeros for the others."""
+    found: tl.tuple = ()
+    for at in tl.static_range(len(values)):
+        found += (_lane_value(values[at], lanes, channels, FUSED.extents[at]),)
+    return found
 
 
 @triton.jit
-def norm_grad(
-    y_grad: tl.tensor,
-    centred: tl.tensor,
-    piece: Piece,
-    affine: Affine,
-    epilogue: Epilogue,
-    ACTIVATION: tl.constexpr,
-    FINE: tl.constexpr,
-) -> tl.tensor:
-    """The gradient at the norm's output, which is also the residual's. Zero outside the mask."""
-    grad = _dropped(y_grad, piece, epilogue, FINE)
-    if epilogue.signs is not None:
-        upper = unpack(tl.load(epilogue.signs + piece.vector, piece.touched, 0).to(tl.int32))
-        grad = activation_grad(grad, tl.where(upper, 1.0, -1.0), ACTIVATION)
-    elif ACTIVATION is not None:
-        grad = activation_grad(
-            grad, _before_activation(centred, piece, affine, epilogue), ACTIVATION
-        )
-    return grad
+def _load(pointer: tl.tensor, piece: Piece, AGAIN: tl.constexpr) -> tl.tensor:
+    """AGAIN reads the cache that the values just went through, and not registers kept since.
 
-
-@triton.jit
-def centre(x: tl.tensor, piece: Piece, affine: Affine) -> tl.tensor:
-    """`x` less its mean. Zero outside the mask, where a slope could otherwise overflow."""
-    return tl.where(piece.mask, x - affine.mean, 0.0)
-
-
-@triton.jit
-def write_input_grad(
-    x_grad: tl.tensor,
-    direct: tl.tensor,
-    centred: tl.tensor,
-    piece: Piece,
-    affine: Affine,
-    mean_grad: tl.tensor,
-    mean_product: tl.tensor,
-) -> None:
-    """Add to `direct`, which is grad * scale, what flows through the statistics.
-
-    The two means are over a statistic's elements: of weight * grad, and of that * normed x.
+    Naming the default cache mode stops the compiler from merging the two loads. An eviction policy
+    would too, but cards below sm_70 have none.
     """
-    through_variance = affine.rstd * affine.rstd * mean_product
-    value = direct - (affine.rstd * mean_grad + centred * through_variance)
-    store(x_grad + piece.offset, value, piece.mask)
+    if pointer is None:
+        value = tl.full([], 0.0, tl.float32)
+    elif AGAIN:
+        value = widen(tl.load(pointer + piece.offset, piece.mask, 0.0, cache_modifier=".ca"))
+    else:
+        value = load(pointer + piece.offset, piece.mask)
+    return value
+
+
+@triton.jit
+def _read(
+    source: Source, piece: Piece, FUSED: tl.constexpr, AGAIN: tl.constexpr
+) -> tuple[tl.tuple, tl.tensor]:
+    """The formula's values, and dropout's factor."""
+    values: tl.tuple = ()
+    for at in tl.static_range(len(source.inputs)):
+        if FUSED.extents[at].whole:
+            values += (_load(source.inputs[at], piece, AGAIN),)
+        else:
+            values += (source.by_lane[at],)
+    _, seed, keep_scale = source.masks
+    if seed is None:
+        noise = tl.full([], 1.0, tl.float32)
+    else:
+        keep = unpack(keep_bits(tl.load(seed), piece.vector, source.threshold, FUSED.fine))
+        noise = tl.where(keep, keep_scale, 0.0)
+    return values, noise
+
+
+@triton.jit
+def _write(
+    outputs: tl.tuple, results: tl.tuple, piece: Piece, FUSED: tl.constexpr, EARLY: tl.constexpr
+) -> None:
+    for at in tl.static_range(len(outputs)):
+        if outputs[at] is not None and FUSED.code.early[at] == EARLY:
+            store(outputs[at] + piece.offset, results[at], piece.mask)
+
+
+@triton.jit
+def argument(
+    source: Source, outputs: tl.tuple, piece: Piece, FUSED: tl.constexpr, FIRST: tl.constexpr
+) -> tl.tensor:
+    """The norm's argument, zero outside the mask. FIRST also writes the prologue's outputs."""
+    values, noise = _read(source, piece, FUSED, False)
+    value, results = FUSED.code.prologue(values, noise)
+    if FIRST:
+        _write(outputs, results, piece, FUSED, True)
+    if not FUSED.bare:
+        value = tl.where(piece.mask, value, 0.0)
+    return value
+
+
+@triton.jit
+def pack_bits(flags: tl.tensor) -> tl.tensor:
+    """A byte for each vector of booleans."""
+    bits = tl.where(flags, 1 << tl.arange(0, flags.shape[1])[None, :] % 8, 0)
+    return tl.sum(tl.reshape(bits, [flags.shape[0], flags.shape[1] // 8, 8]), 2).to(tl.uint8)
+
+
+@triton.jit
+def _normalized(centred: tl.tensor, affine: Affine) -> tl.tensor:
+    # An explicit fma: backward must round as forward did, to see the same side of ReLU's kink.
+    return tl.fma(centred, affine.scale, affine.bias)
+
+
+@triton.jit
+def write_outputs(
+    source: Source,
+    outputs: tl.tuple,
+    value: tl.tensor,
+    piece: Piece,
+    affine: Affine,
+    FUSED: tl.constexpr,
+    RAGGED: tl.constexpr,
+) -> None:
+    """Store the epilogue's outputs, where the norm's argument is `value`.
+
+    RAGGED lanes may share a byte of bits with another program, so each bit gets a byte for now.
+    """
+    values, noise = _read(source, piece, FUSED, False)
+    results, bit = FUSED.code.epilogue(values, noise, _normalized(value - affine.mean, affine))
+    bits, _, _ = source.masks
+    if bits is not None:
+        flags = tl.broadcast_to(bit, piece.offset.shape)
+        if RAGGED:
+            tl.store(bits + piece.offset, flags.to(tl.uint8), piece.mask)
+        else:
+            tl.store(bits + piece.vector, pack_bits(flags), piece.touched)
+    _write(outputs, results, piece, FUSED, False)
+
+
+@triton.jit
+def read_point(
+    source: Source,
+    upstream: tl.tuple,
+    piece: Piece,
+    affine: Affine,
+    FUSED: tl.constexpr,
+    AGAIN: tl.constexpr,
+) -> Point:
+    values, noise = _read(source, piece, FUSED, AGAIN)
+    value = FUSED.code.recompute(values, noise)
+    if not FUSED.bare:
+        value = tl.where(piece.mask, value, 0.0)
+    grads: tl.tuple = ()
+    for at in tl.static_range(len(upstream)):
+        grads += (_load(upstream[at], piece, AGAIN),)
+    bits, _, _ = source.masks
+    if bits is None:
+        bit = tl.full([], 0, tl.int1)
+    else:
+        bit = unpack(tl.load(bits + piece.vector, piece.touched, 0).to(tl.int32))
+    centred = value - affine.mean
+    return Point(values, noise, centred, _normalized(centred, affine), grads, bit)
+
+
+@triton.jit
+def through_epilogue(point: Point, piece: Piece, FUSED: tl.constexpr) -> tuple[tl.tensor, tl.tuple]:
+    """The gradients of the norm's result, zero outside the mask, and of the epilogue's operands."""
+    values, noise, _, normalized, upstream, bit = point
+    grad, operand_grads = FUSED.code.epilogue_grads(values, noise, normalized, upstream, bit)
+    return tl.where(piece.mask, grad, 0.0), operand_grads
+
+
+@triton.jit
+def through_norm(
+    direct: tl.tensor, deviation: tl.tensor, slope: tl.tensor, offset: tl.tensor
+) -> tl.tensor:
+    """The gradient of the norm's argument: `direct` less what flows through the statistics.
+
+    `direct` is `g * scale`, `deviation * slope` is `rstd * normed * b`, and `offset` is `rstd * a`.
+    """
+    return direct + tl.fma(deviation, -slope, -offset)
+
+
+@triton.jit
+def through_prologue(point: Point, grad: tl.tensor, FUSED: tl.constexpr) -> tl.tuple:
+    """The gradients of the prologue's operands, from that of the norm's argument."""
+    values, noise, _, normalized, upstream, bit = point
+    return FUSED.code.prologue_grads(values, noise, normalized, upstream, bit, grad)
+
+
+@triton.jit
+def either(early: tl.tuple, late: tl.tuple, FUSED: tl.constexpr) -> tl.tuple:
+    """Each operand's gradient, from whichever of the epilogue and the prologue gave it."""
+    grads: tl.tuple = ()
+    for at in tl.static_range(len(early)):
+        grads += (early[at] if FUSED.code.early[at] else late[at],)
+    return grads
+
+
+@triton.jit
+def write_grads(targets: tl.tuple, grads: tl.tuple, piece: Piece, FUSED: tl.constexpr) -> tl.tuple:
+    """Store the gradients of whole operands. Gives the terms of each broadcast one's sum."""
+    terms: tl.tuple = ()
+    for at in tl.static_range(len(targets)):
+        if targets[at] is not None and not FUSED.extents[at].whole:
+            terms += (tl.where(piece.mask, grads[at], 0.0),)
+        else:
+            terms += (tl.zeros(piece.offset.shape, tl.float32),)
+            if targets[at] is not None:
+                store(targets[at] + piece.offset, grads[at], piece.mask)
+    return terms
+
+
+@triton.jit
+def write_sums(
+    targets: tl.tuple, sums: tl.tuple, index: tl.tensor, live: tl.tensor, FUSED: tl.constexpr
+) -> None:
+    """Store the partial sums of the broadcast operands' gradients, which come first in `sums`."""
+    for at in tl.static_range(len(targets)):
+        if targets[at] is not None and not FUSED.extents[at].whole:
+            tl.store(targets[at] + index, sums[at], live)
+
+
+@triton.jit
+def zeros(piece: Piece, COUNT: tl.constexpr) -> tl.tuple:
+    found: tl.tuple = ()
+    for _ in tl.static_range(COUNT):
+        found += (tl.zeros(piece.offset.shape, tl.float32),)
+    return found
+
+
+@triton.jit
+def added(totals: tl.tuple, terms: tl.tuple) -> tl.tuple:
+    found: tl.tuple = ()
+    for at in tl.static_range(len(totals)):
+        found += (totals[at] + terms[at],)
+    return found
+
+
+@triton.jit
+def lane_sums(terms: tl.tuple, tile: tl.constexpr) -> tl.tuple:
+    found: tl.tuple = ()
+    for at in tl.static_range(len(terms)):
+        found += (lane_sum(terms[at], tile),)
+    return found

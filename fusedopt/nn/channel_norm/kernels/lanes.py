@@ -178,14 +178,20 @@ def _runs(first: tl.tensor, count: tl.tensor, VECTORS: tl.constexpr) -> Piece:
 
 
 @triton.jit
-def interior(lanes: Lanes, step: tl.tensor, tile: tl.constexpr) -> Piece:
-    """The whole vectors of one step."""
+def interior(
+    lanes: Lanes, step: tl.tensor, tile: tl.constexpr, FULL: tl.constexpr = False
+) -> Piece:
+    """The whole vectors of one step. FULL promises that every lane reaches the step's end."""
     done = step * tile.depth
-    if tile.planar:
+    if FULL and tile.planar:
+        # Such steps share their masks, and their addresses but for a constant.
+        first = _runs(lanes.origin, tl.where(lanes.live, tile.depth, 0), tile.depth)
+        piece = Piece(first.vector + done, first.touched, first.offset + 8 * done, first.mask)
+    elif tile.planar:
         piece = _runs(lanes.origin + done, lanes.length - done, tile.depth)
     else:
         row = done + tl.arange(0, tile.depth)[:, None]
-        count = tl.where(row < lanes.length, lanes.vectors, 0)
+        count = tl.where(row < (done + tile.depth if FULL else lanes.length), lanes.vectors, 0)
         piece = _runs(lanes.origin + row.to(tl.int64) * lanes.pitch, count, tile.lanes // 8)
     return piece
 

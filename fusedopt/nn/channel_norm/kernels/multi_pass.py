@@ -2,6 +2,9 @@
 
 The programs of a sum take turns along their lanes, so together they sweep the memory from start to
 end. The pass then runs from end to start, and finds the first of its input still in L2.
+
+Where the formula has a tensor for it anyway, the first sweep writes what the second would have to
+recompute from several: forward the norm's argument, and backward the gradient at its result.
 """
 
 from typing import NamedTuple
@@ -11,15 +14,25 @@ import triton.language as tl
 
 from fusedopt.nn.channel_norm.kernels.elements import (
     Affine,
-    Epilogue,
-    EpilogueInputs,
+    Masks,
     Norm,
-    centre,
-    norm_grad,
-    pack_signs,
+    Source,
+    added,
+    argument,
+    either,
+    lane_parameters,
+    lane_sums,
+    lane_values,
+    pack_bits,
+    read_point,
     saved_affine,
-    write_input_grad,
-    write_output,
+    through_epilogue,
+    through_norm,
+    through_prologue,
+    write_grads,
+    write_outputs,
+    write_sums,
+    zeros,
 )
 from fusedopt.nn.channel_norm.kernels.lanes import (
     Piece,
@@ -33,31 +46,34 @@ from fusedopt.nn.channel_norm.kernels.lanes import (
     strided_count,
 )
 from fusedopt.nn.channel_norm.kernels.merge import moments_around
-from fusedopt.nn.core.numerics import load, store
+from fusedopt.nn.core.numerics import load
 
-_VARYING = [*Sizes._fields, "splits", "steps"]
+_VARYING = [*Sizes._fields, "splits", "steps", "threshold"]
 
 
-class Snapshot(NamedTuple):
-    """Where to copy running statistics, which may change before backward. Both may be None."""
+class Extras(NamedTuple):
+    """What `normalize` may also read or write. Each is None where it has no use."""
 
-    means: tl.tensor
+    argument: tl.tensor  # read: the norm's argument, as `partial_moments` wrote it
+    means: tl.tensor  # written: a copy of the running statistics, which may change before backward
     variances: tl.tensor
 
 
-class Gradients(NamedTuple):
-    """The tensors of one backward sweep. Each is None where that sweep has no use for it."""
+class Sums(NamedTuple):
+    """What passes between the two backward sweeps. Each is None where a sweep has no use for it."""
 
-    partials: tl.tensor  # written: each lane's sums of the gradient, and of it times normed x
+    partials: tl.tensor  # written: each lane's sums of the gradient, and of it times `normed`
     means: tl.tensor  # read: what `merge_grads` made of those sums, two for each statistic
-    x: tl.tensor
-    residual: tl.tensor
+    grad: tl.tensor  # read: the gradient at the norm's result, as the first sweep wrote it
 
 
 @triton.jit(do_not_specialize=_VARYING)
 def partial_moments(
-    x: tl.tensor,
+    operands: tl.tuple,
+    outputs: tl.tuple,
     partials: tl.tensor,
+    masks: Masks,
+    threshold: tl.tensor,
     samples: tl.tensor,
     channels: tl.tensor,
     positions: tl.tensor,
@@ -65,31 +81,30 @@ def partial_moments(
     repeat: tl.tensor,
     splits: tl.tensor,
     steps: tl.tensor,
+    FUSED: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
     """The count, mean and sum of squared deviations of this program's share of each lane."""
     sizes = Sizes(samples, channels, positions, pitch, repeat)
     lanes, split = multi_pass_lanes(tl.program_id(0), splits, sizes, TILE)
+    source = Source(operands, lane_values(operands, lanes, channels, FUSED), masks, threshold)
     piece = interior(lanes, split, TILE)
-    total, count = (
-        lane_sum(load(x + piece.offset, piece.mask), TILE),
-        step_count(lanes, split, TILE),
-    )
+    total = lane_sum(argument(source, outputs, piece, FUSED, False), TILE)
+    count = step_count(lanes, split, TILE)
     if TILE.ragged:
         ends = edges(lanes, split, TILE)
-        end_values, end_count = (
-            load(x + ends.offset, ends.mask),
-            lane_sum(ends.mask.to(tl.float32), TILE),
-        )
+        end_values = argument(source, outputs, ends, FUSED, True)
+        end_count = lane_sum(ends.mask.to(tl.float32), TILE)
         total += lane_sum(end_values, TILE)
         count += end_count
     shift = total / tl.maximum(count, 1.0)
 
     deviations = tl.zeros(piece.offset.shape, tl.float32)
     squares = tl.zeros(piece.offset.shape, tl.float32)
-    for step in tl.range(0, steps, num_stages=3):
+    for step in tl.range(0, steps, num_stages=FUSED.stages):
         current = interior(lanes, split + step * splits, TILE)
-        deviation = tl.where(current.mask, load(x + current.offset, current.mask) - shift, 0.0)
+        value = argument(source, outputs, current, FUSED, True)
+        deviation = tl.where(current.mask, value - shift, 0.0)
         deviations += deviation
         squares += deviation * deviation
     deviation_sum, square_sum = lane_sum(deviations, TILE), lane_sum(squares, TILE)
@@ -107,13 +122,30 @@ def partial_moments(
     tl.store(at + 2, variance * count, lanes.live)
 
 
-@triton.jit(do_not_specialize=[*_VARYING, "threshold"])
+@triton.jit
+def _piece_forward(
+    source: Source,
+    outputs: tl.tuple,
+    stored: tl.tensor,
+    piece: Piece,
+    affine: Affine,
+    FUSED: tl.constexpr,
+    RAGGED: tl.constexpr,
+) -> None:
+    if stored is None:
+        value = argument(source, outputs, piece, FUSED, True)
+    else:
+        value = load(stored + piece.offset, piece.mask)
+    write_outputs(source, outputs, value, piece, affine, FUSED, RAGGED)
+
+
+@triton.jit(do_not_specialize=_VARYING)
 def normalize(
-    x: tl.tensor,
-    y: tl.tensor,
+    operands: tl.tuple,
+    outputs: tl.tuple,
     norm: Norm,
-    snapshot: Snapshot,
-    epilogue_inputs: EpilogueInputs,
+    extras: Extras,
+    masks: Masks,
     threshold: tl.tensor,
     samples: tl.tensor,
     channels: tl.tensor,
@@ -122,90 +154,75 @@ def normalize(
     repeat: tl.tensor,
     splits: tl.tensor,
     steps: tl.tensor,
-    ACTIVATION: tl.constexpr,
-    FINE: tl.constexpr,
+    FUSED: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """Write the output, from statistics that are already known."""
-    kept_means, kept_variances = snapshot
+    """Write the outputs, from statistics that are already known."""
+    stored, kept_means, kept_variances = extras
     sizes = Sizes(samples, channels, positions, pitch, repeat)
-    weights, biases, means, variances, eps = norm
-    residual, signs, seed, keep_scale = epilogue_inputs
-    epilogue = Epilogue(residual, signs, seed, threshold, keep_scale)
     lanes, split = multi_pass_lanes(tl.num_programs(0) - 1 - tl.program_id(0), splits, sizes, TILE)
-    affine = saved_affine(means, variances, weights, biases, eps, lanes)
+    source = Source(operands, lane_values(operands, lanes, channels, FUSED), masks, threshold)
+    affine = saved_affine(norm, lanes.statistic, lanes.live, lane_parameters(norm, lanes))
     for step in range(steps):
         piece = interior(lanes, split * steps + step, TILE)
-        write_output(
-            y, load(x + piece.offset, piece.mask), piece, affine, epilogue, ACTIVATION, FINE
-        )
+        _piece_forward(source, outputs, stored, piece, affine, FUSED, TILE.ragged)
     if TILE.ragged:
-        ends = edges(lanes, split, TILE)
-        write_output(y, load(x + ends.offset, ends.mask), ends, affine, epilogue, ACTIVATION, FINE)
+        _piece_forward(source, outputs, stored, edges(lanes, split, TILE), affine, FUSED, True)
     if kept_means is not None:
+        _, _, _, variances, _ = norm
         # One sum, since Triton 3.9's interpreter cannot combine a scalar condition with a mask.
         first = lanes.live & (tl.zeros_like(lanes.channel) + split + lanes.sample + lanes.copy == 0)
         tl.store(kept_means + lanes.statistic, affine.mean, first)
         tl.store(kept_variances + lanes.statistic, load(variances + lanes.statistic, first), first)
 
 
-@triton.jit(do_not_specialize=["vectors", "remainder"])
-def signs_of_output(
-    y: tl.tensor,
-    signs: tl.tensor,
-    vectors: tl.tensor,
-    remainder: tl.tensor,
-    ACTIVATION: tl.constexpr,
-    VECTORS: tl.constexpr,
+@triton.jit(do_not_specialize=["vectors"])
+def bytes_to_bits(
+    flags: tl.tensor, bits: tl.tensor, vectors: tl.tensor, VECTORS: tl.constexpr
 ) -> None:
-    """Write the signs where lanes are ragged, as two programs of `normalize` may share a byte."""
+    """Pack the flags that ragged lanes wrote. Both tensors have room for whole vectors."""
     first = (tl.num_programs(0) - 1 - tl.program_id(0)).to(tl.int64) * VECTORS
     vector, element = tl.arange(0, VECTORS)[None, :], tl.arange(0, 8 * VECTORS)[None, :]
     left = tl.minimum(vectors - first, VECTORS).to(tl.int32)
-    whole = load(y + first * 8 + element, element // 8 < left)
-    tl.store(signs + first + vector, pack_signs(whole, ACTIVATION), vector < left)
-    if (tl.program_id(0) == 0) & (remainder > 0):
-        last, eight = tl.zeros([1, 1], tl.int64) + vectors, tl.arange(0, 8)[None, :]
-        rest = load(y + last * 8 + eight, eight < remainder)
-        tl.store(signs + last, pack_signs(rest, ACTIVATION))
+    whole = tl.load(flags + first * 8 + element, element // 8 < left, 0)
+    tl.store(bits + first + vector, pack_bits(whole == 1), vector < left)
 
 
 @triton.jit
 def _piece_backward(
-    y_grad: tl.tensor,
-    x: tl.tensor,
-    x_grad: tl.tensor,
-    residual_grad: tl.tensor,
+    source: Source,
+    upstream: tl.tuple,
+    targets: tl.tuple,
+    stored: tl.tensor,
     piece: Piece,
     affine: Affine,
-    epilogue: Epilogue,
     grad_means: tl.tuple,
-    ACTIVATION: tl.constexpr,
-    FINE: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """Write the gradients that are asked for, and give the terms of the two sums."""
-    centred = centre(load(x + piece.offset, piece.mask), piece, affine)
-    grad = norm_grad(
-        load(y_grad + piece.offset, piece.mask), centred, piece, affine, epilogue, ACTIVATION, FINE
-    )
-    if residual_grad is not None:
-        store(residual_grad + piece.offset, grad, piece.mask)
-    if x_grad is not None:
-        direct = grad * affine.scale
-        if grad_means is None:  # the statistics are constants
-            store(x_grad + piece.offset, direct, piece.mask)
-        else:
-            write_input_grad(x_grad, direct, centred, piece, affine, grad_means[0], grad_means[1])
-    return grad, grad * centred
+    FUSED: tl.constexpr,
+) -> tl.tuple:
+    """Write the gradients that are asked for. Gives the operands' terms, and the norm's two."""
+    point = read_point(source, upstream, piece, affine, FUSED, False)
+    grad, early = through_epilogue(point, piece, FUSED)
+    if stored is not None:
+        grad = load(stored + piece.offset, piece.mask)
+    if grad_means is None:  # the statistics are constants, or this sweep only sums
+        argument_grad = grad * affine.scale
+    else:
+        slope = affine.rstd * affine.rstd * grad_means[1]
+        argument_grad = through_norm(
+            grad * affine.scale, point.centred, slope, affine.rstd * grad_means[0]
+        )
+    grads = either(early, through_prologue(point, argument_grad, FUSED), FUSED)
+    return write_grads(targets, grads, piece, FUSED) + (grad, grad * point.centred)  # noqa: RUF005
 
 
-@triton.jit(do_not_specialize=[*_VARYING, "threshold"])
+@triton.jit(do_not_specialize=_VARYING)
 def backward_sweep(
-    y_grad: tl.tensor,
-    x: tl.tensor,
+    values: tl.tuple,
+    upstream: tl.tuple,
+    targets: tl.tuple,
     norm: Norm,
-    gradients: Gradients,
-    epilogue_inputs: EpilogueInputs,
+    sums: Sums,
+    masks: Masks,
     threshold: tl.tensor,
     samples: tl.tensor,
     channels: tl.tensor,
@@ -214,43 +231,35 @@ def backward_sweep(
     repeat: tl.tensor,
     splits: tl.tensor,
     steps: tl.tensor,
-    ACTIVATION: tl.constexpr,
-    FINE: tl.constexpr,
+    FUSED: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """Either sum into `partials` or write the gradients. With running statistics, do both."""
-    partials, grad_means, x_grad, residual_grad = gradients
+    """Write each of `targets`: a whole operand's gradient, or a broadcast one's partial sums."""
+    partials, grad_means, stored = sums
+    OPERANDS: tl.constexpr = len(targets)
     sizes = Sizes(samples, channels, positions, pitch, repeat)
-    weights, biases, means, variances, eps = norm
-    residual, signs, seed, keep_scale = epilogue_inputs
-    epilogue = Epilogue(residual, signs, seed, threshold, keep_scale)
-    SUMS: tl.constexpr = partials is not None
+    SUMS: tl.constexpr = FUSED.sums
     program = tl.program_id(0) if SUMS else tl.num_programs(0) - 1 - tl.program_id(0)
     lanes, split = multi_pass_lanes(program, splits, sizes, TILE)
-    affine = saved_affine(means, variances, weights, biases, eps, lanes)
+    source = Source(values, lane_values(values, lanes, channels, FUSED), masks, threshold)
+    affine = saved_affine(norm, lanes.statistic, lanes.live, lane_parameters(norm, lanes))
     pair = None
     if grad_means is not None:
         at = grad_means + 2 * lanes.statistic
         pair = load(at, lanes.live), load(at + 1, lanes.live)
 
-    grads = tl.zeros(interior(lanes, split, TILE).offset.shape, tl.float32)
-    products = tl.zeros_like(grads)
-    for step in tl.range(0, steps, num_stages=3 if SUMS else 1):
+    totals = zeros(interior(lanes, split, TILE), OPERANDS + 2)
+    for step in tl.range(0, steps, num_stages=FUSED.stages):
         piece = interior(lanes, split + step * splits if SUMS else split * steps + step, TILE)
-        grad, product = _piece_backward(
-            y_grad, x, x_grad, residual_grad, piece, affine, epilogue, pair, ACTIVATION, FINE
-        )
-        grads += grad
-        products += product
-    grad_sum, product_sum = lane_sum(grads, TILE), lane_sum(products, TILE)
+        terms = _piece_backward(source, upstream, targets, stored, piece, affine, pair, FUSED)
+        totals = added(totals, terms)
+    by_lane = lane_sums(totals, TILE)
     if TILE.ragged:
         ends = edges(lanes, split, TILE)
-        end_grad, end_product = _piece_backward(
-            y_grad, x, x_grad, residual_grad, ends, affine, epilogue, pair, ACTIVATION, FINE
-        )
-        grad_sum += lane_sum(end_grad, TILE)
-        product_sum += lane_sum(end_product, TILE)
-    if SUMS:
-        part = partials + 2 * partial_index(lanes, split, splits, sizes, TILE)
-        tl.store(part, grad_sum, lanes.live)
-        tl.store(part + 1, product_sum * affine.rstd, lanes.live)
+        end_terms = _piece_backward(source, upstream, targets, stored, ends, affine, pair, FUSED)
+        by_lane = added(by_lane, lane_sums(end_terms, TILE))
+    index = partial_index(lanes, split, splits, sizes, TILE)
+    write_sums(targets, by_lane, index, lanes.live, FUSED)
+    if partials is not None:
+        tl.store(partials + 2 * index, by_lane[OPERANDS], lanes.live)
+        tl.store(partials + 2 * index + 1, by_lane[OPERANDS + 1] * affine.rstd, lanes.live)

@@ -1,6 +1,9 @@
-"""The single-pass kernels: a program holds all the elements behind its statistics in registers.
+"""The single-pass kernels: one program owns all the elements behind its statistics.
 
-It holds them as `TILE.blocks` interior pieces, followed by one of edges if the lanes are ragged.
+Its lanes come as `TILE.blocks` blocks. Of each it holds `TILE.steps` interior pieces in registers,
+followed by one of edges if the lanes are ragged. With `TILE.loops` it also loops over any further
+steps twice, once for the sums and once for the results. The second loop runs backwards and finds
+its input in L2, so the memory is still read only once.
 """
 
 from typing import NamedTuple
@@ -9,15 +12,25 @@ import triton
 import triton.language as tl
 
 from fusedopt.nn.channel_norm.kernels.elements import (
-    Epilogue,
-    EpilogueInputs,
+    Affine,
+    Masks,
     Norm,
-    centre,
-    lane_affine,
-    norm_grad,
-    saved_affine,
-    write_input_grad,
-    write_output,
+    Source,
+    added,
+    affine_of,
+    argument,
+    lane_parameters,
+    lane_sums,
+    lane_values,
+    read_point,
+    saved_moments,
+    through_epilogue,
+    through_norm,
+    through_prologue,
+    write_grads,
+    write_outputs,
+    write_sums,
+    zeros,
 )
 from fusedopt.nn.channel_norm.kernels.lanes import (
     Lanes,
@@ -30,27 +43,48 @@ from fusedopt.nn.channel_norm.kernels.lanes import (
     single_pass_lanes,
 )
 from fusedopt.nn.channel_norm.kernels.merge import Running, moments_around, rough_mean, track
-from fusedopt.nn.core.numerics import load, store, widen
+from fusedopt.nn.core.numerics import RUNS_PTX, narrow, store, widen
 
 _VARYING = [*Sizes._fields, "threshold"]
 
 
-class Gradients(NamedTuple):
-    """What backward writes. Each is None where it is not wanted."""
+class ParameterGrads(NamedTuple):
+    """Where the gradients of the weight and the bias go. Each is None where it is not wanted."""
 
-    partials: tl.tensor  # [samples, channels, 2]: the parameters' gradients, for `merge_grads`
+    partials: tl.tensor  # [samples, channels, 2], for `merge_grads`
     weight: tl.tensor
     bias: tl.tensor
-    x: tl.tensor
-    residual: tl.tensor
 
 
 @triton.jit
-def _held(number: tl.constexpr, sizes: Sizes, tile: tl.constexpr) -> tuple[Lanes, Piece]:
-    """One of the program's pieces, and its lanes. A ragged tile has one block."""
-    lanes = single_pass_lanes(number % tile.blocks, sizes, tile)
-    piece = interior(lanes, 0, tile) if number < tile.blocks else edges(lanes, 0, tile)
-    return lanes, piece
+def _blocks(
+    values: tl.tuple, sizes: Sizes, FUSED: tl.constexpr, tile: tl.constexpr
+) -> tuple[tl.tuple, tl.tuple]:
+    """The lanes of each block, and their `lane_values`."""
+    blocks: tl.tuple = ()
+    by_lane: tl.tuple = ()
+    for block in tl.static_range(tl.constexpr(tile.blocks)):
+        lanes = single_pass_lanes(block, sizes, tile)
+        blocks += (lanes,)
+        by_lane += (lane_values(values, lanes, sizes.channels, FUSED),)
+    return blocks, by_lane
+
+
+@triton.jit
+def _held(blocks: tl.tuple, number: tl.constexpr, tile: tl.constexpr) -> Piece:
+    """One of the pieces in registers. They are numbered by step, and within a step by block."""
+    lanes = blocks[number % tile.blocks]
+    STEP: tl.constexpr = number // tile.blocks
+    if STEP < tile.steps:  # noqa: SIM108, SIM300
+        piece = interior(lanes, STEP, tile, tile.loops)
+    else:
+        piece = edges(lanes, 0, tile)
+    return piece
+
+
+@triton.jit
+def _all_steps(sizes: Sizes, tile: tl.constexpr) -> tl.tensor:
+    return tl.cdiv(sizes.positions // 8 if tile.planar else sizes.positions, tile.depth)
 
 
 @triton.jit
@@ -70,27 +104,20 @@ def _unit_sum(by_lane: tl.tensor, tile: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _total(pieces: tl.tuple, tile: tl.constexpr) -> tl.tensor:
-    """For each lane, the sum over its statistic. Blocks are added first, to reduce only once."""
-    BLOCKS: tl.constexpr = tile.blocks
-    blocks = pieces[0]
-    for number in tl.static_range(1, BLOCKS):
-        blocks += pieces[number]
-    by_lane = lane_sum(blocks, tile)
-    if tile.ragged:
-        by_lane += lane_sum(pieces[1], tile)
-    return _unit_sum(by_lane, tile)
+def _summed(
+    pieces: tl.tuple, FIRST: tl.constexpr, STOP: tl.constexpr, tile: tl.constexpr
+) -> tl.tensor:
+    """Each lane's sum over some pieces. They are added first, to reduce only once."""
+    total = pieces[FIRST]
+    for number in tl.static_range(FIRST + 1, STOP):
+        total += pieces[number]
+    return lane_sum(total, tile)
 
 
 @triton.jit
-def _by_vector(terms: tl.tensor, tile: tl.constexpr) -> tl.tensor:
-    """Shorten a long sum within each thread, which frees the registers of its terms.
-
-    Not for forward: there Triton 3.6 would give every thread a copy of the whole tile.
-    """
-    if tile.exact and tile.depth >= 256:
-        terms = tl.sum(tl.reshape(terms, [tile.lanes, tile.depth, 8]), 2)
-    return terms
+def _moment_terms(value: tl.tensor, piece: Piece, rough: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    deviation = tl.where(piece.mask, value - rough, 0.0)
+    return deviation, deviation * deviation
 
 
 @triton.jit
@@ -105,12 +132,12 @@ def _leads(lanes: Lanes, tile: tl.constexpr) -> tl.tensor:
 
 @triton.jit(do_not_specialize=_VARYING)
 def single_pass_forward(
-    x: tl.tensor,
-    y: tl.tensor,
+    operands: tl.tuple,
+    outputs: tl.tuple,
     norm: Norm,
     running: Running,
     per_element: tl.tensor,
-    epilogue_inputs: EpilogueInputs,
+    masks: Masks,
     threshold: tl.tensor,
     samples: tl.tensor,
     channels: tl.tensor,
@@ -118,113 +145,279 @@ def single_pass_forward(
     pitch: tl.tensor,
     repeat: tl.tensor,
     CUMULATIVE: tl.constexpr,
-    ACTIVATION: tl.constexpr,
-    FINE: tl.constexpr,
+    FUSED: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """Write the statistics and the output, and update a batch norm's buffers."""
+    """Write the statistics and the outputs, and update a batch norm's buffers."""
+    BLOCKS: tl.constexpr = TILE.blocks
+    INTERIOR: tl.constexpr = BLOCKS * TILE.steps
+    PIECES: tl.constexpr = BLOCKS * (TILE.steps + TILE.ragged)
     sizes = Sizes(samples, channels, positions, pitch, repeat)
-    weights, biases, means, variances, eps = norm
-    residual, signs, seed, keep_scale = epilogue_inputs
-    epilogue = Epilogue(residual, signs, seed, threshold, keep_scale)
-    PIECES: tl.constexpr = TILE.blocks + TILE.ragged
+    blocks, by_lane = _blocks(operands, sizes, FUSED, TILE)
+    sources: tl.tuple = ()
+    for block in tl.static_range(BLOCKS):
+        sources += (Source(operands, by_lane[block], masks, threshold),)
+
     values: tl.tuple = ()
     for number in tl.static_range(PIECES):
-        piece = _held(number, sizes, TILE)[1]
-        values += (load(x + piece.offset, piece.mask),)
-    rough = rough_mean(_total(values, TILE), per_element)
-    deviations: tl.tuple = ()
-    squares: tl.tuple = ()
-    for number in tl.static_range(PIECES):
-        deviation = tl.where(_held(number, sizes, TILE)[1].mask, values[number] - rough, 0.0)
-        deviations += (deviation,)
-        squares += (deviation * deviation,)
-    sums = _total(deviations, TILE), _total(squares, TILE)
+        piece = _held(blocks, number, TILE)
+        values += (argument(sources[number % BLOCKS], outputs, piece, FUSED, True),)
+    total = _summed(values, 0, INTERIOR, TILE)
+    if TILE.loops:
+        # The held steps are full, and a large enough share for their mean to be near the whole's.
+        HELD: tl.constexpr = TILE.width * TILE.steps * TILE.depth * (8 if TILE.planar else 1)
+        rough = rough_mean(_unit_sum(total, TILE), 1 / HELD)
+    else:
+        if TILE.ragged:
+            total += _summed(values, INTERIOR, PIECES, TILE)
+        rough = rough_mean(_unit_sum(total, TILE), per_element)
+    moments = _moment_terms(values[0], _held(blocks, 0, TILE), rough)
+    for number in tl.static_range(1, INTERIOR):
+        moments = added(moments, _moment_terms(values[number], _held(blocks, number, TILE), rough))
+    if TILE.loops:
+        for step in tl.range(TILE.steps, _all_steps(sizes, TILE), num_stages=FUSED.stages):
+            for block in tl.static_range(BLOCKS):
+                further = interior(blocks[block], step, TILE)
+                value = argument(sources[block], outputs, further, FUSED, True)
+                moments = added(moments, _moment_terms(value, further, rough))
+    sums = lane_sums(moments, TILE)
+    for number in tl.static_range(INTERIOR, PIECES):
+        ends = _moment_terms(values[number], _held(blocks, number, TILE), rough)
+        sums = added(sums, lane_sums(ends, TILE))
+    sums = _unit_sum(sums[0], TILE), _unit_sum(sums[1], TILE)
     mean, variance = moments_around(rough, sums[0], sums[1], per_element)
 
+    affines: tl.tuple = ()
+    for block in tl.static_range(BLOCKS):
+        affines += (affine_of(mean, variance, norm, lane_parameters(norm, blocks[block])),)
+    if TILE.loops:
+        last = _all_steps(sizes, TILE) - 1
+        for done in tl.range(0, last + 1 - TILE.steps, num_stages=FUSED.stages):
+            for block in tl.static_range(BLOCKS):
+                back = interior(blocks[block], last - done, TILE)
+                again = argument(sources[block], outputs, back, FUSED, False)
+                write_outputs(
+                    sources[block], outputs, again, back, affines[block], FUSED, TILE.ragged
+                )
     for number in tl.static_range(PIECES):
-        lanes, piece = _held(number, sizes, TILE)
-        affine = lane_affine(mean, variance, weights, biases, eps, lanes)
-        write_output(y, values[number], piece, affine, epilogue, ACTIVATION, FINE)
+        piece, source = _held(blocks, number, TILE), sources[number % BLOCKS]
+        affine = affines[number % BLOCKS]
+        write_outputs(source, outputs, values[number], piece, affine, FUSED, TILE.ragged)
 
-    lanes = single_pass_lanes(0, sizes, TILE)
-    leads = _leads(lanes, TILE)
-    tl.store(means + lanes.statistic, mean, leads)
-    tl.store(variances + lanes.statistic, variance, leads)
-    track(running, lanes.channel, mean, variance, leads, CUMULATIVE)
+    _, _, means, variances, _ = norm
+    leads = _leads(blocks[0], TILE)
+    tl.store(means + blocks[0].statistic, mean, leads)
+    tl.store(variances + blocks[0].statistic, variance, leads)
+    track(running, blocks[0].channel, mean, variance, leads, CUMULATIVE)
+
+
+@triton.jit
+def _by_vector(terms: tl.tuple, tile: tl.constexpr) -> tl.tuple:
+    """Shorten an interior's long sums within each thread, which frees the registers of their terms.
+
+    Not for forward: there Triton 3.6 would give every thread a copy of the whole tile.
+    """
+    if tile.planar and (tile.loops or (tile.exact and tile.depth >= 256)):
+        short: tl.tuple = ()
+        for at in tl.static_range(len(terms)):
+            short += (tl.sum(tl.reshape(terms[at], [tile.lanes, tile.depth, 8]), 2),)
+        terms = short
+    return terms
+
+
+@triton.jit
+def _in_pairs(halves: tl.tensor) -> tl.tensor:
+    """16-bit values, two to a register. Left to itself, the compiler gives each its own."""
+    if RUNS_PTX:
+        halves = tl.inline_asm_elementwise(
+            "mov.b32 $0, $1;", "=r,r", [halves], halves.dtype, True, 2
+        )
+    return halves
+
+
+@triton.jit
+def _first_visit(
+    source: Source,
+    upstream: tl.tuple,
+    targets: tl.tuple,
+    piece: Piece,
+    affine: Affine,
+    FUSED: tl.constexpr,
+) -> tuple[tl.tuple, tl.tuple]:
+    """Go back through the epilogue. Gives what is worth holding, and the terms of the sums."""
+    point = read_point(source, upstream, piece, affine, FUSED, False)
+    grad, operand_grads = through_epilogue(point, piece, FUSED)
+    terms = write_grads(targets, operand_grads, piece, FUSED) + (grad, grad * point.centred)  # noqa: RUF005
+    if FUSED.packs_as is None:
+        held = grad, point.centred
+    else:
+        DTYPE: tl.constexpr = upstream[FUSED.packs_as].dtype.element_ty
+        # torch rounds this gradient to DTYPE too. `normed` is below 2^9 in any group that fits.
+        normed = point.centred * affine.rstd
+        held = _in_pairs(narrow(grad, DTYPE)), _in_pairs(normed.to(tl.float16))
+    return held, terms
+
+
+@triton.jit
+def _second_visit(
+    source: Source,
+    upstream: tl.tuple,
+    targets: tl.tuple,
+    piece: Piece,
+    affine: Affine,
+    grad_means: tl.tuple,
+    held: tl.tuple,
+    FUSED: tl.constexpr,
+) -> tl.tuple:
+    """Go back through the norm and the prologue. `held` is None for a piece to be read again."""
+    point = read_point(source, upstream, piece, affine, FUSED, True)
+    offset, slope = affine.rstd * grad_means[0], affine.rstd * grad_means[1]
+    if held is None:
+        grad, deviation = through_epilogue(point, piece, FUSED)[0], point.centred
+    else:
+        grad, deviation = widen(held[0]), widen(held[1])
+    if held is None or FUSED.packs_as is None:
+        slope *= affine.rstd
+    argument_grad = through_norm(grad * affine.scale, deviation, slope, offset)
+    return write_grads(targets, through_prologue(point, argument_grad, FUSED), piece, FUSED)
+
+
+@triton.jit
+def _by_block(terms: tl.tuple, tile: tl.constexpr) -> tl.tuple:
+    """The terms of the held interior pieces, added up for each block."""
+    totals: tl.tuple = ()
+    for block in tl.static_range(tl.constexpr(tile.blocks)):
+        total = _by_vector(terms[block], tile)
+        for step in tl.static_range(1, tl.constexpr(tile.steps)):
+            total = added(total, _by_vector(terms[step * tile.blocks + block], tile))
+        totals += (total,)
+    return totals
+
+
+@triton.jit
+def _grown(totals: tl.tuple, terms: tl.tuple, tile: tl.constexpr) -> tl.tuple:
+    """Each block's totals, after one more step."""
+    grown: tl.tuple = ()
+    for block in tl.static_range(tl.constexpr(tile.blocks)):
+        grown += (added(totals[block], _by_vector(terms[block], tile)),)
+    return grown
+
+
+@triton.jit
+def _block_sums(
+    totals: tl.tuple, terms: tl.tuple, block: tl.constexpr, tile: tl.constexpr
+) -> tl.tuple:
+    """One block's sums for each lane, with its edges."""
+    sums = lane_sums(totals[block], tile)
+    if tile.ragged:
+        sums = added(sums, lane_sums(terms[tile.steps * tile.blocks + block], tile))
+    return sums
 
 
 @triton.jit(do_not_specialize=_VARYING)
 def single_pass_backward(
-    y_grad: tl.tensor,
-    x: tl.tensor,
+    values: tl.tuple,
+    upstream: tl.tuple,
+    early: tl.tuple,
+    late: tl.tuple,
     norm: Norm,
-    gradients: Gradients,
+    parameter_grads: ParameterGrads,
     per_element: tl.tensor,
-    epilogue_inputs: EpilogueInputs,
+    masks: Masks,
     threshold: tl.tensor,
     samples: tl.tensor,
     channels: tl.tensor,
     positions: tl.tensor,
     pitch: tl.tensor,
     repeat: tl.tensor,
-    ACTIVATION: tl.constexpr,
-    FINE: tl.constexpr,
+    FUSED: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """A batch norm writes the parameters' gradients; the others leave `partials` by sample."""
-    partials, weight_grad, bias_grad, x_grad, residual_grad = gradients
+    """Write the gradients of the epilogue's operands to `early`, and the prologue's to `late`.
+
+    A batch norm writes its parameters' gradients, and the others leave `partials` by sample.
+    """
+    partials, weight_grad, bias_grad = parameter_grads
+    BLOCKS: tl.constexpr = TILE.blocks
+    PIECES: tl.constexpr = BLOCKS * (TILE.steps + TILE.ragged)
+    OPERANDS: tl.constexpr = len(early)
     sizes = Sizes(samples, channels, positions, pitch, repeat)
-    weights, biases, means, variances, eps = norm
-    residual, signs, seed, keep_scale = epilogue_inputs
-    epilogue = Epilogue(residual, signs, seed, threshold, keep_scale)
-    PIECES: tl.constexpr = TILE.blocks + TILE.ragged
-    directs: tl.tuple = ()
-    grad_terms: tl.tuple = ()
-    product_terms: tl.tuple = ()
+    blocks, by_lane = _blocks(values, sizes, FUSED, TILE)
+    sources: tl.tuple = ()
+    affines: tl.tuple = ()
+    mean, variance = saved_moments(norm, blocks[0].statistic, blocks[0].live)  # all share them
+    for block in tl.static_range(BLOCKS):
+        sources += (Source(values, by_lane[block], masks, threshold),)
+        affines += (affine_of(mean, variance, norm, lane_parameters(norm, blocks[block])),)
+
+    held: tl.tuple = ()
+    terms: tl.tuple = ()
     for number in tl.static_range(PIECES):
-        lanes, piece = _held(number, sizes, TILE)
-        affine = saved_affine(means, variances, weights, biases, eps, lanes)
-        centred = centre(load(x + piece.offset, piece.mask), piece, affine)
-        upstream = load(y_grad + piece.offset, piece.mask)
-        grad = norm_grad(upstream, centred, piece, affine, epilogue, ACTIVATION, FINE)
-        if residual_grad is not None:
-            store(residual_grad + piece.offset, grad, piece.mask)
-        directs += (grad * affine.scale,)
-        grad_terms += (_by_vector(grad, TILE),)
-        product_terms += (_by_vector(grad * centred, TILE),)
+        source, affine = sources[number % BLOCKS], affines[number % BLOCKS]
+        visit = _first_visit(source, upstream, early, _held(blocks, number, TILE), affine, FUSED)
+        held += (visit[0],)
+        terms += (visit[1],)
+    totals = _by_block(terms, TILE)
+    if TILE.loops:
+        for step in tl.range(TILE.steps, _all_steps(sizes, TILE), num_stages=FUSED.stages):
+            more: tl.tuple = ()
+            for block in tl.static_range(BLOCKS):
+                further = interior(blocks[block], step, TILE)
+                more += (
+                    _first_visit(sources[block], upstream, early, further, affines[block], FUSED)[
+                        1
+                    ],
+                )
+            totals = _grown(totals, more, TILE)
 
     # Sum only now: a sum has a barrier, and the compiler cannot move a later load ahead of one.
     weighted_grad, weighted_product = 0.0, 0.0
-    for block in tl.static_range(PIECES - TILE.ragged):
-        lanes = single_pass_lanes(block, sizes, TILE)
-        affine = saved_affine(means, variances, weights, None, eps, lanes)
-        grad_sum = lane_sum(grad_terms[block], TILE)
-        product_sum = lane_sum(product_terms[block], TILE)
-        if TILE.ragged:
-            grad_sum += lane_sum(grad_terms[1], TILE)
-            product_sum += lane_sum(product_terms[1], TILE)
-        product_sum = tl.where(lanes.live, product_sum * affine.rstd, 0.0)
+    for block in tl.static_range(BLOCKS):
+        lanes, affine = blocks[block], affines[block]
+        sums = _block_sums(totals, terms, block, TILE)
+        grad_sum = sums[OPERANDS]
+        product_sum = tl.where(lanes.live, sums[OPERANDS + 1] * affine.rstd, 0.0)
         weighted_grad += affine.weight * grad_sum
         weighted_product += affine.weight * product_sum
+        index = lanes.sample * channels + lanes.channel
+        write_sums(early, sums, index, lanes.live, FUSED)
         if partials is not None:
-            at = partials + 2 * (lanes.sample * channels + lanes.channel)
-            tl.store(at, grad_sum, lanes.live)
-            tl.store(at + 1, product_sum, lanes.live)
+            tl.store(partials + 2 * index, grad_sum, lanes.live)
+            tl.store(partials + 2 * index + 1, product_sum, lanes.live)
         if weight_grad is not None:
             store(weight_grad + lanes.channel, _unit_sum(product_sum, TILE), _leads(lanes, TILE))
         if bias_grad is not None:
             store(bias_grad + lanes.channel, _unit_sum(grad_sum, TILE), _leads(lanes, TILE))
-    mean_grad = _unit_sum(weighted_grad, TILE) * per_element
-    mean_product = _unit_sum(weighted_product, TILE) * per_element
+    means = (
+        _unit_sum(weighted_grad, TILE) * per_element,
+        _unit_sum(weighted_product, TILE) * per_element,
+    )
 
-    if x_grad is not None:
-        for number in tl.static_range(PIECES):
-            lanes, piece = _held(number, sizes, TILE)
-            affine = saved_affine(means, variances, None, None, eps, lanes)
-            # The registers are full of gradients, so x comes from the cache that it just went
-            # through. Naming the default cache mode stops the compiler from merging this load with
-            # the first. An eviction policy would too, but cards below sm_70 have none.
-            again = tl.load(x + piece.offset, piece.mask, 0.0, cache_modifier=".ca")
-            centred, direct = widen(again) - affine.mean, directs[number]
-            write_input_grad(x_grad, direct, centred, piece, affine, mean_grad, mean_product)
+    totals_again: tl.tuple = ()
+    if TILE.loops:
+        for block in tl.static_range(BLOCKS):
+            totals_again += (_by_vector(zeros(_held(blocks, block, TILE), OPERANDS), TILE),)
+        last = _all_steps(sizes, TILE) - 1
+        for done in tl.range(0, last + 1 - TILE.steps, num_stages=FUSED.stages):
+            terms_again: tl.tuple = ()
+            for block in tl.static_range(BLOCKS):
+                back = interior(blocks[block], last - done, TILE)
+                terms_again += (
+                    _second_visit(
+                        sources[block], upstream, late, back, affines[block], means, None, FUSED
+                    ),
+                )
+            totals_again = _grown(totals_again, terms_again, TILE)
+    late_terms: tl.tuple = ()
+    for number in tl.static_range(PIECES):
+        source, affine = sources[number % BLOCKS], affines[number % BLOCKS]
+        piece = _held(blocks, number, TILE)
+        late_terms += (
+            _second_visit(source, upstream, late, piece, affine, means, held[number], FUSED),
+        )
+    late_totals = _by_block(late_terms, TILE)
+    for block in tl.static_range(BLOCKS):
+        lanes, sums = blocks[block], _block_sums(late_totals, late_terms, block, TILE)
+        if TILE.loops:
+            sums = added(sums, lane_sums(totals_again[block], TILE))
+        write_sums(late, sums, lanes.sample * channels + lanes.channel, lanes.live, FUSED)
