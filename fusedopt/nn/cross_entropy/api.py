@@ -1,117 +1,28 @@
-"""Cross-entropy with torch's arguments, and with two labels for Mixup and CutMix."""
+"""Cross-entropy with torch's arguments, two labels, a function of the logits, and a z-loss."""
 
 import operator
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from fusedopt.nn.core import references
-from fusedopt.nn.core.operator import FLOATS, Operator, may_use_kernels
+from fusedopt.nn.core.activations import left_to_compiler
+from fusedopt.nn.core.operator import FLOATS, may_use_kernels
+from fusedopt.nn.cross_entropy.operator import (
+    CROSS_ENTROPY,
+    CrossEntropyOptions,
+    reduced,
+    reference,
+)
+from fusedopt.nn.cross_entropy.prologue import Prologue, checked_number, prologue_for
 from fusedopt.runtime.compat import torch_autograd
 
-REDUCTIONS = "none", "mean", "sum"
-
-
-class CrossEntropyOptions(NamedTuple):
-    reduction: str
-    ignore_index: int
-    smoothing: float
-    out_dtype: torch.dtype | None
-
-
-def reference(
-    options: CrossEntropyOptions,
-    logits: Tensor,
-    target: Tensor,
-    weight: Any,
-    mix_target: Any,
-    share: Any,
-) -> Tensor:
-    """The loss by torch. `share` is the weight of `target` beside `mix_target`."""
-    if options.out_dtype:
-        logits, weight = (
-            t.float() if t is not None and t.dtype in FLOATS else t for t in (logits, weight)
-        )
-
-    def loss(target: Tensor) -> Tensor:
-        return F.cross_entropy(
-            logits,
-            target,
-            weight,
-            ignore_index=options.ignore_index,
-            reduction=options.reduction,
-            label_smoothing=options.smoothing,
-        )
-
-    result = loss(target)
-    if mix_target is not None:
-        result = (share * result + (1 - share) * loss(mix_target)).to(result.dtype)
-    return references.cast(result, options.out_dtype)
-
-
-def targets_fit(
-    options: CrossEntropyOptions,
-    logits: tuple[tuple[int, ...], int, torch.dtype],
-    target: Tensor,
-    weight: Tensor | None,
-    mix_target: Tensor | None,
-) -> bool:
-    """Whether a call is valid for logits of this shape, class dimension and type."""
-    shape, class_dim, dtype = logits
-    if target.dtype == torch.int64:
-        positions = shape[:class_dim] + shape[class_dim + 1 :]
-        fits = (
-            target.shape == positions
-            and (weight is None or weight.dtype == dtype or options.out_dtype is not None)
-            and (
-                mix_target is None
-                or (mix_target.shape, mix_target.dtype) == (positions, torch.int64)
-            )
-        )
-    else:
-        fits = (
-            target.dtype in FLOATS
-            and target.shape == shape
-            and options.ignore_index < 0
-            and mix_target is None
-        )
-    return (
-        fits
-        and dtype in FLOATS
-        and (weight is None or (weight.shape == (shape[class_dim],) and weight.dtype in FLOATS))
-        and (options.out_dtype is None or options.out_dtype in FLOATS)
-        and options.reduction in REDUCTIONS
-        and 0 <= options.smoothing <= 1
-    )
-
-
-class _CrossEntropy(Operator):
-    name = "cross_entropy"
-    host = "fusedopt.nn.cross_entropy.launch"
-    options = CrossEntropyOptions
-    inputs = (
-        "Tensor logits, Tensor target, Tensor? weight, Tensor? mix_target, "
-        "Tensor? share_tensor, float share"
-    )
-
-    def reference(self, options: CrossEntropyOptions, *inputs: Any, **noise: Any) -> tuple[Tensor]:
-        logits, target, weight, mix_target, share_tensor, share = inputs
-        share = share if share_tensor is None else share_tensor
-        return (reference(options, logits, target, weight, mix_target, share),)
-
-    def accepts(self, options: CrossEntropyOptions, *inputs: Any) -> bool:
-        logits, target, weight, mix_target, share, _ = inputs
-        described = tuple(logits.shape), min(1, logits.dim() - 1), logits.dtype
-        return (
-            logits.dim() > 0
-            and targets_fit(options, described, target, weight, mix_target)
-            and (share is None or (share.dim() == 0 and share.is_floating_point()))
-        )
-
-
-CROSS_ENTROPY = _CrossEntropy()
+LogitTransform = Callable[[Tensor], Tensor] | None
+# What a module that an earlier release pickled lacks.
+_NEWER_SETTINGS = {"softcap": None, "logit_scale": None, "logit_transform": None, "z_loss": 0.0}
 
 
 def checked_share(mix_target: Tensor | None, mix_weight: Any, like: Tensor) -> Any:
@@ -129,14 +40,50 @@ def checked_share(mix_target: Tensor | None, mix_weight: Any, like: Tensor) -> A
     return float(mix_weight)
 
 
+def checked_z_loss(z_loss: Any) -> float:
+    if checked_number("z_loss", z_loss) < 0:
+        raise ValueError(f"z_loss must not be negative, but got {z_loss}")
+    return float(z_loss)
+
+
 def options_for(
-    x: Tensor, reduction: str, ignore_index: int, smoothing: float, out_dtype: torch.dtype | None
+    x: Tensor,
+    target: Any,
+    settings: tuple[str, int, float, torch.dtype | None],
+    z_loss: float,
+    accuracy: bool,
+    prologue: Prologue,
 ) -> CrossEntropyOptions:
-    """The options as plain numbers. Autocast gives an fp32 loss on every device."""
-    if out_dtype is None and x.dtype in FLOATS and references.autocast_dtype(x):
-        out_dtype = torch.float32
+    """The options as plain numbers. Autocast gives an fp32 loss on every device.
+
+    `settings` has the reduction, `ignore_index`, the smoothing and `out_dtype`.
+    """
+    reduction, ignore_index, smoothing, out_dtype = settings
+    if z_loss != 0:
+        z_loss = checked_z_loss(z_loss)
+    if accuracy and isinstance(target, Tensor) and target.is_floating_point():
+        raise ValueError("accuracy needs a target of class indices, but got probabilities")
+    if out_dtype is None and x.dtype in FLOATS:
+        if references.autocast_dtype(x):
+            out_dtype = torch.float32
+        elif (z_loss or prologue.formula is not None) and isinstance(target, Tensor):
+            # With an `out_dtype` the reference computes in fp32, as the kernels do.
+            dtype = torch.promote_types(prologue.dtype(x.dtype), target.dtype)
+            out_dtype = dtype if dtype in FLOATS else None
     integer: Any = int if torch.compiler.is_compiling() else operator.index  # Dynamo lacks NumPy's
-    return CrossEntropyOptions(reduction, integer(ignore_index), float(smoothing), out_dtype)
+    numbers = integer(ignore_index), float(smoothing), out_dtype, float(z_loss)
+    return CrossEntropyOptions(reduction, *numbers, bool(accuracy), prologue.formula)
+
+
+def is_left_to_compiler(transform: Any) -> bool:
+    """Whether to call a user's function of the logits, so that Dynamo guards all that it reads."""
+    return not isinstance(transform, Prologue) and left_to_compiler(transform)
+
+
+def with_accuracy(
+    options: CrossEntropyOptions, loss: Tensor, hits: Tensor, target: Tensor
+) -> tuple[Tensor, Tensor]:
+    return loss, reduced(hits.detach(), target != options.ignore_index, options.reduction)
 
 
 def differentiates(*tensors: Any) -> bool:
@@ -159,17 +106,24 @@ def cross_entropy(
     mix_target: Tensor | None = None,
     mix_weight: float | Tensor | None = None,
     out_dtype: torch.dtype | None = None,
-) -> Tensor:
+    softcap: float | None = None,
+    logit_scale: float | None = None,
+    logit_transform: LogitTransform = None,
+    z_loss: float = 0.0,
+    return_accuracy: bool = False,
+) -> Any:
     r"""Cross-entropy, computed in fp32 with no copy of the logits.
 
     .. math::
-        \ell = -\sum_{c=1}^{C} w_c \, q_c \log \mathrm{softmax}(x)_c, \qquad
+        \ell = -\sum_{c=1}^{C} w_c \, q_c \log \mathrm{softmax}(x)_c
+        + z \Big(\log \sum_{c=1}^{C} e^{x_c}\Big)^2, \qquad
         q = (1 - \varepsilon) \, t + \varepsilon / C
 
-    Here :math:`t` is one position's target, as a distribution over the :math:`C` classes.
+    Here :math:`t` is one position's target, as a distribution over the :math:`C` classes, and
+    :math:`x` its logits after ``logit_transform``, ``logit_scale`` and ``softcap``.
 
     Args:
-        input: The logits :math:`x`, of shape ``[classes]`` or ``[batch, classes, ...]``.
+        input: The logits, of shape ``[classes]`` or ``[batch, classes, ...]``.
         target: Class indices, in the shape of ``input`` less its classes, or probabilities in the
             shape of ``input``.
         weight: The weight :math:`w_c` of each class.
@@ -184,9 +138,20 @@ def cross_entropy(
         mix_weight: The share of ``target``, from 0 to 1. In a CUDA graph, make it a 0-d GPU tensor.
         out_dtype: The type of the loss. ``torch.float32`` gives the loss of the logits cast to
             fp32, and is the default under autocast.
+        softcap: Caps the logits at :math:`\pm s`, as :math:`s \tanh(x / s)`.
+        logit_scale: A number that multiplies the logits, before the cap.
+        logit_transform: Any elementwise function of the logits, applied before the scale. It is
+            traced into the kernels, and its derivative is derived.
+        z_loss: The factor :math:`z`. A position's z-loss has the weight of its label.
+        return_accuracy: Whether to tell also how often ``target`` is the argmax of :math:`x`.
 
     Returns:
-        The loss: a scalar, or one value for each position if ``reduction`` is ``"none"``.
+        The loss: a scalar, or one value for each position if ``reduction`` is ``"none"``. With
+        ``return_accuracy``, the loss and an fp32 accuracy that is reduced alike: the fraction of
+        the positions that count, their number, or 1 and 0 for each.
+
+    Raises:
+        TraceError: If ``logit_transform`` is not elementwise.
 
     Example:
         >>> import torch
@@ -194,36 +159,50 @@ def cross_entropy(
         >>> logits, labels = torch.zeros(2, 4), torch.tensor([0, 3])
         >>> fused.cross_entropy(logits, labels, mix_target=labels.roll(1), mix_weight=0.7)
         tensor(1.3863)
+        >>> fused.cross_entropy(logits, labels, softcap=30.0, z_loss=1e-4, return_accuracy=True)
+        (tensor(1.3865), tensor(0.5000))
 
     References:
         Szegedy et al., "Rethinking the Inception Architecture for Computer Vision", 2016, for label
-        smoothing. Zhang et al., "mixup: Beyond Empirical Risk Minimization", 2018.
+        smoothing. Zhang et al., "mixup: Beyond Empirical Risk Minimization", 2018. Chowdhery et
+        al., "PaLM", 2022, for the z-loss. Gemma Team, "Gemma 2", 2024, for the soft cap.
     """
-    unfused = mix_target is None and mix_weight is None and out_dtype is None
-    if unfused and not may_use_kernels(input):
+    if is_left_to_compiler(logit_transform):
+        input, logit_transform = logit_transform(input), None  # type: ignore[misc]
+    prologue = prologue_for(logit_transform, logit_scale, softcap)
+    extras = mix_target, mix_weight, out_dtype, prologue.formula
+    if not (may_use_kernels(input) or z_loss != 0 or return_accuracy) and all(
+        extra is None for extra in extras
+    ):
         return F.cross_entropy(
             input, target, weight, size_average, ignore_index, reduce, reduction, label_smoothing
         )
     if size_average is not None or reduce is not None:
         reduction = torch_autograd.legacy_reduction(size_average, reduce)
-    options = options_for(input, reduction, ignore_index, label_smoothing, out_dtype)
+    settings = reduction, ignore_index, label_smoothing, out_dtype
+    options = options_for(input, target, settings, z_loss, return_accuracy, prologue)
     share = checked_share(mix_target, mix_weight, input)
-    if differentiates(target, weight, mix_target, share) or not isinstance(target, Tensor):
-        return reference(options, input, target, weight, mix_target, share)
-    shares = (share, 1.0) if isinstance(share, Tensor) else (None, share)
-    return CROSS_ENTROPY(options, input, target, weight, mix_target, *shares)[0]
+    labels, numbers = (target, weight, mix_target), prologue.numbers
+    if differentiates(*labels, share) or not isinstance(target, Tensor):
+        outputs: Any = reference(options, input, *labels, share, numbers)
+    else:
+        shares = (share, 1.0) if isinstance(share, Tensor) else (None, share)
+        outputs = CROSS_ENTROPY(options, input, *labels, *shares, *numbers)
+    return with_accuracy(options, outputs[0], outputs[1], target) if return_accuracy else outputs[0]
 
 
 class CrossEntropyLoss(torch.nn.CrossEntropyLoss):
     r"""Cross-entropy that makes no copy of the logits, and takes a second label for Mixup.
 
     .. math::
-        \ell = -\sum_{c=1}^{C} w_c \, q_c \log \mathrm{softmax}(x)_c, \qquad
+        \ell = -\sum_{c=1}^{C} w_c \, q_c \log \mathrm{softmax}(x)_c
+        + z \Big(\log \sum_{c=1}^{C} e^{x_c}\Big)^2, \qquad
         q = (1 - \varepsilon) \, t + \varepsilon / C
 
-    Here :math:`t` is one position's target, as a distribution over the :math:`C` classes.
+    Here :math:`t` is one position's target, as a distribution over the :math:`C` classes, and
+    :math:`x` its logits after ``logit_transform``, ``logit_scale`` and ``softcap``.
 
-    A subclass of :class:`torch.nn.CrossEntropyLoss`, with the same arguments and ``state_dict``.
+    A subclass of :class:`torch.nn.CrossEntropyLoss`, with its arguments and ``state_dict``.
 
     Args:
         weight: The weight :math:`w_c` of each class.
@@ -233,6 +212,11 @@ class CrossEntropyLoss(torch.nn.CrossEntropyLoss):
         reduction: ``"mean"``, ``"sum"`` or ``"none"``. For class indices, a mean divides by the
             total weight of the targets that count.
         label_smoothing: The amount :math:`\varepsilon` of smoothing, from 0 to 1.
+        softcap: Caps the logits at :math:`\pm s`, as :math:`s \tanh(x / s)`.
+        logit_scale: A number that multiplies the logits, before the cap.
+        logit_transform: Any elementwise function of the logits, applied before the scale. It is
+            traced into the kernels, and its derivative is derived.
+        z_loss: The factor :math:`z`. A position's z-loss has the weight of its label.
 
     Example:
         >>> import torch
@@ -243,8 +227,34 @@ class CrossEntropyLoss(torch.nn.CrossEntropyLoss):
 
     References:
         Szegedy et al., "Rethinking the Inception Architecture for Computer Vision", 2016, for label
-        smoothing. Zhang et al., "mixup: Beyond Empirical Risk Minimization", 2018.
+        smoothing. Zhang et al., "mixup: Beyond Empirical Risk Minimization", 2018. Chowdhery et
+        al., "PaLM", 2022, for the z-loss. Gemma Team, "Gemma 2", 2024, for the soft cap.
     """
+
+    def __init__(
+        self,
+        weight: Tensor | None = None,
+        size_average: bool | None = None,
+        ignore_index: int = -100,
+        reduce: bool | None = None,
+        reduction: str = "mean",
+        label_smoothing: float = 0.0,
+        *,
+        softcap: float | None = None,
+        logit_scale: float | None = None,
+        logit_transform: LogitTransform = None,
+        z_loss: float = 0.0,
+    ) -> None:
+        super().__init__(weight, size_average, ignore_index, reduce, reduction, label_smoothing)
+        prologue_for(logit_transform, logit_scale, softcap)  # to raise now, and not in a step
+        self.softcap, self.logit_scale, self.z_loss = softcap, logit_scale, checked_z_loss(z_loss)
+        self.logit_transform = logit_transform
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        for name, default in _NEWER_SETTINGS.items():
+            if not hasattr(self, name):
+                setattr(self, name, default)
 
     def forward(
         self,
@@ -253,20 +263,23 @@ class CrossEntropyLoss(torch.nn.CrossEntropyLoss):
         *,
         mix_target: Tensor | None = None,
         mix_weight: float | Tensor | None = None,
-    ) -> Tensor:
+        return_accuracy: bool = False,
+    ) -> Any:
         """Compute the loss.
 
         Args:
-            input: The logits :math:`x`, of shape ``[classes]`` or ``[batch, classes, ...]``.
+            input: The logits, of shape ``[classes]`` or ``[batch, classes, ...]``.
             target: Class indices, in the shape of ``input`` less its classes, or probabilities in
                 the shape of ``input``.
             mix_target: A second tensor of class indices, for Mixup and CutMix. The result is then
                 ``mix_weight * loss(target) + (1 - mix_weight) * loss(mix_target)``.
             mix_weight: The share of ``target``, from 0 to 1. In a CUDA graph, make it a 0-d GPU
                 tensor.
+            return_accuracy: Whether to tell also how often ``target`` is the argmax of :math:`x`.
 
         Returns:
-            The loss: a scalar, or one value for each position if ``reduction`` is ``"none"``.
+            The loss: a scalar, or one value for each position if ``reduction`` is ``"none"``. With
+            ``return_accuracy``, the loss and an fp32 accuracy that is reduced alike.
         """
         return cross_entropy(
             input,
@@ -277,4 +290,9 @@ class CrossEntropyLoss(torch.nn.CrossEntropyLoss):
             label_smoothing=self.label_smoothing,
             mix_target=mix_target,
             mix_weight=mix_weight,
+            softcap=self.softcap,
+            logit_scale=self.logit_scale,
+            logit_transform=self.logit_transform,
+            z_loss=self.z_loss,
+            return_accuracy=return_accuracy,
         )

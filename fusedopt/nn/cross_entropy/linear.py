@@ -1,4 +1,4 @@
-"""A linear layer and its cross-entropy: in chunks of rows wherever that takes less memory."""
+"""A linear layer and its cross-entropy, by whichever of three ways takes the least memory."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,10 +9,11 @@ from torch import Tensor
 
 from fusedopt.nn.core import references
 from fusedopt.nn.core.operator import FLOATS
-from fusedopt.nn.cross_entropy import api as loss
-from fusedopt.nn.cross_entropy.api import CrossEntropyOptions
-from fusedopt.nn.cross_entropy.sweep import PADDING as PADDING
-from fusedopt.nn.cross_entropy.sweep import Problem, multiplies_into_fp32
+from fusedopt.nn.cross_entropy import api, sweep, whole
+from fusedopt.nn.cross_entropy.api import LogitTransform, differentiates
+from fusedopt.nn.cross_entropy.operator import CrossEntropyOptions, computable, targets_fit
+from fusedopt.nn.cross_entropy.problem import ALIGNMENT, Problem, multiplies_into_fp32
+from fusedopt.nn.cross_entropy.prologue import Prologue, prologue_for
 from fusedopt.runtime.backend import forced_backend
 from fusedopt.runtime.compat import torch_autograd
 
@@ -22,6 +23,17 @@ from fusedopt.runtime.compat import torch_autograd
 MOST_ROWS, MOST_LOGITS, MOST_CPU_LOGITS = 4096, 2**28, 2**22
 FEW_LOGITS = 2**24  # up to here the unfused layers cost the host less, and little memory
 FEW_BYTES = 2**20  # up to here a forced back end works in chunks, so that small checks do too
+# Counted in bytes: one pass saves 2 for each logit, and costs 8 for each hidden feature. It has a
+# program for each row, which a short row would not fill.
+ONE_PASS_CLASSES, ONE_PASS_CLASSES_FOR_EACH_FEATURE = 1024, 4
+_SETTINGS = (  # the keywords that `options_for` takes, with their defaults
+    ("reduction", "mean"),
+    ("ignore_index", -100),
+    ("label_smoothing", 0.0),
+    ("out_dtype", None),
+    ("z_loss", 0.0),
+    ("return_accuracy", False),
+)
 
 
 def _can_sweep(options: CrossEntropyOptions, dtype: torch.dtype, *tensors: Any) -> bool:
@@ -32,7 +44,7 @@ def _can_sweep(options: CrossEntropyOptions, dtype: torch.dtype, *tensors: Any) 
     return (
         all(type(t) in torch_autograd.PLAIN_TYPES and t.device == hidden.device for t in given)
         and not (hidden.is_meta or torch_autograd.transforming() or torch_autograd.exporting())
-        and not loss.differentiates(*tensors[3:])
+        and not differentiates(*tensors[3:])
         and all(t is None or t.dtype in allowed for t in (hidden, weight, bias))
         and weight.dim() == 2
         and hidden.shape[-1:] == weight.shape[1:]
@@ -40,7 +52,7 @@ def _can_sweep(options: CrossEntropyOptions, dtype: torch.dtype, *tensors: Any) 
         and weight.numel() > 0
         and (bias is None or bias.shape == weight.shape[:1])
         and (isinstance(share, float) or share.dim() == 0)
-        and loss.targets_fit(
+        and targets_fit(
             options,
             ((*hidden.shape[:-1], weight.shape[0]), hidden.dim() - 1, dtype),
             target,
@@ -67,6 +79,29 @@ def _many_logits(hidden: Tensor, weight: Tensor) -> bool:
     return _holds(hidden.numel() * weight.shape[0] > FEW_LOGITS * hidden.shape[-1])
 
 
+def _by_kernels(hidden: Tensor) -> bool:
+    return _forces_kernels() or (hidden.is_cuda and forced_backend() is None)
+
+
+def _fits_whole(problem: Problem, needs: Sequence[bool]) -> bool:
+    """Whether all rows at once take no more memory than chunks do, and than torch does."""
+    hidden, weight, dtype = problem.hidden, problem.weight, problem.dtype
+    if torch.compiler.is_compiling() or torch_autograd.intercepted() or not needs[1]:
+        return False
+    if dtype == torch.float16 or not (
+        _by_kernels(hidden) and multiplies_into_fp32(hidden.device, dtype)
+    ):
+        return False
+    in_chunks = sweep.peak_bytes(problem, needs, by_kernels=True)
+    if _forces_kernels() and in_chunks <= FEW_BYTES:
+        return False
+    # torch's peak is in the loss's backward, in the weight's product, or in autocast's cast.
+    logits, product = len(hidden) * len(weight), weight.numel() * dtype.itemsize
+    cast = weight.nbytes if weight.dtype != dtype else 0
+    by_torch = max(10 * logits, product + max(logits * dtype.itemsize, cast))
+    return whole.peak_bytes(problem) <= min(in_chunks, by_torch)
+
+
 def _saves_memory(problem: Problem, needs: Sequence[bool]) -> bool:
     """Whether working in chunks takes less memory than holding all the logits at once.
 
@@ -74,18 +109,19 @@ def _saves_memory(problem: Problem, needs: Sequence[bool]) -> bool:
     them all is then also quicker.
     """
     hidden, weight, dtype = problem.hidden, problem.weight, problem.dtype
-    by_kernels = _forces_kernels() or (hidden.is_cuda and forced_backend() is None)
-    if by_kernels and weight.shape[0] % 8 == 0:
+    by_kernels = _by_kernels(hidden)
+    if by_kernels and weight.shape[0] % ALIGNMENT == 0:
         each = dtype.itemsize * (1 + any(needs))  # the logits and their gradient
     else:
         # Just under what torch holds: three fp32 tensors, or two with no backward. Chunks pad the
         # classes, which makes the products quicker, so they may take up to that much memory.
         each = 10 if any(needs) else 6
-    whole = hidden.shape[0] * weight.shape[0] * each
+        each += 0 if problem.formula is None or by_kernels else 8
+    unfused = hidden.shape[0] * weight.shape[0] * each
     if weight.dtype != dtype and needs[0]:
-        whole += weight.numel() * dtype.itemsize  # autocast's copy, which backward keeps
-    limit = max(whole, FEW_BYTES) if _forces_kernels() else whole
-    return _holds(problem.peak_bytes(needs, by_kernels) <= limit)
+        unfused += weight.numel() * dtype.itemsize  # autocast's copy, which backward keeps
+    limit = max(unfused, FEW_BYTES) if _forces_kernels() else unfused
+    return _holds(sweep.peak_bytes(problem, needs, by_kernels) <= limit)
 
 
 def linear_cross_entropy(
@@ -101,16 +137,20 @@ def linear_cross_entropy(
     mix_target: Tensor | None = None,
     mix_weight: float | Tensor | None = None,
     out_dtype: torch.dtype | None = None,
+    softcap: float | None = None,
+    logit_scale: float | None = None,
+    logit_transform: LogitTransform = None,
+    z_loss: float = 0.0,
+    return_accuracy: bool = False,
     chunk_rows: int | None = None,
-) -> Tensor:
+) -> Any:
     r"""A language model's output layer and its loss, without holding all the logits.
 
     .. math::
         \ell = \mathrm{CrossEntropy}(h W^\top + b, \, t)
 
-    It works through the rows in chunks wherever that takes less memory. A mean or a sum then
-    computes its gradients during forward, so evaluate under :class:`torch.no_grad`. The labels are
-    not shifted.
+    It works through the rows in chunks wherever that takes less memory. It computes gradients
+    during forward, so evaluate under :class:`torch.no_grad`. The labels are not shifted.
 
     Args:
         hidden: The hidden states :math:`h`, of shape ``[..., features]``.
@@ -128,11 +168,22 @@ def linear_cross_entropy(
         mix_weight: The share of ``target``, from 0 to 1. In a CUDA graph, make it a 0-d GPU tensor.
         out_dtype: The type of the loss. ``torch.float32`` gives the loss of the logits cast to
             fp32, and is the default under autocast.
+        softcap: Caps the logits at :math:`\pm s`, as :math:`s \tanh(x / s)`.
+        logit_scale: A number that multiplies the logits, before the cap.
+        logit_transform: Any elementwise function of the logits, applied before the scale. It is
+            traced into the kernels, and its derivative is derived.
+        z_loss: Adds this multiple of each position's squared log-sum-exp to its loss.
+        return_accuracy: Whether to tell also how often ``target`` is the logits' argmax.
         chunk_rows: Always work in chunks of at most this many rows. By default the size follows the
             number of classes.
 
     Returns:
-        The loss: a scalar, or one value for each position if ``reduction`` is ``"none"``.
+        The loss: a scalar, or one value for each position if ``reduction`` is ``"none"``. With
+        ``return_accuracy``, the loss and an fp32 accuracy that is reduced alike: the fraction of
+        the positions that count, their number, or 1 and 0 for each.
+
+    Raises:
+        TraceError: If ``logit_transform`` is not elementwise.
 
     Example:
         >>> import torch
@@ -140,37 +191,80 @@ def linear_cross_entropy(
         >>> hidden, head = torch.randn(2, 5, 16), torch.zeros(4, 16)
         >>> fused.linear_cross_entropy(hidden, head, torch.randint(4, (2, 5)), chunk_rows=4)
         tensor(1.3863)
+
+    References:
+        Hsu et al., "Liger Kernel: Efficient Triton Kernels for LLM Training", 2024, for chunks.
     """
+    keywords = {
+        "ignore_index": ignore_index,
+        "reduction": reduction,
+        "label_smoothing": label_smoothing,
+        "mix_target": mix_target,
+        "mix_weight": mix_weight,
+        "out_dtype": out_dtype,
+        "softcap": softcap,
+        "logit_scale": logit_scale,
+        "logit_transform": logit_transform,
+        "z_loss": z_loss,
+        "return_accuracy": return_accuracy,
+    }
     if chunk_rows is not None and chunk_rows < 1:
         raise ValueError(f"chunk_rows must be positive, but got {chunk_rows}")
-    if (chunk_rows or _forces_kernels() or _many_logits(hidden, weight)) and hidden.dtype in FLOATS:
-        options = loss.options_for(hidden, reduction, ignore_index, label_smoothing, out_dtype)
-        share = loss.checked_share(mix_target, mix_weight, hidden)
+    return linear_loss(hidden, weight, target, bias, class_weight, keywords, chunk_rows)
+
+
+def linear_loss(
+    hidden: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    bias: Tensor | None,
+    class_weight: Tensor | None,
+    keywords: dict[str, Any],
+    chunk_rows: int | None = None,
+    divisor: Tensor | None = None,
+) -> Any:
+    """`linear_cross_entropy`, with any of the `keywords` that it shares with `cross_entropy`.
+
+    A sum is divided by the 0-d `divisor`. Left to the caller, that would cost backward a pass over
+    the weight's gradient.
+    """
+    fuses = chunk_rows or _forces_kernels() or _many_logits(hidden, weight)
+    transform, mix_target = keywords.get("logit_transform"), keywords.get("mix_target")
+    if fuses and hidden.dtype in FLOATS and not api.is_left_to_compiler(transform):
+        prologue = prologue_for(transform, keywords.get("logit_scale"), keywords.get("softcap"))
+        settings: Any = tuple([keywords.get(name, default) for name, default in _SETTINGS])
+        options = api.options_for(hidden, target, settings[:4], *settings[4:], prologue)
+        share = api.checked_share(mix_target, keywords.get("mix_weight"), hidden)
         dtype = references.autocast_dtype(hidden) or hidden.dtype
         tensors = hidden, weight, bias, target, class_weight, mix_target, share
-        if _can_sweep(options, dtype, *tensors):
-            needs = [loss.differentiates(t) for t in (hidden, weight, bias)]
-            problem = _problem(options, dtype, chunk_rows, needs, *tensors)
+        if _can_sweep(options, dtype, *tensors) and computable(
+            prologue.formula, hidden, prologue.numbers
+        ):
+            needs = [differentiates(t) for t in (hidden, weight, bias)]
+            problem = _problem(options, prologue, dtype, chunk_rows, needs, *tensors, divisor)
+            if not chunk_rows and _fits_whole(problem, needs):
+                return _results(problem, options, hidden, *whole.whole_loss(problem, needs))
             if chunk_rows or _saves_memory(problem, needs):
-                return _swept(problem, options.out_dtype, hidden.shape[:-1])
+                outputs = torch.ops.fusedopt.linear_cross_entropy(*problem)
+                return _results(problem, options, hidden, outputs[0], outputs[1])
             hidden = problem.hidden.view(hidden.shape)  # in case flattening has made a copy
-    logits = F.linear(hidden, weight, bias)
-    leading = logits.shape[:-1]
+    return _unfused(F.linear(hidden, weight, bias), target, class_weight, keywords, divisor)
+
+
+def _unfused(
+    logits: Tensor, target: Tensor, weight: Any, keywords: dict[str, Any], divisor: Tensor | None
+) -> Any:
+    leading, mix_target = logits.shape[:-1], keywords.get("mix_target")
     if logits.dim() > 2:
         logits, target = logits.flatten(0, -2), _flattened(target, leading)
-        mix_target = None if mix_target is None else _flattened(mix_target, leading)
-    total = loss.cross_entropy(
-        logits,
-        target,
-        class_weight,
-        ignore_index=ignore_index,
-        reduction=reduction,
-        label_smoothing=label_smoothing,
-        mix_target=mix_target,
-        mix_weight=mix_weight,
-        out_dtype=out_dtype,
-    )
-    return total.view(leading) if reduction == "none" else total
+        if mix_target is not None:
+            keywords = {**keywords, "mix_target": _flattened(mix_target, leading)}
+    found = api.cross_entropy(logits, target, weight, **keywords)
+    loss, *accuracy = found if keywords.get("return_accuracy") else (found,)
+    results = [loss if divisor is None else loss / divisor, *accuracy]
+    if keywords.get("reduction") == "none":
+        results = [each.view(leading) for each in results]
+    return tuple(results) if accuracy else results[0]
 
 
 def _flattened(target: Tensor, leading: torch.Size) -> Tensor:
@@ -181,40 +275,69 @@ def _flattened(target: Tensor, leading: torch.Size) -> Tensor:
 
 def _problem(
     options: CrossEntropyOptions,
+    prologue: Prologue,
     dtype: torch.dtype,
     chunk_rows: int | None,
     needs: Sequence[bool],
     *tensors: Any,
 ) -> Problem:
-    hidden, weight, bias, target, class_weight, mix_target, share = tensors
+    hidden, weight, bias, target, class_weight, mix_target, share, divisor = tensors
+    classes, features = weight.shape
     most_logits = MOST_LOGITS if hidden.is_cuda else MOST_CPU_LOGITS
-    chunk_rows = chunk_rows or max(256, min(MOST_ROWS, most_logits // weight.shape[0] // 128 * 128))
-    in_forward = options.reduction != "none"  # or each row has an upstream gradient of its own
+    chunk_rows = chunk_rows or max(256, min(MOST_ROWS, most_logits // classes // 128 * 128))
+    has_labels, wide_products = (
+        not target.is_floating_point(),
+        multiplies_into_fp32(hidden.device, dtype),
+    )
+    # With an upstream gradient for each row, the sums over the rows must wait for it.
+    in_forward = options.reduction != "none" or not any(needs[1:])
     if dtype == torch.float16:  # see `FP16_SCALE`
-        plain_labels = class_weight is None and not target.is_floating_point()
-        in_forward = in_forward and plain_labels and multiplies_into_fp32(hidden.device, dtype)
+        bounded = class_weight is None and options.formula is None and not options.z_loss
+        in_forward = in_forward and has_labels and bounded and wide_products
+    one_pass = (
+        has_labels
+        and mix_target is None
+        and not options.smoothing
+        and dtype != torch.float16
+        and wide_products
+        and _by_kernels(hidden)
+        and _holds(classes >= ONE_PASS_CLASSES)
+        and _holds(classes >= ONE_PASS_CLASSES_FOR_EACH_FEATURE * features)
+    )
     if mix_target is not None and isinstance(share, float):
         share = hidden.new_full((), share, dtype=torch.float32)
     return Problem(
-        hidden.reshape(-1, hidden.shape[-1]),
+        hidden.reshape(-1, features),
         weight,
         bias,
-        target.reshape(-1, weight.shape[0]) if target.is_floating_point() else target.reshape(-1),
+        target.reshape(-1) if has_labels else target.reshape(-1, classes),
         class_weight,
         None if mix_target is None else mix_target.reshape(-1),
         None if mix_target is None else share.float(),
+        divisor,
         None,
         *options[:3],
+        options.z_loss,
+        options.accuracy,
+        None if prologue.formula is None else prologue.formula.text,
+        list(prologue.numbers) or None,
         dtype,
         chunk_rows,
+        one_pass,
         [in_forward and need for need in needs],
     )
 
 
-def _swept(problem: Problem, out_dtype: torch.dtype | None, leading: torch.Size) -> Tensor:
-    total, dtype = torch.ops.fusedopt.linear_cross_entropy(*problem)[0], problem.dtype
-    total = total.view(leading) if problem.reduction == "none" else total
+def _results(
+    problem: Problem, options: CrossEntropyOptions, hidden: Tensor, total: Tensor, hits: Any
+) -> Any:
+    """The loss in torch's shape and type, and the accuracy if it is wanted."""
+    leading, dtype = hidden.shape[:-1], problem.dtype
     for tensor in (problem.target, problem.class_weight):
         if tensor is not None and tensor.is_floating_point():
             dtype = torch.promote_types(dtype, tensor.dtype)
-    return total.to(out_dtype or dtype)
+    total = total.view(leading) if problem.reduction == "none" else total
+    total = total.to(options.out_dtype or dtype)
+    if not options.accuracy:
+        return total
+    return api.with_accuracy(options, total, hits.view(leading), problem.target)

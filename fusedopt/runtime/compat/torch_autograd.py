@@ -45,6 +45,12 @@ def watched() -> bool:
     return torch._C._len_torch_dispatch_stack() > 0
 
 
+@or_else(lambda: True, probe=operator.call)
+def keeps_graph() -> bool:
+    """Whether the backward pass that is running keeps its saved tensors for another one."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
 def intercepted() -> bool:
     """Whether a transform, a dispatch mode or a tracer expects to see every operator."""
     return transforming() or watched() or torch.jit.is_tracing()

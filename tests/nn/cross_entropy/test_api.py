@@ -1,3 +1,5 @@
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -5,12 +7,14 @@ import torch.nn.functional as F
 
 import fusedopt.nn
 from fusedopt.nn import functional as fused
+from fusedopt.nn.cross_entropy.operator import CROSS_ENTROPY
 from tests.nn import oracle
 from tests.nn.guarantees import Guarantees, Layer
 from tests.nn.oracle import assert_matches, assert_raises_like, assert_same_bits, randn
 
 F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
 every_reduction = pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+CAPPED = {"softcap": 4.0, "logit_scale": 1.5, "z_loss": 0.1}
 
 
 def labels_for(logits, ignored=None):
@@ -37,6 +41,9 @@ class TestGuarantees(Guarantees):
             ),
             batch,
         ),
+        "capped, with a z-loss": Layer(
+            lambda logits, target, *_: fused.cross_entropy(logits, target, **CAPPED), batch
+        ),
         "probabilities": Layer(
             lambda logits, target: fused.cross_entropy(logits, target, reduction="none"),
             lambda rows, device: (
@@ -45,6 +52,27 @@ class TestGuarantees(Guarantees):
             ),
         ),
     }
+
+
+def by_torch(logits, target, weight=None, *, reduction="mean", **options):
+    """The loss with the arguments that torch lacks, from its definition."""
+    logits = options.pop("logit_transform", torch.clone)(logits) * options.pop("logit_scale", 1)
+    if cap := options.pop("softcap", None):
+        logits = cap * torch.tanh(logits / cap)
+    z_losses = options.pop("z_loss", 0) * logits.logsumexp(1).square()
+    loss = F.cross_entropy(logits, target, weight, reduction=reduction, **options)
+    if target.is_floating_point():
+        return loss + (z_losses if reduction == "none" else getattr(z_losses, reduction)())
+    spread = -z_losses.unsqueeze(1).expand_as(logits)  # to weigh and reduce them as torch does
+    return loss + F.nll_loss(spread, target, weight, reduction=reduction)
+
+
+def assert_extras_match(*inputs, **options):
+    return assert_matches(
+        lambda *inputs: fused.cross_entropy(*inputs, **options),
+        lambda *inputs: by_torch(*inputs, **options),
+        *inputs,
+    )
 
 
 def assert_loss_matches(logits, target, weight=None, **options):
@@ -60,11 +88,12 @@ def assert_loss_matches(logits, target, weight=None, **options):
     [
         (300, 1, 0),
         (300, 2, 0.1),
+        (601, 3, 0.1),
+        (301, 101, 0.1),
         (9, 1000, 0),
         (3, 4096, 0.1),
-        *((9, classes, smoothing) for classes in (1025, 2051) for smoothing in (0, 0.1)),
-        (2, 50257, 0),
-        (2, 50257, 0.1),
+        *((9, classes, smoothing) for classes, smoothing in ((1025, 0), (2051, 0.1))),
+        (3, 50257, 0.1),
     ],
 )
 def test_every_class_count_matches_torch(kernels, device, rows, classes, smoothing):
@@ -108,6 +137,8 @@ def channels_last(x):
         ((1, 1031), torch.clone, "mean", False),
         ((2, 21, 13, 11), torch.clone, "none", False),
         ((2, 21, 13, 11), torch.clone, "mean", True),
+        ((2, 3, 1030), torch.clone, "mean", False),
+        ((2, 70, 5), torch.clone, "mean", False),
         ((2, 20, 1, 1), torch.clone, "mean", False),
         ((3, 1, 4), torch.clone, "mean", False),
         ((2, 20, 3, 5), channels_last, "none", False),
@@ -166,6 +197,118 @@ def test_a_logit_that_is_not_finite_spoils_its_row(kernels, device, value):
     logits, _, target, weight = batch(4, device, 1027)
     logits.data[1, 5] = value
     assert_loss_matches(logits, target, weight, reduction="none")
+
+
+def sigmoid_cap(logits):
+    return 8 * torch.sigmoid((logits.float() + 1) / 2).to(logits.dtype)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "soft", "options"),
+    [
+        ((7, 20), F32, False, {"z_loss": 0.1, "reduction": "none"}),
+        ((7, 21), F32, False, {**CAPPED, "label_smoothing": 0.1}),
+        ((7, 21), F32, True, {**CAPPED, "reduction": "sum"}),
+        ((2, 5, 9), BF16, False, {"logit_scale": -0.5}),
+        ((3, 2051), F16, False, {"logit_transform": sigmoid_cap, **CAPPED}),
+    ],
+    ids=["z-loss", "smoothing", "probabilities", "scale", "a function"],
+)
+def test_a_function_of_the_logits_and_a_z_loss_match_their_definitions(
+    backend, device, shape, dtype, soft, options
+):
+    logits = randn(*shape, device=device, dtype=dtype, std=3)
+    target = torch.rand_like(logits) if soft else labels_for(logits, -100)
+    weight = torch.rand(shape[1], device=device, dtype=dtype) + 0.1
+    assert_extras_match(logits, target, weight, **options)
+
+
+def test_each_of_two_labels_weighs_its_share_of_the_z_loss(backend, device):
+    def ours(logits, first, second, weight):
+        return fused.cross_entropy(
+            logits, first, weight, mix_target=second, mix_weight=0.3, z_loss=0.1
+        )
+
+    def theirs(logits, first, second, weight):
+        losses = [by_torch(logits, target, weight, z_loss=0.1) for target in (first, second)]
+        return 0.3 * losses[0] + 0.7 * losses[1]
+
+    assert_matches(ours, theirs, *batch(8, device))
+
+
+@pytest.mark.parametrize("options", [CAPPED, {"logit_scale": 2.0, "z_loss": 0.1}], ids=str)
+def test_masked_logits_and_ignored_rows_give_no_nan_under_a_function(backend, device, options):
+    logits, target, *_ = batch(5, device)
+    logits.data[:, 3:11], target[target > 0] = -torch.inf, 15
+    assert assert_extras_match(logits, target, **options)[1].isfinite().all()
+    assert not assert_extras_match(logits, target.fill_(-100), **options)[1].any()
+
+
+def test_a_new_cap_or_scale_records_nothing(kernels, device):
+    logits, target, *_ = batch(5, device)
+    fused.cross_entropy(logits, target, **CAPPED)
+    recorded = len(CROSS_ENTROPY.calls)
+    assert_extras_match(logits, target, **{**CAPPED, "softcap": 2, "logit_scale": np.float32(3)})
+    assert len(CROSS_ENTROPY.calls) == recorded
+
+
+@pytest.mark.parametrize(
+    ("shape", "reduction"), [((40, 5), "mean"), ((40, 2051), "none"), ((4, 5, 10), "sum")]
+)
+def test_the_accuracy_follows_torchs_argmax(backend, device, shape, reduction):
+    """Ties everywhere, and rows with NaN, infinities or nothing but -inf."""
+    logits = torch.randint(3, shape, device=device).float()
+    rows = logits.movedim(1, -1)
+    rows[..., 0, 1::2], rows[..., 1, 2:4], rows[..., 2, :] = torch.nan, torch.inf, -torch.inf
+    rows[..., 3, 1], rows[..., 3, -1], rows[..., -1, -1] = torch.inf, torch.nan, 7
+    best, last = logits.argmax(1), shape[1] - 1
+    for target in (best, last - logits.flip(1).argmax(1), labels_for(logits, -100), best * 0 + 1):
+        hits = (best == target).float()
+        wanted = {"none": hits, "sum": hits.sum(), "mean": hits.sum() / (target >= 0).sum()}
+        loss, accuracy = fused.cross_entropy(
+            logits.requires_grad_(), target, reduction=reduction, return_accuracy=True
+        )
+        assert loss.requires_grad and not accuracy.requires_grad
+        assert_same_bits(accuracy, wanted[reduction])
+
+
+def test_the_accuracy_is_that_of_the_transformed_logits_and_compiles(kernels, device):
+    logits = randn(6, 20, device=device)
+    target = logits.argmin(1)
+
+    def step(logits):
+        loss, accuracy = fused.cross_entropy(logits, target, logit_scale=-1, return_accuracy=True)
+        return loss + accuracy
+
+    torch.compiler.reset()
+    for way in (step, torch.compile(step, fullgraph=True, backend="aot_eager")):
+        assert_matches(way, lambda logits: F.cross_entropy(-logits, target) + 1, logits)
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"softcap": 0.0}, ValueError, "softcap must be finite and above 0"),
+        ({"logit_scale": torch.ones(())}, TypeError, "logit_scale must be a number"),
+        ({"z_loss": -1.0}, ValueError, "z_loss must not be negative"),
+        ({"z_loss": torch.nan}, ValueError, "z_loss must be finite"),
+        ({"logit_transform": "tanh"}, TypeError, "must be a function"),
+        ({"logit_transform": lambda x: x.softmax(1)}, TypeError, "softmax"),
+        ({"logit_transform": lambda x: F.dropout(x, 0.5)}, ValueError, "dropout"),
+    ],
+)
+@pytest.mark.cpu_only
+def test_a_bad_function_or_z_loss_raises(options, error, message):
+    with pytest.raises(error, match=message):
+        fused.cross_entropy(*batch(5, "cpu")[:2], **options)
+    with pytest.raises(error, match=message):
+        fusedopt.nn.CrossEntropyLoss(**options)
+
+
+@pytest.mark.cpu_only
+def test_probabilities_have_no_accuracy():
+    with pytest.raises(ValueError, match="class indices"):
+        fused.cross_entropy(torch.ones(2, 3), torch.ones(2, 3), return_accuracy=True)
 
 
 def test_a_large_offset_costs_no_digits(kernels, device):
@@ -302,3 +445,21 @@ def test_the_module_stands_in_for_torchs(backend, device):
     torch.testing.assert_close(ours(logits, first), theirs(logits, first))
     mixed = ours(logits, first, mix_target=second, mix_weight=0.25)
     torch.testing.assert_close(mixed, 0.25 * theirs(logits, first) + 0.75 * theirs(logits, second))
+
+
+@pytest.mark.cpu_only
+def test_the_module_takes_the_functions_other_arguments():
+    logits, target, *_ = batch(5, "cpu")
+    options = {**CAPPED, "logit_transform": torch.nn.SiLU()}
+    module = copy.deepcopy(fusedopt.nn.CrossEntropyLoss(**options))
+    loss, accuracy = module(logits, target, return_accuracy=True)
+    torch.testing.assert_close(loss, by_torch(logits, target, **options))
+    assert accuracy == (logits.argmax(1) == target).sum() / 3
+
+
+@pytest.mark.cpu_only
+def test_a_module_from_before_those_arguments_loads():
+    logits, target, *_ = batch(5, "cpu")
+    module = object.__new__(fusedopt.nn.CrossEntropyLoss)
+    module.__setstate__(vars(torch.nn.CrossEntropyLoss()))
+    assert_same_bits(module(logits, target), F.cross_entropy(logits, target))

@@ -1,4 +1,5 @@
 import contextlib
+import functools
 import itertools
 import subprocess
 import sys
@@ -13,7 +14,9 @@ import fusedopt
 from fusedopt.nn import functional as fused
 from fusedopt.nn.cross_entropy import linear as chunked
 from fusedopt.nn.cross_entropy import sweep as loss_sweep
+from fusedopt.nn.cross_entropy import whole
 from tests.nn import oracle
+from tests.nn.cross_entropy.test_api import CAPPED, by_torch
 from tests.nn.guarantees import Guarantees, Layer, assert_near
 from tests.nn.oracle import assert_matches, assert_raises_like, randn
 
@@ -35,7 +38,8 @@ def unfused(hidden, weight, target, bias=None, class_weight=None, chunk_rows=Non
     products = [F.linear(part, weight, bias) for part in parts]
     logits = torch.cat(products) if chunk_rows else products[0]
     flat = target.flatten(0, -2) if target.is_floating_point() else target.flatten()
-    loss = F.cross_entropy(logits.flatten(0, -2), flat, class_weight, **options)
+    definition = by_torch if options.keys() & CAPPED else F.cross_entropy
+    loss = definition(logits.flatten(0, -2), flat, class_weight, **options)
     return loss.view(hidden.shape[:-1]) if loss.dim() else loss
 
 
@@ -48,6 +52,9 @@ def in_chunks(hidden, weight, target, bias=None, class_weight=None, **options):
 class TestGuarantees(Guarantees):
     layers = {  # noqa: RUF012
         "gradients in forward": Layer(in_chunks, head),
+        "one pass": Layer(
+            lambda *inputs: in_chunks(*inputs, **CAPPED), functools.partial(head, classes=1027)
+        ),
         "gradients in backward": Layer(lambda *inputs: in_chunks(*inputs, reduction="none"), head),
     }
 
@@ -113,6 +120,135 @@ def test_two_labels_give_the_mix_of_two_losses(backend, device, reduction):
         *head(9, device),
         torch.rand(37, device=device),
     )
+
+
+@pytest.mark.parametrize(
+    ("classes", "dtype", "soft", "options"),
+    [
+        (37, F32, False, {**CAPPED, "label_smoothing": 0.1}),
+        (37, F32, True, CAPPED),
+        (37, F16, False, CAPPED),
+        (1027, F32, False, {**CAPPED, "reduction": "none"}),
+        (1027, BF16, False, {}),
+    ],
+    ids=str,
+)
+def test_a_function_of_the_logits_and_a_z_loss_match_their_definitions(
+    backend, device, classes, dtype, soft, options
+):
+    hidden, weight, target, bias = head(9, device, classes, dtype)
+    target = torch.rand(9, classes, device=device) if soft else target
+    assert_matches(
+        lambda *inputs: in_chunks(*inputs, **options),
+        lambda *inputs: unfused(*inputs, chunk_rows=4, **options),
+        *(hidden, weight, target, bias, torch.rand(classes, device=device, dtype=dtype)),
+    )
+
+
+@pytest.mark.parametrize("first", [-torch.inf, -200.0, -23.0, -15.0, 50.0])
+def test_one_pass_follows_logits_that_rise_along_a_row(kernels, device, first):
+    hidden, weight, target, bias = head(3, device, 8195)
+    bias.data[:4096] += first
+    bias.data[-2], target[:] = 12, torch.tensor([8193, 5000, 8194])
+    assert_matches(in_chunks, unfused, hidden, weight, target, bias)
+
+
+def test_one_pass_survives_a_z_loss_that_cancels_the_softmaxs_gradient(kernels, device):
+    hidden, weight, target, bias = head(3, device, 1027)
+    weight.data.zero_(), bias.data.fill_(-torch.inf)
+    bias.data[0], target[:] = -1, 0
+    assert_matches(
+        lambda *inputs: in_chunks(*inputs, z_loss=0.5),
+        lambda *inputs: unfused(*inputs, z_loss=0.5),
+        *(hidden, weight, target, bias),
+    )
+
+
+@pytest.mark.parametrize(("classes", "learns"), [(37, True), (1027, True), (1027, False)])
+def test_the_accuracy_needs_no_logits(backend, device, classes, learns):
+    hidden, weight = (torch.randint(2, (n, 16), device=device).float() for n in (12, classes))
+    logits = hidden @ weight.T  # with many ties
+    target = logits.argmax(1)
+    target[::3], target[4] = classes - 1 - logits.flip(1).argmax(1)[::3], -100
+    inputs = hidden.view(3, 4, 16), weight.requires_grad_(learns), target.view(3, 4)
+    hits = (logits.argmax(1) == target).float().view(3, 4)
+    for reduction, wanted in ("none", hits), ("mean", hits.sum() / 11):
+        for way in (in_chunks, fused.linear_cross_entropy):
+            loss, accuracy = way(*inputs, reduction=reduction, return_accuracy=True)
+            torch.testing.assert_close(loss, unfused(*inputs, reduction=reduction))
+            torch.testing.assert_close(accuracy, wanted)
+
+
+def test_rows_losses_of_a_frozen_head_need_no_second_sweep(kernels, device):
+    hidden, weight, target, _ = head(9, device, 1027)
+    with mock.patch.object(loss_sweep, "_sweep", wraps=loss_sweep._sweep) as spy:
+        assert_matches(
+            lambda *inputs: in_chunks(*inputs, reduction="none"),
+            lambda *inputs: unfused(*inputs, chunk_rows=4, reduction="none"),
+            *(hidden, weight.detach(), target),
+        )
+    assert spy.call_count == 1
+
+
+@pytest.mark.parametrize("upstream", [1.0, 0.25])
+def test_the_weights_gradient_is_handed_over_without_a_copy(backend, device, upstream):
+    hidden, weight, target, _ = head(9, device, 64)
+    wanted = torch.autograd.grad(unfused(hidden, weight, target) * upstream, weight)[0]
+    saved = {}
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda t: saved.update({t.shape: t.data_ptr()}) or t.detach(), lambda t: t
+    ):
+        loss = in_chunks(hidden, weight, target) * upstream
+    loss.backward()
+    assert_near(weight.grad, wanted)
+    assert weight.grad.data_ptr() == saved[weight.shape]
+
+
+@pytest.fixture
+def all_rows_at_once():
+    """Makes the sizes of these tests large enough for that way, and checks that it is taken."""
+    with (
+        mock.patch.multiple(chunked, FEW_BYTES=0),
+        mock.patch.object(whole, "peak_bytes", return_value=0),
+        mock.patch.object(whole, "whole_loss", wraps=whole.whole_loss) as spy,
+    ):
+        yield
+    assert spy.called
+
+
+@pytest.mark.parametrize(
+    ("rows", "classes", "dtype", "options"),
+    [
+        (5, 1032, F32, {}),  # the logits lie in the weight's gradient
+        (5, 40, F32, {"label_smoothing": 0.1, "reduction": "none"}),
+        (9, 1027, F32, {**CAPPED, "reduction": "none"}),
+        pytest.param(5, 1032, BF16, {}, marks=pytest.mark.gpu),
+        pytest.param(9, 1027, "autocast", {}, marks=pytest.mark.gpu),
+    ],
+    ids=str,
+)
+def test_all_rows_at_once_match_the_unfused_layers(
+    kernels, device, all_rows_at_once, rows, classes, dtype, options
+):
+    if dtype != F32 and torch.cuda.get_device_capability(device) < (8, 0):
+        pytest.skip("needs a card with bf16")
+    autocast = torch.autocast(device.type, BF16, enabled=dtype == "autocast")
+    ours = autocast(functools.partial(fused.linear_cross_entropy, **options))
+    inputs = head(rows, device, classes, F32 if dtype == "autocast" else dtype)
+    assert_matches(ours, autocast(functools.partial(unfused, **options)), *inputs)
+
+
+def test_all_rows_at_once_allow_a_second_and_a_double_backward(kernels, device, all_rows_at_once):
+    inputs = head(5, device, 1032)
+    leaves, loss = oracle.needing_grad(inputs), fused.linear_cross_entropy(*inputs)
+    first = torch.autograd.grad(loss, leaves, retain_graph=True)
+    oracle.assert_same_bits(torch.autograd.grad(loss, leaves), first)
+
+    def penalty_grads(way):
+        grads = torch.autograd.grad(way(*inputs, **CAPPED), leaves, create_graph=True)
+        return torch.autograd.grad(sum(grad.square().sum() for grad in grads), leaves)
+
+    assert_near(penalty_grads(fused.linear_cross_entropy), penalty_grads(unfused))
 
 
 @pytest.mark.parametrize("frozen", [0, 1], ids=["hidden", "weight"])
@@ -287,6 +423,17 @@ def test_the_peak_memory_is_at_most_torchs_and_far_less_with_many_rows(
     for rows in (8, 24, 48, 96, 300, 2048):
         theirs, ours = peak(in_fp32, rows), peak(fused.linear_cross_entropy, rows)
         assert ours <= theirs * (0.35 if rows == 2048 else 1), rows
+
+
+@pytest.mark.gpu
+def test_with_few_rows_the_logits_take_no_memory_beside_the_weights_gradient(small_limits):
+    def peak(loss):
+        hidden, weight, target, _ = head(16, "cuda", 4096, BF16, features=128)
+        return peak_bytes(lambda: loss(hidden, weight, target).backward(), hidden.device)
+
+    peak(unfused)  # cuBLAS allocates its workspace
+    logits_bytes = 16 * 4096 * 2
+    assert peak(fused.linear_cross_entropy) < peak(unfused) - logits_bytes / 2
 
 
 def test_compiled_with_a_free_row_count_it_takes_chunks_from_where_they_pay(small_limits):
