@@ -83,6 +83,7 @@ def plan_method(scope: Scope, edits: Edits, linear_loss: bool = False) -> None:
         edits.prologue += statements("if not {}: return {}", all_of(scope.conditions), unedited)
     casts.share_casts(scope, edits)
     attention.merge_projections(scope, edits)
+    heads.fuse_losses(scope, edits, plan_method, linear_loss)
     for region in scope.body.with_inner_regions():
         fuse_rotations(scope, region, edits)
         chains = Chains(scope, region, edits)
@@ -91,9 +92,6 @@ def plan_method(scope: Scope, edits: Edits, linear_loss: bool = False) -> None:
                 continue
             if head := links.link_at(scope, region, at) or _dropout_inside(scope, region, at):
                 chains.start(head)
-            elif loss := heads.find_loss(scope, region, at):
-                skipped = heads.fuse_projection(scope, loss, edits, plan_method, linear_loss)
-                heads.fuse_loss(loss, edits, skipped)
 
 
 def _drops(module: Any) -> bool:
@@ -138,7 +136,7 @@ def _plan_layer(scope: Scope, layer: Layer, edits: Edits, chained: bool) -> None
         ready.append(call(pooling.serves, SELF, x))
         fused = call(pooling.max_pool, SELF, x)
     elif layer.kind == "loss":
-        fused = call(losses.of_module, SELF, x, others[0])
+        ready, fused = [call(losses.is_wanted, x)], call(losses.of_module, SELF, x, others[0])
     elif layer.decomposed:
         ready = [call(calls.is_float_tensor, x)]  # one op is quicker on a CPU too
         operand = call(calls.upcast, x) if layer.upcasts else x

@@ -1,5 +1,7 @@
 """transformers' language-model losses, written over any cross-entropy that the caller gives.
 
+That has the arguments of fusedopt's, and a `divisor` by which it divides its result.
+
 A loss is replaced only if the installed version is unpatched, takes the same arguments as the
 version here, and agrees with it on a small trial.
 """
@@ -82,16 +84,16 @@ def _masked_lm_loss(
     """
     if logits.dtype == torch.float64:
         logits = logits.float()
-    loss = cross_entropy(
+    if isinstance(num_items_in_batch, Tensor):
+        num_items_in_batch = num_items_in_batch.to(logits.device)
+    return cross_entropy(
         logits.reshape(-1, vocab_size),
         labels.reshape(-1).to(logits.device),
         ignore_index=ignore_index,
         reduction="mean" if num_items_in_batch is None else "sum",
         out_dtype=torch.float32,
+        divisor=num_items_in_batch,
     )
-    if isinstance(num_items_in_batch, Tensor):
-        num_items_in_batch = num_items_in_batch.to(loss.device)
-    return loss if num_items_in_batch is None else loss / num_items_in_batch
 
 
 def _causal_lm_loss(

@@ -1,5 +1,6 @@
 """transformers' models once fused: losses, generation, saving, checkpointing and adapters."""
 
+import contextlib
 import copy
 import inspect
 from unittest import mock
@@ -11,6 +12,7 @@ from torch import nn
 
 import fusedopt
 from fusedopt.fusion.runtime import losses
+from fusedopt.fusion.runtime.accuracy import TokenAccuracy
 from tests.fusion import blocks, compare, models
 from tests.fusion.models import FAMILIES
 
@@ -112,12 +114,75 @@ def test_layers_that_differ_in_their_settings_still_share_a_class(references, la
     first, second = twin.model.layers
     assert all(type(a) is type(b) for a, b in zip(first.modules(), second.modules(), strict=True))
     compare.assert_same_step(model, twin, models.tokens())
-    assert (launched["rotary"], launched["dropout_add_row_norm"]) == (2, 2)
+    assert (launched["rotary"], launched["dropout_add_row_norm"]) == (1, 2)
 
 
-def test_logits_that_are_capped_before_the_loss_are_still_made(references):
-    model = compare.shaken(models.decoder("Gemma2", head_dim=8, final_logit_softcapping=1.0)(0.0))
-    compare.assert_same_step(model, compare.fused_copy(model, linear_loss=True), models.tokens())
+def encoder_decoder(name, **sizes):
+    config = getattr(transformers, f"{name}Config")(
+        vocab_size=models.VOCABULARY, d_model=16, decoder_start_token_id=0, pad_token_id=1, **sizes
+    )
+    return getattr(transformers, f"{name}ForConditionalGeneration")(config)
+
+
+def bart():
+    sizes = {"layers": 1, "attention_heads": 2, "ffn_dim": 16}
+    both = {
+        f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in sizes.items()
+    }
+    model = encoder_decoder("Bart", dropout=0.0, **both)
+    model.final_logits_bias.normal_()
+    return model
+
+
+HEADS = {
+    "soft cap": lambda: models.decoder("Gemma2", head_dim=8, final_logit_softcapping=1.0)(0.0),
+    "no cap": lambda: models.decoder("Gemma2", head_dim=8, final_logit_softcapping=None)(0.0),
+    "divided": lambda: models.decoder("Granite", logits_scaling=3)(0.0),
+    "multiplied": lambda: models.decoder("Cohere", logit_scale=0.3)(0.0),
+    "T5": lambda: encoder_decoder("T5", d_kv=8, d_ff=16, num_layers=1, dropout_rate=0.0),
+    "added bias": bart,
+}
+
+
+@pytest.mark.parametrize("name", HEADS)
+def test_the_linear_loss_takes_in_what_follows_a_head(name, references):
+    model, batch = compare.shaken(HEADS[name]()), models.tokens()
+    twin = copy.deepcopy(model).eval()  # as `from_pretrained` gives it
+    fusedopt.fuse(twin, linear_loss=True)
+    if name in ("soft cap", "T5"):
+        torch.compiler.reset()
+        twin.compile(backend="eager", fullgraph=True)
+    with (
+        mock.patch.object(losses, "linear_loss", wraps=losses.linear_loss)
+        if name == "added bias"
+        else contextlib.nullcontext() as spy
+    ):
+        output, got = loss_and_gradients(twin.train(), batch)
+    assert output.logits is None and (spy is None or spy.called)
+    torch.testing.assert_close(got, loss_and_gradients(model, batch)[1], **NEAR)
+
+
+def test_a_cap_that_is_changed_or_removed_later_is_heeded(references):
+    model = compare.shaken(HEADS["soft cap"]())
+    twin, batch = compare.fused_copy(model, linear_loss=True), models.tokens()
+    for cap in (0.5, None):
+        model.config.final_logit_softcapping = twin.config.final_logit_softcapping = cap
+        torch.testing.assert_close(twin(**batch).loss, model(**batch).loss, **NEAR)
+
+
+@pytest.mark.parametrize("linear_loss", [False, True])
+def test_the_token_accuracy_is_that_of_the_next_tokens(decoder, linear_loss):
+    twin, batch = compare.fused_copy(decoder, linear_loss=linear_loss), models.tokens()
+    labels = decoder(batch["input_ids"]).logits.argmax(-1).roll(1, 1)
+    labels[0, 1:3], labels[1, 1] = -100, (labels[1, 1] + 1) % models.VOCABULARY
+    accuracy = TokenAccuracy()
+    for extra in ({}, {"num_items_in_batch": torch.tensor(7)}):
+        with accuracy:
+            loss = twin(batch["input_ids"], labels=labels, **extra).loss
+        wanted = decoder(batch["input_ids"], labels=labels, **extra).loss
+        torch.testing.assert_close(loss, wanted, **NEAR)
+    twin(**batch)
+    assert (accuracy.correct, accuracy.total, accuracy.compute()) == (14, 16, 7 / 8)
 
 
 @pytest.mark.parametrize("linear_loss", [False, True])
@@ -262,8 +327,7 @@ def test_relatives_of_llama_compute_what_they_did(name, options, references, lau
     model = compare.shaken(models.decoder(name, **options)(0.0))
     compare.assert_same_step(model, compare.fused_copy(model), models.tokens())
     assert launched["cross_entropy"] and (launched["activation"] or name == "Nemotron")
-    # Cohere pairs neighbouring elements, and Nemotron rotates half of each head.
-    assert bool(launched["rotary"]) == (name not in ("Cohere", "Nemotron"))
+    assert launched["rotary"]
 
 
 @pytest.mark.parametrize(
