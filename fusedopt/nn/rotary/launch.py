@@ -17,6 +17,7 @@ from fusedopt.runtime.replay.record import Forward
 WARPS, ELEMENTS_PER_THREAD = 4, 16
 # From counted instructions: this many tiles hide the cost of a program's sums over its rows.
 SUMMED_TILES = 4
+SUMMED_LINES = 512  # many programs leave narrow sums, so the last step spreads along the programs
 
 
 def _empty_like(run: Run, x: Spec, dtype: torch.dtype, order: Sequence[int] = ()) -> Spec:
@@ -147,11 +148,10 @@ def backward(
         for at, (x_grad, *totals) in enumerate(results):
             if x_grad or any(totals):
                 (x, weight), grad = saved[2 + 2 * at : 4 + 2 * at], grads[at]
-                shape = _programs(grad, repeats), 1, 1, grad.shape[-1]
+                shape = _programs(grad, repeats), grad.shape[-1]
                 partials = [total and run.empty(shape, torch.float32) for total in totals]
                 sides.append(Side(x, grad, weight, None, inputs[6 + 3 * at], x_grad, *partials))
                 unfinished += [(p, t) for p, t in zip(partials, totals, strict=True) if t]
         _launch(run, kernels.rotate_grad, options, sides, saved[:2], repeats)
-        if unfinished:
-            sums.finish(run, [(p, (False, False, False, True), t) for p, t in unfinished])
+        sums.finish(run, [(p, (0, 1), total) for p, total in unfinished], SUMMED_LINES)
     return q_grad, k_grad, None, None, *of_q, None, *of_k

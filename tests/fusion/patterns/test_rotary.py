@@ -1,6 +1,7 @@
 """Rotary embedding is found however it is written, and what only resembles it is left alone."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fusedopt
 from fusedopt.fusion.findings import ROTARY
+from fusedopt.fusion.runtime.rotary.sites import Site
 from tests.fusion import compare
 from tests.nn import oracle
 
@@ -323,3 +325,26 @@ def test_only_what_attention_alone_reads_is_written_in_16_bits(references):
     with torch.autocast("cpu"), compare.Calls(F.scaled_dot_product_attention) as calls:
         model(*given)
     assert [x.dtype for x in calls.arguments[0][:2]] == [torch.bfloat16, torch.float32]
+
+
+def only_if_short(x, cos, sin):
+    return one(x, cos, sin if x.shape[2] < 9 else -sin)
+
+
+def by_length(self, q, k, cos, sin):
+    return only_if_short(q, cos, sin), k
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize(("rotate", "recordings"), [(after_norms, 3), (by_length, 5)])
+def test_new_sizes_are_not_recorded_again_unless_the_code_reads_them(
+    rotate, recordings, references
+):
+    model = attention(rotate)
+    twin = compare.fused_copy(model)
+    with mock.patch.object(Site, "_record", autospec=True, side_effect=Site._record) as record:
+        for sizes in ((6, 7), (6, 8), (6, 11), (7, 9), (9, 12)):
+            assert_alike(model, twin, inputs(*sizes))
+    assert record.call_count <= recordings
+    x, cos, sin = inputs(6, 13)
+    oracle.assert_raises_like(twin, model, x, cos[:10], sin[:10])

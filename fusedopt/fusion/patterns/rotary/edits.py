@@ -149,7 +149,8 @@ class _Writer:
             start += assign("self", call(sites.settings, *kinds, *map(variable, settings)))
         results = _tuple_of([variable(name) for name in found.results])
         body = *start, *self.body, *statements("return {}", results)
-        site = _site(self.region.source, (*norms, *noted, *settings), body, *needs.conditions)
+        parameters = *norms, *noted, *settings
+        site = _site(self.region.source, parameters, body, needs.reads_lengths, *needs.conditions)
         narrow = _tuple_of([self._can_narrow(name) for name in found.results])
         values = [*map(variable, noted), *(attribute(SELF, name) for name in needs.settings)]
         rotated = call(site, narrow, _tuple_of([variable(name) for name in norms]), *values)
@@ -182,7 +183,11 @@ def _without_annotations(definition: ast.FunctionDef) -> ast.FunctionDef:
 
 @functools.cache
 def _site(
-    source: Source, parameters: tuple[str, ...], body: Statements, *conditions: ast.expr
+    source: Source,
+    parameters: tuple[str, ...],
+    body: Statements,
+    reads_lengths: bool,
+    *conditions: ast.expr,
 ) -> sites.Site:
     """Modules with the same code share a site, and so what it has learned.
 
@@ -195,4 +200,4 @@ def _site(
         ast.copy_location(node, place)
     function = rebuild(Source(source.function, tree), lines)
     function.__defaults__ = function.__kwdefaults__ = None
-    return sites.Site(function)
+    return sites.Site(function, reads_lengths)

@@ -35,6 +35,7 @@ _OPERATIONS = {
     *("size", "dim", "numel", "is_complex", "is_floating_point"),
 }
 _ATTRIBUTES = {"shape", "dtype", "device", "ndim", "type", "real", "imag"}
+_READ_OR_CUT = {"shape", "size", "numel", "len", "narrow", "select", "tensor_split"}
 _BUILTINS = {"len", "range", "enumerate", "zip", "tuple", "list", "int", "min", "max", "sum"}
 _BUILTINS |= {"isinstance", "ValueError", "RuntimeError", "NotImplementedError"}
 _SYNTAX = (
@@ -83,6 +84,7 @@ class Needs:
     settings: dict[str, None] = field(default_factory=dict)  # attributes of `self`, in order
     methods: dict[str, Any] = field(default_factory=dict)
     definitions: dict[str, ast.FunctionDef] = field(default_factory=dict)  # local functions
+    reads_lengths: bool = False  # a size other than a last dimension's could change what it does
 
 
 class Helper(NamedTuple):
@@ -106,6 +108,7 @@ class Purity:
         try:
             for node in nodes:
                 self._check(node, frame or self.frame, needs, ())
+                needs.reads_lengths |= _reads_lengths(node)
         except _Impure:
             return None
         return needs
@@ -206,6 +209,7 @@ class Purity:
             raise _Impure
         for statement in helper.frame.tree.body:
             self._check(statement, helper.frame, needs, (*callers, helper.frame.tree))
+            needs.reads_lengths |= _reads_lengths(statement)
         return []
 
     def _check_lookup(self, node: Any, frame: Frame, needs: Needs) -> list[ast.expr]:
@@ -269,3 +273,29 @@ def _scratch_in(tree: ast.FunctionDef) -> set[str]:
                 if maker in ("empty_like", "zeros_like", "new_empty", "clone"):
                     names.add(name)
     return {name for name in names if _bound_in(tree).count(name) == 1}
+
+
+@functools.cache
+def _reads_lengths(statement: ast.AST) -> bool:
+    """Whether it reads a leading size other than to keep it in a reshape, or may cut one short."""
+    allowed: list[Any] = []
+    for node in dataflow.nodes_in(statement):
+        match node:
+            case ast.Subscript(ast.Attribute(_, "shape") as read, index) if _is_last(index):
+                allowed.append(read)
+            case ast.Call(ast.Attribute(_, "size") as read, [index]) if _is_last(index):
+                allowed.append(read)
+            case ast.Call(ast.Attribute(_, "view" | "reshape"), [first, *_]):
+                sizes = first.value if isinstance(first, ast.Starred) else first
+                allowed += [sizes, getattr(sizes, "value", None), getattr(sizes, "slice", None)]
+            case ast.Subscript(_, ast.Tuple([ast.Constant(builtins.Ellipsis), last])):
+                allowed.append(last)
+        name = getattr(node, "attr", None) or dataflow.name_of(node)
+        bounded = isinstance(node, ast.Slice) and (node.lower or node.upper)
+        if (bounded or name in _READ_OR_CUT) and node not in allowed:
+            return True
+    return False
+
+
+def _is_last(index: ast.expr) -> bool:
+    return ast.unparse(index) == "-1"

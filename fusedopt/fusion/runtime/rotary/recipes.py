@@ -1,10 +1,10 @@
 """Turns a recording into calls that give its results: the kernel's, and torch's for the rest."""
 
-import functools
 import math
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -39,41 +39,70 @@ class Norm(NamedTuple):
     width: int | None  # None if it takes any, and 0 if it normalizes several dimensions
 
 
+@dataclass(frozen=True)
 class Slot:
     """A place in the list of a running recipe: a tensor argument, a norm, or a call's result."""
 
-    def __init__(self, number: int) -> None:
-        self.number = number
+    number: int
 
 
 def _filler(tree: Any) -> Callable[[list[Any]], Any]:
     """A function that gives the tree with each slot's contents in its place."""
     if isinstance(tree, Slot):
         return operator.itemgetter(tree.number)
-    if not any(isinstance(leaf, Slot) for leaf in torch_dispatch.leaves(tree)):
+    if not _has_slot(tree):
         return lambda _: tree
-    if len(tree) > 1 and type(tree) is tuple and all(isinstance(part, Slot) for part in tree):
-        return operator.itemgetter(*(part.number for part in tree))
-    parts, container = [_filler(part) for part in tree], type(tree)
-    return lambda slots: container([part(slots) for part in parts])
+    varying = [(at, _filler(part)) for at, part in enumerate(tree) if _has_slot(part)]
+
+    def fill(slots: list[Any]) -> Any:
+        parts = list(tree)
+        for at, filler in varying:
+            parts[at] = filler(slots)
+        return type(tree)(parts)
+
+    return fill
 
 
-class Recipe(NamedTuple):
-    calls: list[tuple[Callable[..., Any], Callable[[list[Any]], Any]]]
-    results: Callable[[list[Any]], Any]
+def _has_slot(tree: Any) -> bool:
+    return isinstance(tree, Slot) or (type(tree) in (tuple, list) and any(map(_has_slot, tree)))
+
+
+@dataclass
+class Recipe:
+    """Calls and results, with slots in the place of tensors. Equal recipes compute the same."""
+
+    calls: list[tuple[Callable[..., Any], tuple[Any, ...]]]
+    results: tuple[Any, ...]
+
+    def __post_init__(self) -> None:
+        self._calls = [(function, _filler(arguments)) for function, arguments in self.calls]
+        self._results = _filler(self.results)
 
     def run(self, slots: list[Any]) -> Any:
         """`slots` has the tensor arguments and then the norms."""
-        for function, arguments in self.calls:
+        for function, arguments in self._calls:
             slots.append(function(*arguments(slots)))
-        return self.results(slots)
+        return self._results(slots)
 
 
-def _table(geometry: Geometry, tensor: Tensor) -> Tensor:
-    if tensor.is_complex():
-        tensor = torch.view_as_real(tensor)
+def _table_at(tensor: Tensor, geometry: Geometry) -> Tensor:
     shape, strides, offset = geometry
     return tensor.as_strided(shape, strides, offset + tensor.storage_offset())
+
+
+def _table_along(tensor: Tensor, dims: Sequence[int], columns: int, offset: int) -> Tensor:
+    """The same for any lengths: `dims` are whole dimensions of the tensor, or -1 for none."""
+    sizes, steps = (*tensor.shape, 1), (*tensor.stride(), 0)
+    shape, strides = [*[sizes[dim] for dim in dims], columns], [*[steps[dim] for dim in dims], 1]
+    return tensor.as_strided(shape, strides, offset + tensor.storage_offset())
+
+
+def _with_keywords(function: Any, keywords: tuple[tuple[str, Any], ...], *args: Any) -> Any:
+    return function(*args, **dict(keywords))
+
+
+def _normalize(norm: Norm, x: Tensor) -> Tensor:
+    return norm.module(x)
 
 
 _NO_NORM = None, None, 0.0
@@ -121,7 +150,7 @@ class Builder:
         if not self.rotations:
             raise next(iter(self.refusals.values()), NoRotation("it rotates nothing"))
         filled = torch_dispatch.map_leaves(Value, self._slot_of, tuple(results))
-        return Recipe(self.calls, _filler(filled))
+        return Recipe(self.calls, filled)
 
     def _is_rotated(self, value: Value) -> bool:
         memory = value.memory
@@ -147,7 +176,7 @@ class Builder:
             self._find_rotations(other)
 
     def _call(self, function: Callable[..., Any], *arguments: Any) -> Slot:
-        self.calls.append((function, _filler(arguments)))
+        self.calls.append((function, arguments))
         return Slot(self.tensors + len(self.norms) + len(self.calls) - 1)
 
     def _slot_of(self, value: Value) -> Slot:
@@ -165,16 +194,16 @@ class Builder:
             args = torch_dispatch.map_leaves(Value, self._slot_of, step.args)
             if step.name == NORM:
                 norm = Slot(self.tensors + step.operator)
-                self.slots[id(step)] = self._call(lambda norm, x: norm.module(x), norm, *args)
+                self.slots[id(step)] = self._call(_normalize, norm, *args)
             elif values_in(step.kwargs):
                 raise NoRotation("it passes a tensor by keyword")
             else:
-                function = functools.partial(step.operator, **step.kwargs)
-                self.slots[id(step)] = self._call(function, *args)
+                keywords = tuple(step.kwargs.items())
+                self.slots[id(step)] = self._call(_with_keywords, step.operator, keywords, *args)
         slot = self.slots[id(step)]
         if step.name == NORM or torch_dispatch.returns_one_tensor(step.operator):
             return slot
-        return self._call(operator.itemgetter(value.position), slot)
+        return self._call(operator.getitem, slot, value.position)
 
     def _viewed(self, value: Value) -> Slot:
         """The kernel's result, which has the shape of `x`, as this view of its memory."""
@@ -225,14 +254,21 @@ class Builder:
                 inputs += [self._slot_of(x), norm]
             orders = [self.rotations[each].order for each in group]
             options = options._replace(has_k=len(group) > 1, q_order=orders[0], k_order=orders[-1])
-            tables = self._table_slot(rotation.cos), self._table_slot(rotation.sin)
-            results = self._call(functools.partial(_rotate, options), *tables, *inputs)
+            tables = [self._table_slot(table, bool(options.prefix)) for table in rotation[1:3]]
+            results = self._call(_rotate, options, *tables, *inputs)
             for position, each in enumerate(group):
-                self.slots[each] = self._call(operator.itemgetter(position), results)
+                self.slots[each] = self._call(operator.getitem, results, position)
         return self.slots[memory]
 
-    def _table_slot(self, table: Table) -> Slot:
+    def _table_slot(self, table: Table, has_prefix: bool) -> Slot:
         if table not in self.slots:
-            whole = self._slot_of(table.memory.values[0])
-            self.slots[table] = self._call(functools.partial(_table, table.geometry), whole)
+            whole, (shape, strides, offset) = table.memory.values[0], table.geometry
+            slot, own = self._slot_of(whole), list(zip(*whole.geometry[:2], strict=True))
+            slot = self._call(torch.view_as_real, slot) if whole.dtype.is_complex else slot
+            leading = list(zip(shape[:-1], strides, strict=False))
+            if has_prefix or any(dim[0] > 1 and own.count(dim) != 1 for dim in leading):
+                self.slots[table] = self._call(_table_at, slot, table.geometry)
+            else:
+                dims = [own.index(dim) if dim[0] > 1 else -1 for dim in leading]
+                self.slots[table] = self._call(_table_along, slot, dims, shape[-1], offset)
         return self.slots[table]

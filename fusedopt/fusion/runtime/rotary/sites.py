@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from fusedopt.fusion.runtime import guards
+from fusedopt.fusion.runtime.rotary import lengths
 from fusedopt.fusion.runtime.rotary.recipes import Builder, Norm, Recipe
 from fusedopt.fusion.runtime.rotary.recording import NoRotation, Recorder
 from fusedopt.fusion.runtime.subclasses import original_class
@@ -22,6 +23,7 @@ from fusedopt.runtime.compat.torch_modules import no_global_hooks
 
 MOST_RECIPES = 4096  # for each site: every sequence length of a long context
 _DEFAULT_EPS = torch.finfo(torch.float32).eps  # of `nn.RMSNorm`, also for 16-bit input
+_UNKNOWN = object()
 _CONSTANTS = {bool, int, float, str, type(None), torch.dtype, torch.device, torch.Size}
 
 
@@ -56,18 +58,19 @@ class _Unusual(Exception):
     """An argument that a recipe cannot stand for, such as a DTensor."""
 
 
-def _describe(values: Sequence[Any], tensors: list[Any]) -> tuple[Any, ...]:
-    """All that the statements can know of their arguments. It also collects the tensors."""
+def _describe(values: Sequence[Any], tensors: list[Any], layouts: list[Any]) -> tuple[Any, ...]:
+    """With the `layouts` that it collects, all that the statements can know of their arguments."""
     key: list[Any] = []
     for value in values:
         kind = type(value)
         if kind in PLAIN_TYPES and not (value.is_nested or value.is_sparse or value.is_conj()):
             tensors.append(value)
-            key += value.shape, value.stride(), value.dtype, value.device, value.requires_grad
+            layouts += value.shape, value.stride()
+            key += value.dtype, value.device, value.requires_grad
         elif kind in _CONSTANTS:
             key += kind, value
         elif kind is tuple or kind is list:
-            key += kind, _describe(value, tensors)
+            key += kind, _describe(value, tensors, layouts)
         else:
             raise _Unusual
     return tuple(key)
@@ -80,9 +83,10 @@ def _describe_norm(norm: Norm | None) -> Any:
 class Site:
     """A rotation's statements, as a function of its norms and then the values that they read."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self.function, self.__name__ = function, "rotation"
+    def __init__(self, function: Callable[..., Any], reads_lengths: bool) -> None:
+        self.function, self.reads_lengths, self.__name__ = function, reads_lengths, "rotation"
         self.recipes: dict[Any, Recipe | None] = {}
+        self.shared: dict[Any, lengths.SharedRecipe] = {}
         self.warned = False
 
     def __call__(self, narrow: tuple[bool, ...], norms: tuple[Norm | None, ...], *args: Any) -> Any:
@@ -91,24 +95,42 @@ class Site:
         A norm is None if it has already run.
         """
         slots: list[Any] = []
+        layouts: list[Any] = []
         try:
-            layouts = _describe(args, slots)
+            given = _describe(args, slots, layouts)
         except _Unusual:
             slots = []
-        recipe = None
+        recipe: Any = None
         if slots and may_use_kernels(slots[0]) and not _traced():
             autocast, described = references.autocast_dtype(slots[0]), map(_describe_norm, norms)
-            key = layouts, narrow, autocast, torch.is_grad_enabled(), *described
-            if key not in self.recipes:
+            setting = given, narrow, autocast, torch.is_grad_enabled(), *described
+            recipe = self.recipes.get(key := (setting, *layouts), _UNKNOWN)
+            if recipe is _UNKNOWN:
                 if len(self.recipes) >= MOST_RECIPES:
-                    self.recipes = {}
+                    self.recipes, self.shared = {}, {}
                 dtypes = [autocast if allowed else None for allowed in narrow]
-                self.recipes[key] = self._learn(dtypes, norms, args, len(slots))
-            recipe = self.recipes.get(key)
+                learn = functools.partial(self._learn, dtypes, norms, args, len(slots))
+                recipe = self.recipes[key] = self._shared_or_new(setting, slots, learn)
         if recipe is None:
             return self.function(*[norm.module if norm else _unchanged for norm in norms], *args)
         slots += norms
         return recipe.run(slots)
+
+    def _shared_or_new(
+        self, setting: Any, tensors: Sequence[Tensor], learn: Callable[[], Recipe | None]
+    ) -> Recipe | None:
+        if self.reads_lengths:
+            return learn()
+        family, sizes = (setting, lengths.family_of(tensors)), lengths.sizes_of(tensors)
+        shared = self.shared.get(family)
+        if shared and shared.serves(sizes):
+            return shared.recipe
+        recipe = learn()
+        if shared and shared.recipe == recipe:
+            shared.widen(sizes)
+        elif recipe:
+            self.shared[family] = lengths.SharedRecipe(recipe, [*sizes])
+        return recipe
 
     def _learn(
         self, dtypes: Sequence[Any], norms: Sequence[Norm | None], args: Any, tensors: int
