@@ -75,6 +75,15 @@ def _laid_out(y: Tensor, order: Sequence[int]) -> Tensor:
     return y.permute(order).contiguous().permute([order.index(dim) for dim in range(y.dim())])
 
 
+def _covers(options: RotaryOptions, table: Tensor, x: Tensor) -> bool:
+    """Whether the table has a row for each row of `x` that turns."""
+    sizes = list(x.shape[:-1])
+    if options.prefix:
+        sizes[options.prefix[0]] -= options.prefix[1]
+    pairs = zip(list(table.shape[:-1])[::-1], sizes[::-1], strict=False)
+    return table.dim() <= x.dim() and all(own == 1 or own == size for own, size in pairs)
+
+
 class _Rotary(Operator):
     name = "rotary"
     host = "fusedopt.nn.rotary.launch"
@@ -109,7 +118,6 @@ class _Rotary(Operator):
         return (0, 1) if options.has_k else (0,)
 
     def accepts(self, options: RotaryOptions, *inputs: Any) -> bool:
-        """Callers have checked the shapes."""
         q, k, cos, sin, q_weight, q_bias, _, k_weight, k_bias, _ = inputs
         given = [t for t in (q, k, q_weight, q_bias, k_weight, k_bias) if t is not None]
         return (
@@ -119,6 +127,8 @@ class _Rotary(Operator):
             and not (torch.is_grad_enabled() and (cos.requires_grad or sin.requires_grad))
             and q.dim() > 1
             and q.shape[-1] <= WIDEST_HEAD
+            and all(t is None or t.shape == q.shape[-1:] for t in (*inputs[4:6], *inputs[7:9]))
+            and all(x is None or _covers(options, t, x) for x in (q, k) for t in (cos, sin))
             and all(t.numel() < MOST_ROWS * q.shape[-1] for t in given)
         )
 
