@@ -4,6 +4,7 @@ from fusedopt import moved, nn, ops, optim
 from fusedopt.frameworks import register_with_timm, set_trainer_optimizer
 from fusedopt.fusion.api import fuse, unfuse
 from fusedopt.fusion.report import Report
+from fusedopt.fusion.runtime.accuracy import TokenAccuracy
 from fusedopt.fusion.verification.api import Verification, verify
 from fusedopt.nn.pointwise.decorator import elementwise
 from fusedopt.optim.custom import Optimizer
@@ -31,6 +32,7 @@ __all__ = [
     "Optimizer",
     "RMSprop",
     "Report",
+    "TokenAccuracy",
     "Verification",
     "elementwise",
     "fuse",
