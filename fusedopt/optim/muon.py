@@ -266,3 +266,5 @@ class Muon(FusedOptimizer, torch.optim.Muon):
         super().__setstate__(state)
         if "_split_across_replicas" in state:  # a copy, and not load_state_dict
             self._find_replicas()
+        elif self._replicas:
+            self._replicas.doubt()  # each rank may have loaded another checkpoint

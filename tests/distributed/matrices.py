@@ -101,7 +101,7 @@ def ddp_ranks_divide_the_matrices_and_stay_identical(folder):
 
 
 @muon_scenario
-def ddp_steps_are_shared_after_a_skip_and_never_wait(folder):
+def ddp_steps_wait_for_checksums_only_at_first_and_after_loading(folder):
     wrapper = DistributedDataParallel(perceptron())
     optimizer = Muon(wrapper, max_grad_norm=1.0)
     for step in range(4):
@@ -113,6 +113,13 @@ def ddp_steps_are_shared_after_a_skip_and_never_wait(folder):
         assert_divided(shapes, 4)
         assert optimizer._replicas._waits == (step < 2)  # a skipped step compares only zeros
     assert optimizer.skipped_steps == 1
+    saved = copy.deepcopy(optimizer.state_dict())
+    saved["state"][0]["momentum_buffer"] += dist.get_rank()
+    optimizer.load_state_dict(saved)
+    backward(wrapper, 0)
+    with counting_matrices() as shapes:
+        optimizer.step()
+    assert len(shapes) == 4
 
 
 @muon_scenario

@@ -56,6 +56,8 @@ def pytest_generate_tests(metafunc):
     chosen = {"backend", "walker", "kernels", "gpu_backend"} & set(metafunc.fixturenames)
     if not chosen and not metafunc.definition.get_closest_marker("gpu"):
         devices = ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)]
+        if metafunc.definition.get_closest_marker("cpu_only"):
+            del devices[1]
         metafunc.parametrize("default_device", devices, indirect=True)
 
 

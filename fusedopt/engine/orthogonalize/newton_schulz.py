@@ -78,7 +78,8 @@ def _multiplications(runs: Sequence[int], short: int, long: int) -> int:
 
 def _longest_run(dtype: torch.dtype) -> int:
     # Under `set_float32_matmul_precision`, a CPU may round the operands of an fp32 product.
-    if dtype is torch.float32 and torch.backends.mkldnn.matmul.fp32_precision in ("bf16", "tf32"):
+    options = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    if dtype is torch.float32 and options.fp32_precision in ("bf16", "tf32"):
         return 1
     return _LONGEST_RUN[dtype]
 

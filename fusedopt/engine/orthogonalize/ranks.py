@@ -107,7 +107,7 @@ class _Replicated:
         self.inner(ranges[self.group.rank()])
         # An all-gather would pad every range to the largest, and there may be more ranks than
         # matrices.
-        pending = [
+        pending: list[Any] = [
             dist.broadcast(part, group=self.group, group_src=owner, async_op=True)
             for owner, part in enumerate(ranges)
             if part.numel()

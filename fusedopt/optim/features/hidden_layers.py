@@ -119,8 +119,8 @@ def _check(name: str, param: Tensor) -> None:
 
 def roles(model: nn.Module) -> dict[Tensor, Role | None]:
     """Each parameter's role in a hidden layer, or None if it has another, also through a tie."""
-    for name, param in model.named_parameters():
-        _check(name, param)
+    for named in model.named_parameters():
+        _check(*named)
     uses = [
         (module, param, _role(path, module, name, param))
         for path, module in model.named_modules()

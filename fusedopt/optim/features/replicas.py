@@ -99,8 +99,7 @@ class Replicas:
     def begin_step(self, groups: Sequence[Group]) -> None:
         """Choose `group` for this step, which `end_step` ends."""
         if not self.passes or self._retired:
-            self._confirmed = False  # a step alone may part the moments
-            return
+            return self.doubt()  # a step alone may part the moments
         wrappers = [wrapper for wrapper, averaged in self.passes.items() if averaged]
         self.passes.clear()
         key = *map(weakref.ref, wrappers), *(len(group["params"]) for group in groups)
@@ -121,6 +120,10 @@ class Replicas:
                 "change gradients or state on single ranks, pass split_across_replicas=False.",
                 stacklevel=2,
             )
+
+    def doubt(self) -> None:
+        """Make the next shared step wait for its checksums, as the first one does."""
+        self._confirmed = False
 
     def end_step(self) -> None:
         self.group = None

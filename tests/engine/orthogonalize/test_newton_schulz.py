@@ -91,6 +91,26 @@ def test_no_matrix_affects_another_and_autocast_none(device):
 
 
 @pytest.mark.cpu_only
+def test_settings_that_trade_the_models_precision_for_speed_do_no_harm(monkeypatch):
+    matrix, plain, allowed = momenta(24, 100)["power 2"], torch.baddbmm, []
+
+    def watched(*operands, **options):
+        allowed.append(torch.backends.cuda.matmul.allow_fp16_accumulation)
+        return plain(*(x.bfloat16().float() for x in operands), **options)  # as oneDNN then does
+
+    gpu, cpu = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul
+    monkeypatch.setattr(torch, "baddbmm", watched)
+    gpu.allow_fp16_accumulation, cpu.fp32_precision = True, "bf16"
+    try:
+        ((result,),) = ours([matrix[None]])
+        assert gpu.allow_fp16_accumulation
+    finally:
+        gpu.allow_fp16_accumulation, cpu.fp32_precision = False, "none"
+    assert allowed == [False] * 15  # three products in each of five plain steps
+    assert error(result, exact(matrix)) < 1.5 * error(torchs(matrix), exact(matrix))
+
+
+@pytest.mark.cpu_only
 @pytest.mark.parametrize("world", [2, 8, 64])
 def test_ranks_get_equal_work_to_within_one_matrix(world):
     shapes = (768, 768), (768, 2304), (768, 3072), (3072, 768)
