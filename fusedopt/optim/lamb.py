@@ -44,7 +44,8 @@ def lamb(
     exp_avg_sq = beta2 * exp_avg_sq + (1 - beta2) * grad * grad
     root_correction = sqrt(1 - beta2**step) if bias_correction else 1.0
     scale = root_correction / (1 - beta1**step) if bias_correction else 1.0
-    update = scale * exp_avg / (sqrt(exp_avg_sq) + eps * root_correction)
+    # The update is kept divided by `scale`, which saves a multiplication in each pass.
+    update = exp_avg / (sqrt(exp_avg_sq) + eps * root_correction)
     if caution:
         agrees = update * grad > 0
         update = where(agrees, update, 0.0) * (1 / maximum(mean(agrees), 1e-3))
@@ -58,15 +59,15 @@ def lamb(
         shrinkage = rate * weight_decay * decaying
         weight = weight - shrinkage
     else:
-        update = update + weight_decay * decaying
+        update = update + weight_decay / scale * decaying
 
-    weight_norm, update_norm = norm(weight), norm(update)
+    weight_norm, update_norm = norm(weight), scale * norm(update)
     trust = where((weight_norm > 0) & (update_norm > 0), weight_norm / update_norm, 1.0)
     if trust_clip:
         trust = minimum(trust, 1.0)
     if not always_adapt:
         trust = where(weight_decay != 0, trust, 1.0)
-    change = lr * trust * update
+    change = lr * trust * scale * update
     return change if shrinkage is None else shrinkage + change, exp_avg, exp_avg_sq
 
 

@@ -1,5 +1,6 @@
 """Reads what a rule needs from its signature, and traces it."""
 
+import functools
 import inspect
 import typing
 from collections.abc import Callable, Collection, Mapping
@@ -152,14 +153,26 @@ class Rule:
 
     def divisors(self, group: Mapping[str, Any]) -> set[str]:
         """The moments that the rule divides by, however indirectly, element by element."""
-        moments = {name: Column(name, torch.float32).read() for name in self.active(group)}
-        other = Column("", torch.float32).read()
-        supplied = {"weight": other, "step": lift(1.0), "first": lift(False), "resolution": 0}
-        step, new = self.trace(other, moments, self.switch_values(group), supplied)
-        graph = ordered([step, *new.values()])
+        names = tuple(self.active(group))
+        graph = _graph(self, self.switch_values(group), names)
         divisors = (value.args[-1] for value in graph if value.op in ("div", "log"))
         below = set(ordered(divisors, lambda value: () if value.op in REDUCTIONS else value.args))
-        return {name for name, value in moments.items() if value in below}
+        return {name for name in names if Column(name, torch.float32).read() in below}
+
+    def sums(self, group: Mapping[str, Any]) -> bool:
+        """Whether the rule takes a norm or a mean."""
+        graph = _graph(self, self.switch_values(group), tuple(self.active(group)))
+        return any(value.op == "sum" for value in graph)
+
+
+@functools.cache
+def _graph(rule: Rule, switches: tuple[Any, ...], names: tuple[str, ...]) -> list[Value]:
+    """Every value of a rule that is traced on its own, with these moments."""
+    moments = {name: Column(name, torch.float32).read() for name in names}
+    other = Column("", torch.float32).read()
+    supplied = {"weight": other, "step": lift(1.0), "first": lift(False), "resolution": 0}
+    step, new = rule.trace(other, moments, switches, supplied)
+    return ordered([step, *new.values()])
 
 
 def is_on(option: Any) -> bool:

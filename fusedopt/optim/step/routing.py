@@ -17,7 +17,6 @@ from fusedopt.optim.core import OptimizerCore
 from fusedopt.optim.options import Group
 from fusedopt.optim.state import sharding, validation
 from fusedopt.optim.state.layouts import storage_for
-from fusedopt.optim.step import pipeline
 from fusedopt.optim.step.pipeline import GradientScaling, Recipe
 from fusedopt.runtime import backend, fallback
 from fusedopt.tracing.program import off_host
@@ -121,22 +120,20 @@ def route(optimizer: OptimizerCore, group: Group, param: Tensor, scaling: Gradie
         sparse = grad.layout is not torch.strided
         return Route(TORCH_OPTIM, "sparse gradient" if sparse else "tensor subclass")
     weight, device = sharding.local(param), param.device
-    # PyTorch's operators take dozens of passes to round or decode narrow storage.
+    # PyTorch's operators take dozens of passes to round or decode narrow storage. After a norm
+    # they compute the update again, with calls of its own for each tensor.
     narrow = weight.itemsize < 4 or group.get("state_dtype") in (torch.bfloat16, torch.int8)
-    name = backend.optimizer_backend_for(device, narrow or bool(group.get("fused")))
+    sums = optimizer._fused_rule.for_group(group).sums(group)
+    name = backend.optimizer_backend_for(device, narrow or sums or bool(group.get("fused")))
     forced, reason = backend.forced_backend() == name, ""
     if not forced and name in (failed := _failed.get(optimizer, ())):
         later = (n for n in backend.BACKENDS[backend.BACKENDS.index(name) :] if n not in failed)
         reason = f"a build failed on {name}"
         name = next(other for other in later if backend.serves(other, device))
     if name == "torch":
-        on_device = scaling or group.get("fused") or group.get("capturable")
-        on_device = on_device or _reads_device_numbers(optimizer, group)
-        if not on_device and not param.is_cpu:  # reading a total on the host would wait
-            on_device = (
-                "tensor" in pipeline.passes(recipe(optimizer, group, param, scaling)).sums_per
-            )
-        on_device = on_device and not param.is_meta
+        # The host could read a sum's total, or a number on the device, only by waiting.
+        on_device = scaling or sums or group.get("fused") or group.get("capturable")
+        on_device = not param.is_meta and (on_device or _reads_device_numbers(optimizer, group))
         reason = reason or f"the default for {device.type} tensors on this machine"
         return Route(name, "forced" if forced else reason, device if on_device else CPU)
     tensors = [grad, param]
@@ -147,7 +144,7 @@ def route(optimizer: OptimizerCore, group: Group, param: Tensor, scaling: Gradie
         return Route("torch", "the weight has gaps, or its gradient another layout", device)
     if group.get("max_weight_norm") is not None and not _has_dense_units(weight):
         return Route("torch", "max_weight_norm, and dim 0 is not outermost in memory", device)
-    usual = "fused=True or narrow storage" if name == "cpp" else "the fastest for this GPU"
+    usual = "fused=True, narrow storage or norms" if name == "cpp" else "the fastest for this GPU"
     return Route(name, "forced" if forced else reason or usual, device)
 
 
