@@ -16,7 +16,7 @@ prepare(const Word* rows, const double* arguments, const Word* grads, Word* all_
   if (index < count) prepare_at(index, rows, arguments, grads, all_scalars);
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS)
+extern "C" __global__ void __launch_bounds__(UPDATE_BOUNDS)
 update(const Word* __restrict__ rows, const int* __restrict__ owners, const Word* __restrict__ all_scalars, Word scratch) {
 #if SUMS
   __shared__ __align__(16) REAL terms[SUMS * CHUNK];

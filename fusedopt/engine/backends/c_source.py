@@ -75,6 +75,14 @@ def _prologue(program: Program) -> Iterator[str]:
     yield "return true;"
 
 
+def _scales_or_not(value: Value) -> bool:
+    """Whether this is `where(condition, factor * x, x)`, with the first two the same for all x."""
+    if value.op != "where" or value.kind is not Kind.REAL or value.args[1].op != "mul":
+        return False
+    condition, (factor, x), otherwise = value.args[0], value.args[1].args, value.args[2]
+    return x is otherwise and condition.extent is factor.extent is Extent.TENSOR < x.extent
+
+
 class _Body:
     """Writes the per-element code: one loop over a thread's elements between block maxima."""
 
@@ -104,6 +112,9 @@ class _Body:
             return f"slice.block_max({self.names[value.args[0]]}, block)"
         if value.op == "column":
             return f"widen({self.entry(value.detail)})"
+        if _scales_or_not(value):  # choosing the factor takes one instruction for all lanes
+            condition, factor, x = map(self.name, (value.args[0], *value.args[1].args))
+            return f"op::where({condition}, {factor}, (REAL)1) * {x}"
         return _operation(value, list(map(self.name, value.args)))
 
     def statements(self, phase: int, extent: Extent) -> Iterator[str]:
