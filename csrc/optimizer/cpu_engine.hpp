@@ -48,7 +48,8 @@ extern "C" void update(int threads, Word chunks, const Word* rows, const int* ow
     if (!scalars[0]) continue;
     REAL terms[SUMS ? SUMS * CHUNK : 1];
     each_slice(row, chunk, [&](auto slice) { update_slice(slice, row, scalars, scratch, terms + (SUMS ? slice.start % CHUNK : 0)); });
-    store_partials(row, chunk - row[FIRST_CHUNK], terms, 0, 1);
+    for (int at = 0; SUMS && at < CHUNK; at += PIECE)
+      store_partials(row, ((chunk - row[FIRST_CHUNK]) * CHUNK + at) / PIECE, terms + at, 0, 1);
   }
 }
 #endif

@@ -17,20 +17,21 @@ DEVICE void prepare_at(Word index, const Word* rows, const double* arguments, co
   scalars[0] = grad && prepare_row(row, arguments + row[HYPERPARAMETERS], scalars) ? grad : 0;
 }
 
-// Adds one chunk's terms of each sum, unit by unit, into the partials that totals.cu reads. `thread` is one of `threads`.
-DEVICE void store_partials(const Word* row, Word chunk, const REAL* terms, int thread, int threads) {
-  const Word base = chunk * CHUNK;
-  const int count = row[SIZE] - base < CHUNK ? row[SIZE] - base : CHUNK;
+// Adds the terms of one PIECE of a chunk, unit by unit, into the partials that totals.cu reads. `thread` is one of `threads`.
+DEVICE void store_partials(const Word* row, Word piece, const REAL* terms, int thread, int threads) {
+  const Word base = piece * PIECE;
+  if (base >= row[SIZE]) return;
+  const int count = row[SIZE] - base < PIECE ? row[SIZE] - base : PIECE;
 #pragma unroll
   for (int sum = 0; sum < SUMS; ++sum) {
     const bool per_unit = UNIT_SUMS >> sum & 1;
     const Word stride = per_unit ? row[UNIT_STRIDE] : row[SIZE], first = per_unit ? base / stride : 0;
-    // The chunk has `lead` elements of its first unit, and up to `length` of each later one.
+    // The piece has `lead` elements of its first unit, and up to `length` of each later one.
     const Word rest = (first + 1) * stride - base;
     const int lead = rest < count ? rest : count, length = stride < count ? stride : count;
     const int team = ON_GPU && length >= 64 ? 32 : 1;  // a warp's five shuffles are not worth fewer terms
     const int turn = (thread + 32 * sum) % threads, member = turn & (team - 1);  // each sum starts at another warp
-    REAL* partials = (REAL*)row[FIRST_SUM + sum] + chunk + first;
+    REAL* partials = (REAL*)row[FIRST_SUM + sum] + piece + first;
     for (int unit = team > 1 ? turn / 32 : turn;; unit += team > 1 ? threads / 32 : threads) {
       const int start = unit ? lead + (unit - 1) * length : 0, end = lead + unit * length;
       if (start >= count) break;

@@ -1,18 +1,18 @@
-// Adds the partial sums that the chunks of many tensors have left, in double and in a fixed order.
+// Adds the partial sums that the pieces of many tensors have left, in double and in a fixed order.
 //
 // `rows` has one row for each sum of each tensor. A sum is over UNIT_COUNT units of UNIT_SIZE neighbouring elements,
-// or over one unit that is the whole tensor. Chunk c has PARTIAL_SIZE elements, and left its share of unit u at c + u.
+// or over one unit that is the whole tensor. Piece p has PIECE_SIZE elements, and left its share of unit u at p + u.
 // A TEAM of threads adds one unit's partials: one thread where they are few, and else the whole block.
 
 constexpr int LANES = 16;  // loads that a thread waits for together: this kernel's time is all latency
 
 DEVICE double member_sum(const Word* row, Word unit, int member, int team) {
   const REAL* partials = (const REAL*)row[PARTIALS] + unit;
-  const Word start = unit * row[UNIT_SIZE], last = (start + row[UNIT_SIZE] - 1) / row[PARTIAL_SIZE];
+  const Word start = unit * row[UNIT_SIZE], last = (start + row[UNIT_SIZE] - 1) / row[PIECE_SIZE];
   double sum = 0;
-  for (Word chunk = start / row[PARTIAL_SIZE] + member; chunk <= last; chunk += LANES * team) {
+  for (Word piece = start / row[PIECE_SIZE] + member; piece <= last; piece += LANES * team) {
     REAL loaded[LANES];
-    EACH_LANE loaded[lane] = chunk + lane * team <= last ? partials[chunk + lane * team] : 0;
+    EACH_LANE loaded[lane] = piece + lane * team <= last ? partials[piece + lane * team] : 0;
     EACH_LANE sum += loaded[lane];
   }
   return sum;

@@ -8,7 +8,7 @@
 //    A thread loads WIDTH neighbouring elements of the weight, the gradient and each moment, computes in
 //    registers, and stores the results. So each byte is read once and written at most once.
 // 3. A whole, aligned chunk uses 16-byte accesses. Any other takes a scalar path that gives the same bits.
-// 4. A program with sums leaves each element's terms in shared memory. Warps add them into the chunk's partials.
+// 4. A program with sums leaves each element's terms in shared memory. Warps add them into partial sums.
 
 extern "C" __global__ void __launch_bounds__(THREADS)
 prepare(const Word* rows, const double* arguments, const Word* grads, Word* all_scalars, Word count) {
@@ -41,6 +41,8 @@ update(const Word* __restrict__ rows, const int* __restrict__ owners, const Word
   }
   if (SUMS) {
     __syncthreads();
-    store_partials(row, chunk, terms, threadIdx.x, THREADS);
+    constexpr int PIECES = CHUNK / PIECE, SHARE = THREADS / PIECES;
+    const int piece = threadIdx.x / SHARE;
+    store_partials(row, chunk * PIECES + piece, terms + piece * PIECE, threadIdx.x % SHARE, SHARE);
   }
 }

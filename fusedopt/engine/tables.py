@@ -15,7 +15,7 @@ from fusedopt.tracing.program import GRAD, WEIGHT, Attribute, Column, Program, S
 # The words that start every row. Its attributes and addresses follow, as `row_words` places them.
 FIELDS = ("SIZE", "FIRST_CHUNK", "HYPERPARAMETERS", "UNIT_STRIDE")
 # The words of a row in a `TotalsTable`, after the first two.
-TOTAL_FIELDS = ("PARTIALS", "TOTALS", "UNIT_COUNT", "UNIT_SIZE", "PARTIAL_SIZE", "TEAM")
+TOTAL_FIELDS = ("PARTIALS", "TOTALS", "UNIT_COUNT", "UNIT_SIZE", "PIECE_SIZE", "TEAM")
 NORM_ROW_WORDS = 2  # the norm needs only the first two
 THREADS = 256  # with one 16-byte access each, a prototype reached an H100's copy rate
 NORM_CHUNK = 16384  # a pass that only reads needs more bytes in flight for each block
@@ -51,6 +51,11 @@ def vector_width(program: Program) -> int:
     """Elements in 16 bytes of the weights, or of the gradients if the program needs no weight."""
     widths = {column.key: column.dtype.itemsize for column in program.columns}
     return 16 // widths.get(WEIGHT, widths.get(GRAD, 4))
+
+
+def partial_size(chunk: int) -> int:
+    """Elements for each partial sum. A master weight's sums must add up as an fp32 weight's do."""
+    return min(chunk, 4 * THREADS)
 
 
 class ArgumentBuffer:
@@ -118,16 +123,16 @@ class Table:
 
 
 class Partials(NamedTuple):
-    """Where the chunks of one tensor leave their shares of a sum, and where the totals go.
+    """Where the pieces of one tensor leave their shares of a sum, and where the totals go.
 
-    What chunk `c` holds of unit `u` is at `c + u`. No two have the same place, because a unit is
+    What piece `p` holds of unit `u` is at `p + u`. No two have the same place, because a unit is
     one run of elements. A sum over a whole tensor has one unit.
     """
 
     address: int
     totals: Tensor
     unit_size: int
-    chunk: int
+    piece_size: int
 
 
 class TotalsTable(Table):
@@ -135,10 +140,10 @@ class TotalsTable(Table):
 
     def __init__(self, memory: Memory, sums: Sequence[Partials]) -> None:
         sizes, words = [], []
-        for address, totals, unit_size, chunk in sums:
-            team = THREADS if unit_size > _MOST_PARTIALS_FOR_A_THREAD * chunk else 1
+        for address, totals, unit_size, piece in sums:
+            team = THREADS if unit_size > _MOST_PARTIALS_FOR_A_THREAD * piece else 1
             sizes.append(totals.numel() * team)
-            words.append([address, totals.data_ptr(), totals.numel(), unit_size, chunk, team])
+            words.append([address, totals.data_ptr(), totals.numel(), unit_size, piece, team])
         super().__init__(memory, THREADS, sizes, words)
         memory.kept.append(sums)
 
@@ -148,7 +153,7 @@ class ProgramTable(Table):
 
     def __init__(self, program: Program, rows: Sequence[Row], memory: Memory, chunk: int) -> None:
         places, per_group = row_words(program), memory.argument_buffer.per_group
-        partials = self._place_partials(program, rows, memory.device, chunk)
+        partials = self._place_partials(program, rows, memory.device, partial_size(chunk))
         self.partials = [each for of_row in partials for each in of_row]
         items = [item for item in places if not isinstance(item, Sum)]
         words = [
@@ -166,13 +171,13 @@ class ProgramTable(Table):
         self.weight_words = [word for item, word in places.items() if item.key == WEIGHT]
 
     def _place_partials(
-        self, program: Program, rows: Sequence[Row], device: torch.device, chunk: int
+        self, program: Program, rows: Sequence[Row], device: torch.device, piece: int
     ) -> list[list[Partials]]:
         if not program.sums:
             return [[] for _ in rows]
         totals = [[row.totals(total) for total in program.sums] for row in rows]
         lengths = [
-            ceil_div(row.size, chunk) + each.numel()
+            ceil_div(row.size, piece) + each.numel()
             for row, of_row in zip(rows, totals, strict=True)
             for each in of_row
         ]
@@ -181,7 +186,7 @@ class ProgramTable(Table):
         sizes = (length * program.real.itemsize for length in lengths)
         addresses = itertools.accumulate(sizes, initial=self.partial_sums.data_ptr())
         return [
-            [Partials(next(addresses), t, row.size // max(t.numel(), 1), chunk) for t in of_row]
+            [Partials(next(addresses), t, row.size // max(t.numel(), 1), piece) for t in of_row]
             for row, of_row in zip(rows, totals, strict=True)
         ]
 

@@ -159,7 +159,7 @@ def source(*files: str, real: torch.dtype = torch.float32, **constants: object) 
     return defines + "".join((OPTIMIZER / file).read_text() for file in ("elements.cuh", *files))
 
 
-def program_source(program: Program, engine: str, **constants: object) -> str:
+def program_source(program: Program, engine: str, chunk: int, **constants: object) -> str:
     """An engine, with this program as its `prepare_row` and `update_slice`."""
     body = _Body(program)
     addresses = [f"(Word){body.address(c)}" for c in program.columns if c.per == "element"]
@@ -171,6 +171,8 @@ def program_source(program: Program, engine: str, **constants: object) -> str:
         ROW_WORDS=tables.row_width(program),
         SCALAR_WORDS=tables.scalar_words(program),
         IDLE=int(program.idle),
+        CHUNK=chunk,
+        PIECE=tables.partial_size(chunk),
         SUMS=len(program.sums),
         FIRST_SUM=len(tables.FIELDS),
         UNIT_SUMS=sum(1 << i for i, total in enumerate(program.sums) if total.per == "unit"),

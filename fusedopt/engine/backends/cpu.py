@@ -24,8 +24,9 @@ def chunk(program: Program) -> int:
 @functools.cache
 def _update_library(program: Program) -> ctypes.CDLL:
     # Two blocks of one-byte codes fill a 512-bit vector. More measured no faster, on an AMD EPYC.
-    sizes = {"CHUNK": chunk(program), "WIDTH": BLOCK * (2 if program.has_blocks else 1)}
-    return build.cpu_library(c_source.program_source(program, _ENGINE, ON_GPU=0, **sizes))
+    width = BLOCK * (2 if program.has_blocks else 1)
+    source = c_source.program_source(program, _ENGINE, chunk(program), ON_GPU=0, WIDTH=width)
+    return build.cpu_library(source)
 
 
 @functools.cache

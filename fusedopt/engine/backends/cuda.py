@@ -34,12 +34,12 @@ def chunk(program: Program) -> int:
 @functools.cache
 def update_source(program: Program) -> str:
     """The `prepare` and `update` kernels of a program."""
-    constants: dict[str, object] = {"WIDTH": lanes(program), "APPROXIMATE": int(program.approximate)}
+    constants = {"WIDTH": lanes(program), "APPROXIMATE": int(program.approximate), **_GPU}
     # An 8-bit program that loads more than AdamW does for bf16 weights takes up to 166 registers,
     # which leaves room for one block. Asking for two would make the smaller programs take more.
     large = program.has_blocks and sum(column.bytes_per_element for column in program.loads) > 7
     constants["UPDATE_BOUNDS"] = "THREADS, 2" if large else "THREADS"
-    return c_source.program_source(program, "update.cu", CHUNK=chunk(program), **constants, **_GPU)
+    return c_source.program_source(program, "update.cu", chunk(program), **constants)
 
 
 @functools.cache

@@ -99,27 +99,30 @@ def test_the_norm_is_that_of_the_step_whatever_the_moment_loses(backend, state_d
     assert ("mean_float8_code" in optimizer.state[weight]) == (state_dtype == "int8")
 
 
-def test_a_gradients_alignment_changes_no_bit(backend):
-    both = [Lamb(h.parameters([(33, 1100)]), lr=0.5) for _ in range(2)]
+def test_neither_alignment_nor_master_weights_change_a_bit(backend):
+    narrow = h.parameters([(33, 1100)], torch.bfloat16)
+    both = [Lamb(p, lr=0.5, master_weights=True) for p in (narrow, h.copies(narrow, torch.float32))]
     for seed in range(2):
         h.give_gradients(seed, *both, scale=1e-3)
         (shifted,) = h.held(both[1])
         shifted.grad = torch.cat([shifted.new_ones(1), shifted.grad.flatten()])[1:].view_as(shifted)
         both[0].step(), both[1].step()
-    h.assert_identical(*map(h.snapshot, both))
+    h.assert_identical(both[0].master_weight(narrow[0]), shifted.detach())
 
 
-def test_units_of_every_length_are_projected(backend, monkeypatch):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_units_of_every_length_are_projected(backend, dtype, monkeypatch):
     monkeypatch.setattr(eager_backend, "piece_size", lambda device: 1000)
     shapes = [(1100, 1), (300, 9), (40, 63), (20, 147), (5, 1024), (2, 34_000), (3, 0), (0, 3)]
-    params = [*h.parameters(shapes), permuted(h.parameters([(1,), (7, 300)]))[1]]
+    params = [*h.parameters(shapes, dtype), permuted(h.parameters([(1,), (7, 300)]))[1]]
     for param in params:
         param.detach().mul_(torch.rand(len(param), 1).to(param) * 3 / max(param.shape[1], 1) ** 0.5)
         param.grad = torch.zeros_like(param)
     wanted = [p.detach().double().renorm(2, 0, 1.5) if p.numel() else p.detach() for p in params]
-    fusedopt.SGD(params, max_weight_norm=1.5).step()
+    optimizer = fusedopt.SGD(params, max_weight_norm=1.5, master_weights=True)
+    optimizer.step()
     for param, exact in zip(params, wanted, strict=True):
-        h.assert_near({"weight": param.detach()}, {"weight": exact}, roundings=8)
+        h.assert_near({"weight": optimizer.master_weight(param)}, {"weight": exact}, roundings=8)
 
 
 @pytest.mark.parametrize("twice", [False, True])

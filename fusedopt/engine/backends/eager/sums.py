@@ -9,7 +9,7 @@ from fusedopt.runtime.compat import torch_optim
 from fusedopt.tracing.program import Sum
 
 
-def _reduced(total: Sum, terms: Tensor, dims: Sequence[int] | None = None) -> Tensor:
+def _reduced(total: Sum, terms: Tensor, dims: tuple[int, ...] | None = None) -> Tensor:
     return torch.linalg.vector_norm(terms, 2, dims).square_() if total.squares else terms.sum(dims)
 
 

@@ -167,10 +167,11 @@ def _body(program: Program) -> Iterator[str]:
         yield "tl.debug_barrier()  # a block's header has several readers and one writer"
     for column, value in program.stores.items():
         yield f"op.store({access[column][0]}, {names[value]}, {access[column][1]})"
+    piece = tables.partial_size(chunk(program))
     for total, value in program.sums.items():
         terms = " * ".join([names[value]] * (1 + total.squares))
         partials = f"tl.load(row + {tables.row_words(program)[total]})"
-        yield f"op.store_{total.per}_partials({terms}, row, {partials}, base, size, count)"
+        yield f"op.store_{total.per}_partials({terms}, row, {partials}, base, size, count, {piece})"
 
 
 def chunk(program: Program) -> int:
@@ -187,8 +188,8 @@ def source(program: Program) -> str:
         threads=THREADS,
         chunk=chunk(program),
         # One element for each thread keeps the masked path from setting the register count.
-        # But a chunk's partial sums are written once.
-        part=chunk(program) if program.sums else THREADS,
+        # But each partial sum is written at once.
+        part=tables.partial_size(chunk(program)) if program.sums else THREADS,
         block=BLOCK,
         row_words=tables.row_width(program),
         scalar_words=tables.scalar_words(program),

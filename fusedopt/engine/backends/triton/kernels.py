@@ -13,7 +13,7 @@ from fusedopt.runtime import bfloat16
 SIZE, FIRST_CHUNK, UNIT_STRIDE = (
     tl.constexpr(tables.FIELDS.index(name)) for name in ("SIZE", "FIRST_CHUNK", "UNIT_STRIDE")
 )
-PARTIALS, TOTALS, UNIT_COUNT, UNIT_SIZE, PARTIAL_SIZE, TEAM, TOTAL_WORDS = map(
+PARTIALS, TOTALS, UNIT_COUNT, UNIT_SIZE, PIECE_SIZE, TEAM, TOTAL_WORDS = map(
     tl.constexpr, range(2, 3 + len(tables.TOTAL_FIELDS))
 )
 THREADS = tl.constexpr(tables.THREADS)
@@ -63,10 +63,12 @@ def store_tensor_partials(
     base: tl.tensor,
     size: tl.tensor,
     count: tl.constexpr,
+    piece: tl.constexpr,
 ) -> None:
-    inside = tl.arange(0, count) < tl.minimum(size - base, count).to(tl.int32)
-    total = tl.sum(tl.where(inside, tl.reshape(terms, [count]), 0).to(tl.float64))
-    tl.store(pointer(partials, terms.dtype) + base // count, total)
+    pieces, left = tl.arange(0, count // piece), tl.minimum(size - base, count).to(tl.int32)
+    inside = pieces[:, None] * piece + tl.arange(0, piece)[None, :] < left
+    sums = tl.sum(tl.where(inside, tl.reshape(terms, inside.shape), 0).to(tl.float64), 1)
+    tl.store(pointer(partials, terms.dtype) + base // piece + pieces, sums, pieces * piece < left)
 
 
 @triton.jit
@@ -82,15 +84,20 @@ def store_unit_partials(
     base: tl.tensor,
     size: tl.tensor,
     count: tl.constexpr,
+    piece: tl.constexpr,
 ) -> None:
-    """A running sum that restarts at each unit. A unit's last element in the chunk stores it."""
-    within, left = tl.arange(0, count), tl.minimum(size - base, count).to(tl.int32)
+    """A running sum that restarts at each unit. A unit's last element in a piece stores it."""
+    pieces, left = (
+        tl.arange(0, count // piece)[:, None],
+        tl.minimum(size - base, count).to(tl.int32),
+    )
+    within = pieces * piece + tl.arange(0, piece)[None, :]
     first, unit = _units(row, base, within, count)
-    wide = tl.reshape(terms, [count]).to(tl.float64)
-    running, _ = tl.associative_scan((wide, unit), 0, _add_within_unit)
-    last = (_units(row, base, within + 1, count)[1] != unit) | (within + 1 == left)
-    target = pointer(partials, terms.dtype) + (base // count + first)
-    tl.store(target + unit, running, last & (within < left))
+    wide = tl.reshape(terms, within.shape).to(tl.float64)
+    running, _ = tl.associative_scan((wide, unit), 1, _add_within_unit)
+    last = (_units(row, base, within + 1, count)[1] != unit) | ((within + 1) % piece == 0)
+    target = pointer(partials, terms.dtype) + (base // piece + first)
+    tl.store(target + (pieces + unit), running, (last | (within + 1 == left)) & (within < left))
 
 
 @triton.jit
@@ -205,14 +212,14 @@ def square_sums(
 def totals(rows: tl.tensor, owners: tl.tensor, dtype: tl.constexpr) -> None:
     """The algorithm is at the top of totals.cu."""
     _, row, _, base = locate(rows, owners, TOTAL_WORDS, THREADS)
-    size, chunk, team = tl.load(row + UNIT_SIZE), tl.load(row + PARTIAL_SIZE), tl.load(row + TEAM)
+    size, piece, team = tl.load(row + UNIT_SIZE), tl.load(row + PIECE_SIZE), tl.load(row + TEAM)
     thread = base + tl.arange(0, THREADS)
     unit, member = thread // team, thread % team
     inside = unit < tl.load(row + UNIT_COUNT)
     partials = pointer(tl.load(row + PARTIALS), dtype) + unit
-    first, last = unit * size // chunk + member, (unit * size + size - 1) // chunk
+    first, last = unit * size // piece + member, (unit * size + size - 1) // piece
     total = tl.zeros([THREADS], tl.float64)
-    for later in tl.range(0, size // chunk + 2, team, loop_unroll_factor=4):
+    for later in tl.range(0, size // piece + 2, team, loop_unroll_factor=4):
         total += tl.load(partials + first + later, inside & (first + later <= last), 0)
     total = tl.where(team > 1, tl.sum(total), total)
     tl.store(pointer(tl.load(row + TOTALS), tl.float64) + unit, total, inside & (member == 0))
