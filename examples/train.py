@@ -35,7 +35,7 @@ BF16_NOISE = 0.3  # three times what bf16 changes one token's loss by, in distil
 OPTIMIZERS: dict[str, tuple[float, dict[str, Any]]] = {
     "AdamW": (1, {}),
     "Adam": (1, {}),
-    "Muon": (1, {"adjust_lr_fn": "match_rms_adamw"}),  # so that AdamW's rate suits the matrices too
+    "Muon": (5, {"adjust_lr_fn": "match_rms_adamw"}),  # one rate then suits its AdamW part too
     "Lamb": (5, {}),
     "Lion": (0.2, {}),
     "SGD": (100, {}),
