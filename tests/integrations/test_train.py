@@ -60,7 +60,7 @@ def assert_same_fall(output, least):
 def test_the_default_model_trains_on_the_kernels(run, launched, only_kernels):
     output = run("--steps 3 --length 60")
     assert_same_fall(output, 0.5)
-    a_step = {"row_norm": 5, "dropout_add_row_norm": 4, "rotary": 8, "activation": 4}
+    a_step = {"row_norm": 5, "dropout_add_row_norm": 4, "rotary": 4, "activation": 4}
     assert launched == {name: 3 * calls for name, calls in (a_step | {"cross_entropy": 1}).items()}
     simulated = torch.cuda.get_device_name().startswith("Simulated")
     assert ("not timed" in output, " ms" in output) == (simulated, not simulated)
