@@ -12,6 +12,7 @@ from torch import Tensor
 
 from fusedopt.nn import functional as fused
 from fusedopt.nn.max_pool import api as pooling
+from fusedopt.nn.pointwise.decorator import elementwise
 from fusedopt.selfcheck.compare import (
     CPU,
     Check,
@@ -124,6 +125,14 @@ def _rotate_halves(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> list[Tenso
     return [x * cos + torch.cat([-x[..., 16:], x[..., :16]], -1) * sin for x in (q, k)]
 
 
+def _modulated(x: Tensor, bias: Tensor, gate: Tensor) -> Tensor:
+    return F.hardswish(x + bias) * gate.tanh()
+
+
+def _capped_loss(logits: Tensor) -> Tensor:
+    return F.cross_entropy(2 * torch.tanh(logits / 2), _labels(logits))
+
+
 AFFINE = (CHANNELS,), (CHANNELS,)
 CHECKS: dict[str, Check] = {
     "dropout": dropout,
@@ -181,12 +190,26 @@ CHECKS: dict[str, Check] = {
         fused.gated_activation,
         lambda gate, up: F.silu(gate) * up,
     ),
+    "a traced function, with broadcasts": Layer(
+        "activation",
+        torch.bfloat16,
+        [(3, *MATRIX), VECTOR, (3, 1, WIDTH)],
+        elementwise(_modulated),
+        _modulated,
+    ),
     "cross-entropy": Layer(
         "cross_entropy",
         torch.float32,
         [(ROWS, CLASSES)],
         lambda logits: fused.cross_entropy(logits, _labels(logits)),
         lambda logits: F.cross_entropy(logits, _labels(logits)),
+    ),
+    "cross-entropy with a soft cap": Layer(
+        "cross_entropy",
+        torch.float16,
+        [(ROWS, CLASSES)],
+        lambda logits: fused.cross_entropy(logits, _labels(logits), softcap=2.0),
+        _capped_loss,
     ),
     "linear + cross-entropy": Layer(
         "cross_entropy_chunk",

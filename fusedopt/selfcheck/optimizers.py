@@ -1,6 +1,7 @@
 """Checks of each update rule, the clip and each storage mode."""
 
 import contextlib
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,14 +10,16 @@ from torch import Tensor
 
 import fusedopt
 from fusedopt.runtime import backend
-from fusedopt.selfcheck.compare import Check, CheckFailed, expect_close, precision, randn
+from fusedopt.selfcheck.compare import CPU, Check, CheckFailed, expect_close, precision, randn
 
 # Several chunks with a ragged end, which also is large enough for 8-bit state; and a few elements.
 SHAPES = (129, 131), (7,)
 GRADIENT_SCALES = 3, 1, 0.3  # at one scale, clipping would not change Adam's steps
 # The steps are as large as the weights, so that a wrong step cannot hide in their rounding.
 WEIGHT_SCALE = 0.1
-SETTINGS: dict[str, Any] = {"lr": 0.1, "weight_decay": 0.5}
+LR, DECAY = 0.1, 0.5
+SETTINGS: dict[str, Any] = {"lr": LR, "weight_decay": DECAY}
+MATRIX = 67, 259  # wide enough for Muon's Gram form, and with no correction of its learning rate
 EPS: dict[str, Any] = {"eps": 1e-2}  # a tiny one would magnify a tiny gradient's rounding
 INT8_PRECISION = 2**-5  # of a step: a code of 3 mantissa bits or more, under a square root
 
@@ -76,6 +79,48 @@ def _named(weights: list[Tensor]) -> dict[str, Tensor]:
     return {f"the weight of shape {list(weight.shape)}": weight for weight in weights}
 
 
+@dataclass(frozen=True)
+class FirstStep:
+    """The first step of a matrix, beside a formula in float64, for what torch has no class for."""
+
+    name: str
+    options: dict[str, Any]
+    change: Callable[[Tensor, Tensor], Tensor]  # from the weight and its gradient, at `SETTINGS`
+    precision: float = precision(torch.float32)
+
+    def __call__(self, device: torch.device) -> str:
+        start, grad = randn(*MATRIX) * WEIGHT_SCALE, randn(*MATRIX)
+        weight = start.to(device, copy=True).requires_grad_()
+        weight.grad = grad.to(device)
+        optimizer = getattr(fusedopt, self.name)([weight], **SETTINGS, **self.options)
+        optimizer.step()
+        got = start.double() - weight.detach().to(CPU).double()
+        wanted = self.change(start.double(), grad.double())
+        expect_close({"the step": got}, {"the step": wanted}, self.precision)
+        return backend_of(optimizer, device)
+
+
+def _lion(weight: Tensor, grad: Tensor) -> Tensor:
+    return LR * (grad.sign() + DECAY * weight)
+
+
+def _lamb(weight: Tensor, grad: Tensor) -> Tensor:
+    update = grad / (grad.abs() + EPS["eps"]) + DECAY * weight
+    return LR * weight.norm() / update.norm() * update
+
+
+def _muon(weight: Tensor, grad: Tensor) -> Tensor:
+    x = grad / grad.norm()
+    for _ in range(5):
+        gram = x @ x.T
+        x = 3.4445 * x + (-4.775 * gram + 2.0315 * gram @ gram) @ x
+    return LR * (x + DECAY * weight)
+
+
+def _max_norm(weight: Tensor, grad: Tensor) -> Tensor:
+    return weight - (weight - LR * (grad + DECAY * weight)).renorm(2, 0, 1.0)
+
+
 def small_updates(device: torch.device) -> str:
     """A step of an eighth of bf16's spacing must move an eighth of the weights."""
     weight = torch.full(SHAPES[0], 1.5, dtype=torch.bfloat16, device=device, requires_grad=True)
@@ -102,6 +147,10 @@ CHECKS: dict[str, Check] = {
     "Momentum": Steps("Momentum", {"momentum": 0.9}),
     "NAG": Steps("NAG", {"momentum": 0.9, "nesterov": True}),
     **{name: Steps(name, EPS) for name in ("Adagrad", "Adadelta", "RMSprop", "Adam", "AdamW")},
+    "Lion": FirstStep("Lion", {}, _lion),
+    "Lamb": FirstStep("Lamb", EPS | {"max_grad_norm": None}, _lamb),
+    "Muon": FirstStep("Muon", {}, _muon, precision(torch.bfloat16) * 2),  # over five iterations
+    "max-norm": FirstStep("SGD", {"max_weight_norm": 1.0}, _max_norm),
     "gradient clipping": _adamw(max_grad_norm=1.0),
     "bf16 weights": _adamw(torch.bfloat16),
     "bf16 weights, small updates": small_updates,
