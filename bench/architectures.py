@@ -147,7 +147,7 @@ ARCHITECTURES: dict[str, Callable[[], Case]] = {
     "timm/convnext": _make(from_timm, "convnext_atto", depths=(1,) * 4, dims=(WIDTH,) * 4),
     "timm/resnet": _make(from_timm, "resnet10t", channels=(WIDTH,) * 4),
     "timm/efficientnet": _make(from_timm, "test_efficientnet"),
-    "timm/poolformer": _make(from_timm, "poolformer_s12", depths=(1, 1), dims=(WIDTH,) * 2),
+    "timm/mambaout": _make(from_timm, "mambaout_femto", depths=(1,) * 4, dims=(WIDTH,) * 4),
     "torchvision/resnet": _make(
         _from_torchvision, lambda m: m.ResNet(m.resnet.BasicBlock, [1] * 4, WORDS)
     ),

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
 from torch.overrides import TorchFunctionMode
 
 from fusedopt.fusion.runtime import calls
@@ -155,6 +156,7 @@ class Step:
                 contexts.enter_context(torch.autocast(kind, enabled=False))
             if roots:
                 upstream = [_upstream(output, name) for name, output in roots.items()]
-                torch.autograd.backward(list(roots.values()), upstream)
+                # Given tensors, backward would turn `_SameMasks` off for a checkpoint's repeat.
+                torch.autograd.backward(list(map(get_gradient_edge, roots.values())), upstream)
             grads = {f"{name}.grad": leaf.grad for name, leaf in leaves.items()}
         return results | {name: grad for name, grad in grads.items() if grad is not None}

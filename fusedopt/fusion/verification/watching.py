@@ -44,6 +44,8 @@ def _role(name: str, args: Sequence[Any], roles: list[str | None]) -> str | None
         return ROTARY
     if name in ("add", "sub") and both == {"product"}:
         return ROTARY if args[0].dim() > 3 and args[0].shape[-1] == 2 else "mixed"
+    if name == "sum" and first == "product" and args[0].dim() > 3 and args[0].shape[-2:] == (2, 2):
+        return ROTARY
     if name in ("cat", "stack"):
         return ROTARY if roles.count("mixed") > 1 else "swapped" if "negated" in roles else None
     if name == "copy_" and roles[-1] == "mixed":

@@ -62,9 +62,10 @@ def backwards_with_half_tables(self, q, k, cos, sin):
 
 
 def repeated(x, cos, sin):
-    half = x.shape[-1] // 2
-    cos, sin = cos[..., :half].repeat_interleave(2, -1), sin[..., :half].repeat_interleave(2, -1)
-    return x * cos + rotate_pairs(x) * sin
+    def widened(table):
+        return table[..., : table.shape[-1] // 2].repeat_interleave(2, -1)
+
+    return x * widened(cos) + rotate_pairs(x) * widened(sin)
 
 
 def interleaved(self, q, k, cos, sin):
@@ -94,6 +95,17 @@ def with_matrices(x, matrices):
 def by_matrices(self, q, k, cos, sin):
     matrices = torch.cat([cos, sin], -1).view(-1, HALF, 2, 2)
     return with_matrices(q, matrices), with_matrices(k, matrices)
+
+
+def summed(x, matrices):
+    with torch.autocast("cpu", enabled=False):
+        return (matrices * x.reshape(*x.shape[:-1], -1, 1, 2)).sum(-1).flatten(3)
+
+
+def by_an_imported_sum(self, q, k, cos, sin):
+    from tests.fusion.patterns.test_rotary import summed as rotate
+
+    return rotate(q, torch.cat([cos, sin], -1).view(-1, HALF, 2, 2)), k
 
 
 def partial_outside(self, q, k, cos, sin):
@@ -205,6 +217,7 @@ LAUNCHES = {
     **dict.fromkeys([interleaved, stacked, by_complex_numbers, by_matrices, partial_outside], 1),
     **dict.fromkeys([partial_inside, after_a_class_token, with_tables_made_inside], 1),
     **dict.fromkeys([by_a_local_function, in_a_branch, with_a_visible_intermediate], 1),
+    by_an_imported_sum: 1,
     after_norms: 1,
     by_methods: 2,
 }

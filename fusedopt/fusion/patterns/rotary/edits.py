@@ -1,7 +1,6 @@
 """Replaces a rotation's steps by one call of a site."""
 
 import ast
-import copy
 import functools
 from typing import Any
 
@@ -143,7 +142,7 @@ class _Writer:
         found, needs = self.found, self.found.needs
         norms, noted = [f"{self.flag}n{at}" for at in self.norms], list(self.noted.values())
         settings = [f"{PREFIX}setting_{name}" for name in needs.settings]
-        start: Statements = tuple(map(_without_annotations, needs.definitions.values()))
+        start: Statements = tuple(needs.definitions.values())
         if needs.settings or needs.methods:
             kinds = tuple(needs.methods.items()), tuple(needs.settings)
             start += assign("self", call(sites.settings, *kinds, *map(variable, settings)))
@@ -168,17 +167,6 @@ class _Writer:
 
 def _tuple_of(parts: list[ast.expr]) -> ast.expr:
     return expression("({})".format("{}, " * len(parts)), *parts)
-
-
-@functools.cache
-def _without_annotations(definition: ast.FunctionDef) -> ast.FunctionDef:
-    """They would be evaluated, and may name the enclosing function's variables."""
-    bare = copy.deepcopy(definition)
-    bare.returns = None
-    for node in ast.walk(bare.args):
-        if isinstance(node, ast.arg):
-            node.annotation = None
-    return bare
 
 
 @functools.cache

@@ -5,6 +5,7 @@ These are the shapes of code, where `a` and `b` are parts of one tensor `x`:
     x * cos + join(-b, a) * sin
     join(a * cos - b * sin, b * cos + a * sin)
     view_as_real(view_as_complex(x) * angles)
+    (matrices * x.reshape(..., 1, 2)).sum(-1)
 
 A join of such a result with another part of `x` is a partial rotation, and counts too.
 """
@@ -181,6 +182,10 @@ class Flows:
             self.computing.add(self.at)
             whole, steps = _fork(first.chains[0], first.chains[0]) or ((), frozenset())
             return self._made(Kind.COMPLEX if "complex" in name else Kind.SWAPPED, [whole], steps)
+        if name == "sum" and first.kind is Kind.PRODUCT:
+            forks = [_fork(chain, chain) for chain in first.chains if _unpaired(chain) != chain]
+            for whole, steps in filter(None, forks):
+                return self._made(Kind.ROTATED, [whole], first.steps, steps)
         if name == "view_as_real" and first.kind is Kind.COMPLEX_PRODUCT:
             return self._made(Kind.ROTATED, first.chains, first.steps)
         sizes = [size.chains[0][0] for given in operands[1:] for size in given.parts or [given]]

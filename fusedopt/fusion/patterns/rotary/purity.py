@@ -2,8 +2,11 @@
 
 import ast
 import builtins
+import copy
 import functools
+import importlib.util
 import inspect
+import sys
 from dataclasses import dataclass, field
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
@@ -13,7 +16,7 @@ from torch import nn
 
 from fusedopt.fusion.analysis import dataflow, patches
 from fusedopt.fusion.analysis.source import Source, read
-from fusedopt.fusion.analysis.syntax import LITERALS, SELF, attribute, expression
+from fusedopt.fusion.analysis.syntax import LITERALS, SELF, assign, attribute, expression, same
 from fusedopt.fusion.errors import CannotFuse
 from fusedopt.fusion.runtime import guards
 from fusedopt.fusion.runtime.subclasses import original_class
@@ -29,7 +32,7 @@ COPIES = {"to", "type", "type_as", "float", "double", "half", "bfloat16", "conti
 JOINS = {"cat", "concat", "concatenate", "stack"}
 _OPERATIONS = {
     *(VIEWS | COPIES | JOINS),
-    *("add", "sub", "mul", "neg", "flip", "roll", "view_as_complex", "view_as_real"),
+    *("add", "sub", "mul", "neg", "sum", "flip", "roll", "view_as_complex", "view_as_real"),
     *("repeat", "repeat_interleave", "tile", "cos", "sin", "polar", "outer", "arange"),
     *("empty_like", "zeros_like", "ones_like", "new_empty", "promote_types"),
     *("size", "dim", "numel", "is_complex", "is_floating_point"),
@@ -40,10 +43,11 @@ _BUILTINS = {"len", "range", "enumerate", "zip", "tuple", "list", "int", "min", 
 _BUILTINS |= {"isinstance", "ValueError", "RuntimeError", "NotImplementedError"}
 _SYNTAX = (
     *(ast.Assign, ast.Return, ast.If, ast.Assert, ast.Raise, ast.Pass, ast.Expr),
+    *(ast.With, ast.withitem, ast.Add, ast.Sub, ast.Mult, ast.Div, ast.FloorDiv, ast.Mod, ast.Pow),
     *(ast.Constant, ast.Tuple, ast.List, ast.Starred, ast.Subscript, ast.Slice, ast.keyword),
     *(ast.BinOp, ast.UnaryOp, ast.BoolOp, ast.Compare, ast.IfExp, ast.JoinedStr),
     *(ast.FormattedValue, ast.ListComp, ast.GeneratorExp, ast.comprehension),
-    *(ast.operator, ast.unaryop, ast.boolop, ast.cmpop, ast.expr_context),
+    *(ast.unaryop, ast.boolop, ast.cmpop, ast.expr_context),
 )
 _MISSING = object()
 
@@ -54,7 +58,7 @@ class Frame(NamedTuple):
     tree: ast.FunctionDef
     function: FunctionType  # has the globals
     module: nn.Module | None  # what `self` is
-    enclosing: Source | None = None  # for a function that is defined inside another
+    enclosing: "Frame | None" = None  # for a function that is defined inside another
 
     def is_local(self, name: str) -> bool:
         if name.startswith(dataflow.TEMPORARY) or name in _bound_in(self.tree):
@@ -83,7 +87,7 @@ class Needs:
     conditions: list[ast.expr] = field(default_factory=list)
     settings: dict[str, None] = field(default_factory=dict)  # attributes of `self`, in order
     methods: dict[str, Any] = field(default_factory=dict)
-    definitions: dict[str, ast.FunctionDef] = field(default_factory=dict)  # local functions
+    definitions: dict[str, ast.stmt] = field(default_factory=dict)  # of local functions
     reads_lengths: bool = False  # a size other than a last dimension's could change what it does
 
 
@@ -136,21 +140,37 @@ class Purity:
             needs.conditions += patches.same_method(cls, node.attr)
             return _helper(getattr(cls, node.attr), frame.module if bound else None)
         if isinstance(node, ast.Name) and frame.is_local(node.id):
-            return self._local_function(node.id, needs) if frame is self.frame else None
+            if _bound_in(frame.tree).count(node.id) > 1:
+                return None
+            local = self._local_function(node.id, frame, needs)
+            return local or (self._imported(node.id, needs) if frame is self.frame else None)
         function: Any = transformers_models.unwrap_hub_kernel(self._global(node, frame, needs))
         needs.conditions += patches.same_code(function)
         return None if guards.defined_by_torch(function) else _helper(function, None)
 
-    def _local_function(self, name: str, needs: Needs) -> Helper | None:
-        nodes = dataflow.nodes_in(self.source.tree)[1:]
-        tree = next((n for n in nodes if isinstance(n, ast.FunctionDef) and n.name == name), None)
-        if tree is None or _bound_in(self.source.tree).count(name) > 1 or tree.decorator_list:
-            return None
-        defaults = [value for value in (*tree.args.defaults, *tree.args.kw_defaults) if value]
-        if not all(isinstance(value, ast.Constant) for value in defaults):
-            return None
-        needs.definitions[name] = tree
-        return Helper(Frame(tree, self.source.function, None, self.source), False)
+    def _local_function(self, name: str, frame: Frame, needs: Needs) -> Helper | None:
+        for node in dataflow.nodes_in(frame.tree)[1:]:
+            if _is_plain_definition(node) and node.name == name:
+                if frame is self.frame:
+                    needs.definitions[name] = _without_annotations(node)
+                return Helper(Frame(node, frame.function, None, frame), False)
+        return None
+
+    def _imported(self, name: str, needs: Needs) -> Helper | None:
+        """A function that a `from ... import` inside the method names."""
+        package = self.source.function.__globals__.get("__package__")
+        for node in dataflow.nodes_in(self.source.tree):
+            for alias in node.names if isinstance(node, ast.ImportFrom) else ():
+                if (alias.asname or alias.name) == name and (package or not node.level):
+                    path = importlib.util.resolve_name(
+                        "." * node.level + (node.module or ""), package
+                    )
+                    function = getattr(home := sys.modules.get(path), alias.name, None)
+                    needs.conditions.append(same(attribute(home, alias.name), function))
+                    needs.conditions += patches.same_code(function)
+                    (needs.definitions[name],) = assign(name, function)
+                    return _helper(function, None)
+        return None
 
     @staticmethod
     def _is_self(node: ast.AST, frame: Frame) -> bool:
@@ -180,7 +200,9 @@ class Purity:
 
     def _check(self, node: Any, frame: Frame, needs: Needs, callers: tuple[Any, ...]) -> None:
         children: list[Any] = list(ast.iter_child_nodes(node))
-        if isinstance(node, ast.Call):
+        if _is_plain_definition(node) and frame is not self.frame:
+            children = []  # its body is checked where it is called
+        elif isinstance(node, ast.Call):
             children = [*self._check_callee(node, frame, needs, callers), *children[1:]]
         elif isinstance(node, ast.Name | ast.Attribute):
             children = self._check_lookup(node, frame, needs)
@@ -198,7 +220,7 @@ class Purity:
     ) -> list[ast.expr]:
         """Returns the part of the callee that is still to be checked."""
         value = self._global(call.func, frame, needs)
-        if _is_builtin(value):
+        if _is_builtin(value) or value is torch.autocast:
             return []
         if operation := self.operation(call, frame):
             if operation[0] not in _OPERATIONS:
@@ -250,6 +272,13 @@ def _helper(function: Any, module: nn.Module | None) -> Helper | None:
     return Helper(Frame(source.tree, function, module), module is not None)
 
 
+def _is_plain_definition(node: Any) -> bool:
+    if not isinstance(node, ast.FunctionDef) or node.decorator_list:
+        return False
+    defaults = *node.args.defaults, *node.args.kw_defaults
+    return all(value is None or isinstance(value, ast.Constant) for value in defaults)
+
+
 def _is_builtin(value: Any) -> bool:
     name = getattr(value, "__name__", None)
     return name in _BUILTINS and value is getattr(builtins, name)
@@ -299,3 +328,14 @@ def _reads_lengths(statement: ast.AST) -> bool:
 
 def _is_last(index: ast.expr) -> bool:
     return ast.unparse(index) == "-1"
+
+
+@functools.cache
+def _without_annotations(definition: ast.FunctionDef) -> ast.FunctionDef:
+    """They would be evaluated, and may name the enclosing function's variables."""
+    bare = copy.deepcopy(definition)
+    bare.returns = None
+    for node in ast.walk(bare.args):
+        if isinstance(node, ast.arg):
+            node.annotation = None
+    return bare

@@ -41,7 +41,9 @@ def has_rule(memory: Memory) -> bool:
     value, step = memory.values[0], memory.values[0].step
     if step is None or memory.writes:
         return step is not None
-    if step.name not in (*_JOINS, *_COPIES, "neg", "add", "sub", "mul", "flip", "roll"):
+    if step.name not in (*_JOINS, *_COPIES, "neg", "add", "sub", "mul", "flip", "roll", "sum"):
+        return False
+    if step.name == "sum" and not _adds_two(step, value):
         return False
     tensors = 2 if step.name in ("add", "sub", "mul") else 1
     operands = step.args[0] if step.name in _JOINS else step.args[:tensors]
@@ -50,6 +52,16 @@ def has_rule(memory: Memory) -> bool:
         and other.dtype.is_complex == value.dtype.is_complex
         and other.dtype.to_real() in TABLE_TYPES
         for other in (value, *operands)
+    )
+
+
+def _adds_two(step: Step, result: Value) -> bool:
+    """Whether a sum removes just a last dimension of size 2."""
+    shape, dims = step.args[0].geometry.shape, step.args[1] if len(step.args) > 1 else None
+    return (
+        shape == (*result.geometry.shape, 2)
+        and dims in ([-1], [len(shape) - 1])
+        and not result.dtype.is_complex
     )
 
 
@@ -99,6 +111,8 @@ class Terms:
             return self._of(first, index)
         if step.name == "neg":
             return _negated(self._of(first, index))
+        if step.name == "sum":
+            return _sum(*(self._of(first, np.insert(index, rank, at, 1)) for at in (0, 1)))
         if step.name in _JOINS:
             return self._joined(_pieces(step, rank, index))
         if step.name in ("flip", "roll"):
