@@ -203,10 +203,11 @@ class Batching:
     def _delegate(self, row: Row, group: Group, param: Tensor, reason: str) -> None:
         optimizer = self.optimizer
         extras = routing.extras(optimizer, group, self.scaling)
-        if extras or optimizer._torch_class() is None:
-            needed = extras[0] if extras else "a custom rule"
+        if optimizer._torch_class() is None:
+            extras = [f"a custom rule such as {type(optimizer).__name__}'s"]
+        if extras:
             raise RuntimeError(
-                f"only torch's own code can update a {reason}, and it lacks {needed}"
+                f"only torch's own code can update a {reason}, and it lacks {extras[0]}"
             )
         old = optimizer.state.get(param, {})
         if validation.STEP in old:

@@ -131,9 +131,9 @@ def route(optimizer: OptimizerCore, group: Group, param: Tensor, scaling: Gradie
         reason = f"a build failed on {name}"
         name = next(other for other in later if backend.serves(other, device))
     if name == "torch":
-        # The host could read a sum's total, or a number on the device, only by waiting.
-        on_device = scaling or sums or group.get("fused") or group.get("capturable")
+        on_device = scaling or group.get("fused") or group.get("capturable")
         on_device = not param.is_meta and (on_device or _reads_device_numbers(optimizer, group))
+        on_device = on_device or sums  # the host could read a total only by waiting
         reason = reason or f"the default for {device.type} tensors on this machine"
         return Route(name, "forced" if forced else reason, device if on_device else CPU)
     tensors = [grad, param]

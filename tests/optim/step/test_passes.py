@@ -129,7 +129,7 @@ def test_units_of_every_length_are_projected(backend, dtype, monkeypatch):
 def test_orthogonalized_steps_in_any_layout(backend, twice, monkeypatch):
     for module, name in ((stacks, "_CPU_ROUND"), (newton_schulz, "GPU_BATCH")):
         monkeypatch.setattr(module, name, 2 * 24 * 64)  # several rounds
-    params = permuted(h.parameters(MATRICES))
+    params = permuted(h.parameters(MATRICES, torch.float64 if twice else torch.float32))
     optimizer, before = Orthogonal(params, twice=twice), h.copies(params, torch.float64)
     h.train(optimizer, steps=[0])
     idle = params[2].detach().clone()
@@ -194,6 +194,15 @@ def test_steps_never_wait_and_replay_in_a_graph(gpu_backend, cls):
     for step in (graph.replay, graphed.step, graph.replay):
         step(), eager.step()
     h.assert_identical(h.snapshot(graphed), h.snapshot(eager))
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("cls", [Nested, Orthogonal])
+def test_a_model_on_the_meta_device_steps(cls):
+    weight = torch.ones(4, 4, device="meta")
+    weight.grad, optimizer = weight.clone(), cls([weight], max_weight_norm=1.0)
+    optimizer.step()
+    assert optimizer.state[weight]["mean"].is_meta
 
 
 def marked_by_fsdp1(weight):

@@ -105,7 +105,7 @@ def _expression(program: Program, value: Value, real: torch.dtype, approximate: 
         "to_real": f"{{}}.to({_dtype(real)})",
         "from_bits": f"{{}}.to(tl.float32, bitcast=True).to({_dtype(real)})",
         "round_float32": f"{{}}.to(tl.float32).to({_dtype(real)})",
-        "round_bfloat16": "bfloat16.nearest({}.to(tl.float32))",
+        "round_bfloat16": f"bfloat16.nearest({{}}.to(tl.float32)).to({_dtype(real)})",
         "round_float16": f"{{}}.to(tl.float16).to({_dtype(real)})",
     }
     if approximate:

@@ -176,7 +176,7 @@ def widen(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 def store(target: tl.tensor, x: tl.tensor, inside: tl.tensor) -> None:
     """Programs round a real before they store it, so this loses nothing."""
     if target.dtype.element_ty == tl.bfloat16:
-        x = bfloat16.truncate(x)
+        x = bfloat16.truncate(x.to(tl.float32))
     tl.store(target, x, inside)
 
 
