@@ -1,9 +1,9 @@
-"""`fuse(model)`: finds chains of layers in a model's source, and runs each as one operator.
+"""`fuse(model)`: edits a model's methods so that they run on fused operators.
 
-A *chain* is a run of statements, such as a norm, an add and a ReLU, that one kernel can replace.
-`fuse` compiles an edited copy of each method that has one. On every call the copy evaluates the
-chain's *guards* (the `conditions` of this package), which check what the analysis assumed, and
-stores the outcome in a *flag*. If the flag is false, the original statements run.
+A *run* is the elementwise work between two heavy operations, with the norm beside it. `deferral`
+finds runs as the model executes, and makes each one kernel. Attention and losses are matched in the
+source: an edited method evaluates a pattern's *guards* (the `conditions` of this package) on every
+call, and stores the outcome in a *flag*. If the flag is false, the original statements run.
 
-Imports point one way: api > instances > planning > patterns > analysis > runtime.
+Imports point one way: api > instances > planning > patterns > deferral > analysis > runtime.
 """

@@ -53,11 +53,10 @@ def fuse(
         >>> from torch import nn
         >>> model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU())
         >>> print(fusedopt.fuse(model))
-        Fused 2 of 4 modules
-             1 x BatchNorm2d: batch_norm
-             1 x Sequential: batch_norm + relu
+        Fused 1 of 4 modules, and 2 more as parts of their chains
+             1 x Sequential: bias + batch_norm + relu
         Left as they were (nothing to fuse)
-          1 x Conv2d, 1 x ReLU
+          1 x Conv2d
     """
     modules = dict(_children_first("", checked(model), set()))
     before = [(m, instances.fusion_of(m), is_excluded(m)) for m in modules.values()]

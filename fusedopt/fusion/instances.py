@@ -16,7 +16,6 @@ from fusedopt.fusion.runtime.subclasses import BASE, PREFIX, Rewritten, original
 from fusedopt.runtime.compat import torch_modules
 
 _LINEAR_LOSS = f"{PREFIX}linear_loss"  # set from `restore` until `__setstate__`
-_CHAINED = f"{PREFIX}chained"  # set on a dropout that is part of another module's chain
 
 
 class Fusion(NamedTuple):
@@ -45,7 +44,7 @@ def fuse_module(module: nn.Module, linear_loss: bool) -> planning.RewritePlan:
     A module that already has a fused class keeps it either way, since other modules share it.
     """
     try:
-        return _fuse(module, linear_loss, _CHAINED in vars(module))
+        return _fuse(module, linear_loss)
     except Exception as error:  # no fault in one module's analysis may fail the model
         if subclasses.is_fused(module):
             set_fusion(module, Fusion(type(module), {}))
@@ -60,15 +59,13 @@ def _check_fusable(base: type) -> None:
     subclassing.check_subclassable(base)
 
 
-def _fuse(module: nn.Module, linear_loss: bool, chained: bool) -> planning.RewritePlan:
+def _fuse(module: nn.Module, linear_loss: bool) -> planning.RewritePlan:
     if is_excluded(module):
         raise CannotFuse("it was excluded")
     _check_fusable(base := original_class(module))
-    plan = planning.plan_module(module, linear_loss, chained)
-    for dropout in plan.dropouts:
-        _fuse(dropout, False, True)
+    plan = planning.plan_module(module, linear_loss)
     cls = _fused_class(base) if plan.methods else type(module)
-    attributes: dict[str, Any] = {_CHAINED: True} if chained else {}
+    attributes: dict[str, Any] = {}
     for name, function in plan.methods.items():
         subclasses.add_override(cls, name)
         original, linear_loss = getattr(base, name), "linear + cross_entropy" in plan.labels
@@ -87,7 +84,7 @@ def _fused_class(base: Any) -> Any:
     return subclasses.make_subclass(base, __reduce_ex__=_reduce, __setstate__=_set_state)
 
 
-def _has_linear_loss(module: nn.Module) -> bool:
+def has_linear_loss(module: nn.Module) -> bool:
     attributes = fusion_of(module).attributes
     edited = [value for value in attributes.values() if isinstance(value, Rewritten)]
     return attributes.get(_LINEAR_LOSS) or any(method.linear_loss for method in edited)
@@ -99,7 +96,7 @@ def _reduce(self: Any, protocol: int) -> tuple[Any, ...]:
     make, given, *rest = reduced
     if make is not copyreg.__newobj__ or not subclasses.is_fused(self):  # type: ignore[attr-defined]
         return make, given, *rest
-    return restore, (getattr(self, BASE), _has_linear_loss(self), *given[1:]), *rest
+    return restore, (getattr(self, BASE), has_linear_loss(self), *given[1:]), *rest
 
 
 def restore(base: Any, linear_loss: bool, *args: Any) -> nn.Module:
@@ -114,7 +111,7 @@ def restore(base: Any, linear_loss: bool, *args: Any) -> nn.Module:
 
 
 def _set_state(self: Any, state: Any) -> None:
-    linear_loss = _has_linear_loss(self)
+    linear_loss = has_linear_loss(self)
     getattr(self, BASE).__setstate__(self, state)
     if subclasses.is_fused(self):
         set_fusion(self, Fusion(type(self), {}))

@@ -7,6 +7,9 @@ import pytest
 import torch
 
 import fusedopt
+from fusedopt.fusion.deferral import recording
+from fusedopt.fusion.deferral.programs import building
+from fusedopt.fusion.patterns.runs import label_of
 from fusedopt.integrations import transformers_losses
 from fusedopt.nn.core.operator import Operator
 from tests.nn.conftest import backend, device, kernels, launcher  # noqa: F401
@@ -33,6 +36,20 @@ def launched(monkeypatch):
     monkeypatch.setattr(Operator, "__call__", counting)
     monkeypatch.setattr(transformers_losses, "_adopt", uncounted)
     return counts
+
+
+@pytest.fixture
+def planned(monkeypatch):
+    """The labels of the kernels in each new program, in their order."""
+    labels, add = [], building._Builder._kernel
+
+    def noting(self, group):
+        labels.append(label_of(group))
+        add(self, group)
+
+    monkeypatch.setattr(recording, "_ROOTS", {})
+    monkeypatch.setattr(building._Builder, "_kernel", noting)
+    return labels
 
 
 @pytest.fixture

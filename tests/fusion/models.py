@@ -147,24 +147,24 @@ FAMILIES = {
         sequential,
         images,
         {
-            "batch_norm + relu + dropout",
-            "group_norm + silu + cast",
-            "instance_norm + leaky_relu",
-            "layer_norm + gelu + cast",
-            "relu + dropout",
+            "bias + batch_norm + relu + dropout",
+            "bias + group_norm + silu + cast",
+            "bias + instance_norm + leaky_relu",
+            "bias + layer_norm + gelu + cast",
+            "bias + relu + dropout",
         },
-        {CHANNEL, "row_norm"},
+        {CHANNEL, ADD_NORM},
     ),
     "encoder_layer": Family(
         torch_layer(nn.TransformerEncoderLayer),
         sequences(1),
-        {"dropout + add + layer_norm", "relu + dropout"},
+        {"bias + dropout + add + layer_norm", "bias + relu + dropout"},
         {ADD_NORM},
     ),
     "encoder_layer_norm_first": Family(
         torch_layer(nn.TransformerEncoderLayer, norm_first=True, activation="gelu"),
         sequences(1),
-        {"dropout + add + layer_norm + cast", "gelu + dropout", "dropout + add"},
+        {"dropout + add + layer_norm + cast", "bias + gelu + dropout", "bias + dropout + add"},
         {ADD_NORM},
     ),
     "decoder_layer": Family(
@@ -177,13 +177,19 @@ FAMILIES = {
         torchvision_resnet, images, {"batch_norm + relu", "batch_norm + add + relu"}, {CHANNEL}
     ),
     "torchvision_vit": Family(
-        torchvision_vit, images, {"dropout + add + layer_norm + cast", "dropout + add"}, {ADD_NORM}
+        torchvision_vit,
+        images,
+        {"dropout + add + layer_norm + cast", "bias + dropout + add"},
+        {ADD_NORM},
     ),
     "timm_resnet": Family(
         timm_resnet, images, {"batch_norm + relu", "batch_norm + add + relu"}, {CHANNEL}
     ),
     "timm_vit": Family(
-        timm_vit, images, {"layer_norm + cast", "dropout + add + layer_norm + cast"}, {ADD_NORM}
+        timm_vit,
+        images,
+        {"layer_norm + cast", "bias + dropout + add + layer_norm + cast"},
+        {ADD_NORM},
     ),
     "timm_norm_act": Family(timm_norm_act, images, {"batch_norm + relu"}, {CHANNEL}),
     "gpt2": Family(
@@ -191,36 +197,36 @@ FAMILIES = {
         tokens,
         {
             "layer_norm + cast",
-            "dropout + add + layer_norm + cast",
-            "gelu_tanh + cast",
-            "dropout + add",
+            "bias + dropout + add + layer_norm + cast",
+            "bias + gelu",
+            "bias + dropout + add",
             "cross_entropy",
         },
-        {ADD_NORM, "row_norm", LOSS},
+        {ADD_NORM, LOSS},
     ),
     "bert": Family(
         bert,
         tokens,
-        {"dropout + add + layer_norm", "shared cast", "merged projections", "cross_entropy"},
+        {"bias + dropout + add + layer_norm + cast", "merged projections", "cross_entropy"},
         {ADD_NORM, LOSS},
     ),
     "llama": Family(
         decoder("Llama"),
         tokens,
-        LLAMA_CHAINS | {"silu + multiply"},
+        LLAMA_CHAINS | {"silu + mul"},
         {ADD_NORM, "row_norm", "activation", "rotary", LOSS},
     ),
     "gemma": Family(
         decoder("Gemma", head_dim=8),
         tokens,
-        LLAMA_CHAINS | {"gelu_tanh + multiply"},
+        LLAMA_CHAINS | {"gelu + mul"},
         {ADD_NORM, "row_norm", "activation", "rotary", LOSS},
     ),
     "diffusers": Family(
         diffusers_block,
         # Not channels-last: torch 2.11's own GroupNorm would crash in backward on a CPU.
         lambda: (torch.randn(IMAGES, 8, 4, 4), torch.randn(IMAGES, 8)),
-        {"group_norm + silu + cast", "group_norm + silu + dropout + cast"},
+        {"group_norm + silu + cast", "bias + add + group_norm + silu + dropout + cast"},
         {CHANNEL},
     ),
 }

@@ -109,11 +109,7 @@ def test_hooks_fire_in_their_order_and_fusion_resumes_without_them(launched):
         nn.Module, "_call_impl", autospec=True, side_effect=nn.Module._call_impl
     ) as calls:
         model(*inputs())
-    assert {type(call.args[0]).__name__ for call in calls.call_args_list} == {
-        "Block",
-        "Conv1d",
-        "Identity",
-    }
+    assert {type(call.args[0]).__name__ for call in calls.call_args_list} == {"Block"}
 
 
 def test_a_watched_matmul_gets_its_input_in_fp32():
@@ -195,7 +191,7 @@ def test_a_fault_in_one_modules_analysis_leaves_only_that_module():
     model = nn.ModuleList([Touchy(), block(residual_block)])
     report = fusedopt.fuse(model)
     assert "ZeroDivisionError" in report.left["0"] and not compare.is_fused(model[0])
-    assert report.fused["1"] == ["batch_norm + add + relu"]
+    assert report.fused["1"] == ["mul + bias + batch_norm + add + relu"]
 
 
 @pytest.mark.parametrize("function", [fusedopt.fuse, fusedopt.unfuse])

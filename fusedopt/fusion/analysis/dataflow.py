@@ -57,8 +57,12 @@ class _Splitter:
             node.keywords = [ast.keyword(k.arg, self.atom(k.value)) for k in node.keywords]
         elif isinstance(node, ast.BinOp):
             node.left, node.right = self.atom(node.left), self.atom(node.right)
-        elif isinstance(node, ast.Attribute) and not is_lookup(node):
+        elif (isinstance(node, ast.Attribute) and not is_lookup(node)) or (
+            isinstance(node, ast.Subscript) and isinstance(node.value, ast.Call)
+        ):
             node.value = self.atom(node.value)
+        elif isinstance(node, ast.UnaryOp) and isinstance(node.operand, ast.Call):
+            node.operand = self.atom(node.operand)
         elif isinstance(node, ast.Tuple):
             node.elts = [self.atom(element) for element in node.elts]
         return node

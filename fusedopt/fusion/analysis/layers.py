@@ -13,7 +13,7 @@ from fusedopt.fusion.analysis import dataflow, patches, probing
 from fusedopt.fusion.analysis.scope import Scope, is_called_plainly
 from fusedopt.fusion.analysis.syntax import expression
 from fusedopt.fusion.errors import CannotFuse
-from fusedopt.fusion.runtime import guards, subclasses
+from fusedopt.fusion.runtime import subclasses
 from fusedopt.fusion.runtime.calls import RowNormStyle
 from fusedopt.fusion.runtime.subclasses import original_class
 from fusedopt.runtime.compat import torch_modules
@@ -51,21 +51,7 @@ _CLASSES: dict[type, Layer] = {
     nn.ReLU: _activation("relu"),
     nn.SiLU: _activation("silu"),
 }
-_BY_FUNCTION = {
-    **{name: _activation(name) for name in ("relu", "leaky_relu", "gelu", "silu")},
-    **{name: Layer("channel_norm", name) for name in ("batch_norm", "group_norm", "instance_norm")},
-    "dropout": Layer("dropout", "dropout"),
-}
 _LAYER_NORM_ARGUMENTS = ["self.normalized_shape", "self.weight", "self.bias", "self.eps"]
-
-
-def of_function(function: Any) -> Layer | None:
-    """The layer that one of torch's own functions computes. A patch may compute anything."""
-    if not guards.defined_by_torch(function):
-        return None
-    name = function.__name__
-    known = function is vars(F).get(name) or (name == "relu" and function is torch.relu)
-    return _BY_FUNCTION.get(name) if known else None
 
 
 def is_listed(module: nn.Module) -> bool:
@@ -103,6 +89,18 @@ def recognize(module: nn.Module) -> Layer | None:
     layer = _from_formula(scope) if len(scope.source.parameters) == 2 else None
     assumed = scope.body.assumed(0, len(scope.body.steps))
     return layer and replace(layer, conditions=(*assumed, *layer.conditions))
+
+
+def edited_layer(module: nn.Module) -> Layer | None:
+    """The layer, if its `forward` is replaced as a whole. The tape follows any other one's code."""
+    if not is_listed(module) and any(True for _ in module.parameters()):
+        return None
+    layer = recognize(module)
+    return (
+        layer
+        if layer and (layer.decomposed or layer.kind in ("channel_norm", "pool", "loss"))
+        else None
+    )
 
 
 def _from_formula(scope: Scope) -> Layer | None:

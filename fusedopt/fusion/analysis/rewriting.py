@@ -35,6 +35,8 @@ class Edits:
         self.source = source
         self.steps: dict[ast.stmt, Edit] = {}
         self.prologue: list[ast.stmt] = []
+        self.entry: Statements = ()  # runs first, and is no part of `body`
+        self.shown: ast.FunctionDef | None = None  # the code that the entry leads to
         self.labels: list[str] = []
         self.misses: list[Miss] = []
         self.absorbed: list[nn.Module] = []  # children whose work an edit does in their place
@@ -46,17 +48,37 @@ class Edits:
         self.prologue += assign(flag, False)
         return flag
 
+    def body(self) -> Statements:
+        """The edited statements. Modules that need the same edits share them."""
+        return _body(self.source, tuple(self.prologue), tuple(self.steps.items()))
+
     def function(self) -> FunctionType:
-        """The edited method. Modules that need the same edits share one."""
-        return _compiled(self.source, tuple(self.prologue), tuple(self.steps.items()))
+        return _compiled(self.source, self.entry, self.body(), self.shown)
+
+
+# What each edited function was made from: its original's source, and its body after the entry.
+EDITED: dict[FunctionType, tuple[Source, Statements]] = {}
+
+
+@functools.cache
+def _body(
+    source: Source, prologue: Statements, steps: tuple[tuple[ast.stmt, Edit], ...]
+) -> Statements:
+    body = source.tree.body
+    edited = _edited(body, dataflow.pieces_of(source), dict(steps)) if steps else body
+    return (*_placed(prologue, body[0]), *edited)
 
 
 @functools.cache
 def _compiled(
-    source: Source, prologue: Statements, steps: tuple[tuple[ast.stmt, Edit], ...]
+    source: Source, entry: Statements, body: Statements, shown: ast.FunctionDef | None
 ) -> FunctionType:
-    body = _edited(source.tree.body, dataflow.pieces_of(source), dict(steps))
-    return rebuild(source, _placed(prologue, source.tree.body[0]) + body)
+    tree = copy.copy(source.tree)
+    tree.body = [*_placed(entry, source.tree.body[0]), *body]
+    function = rebuild(source, tree.body)
+    function.__dict__ = function.__dict__ | {"__fusedopt_tree__": shown or tree}
+    EDITED[function] = source, body
+    return function
 
 
 def _edited(

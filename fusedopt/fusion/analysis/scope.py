@@ -108,7 +108,6 @@ class Scope:
     def __init__(self, module: nn.Module, name: str = "forward") -> None:
         self.module, self.name = module, name
         self.conditions: list[ast.expr] = []  # under which `source` stands for the method
-        self.dropouts: list[nn.Module] = []  # dropout modules in its chains or its callees'
         base = original_class(module)
         if name in vars(module):
             raise CannotFuse(f"`{name}` was replaced on the instance")
@@ -186,7 +185,6 @@ class Scope:
                 return None
         except CannotFuse:
             return None
-        scope.dropouts = self.dropouts
         checks += patches.same_code(scope.source.function) if scope.source.wrappers else []
         conditions = (*found.conditions, *seen_from(owner, [*checks, *scope.conditions]))
         usable = scope.source.transparent and scope.source is not self.source

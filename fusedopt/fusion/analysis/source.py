@@ -62,7 +62,8 @@ def _read(function: Any, code: CodeType) -> Source:
     tree = _parse(function.__code__)
     if _instructions(_compile(function, tree, ())) != _instructions(function.__code__):
         raise CannotFuse("its source file differs from the code that is running")
-    if inspect.isgeneratorfunction(function) or _SEES_LOCALS & set(function.__code__.co_names):
+    names = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
+    if inspect.isgeneratorfunction(function) or _SEES_LOCALS & names:
         raise CannotFuse("its code yields, or looks at its own local variables")
     return Source(function, tree, tuple(wrappers))
 

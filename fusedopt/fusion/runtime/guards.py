@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
+from fusedopt.fusion.runtime.deferred import Deferred
 from fusedopt.integrations.peft import LORA_LAYERS
 from fusedopt.integrations.transformers_models import CONV1D
 from fusedopt.runtime.backend import forced_backend
@@ -30,32 +31,17 @@ def followed(function: _Function) -> _Function:
     return function
 
 
-def can_fuse(x: Any) -> bool:
-    """Whether a chain that starts from `x` should run fused. On a CPU, torch's layers are best."""
-    return (
-        type(x) is Tensor
-        and (x.is_cuda or forced_backend() is not None)
-        and not x.is_nested
-        and no_global_hooks()
-    )
-
-
+@takes_deferred
 def can_fuse_in_eager(x: Any) -> bool:
-    """`can_fuse`, but false under `torch.compile`: Inductor fuses these chains better itself."""
-    return can_fuse(x) and (not is_compiling() or forced_backend() is not None)
+    """Whether a pattern that starts from `x` should run fused."""
+    return uses_kernels(x) and no_global_hooks()
 
 
-def uses_channel_norm_kernel(x: Any) -> bool:
-    """`can_fuse`, whether or not there are hooks.
-
-    The kernel's layout may differ from torch's, and later dropout masks depend on the layout. So
-    a hook must not change which of the two runs.
-    """
-    return type(x) is Tensor and (x.is_cuda or forced_backend() is not None) and not x.is_nested
-
-
-def uses_dropout_kernel(x: Any) -> bool:
-    """`can_fuse_in_eager`, whether or not there are hooks: they must not change a mask."""
+@takes_deferred
+def uses_kernels(x: Any) -> bool:
+    """On a CPU torch's layers are best, and under `torch.compile` Inductor fuses them itself."""
+    if type(x) is Deferred:
+        return x.value is None or uses_kernels(x.value)
     if type(x) is not Tensor or x.is_nested:
         return False
     return forced_backend() is not None or (x.is_cuda and not is_compiling())

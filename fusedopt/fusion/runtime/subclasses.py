@@ -14,6 +14,8 @@ from fusedopt.integrations import transformers_models
 PREFIX = "_fusedopt_"  # starts every attribute and variable name that `fuse` adds
 BASE = f"{PREFIX}base"  # the attribute of a fused class that names the class it came from
 _OVERRIDES = f"{PREFIX}overrides"  # the methods that `fuse` gave it, by name
+# For each such method: the original class, the method's name, and where a module keeps its edit.
+_OVERRIDDEN: dict[FunctionType, tuple[type, str, str]] = {}
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,6 +85,7 @@ def make_subclass(base: Any, **members: Any) -> Any:
     for parent in hooked:
         transformers_models.keep_checkpointing(parent, cls)
     setattr(cls, _OVERRIDES, {"forward": cls.forward})
+    _OVERRIDDEN[cls.forward] = base, "forward", EDITED_FORWARD
     setattr(cls, BASE, base)  # last: from here on, new attributes go to the original
     return cls
 
@@ -92,6 +95,7 @@ def add_override(cls: Any, name: str) -> None:
     overrides = getattr(cls, _OVERRIDES)
     if name not in overrides:
         overrides[name] = _override(_origin(cls), name)
+        _OVERRIDDEN[overrides[name]] = _origin(cls), name, attribute_for(name)
         type.__setattr__(cls, name, overrides[name])
 
 
@@ -105,8 +109,23 @@ def attribute_for(name: str) -> str:
     return f"{PREFIX}edited_{name}"
 
 
+EDITED_FORWARD = attribute_for("forward")
+
+
 def is_edited(module: nn.Module) -> bool:
-    return vars(module).get(attribute_for("forward")) is not None
+    return vars(module).get(EDITED_FORWARD) is not None
+
+
+def method_to_run(module: nn.Module, method: Any) -> Any:
+    """What this method of the module's class comes down to, if it is one of `_override`'s."""
+    overridden = _OVERRIDDEN.get(method) if type(method) is FunctionType else None
+    if overridden is None:
+        return method
+    base, name, key = overridden
+    current, own = getattr(base, name), module.__dict__.get(key)
+    if own is not None and current is own.original and current.__code__ is own.code:
+        return own.function
+    return current
 
 
 def _override(base: Any, name: str = "forward") -> Any:

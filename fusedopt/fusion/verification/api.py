@@ -132,7 +132,7 @@ def verify(model: nn.Module, /, *inputs: Any, **keywords: Any) -> Verification:
     with _keeping_fusions(model):
         if not any(map(subclasses.is_fused, model.modules())):
             api.fuse(model)
-        skips_logits = any(map(instances._has_linear_loss, model.modules()))
+        skips_logits = any(map(instances.has_linear_loss, model.modules()))
         fused = step.run()
         if not any(name.startswith("output") for name in fused):
             raise ValueError("the model returned no tensor, so there is nothing to compare")

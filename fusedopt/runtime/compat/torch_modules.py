@@ -15,12 +15,27 @@ from torch.nn.modules import module as torch_module
 from fusedopt.runtime.compat.torch_checkpoint import HOOKED, note_hook, was_hooked
 
 CHILDREN = "_modules"  # the attribute that maps names to children, for use in generated code
+PARAMETERS, BUFFERS = "_parameters", "_buffers"
+# Private functions that models call in `forward`, and that only check or log.
+DIAGNOSTICS = tuple(
+    filter(None, [getattr(torch, "_assert", None), getattr(torch._C, "_log_api_usage_once", None)])
+)
 _HOOKS = "forward_hook", "forward_pre_hook", "full_backward_hook", "full_backward_pre_hook"
 
 
 def children(module: nn.Module) -> dict[str, Any]:
     """Unlike `named_children`, this includes repeated children and those that are None."""
     return module._modules
+
+
+def members(module: nn.Module) -> dict[str, Any]:
+    """What `Module.__getattr__` finds: the parameters, the buffers and the children."""
+    return module._modules | module._buffers | module._parameters
+
+
+def is_parameter(tensor: torch.Tensor) -> bool:
+    """Whether it is a parameter, or a view of one."""
+    return type(tensor) is nn.Parameter or type(tensor._base) is nn.Parameter
 
 
 def has_state(module: nn.Module) -> bool:
@@ -72,6 +87,19 @@ def is_plain(module: Any, cls: type[Any]) -> bool:
         note_hook(module)
         return False
     return not (HOOKED and was_hooked(module))
+
+
+def is_surely_plain(state: dict[str, Any]) -> bool:
+    """A quicker `is_plain`, from the module's `__dict__`. If it says no, ask that."""
+    return not (
+        state["_forward_hooks"]
+        or state["_forward_pre_hooks"]
+        or state["_backward_hooks"]
+        or state["_backward_pre_hooks"]
+        or "forward" in state
+        or "_compiled_call_impl" in state
+        or HOOKED
+    )
 
 
 def is_plain_matmul(module: Any, cls: type[Any]) -> bool:

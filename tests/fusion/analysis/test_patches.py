@@ -83,9 +83,10 @@ def test_a_patch_takes_effect(owner, name, when):
 
 def test_that_model_has_a_chain_for_each_patch_to_turn_off():
     report = fusedopt.fuse(Everything(), linear_loss=True)
-    assert report.fused["stem"] == ["batch_norm + relu + dropout"]
-    assert {"instance_norm + silu", "linear + cross_entropy"} <= set(report.fused[""])
-    assert "layer_norm + gelu + cast" in report.fused[""]
+    assert report.fused["stem"] == ["bias + batch_norm + relu + dropout"]
+    assert "linear + cross_entropy" in report.fused[""]
+    assert any("instance_norm + silu" in label for label in report.fused[""])
+    assert any("layer_norm + gelu" in label for label in report.fused[""])
 
 
 def test_the_report_says_that_a_layer_was_patched():

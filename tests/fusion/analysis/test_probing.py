@@ -1,9 +1,8 @@
-"""Activations and norms that are decomposed into several operations."""
+"""Decomposed activations and RMS norms that are known by what they compute on probe values."""
 
 import copy
 import enum
 import math
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -11,10 +10,18 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from fusedopt.fusion.analysis import layers
 from tests.fusion import compare
 from tests.fusion.blocks import SCALE, chains, formula, inputs, rms
 
 pytestmark = pytest.mark.usefixtures("references")
+
+
+def recognized(module):
+    """The label of the layer that it is, if any. The module is fused as well."""
+    layer = layers.recognize(module)
+    chains(module)
+    return [layer.label] if layer else []
 
 
 def tanh_gelu(self, x):
@@ -90,7 +97,7 @@ def test_a_formula_is_known_by_what_it_computes(function, attributes, wanted):
     gain = {"gain": nn.Parameter(torch.randn(6))} if "tiny" in attributes else {}
     model = formula(function, **attributes, **gain)
     twin, state = copy.deepcopy(model), torch.get_rng_state()
-    assert chains(twin) == wanted and torch.equal(state, torch.get_rng_state())
+    assert recognized(twin) == wanted and torch.equal(state, torch.get_rng_state())
     compare.assert_same_step(model, twin, inputs()[:1])
     for name in attributes:
         for each in (model, twin):
@@ -139,7 +146,7 @@ def rms_with_a_keyword(self, x, *, beta=1.0):
 def test_keyword_arguments_take_effect(function, wanted):
     model = formula(function, tiny=1e-6, gain=nn.Parameter(torch.randn(6)))
     twin = copy.deepcopy(model)
-    assert chains(twin) == wanted
+    assert recognized(twin) == wanted
     compare.assert_same_step(model, twin, {"x": inputs()[0], "beta": 5.0})
 
 
@@ -150,10 +157,11 @@ def test_a_formula_of_numpys_numbers_compiles_whole():
     torch.testing.assert_close(twin(x), model(x))
 
 
-def test_a_decomposed_gelu_keeps_the_fp32_result_of_gpu_autocast():
+@pytest.mark.gpu
+def test_a_decomposed_gelu_keeps_the_fp32_result_of_gpu_autocast(device):
     model = compare.fused_copy(formula(tanh_gelu, cubic=0.044715))
-    with mock.patch("fusedopt.nn.core.references.autocasting", return_value=True):
-        assert model(torch.randn(4).bfloat16()).dtype == torch.float32
+    with torch.autocast("cuda"):
+        assert model(torch.randn(4, device=device).half()).dtype == torch.float32
 
 
 def test_a_model_on_the_meta_device_can_be_fused():

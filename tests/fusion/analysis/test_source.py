@@ -148,7 +148,7 @@ def test_code_that_is_reloaded_in_place_takes_effect(whose):
     function = forward if whose == "own" else Act.forward
     function.__code__, function.__defaults__ = edited.__code__, edited.__defaults__
     compare.assert_same_step(model, twin, inputs())
-    assert not chains(twin)
+    assert "batch_norm + silu" not in chains(twin)
 
 
 class Chooses(nn.Module):

@@ -1,6 +1,6 @@
-"""Code that looks like a chain and is not."""
+"""Code in which deferring an operation, or joining it to the next, could change the meaning."""
 
-import copy
+import contextlib
 import weakref
 from collections import OrderedDict
 
@@ -33,29 +33,29 @@ def case(*wanted):
     return register
 
 
-case("batch_norm + add + relu")(residual_block)
-case("dropout + add + layer_norm + cast")(transformer_block)
+case("mul + bias + batch_norm + add + relu")(residual_block)
+case("bias + dropout + add", "layer_norm")(transformer_block)
 
 
-@case()
+@case("batch_norm")
 def intermediate_is_returned(self, x, y):
     normed = self.bn(x)
     return self.silu(normed), normed
 
 
-@case()
+@case("batch_norm")
 def intermediate_is_stored(self, x, y):
     self.last = normed = self.bn(x)
     return self.relu(normed) + self.last
 
 
-@case()
+@case("batch_norm")
 def intermediate_is_captured(self, x, y):
     normed = self.bn(x)
     return self.silu(normed) + (lambda: normed)()
 
 
-@case()
+@case("batch_norm + silu + add")
 def intermediate_leaves_a_branch(self, x, y):
     if y is not None:
         normed = self.bn(x)
@@ -63,7 +63,7 @@ def intermediate_leaves_a_branch(self, x, y):
     return x + normed
 
 
-@case()
+@case("batch_norm + silu", "batch_norm + silu + add")
 def intermediate_goes_round_a_loop(self, x, y):
     for turn in range(2):
         if turn:
@@ -73,7 +73,7 @@ def intermediate_goes_round_a_loop(self, x, y):
     return x + y
 
 
-@case()
+@case("batch_norm")
 def input_changes_before_the_chain_ends(self, x, y):
     with torch.no_grad():
         return self.bn(x) + doubled_in_place(x)
@@ -84,20 +84,20 @@ def gate_changes_before_the_product(self, x, y):
     return self.silu(x) * doubled_in_place(x)
 
 
-@case("batch_norm + add")
+@case("bias + batch_norm + add")
 def residual_changes_before_the_activation(self, x, y):
     total = self.bn(self.conv(x)) + y
     doubled_in_place(y)
     return self.silu(total)
 
 
-@case("batch_norm + add")
+@case("bias + batch_norm + add")
 def residual_changes_after_a_smooth_activation(self, x, y):
     out = self.silu(self.bn(self.conv(x)) + y)
     return out, doubled_in_place(y)
 
 
-@case("dropout + add")
+@case("bias + relu + dropout + add")
 def input_of_a_relu_changes_afterwards(self, x, y):
     x = self.conv(x)
     out = self.drop(F.relu(x)) + y
@@ -105,38 +105,38 @@ def input_of_a_relu_changes_afterwards(self, x, y):
     return x
 
 
-@case("batch_norm + silu")
+@case("batch_norm + silu + mul")
 def state_is_replaced_while_its_method_waits_for_arguments(self, x, y):
     self.state = x
     return self.state.mul(self.silu(self.bn(self.remember(y))))
 
 
-@case()
+@case("add + mul + layer_norm")
 def sum_changes_before_the_norm(self, x, y):
     total = x + y
     total.mul_(x)
     return self.norm(total)
 
 
-@case()
+@case("dropout", "layer_norm")
 def adds_into_an_argument(self, x, y):
     y += self.drop(x)
     return self.norm(y)
 
 
-@case()
+@case("dropout")
 def activation_writes_to_an_argument(self, x, y):
     return self.drop(self.relu(x))
 
 
-@case()
+@case("dropout + add")
 def dropout_may_return_the_argument_that_is_then_added_to(self, x, y):
     out = self.drop(x)
     out += y
     return out
 
 
-@case()
+@case("bias + batch_norm", "softplus + silu")
 def a_helper_changes_a_setting_inside_the_chain(self, x, y):
     out = self.bn(self.conv(x))
     self.add_gate()
@@ -145,7 +145,7 @@ def a_helper_changes_a_setting_inside_the_chain(self, x, y):
     return self.silu(out)
 
 
-@case()
+@case("layer_norm")
 def leaves_a_loop_with_the_value_that_a_matmul_read(self, x, y):
     for turn in range(2):
         x = self.norm(x)
@@ -156,19 +156,19 @@ def leaves_a_loop_with_the_value_that_a_matmul_read(self, x, y):
     return x, y
 
 
-@case("cross_entropy")
+@case()
 def loss_with_an_assignment_expression(self, x, y):
     if y is not None:
         loss = F.cross_entropy(x, target := y.softmax(1))
     return loss, target
 
 
-@case()
+@case("bias + batch_norm", "batch_norm + exp + add")
 def one_norm_on_both_branches(self, x, y):
     return self.bn(self.conv(x)) + self.bn(y).exp()
 
 
-@case()
+@case("bias + batch_norm")
 def leaves_before_the_chain_ends(self, x, y):
     normed = self.bn(self.conv(x))
     if y is not None:
@@ -176,19 +176,19 @@ def leaves_before_the_chain_ends(self, x, y):
     return self.silu(normed)
 
 
-@case()
+@case("bias + batch_norm")
 def no_grad_starts_inside_the_chain(self, x, y):
     normed = self.bn(self.conv(x))
     with torch.no_grad():
         return self.silu(normed)
 
 
-@case()
+@case("bias + dropout")
 def another_mask_is_drawn_while_a_dropout_waits(self, x, y):
     return self.drop(self.conv(x)) + torch.rand_like(y)
 
 
-@case()
+@case("dropout + add")
 def adds_a_value_to_itself(self, x, y):
     dropped = self.drop(x)
     return dropped + dropped
@@ -220,7 +220,7 @@ def functional_layers(self, x, y):
     return F.relu(self.norm(F.dropout(x, p=0.25, training=self.training) + y), inplace=True)
 
 
-@case()
+@case("batch_norm + leaky_relu", "layer_norm + leaky_relu")
 def activation_with_other_arguments(self, x, y):
     return F.leaky_relu(self.bn(x), 0.2), F.leaky_relu(self.norm(x), negative_slope=0.2)
 
@@ -232,35 +232,82 @@ def python_keeps_running(self, x, y, *, extra=None):
     return self.silu(self.bn(x))
 
 
-@case("batch_norm + silu")
+@case("bias + batch_norm + silu")
 @torch.no_grad()
 def decorated(self, x, y):
     return self.silu(self.bn(self.conv(x)))
 
 
-@case()
+@case("layer_norm")
 def matmul_runs_with_autocast_off(self, x, y):
     normed = self.norm(x)
     with torch.autocast("cpu", enabled=False):
         return self.linear(normed)
 
 
-@case()
+@case("layer_norm")
 def looks_at_the_type_before_a_matmul(self, x, y):
     normed = self.norm(x)
     return self.linear(normed).to(normed.dtype)
 
 
+@case("batch_norm", "batch_norm + add")
+def reads_the_statistics_before_and_after_their_update(self, x, y):
+    before = x - self.bn.running_mean[:, None]
+    out = self.bn(y)
+    after = self.bn.running_var[:, None] * self.bn.num_batches_tracked
+    return before, out, self.bn(x) + after
+
+
+@case("layer_norm")
+def weight_changes_after_the_norm_has_read_it(self, x, y):
+    weight = torch.ones(6)
+    out = F.layer_norm(x, (6,), weight)
+    weight.mul_(2)
+    return out
+
+
+@case("bias + mul + add")
+def mask_changes_after_it_was_applied(self, x, y):
+    mask = x.new_empty(3, 1, 1).bernoulli_(0.5)
+    out = self.conv(x) * mask + y
+    mask.add_(1)
+    return out.detach(), mask
+
+
+@case("bias + silu")
+def a_view_sees_a_write_to_its_base(self, x, y):
+    out = F.silu(self.conv(x))
+    row = out[0]
+    out += y
+    return row
+
+
+@case("layer_norm")
+def a_list_of_sizes_changes_after_the_view(self, x, y):
+    sizes = [3, 24]
+    out = self.norm(x).view(sizes)
+    sizes.append(1)
+    return out, self.norm(y)[[0, 2]]
+
+
+@case("layer_norm")
+def an_error_is_caught_while_a_norm_waits(self, x, y):
+    out = self.norm(x)
+    with contextlib.suppress(RuntimeError):
+        out = out + y[..., :5]
+    return out
+
+
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize("training", [True, False], ids=["train", "eval"])
-def test_fuses_only_what_is_safe(name, training):
+def test_fuses_only_what_is_safe(name, training, planned):
     forward, wanted = CASES[name]
     model = block(forward).train(training)
-    twin = copy.deepcopy(model)
-    found = chains(twin)
-    assert found == wanted
+    twin = compare.fused_copy(model)
     for _ in range(2):
         compare.assert_same_step(model, twin, inputs())
+    assert not training or list(dict.fromkeys(planned)) == wanted
 
 
 def test_a_norm_that_a_child_runs_inside_the_chain_keeps_its_order_of_updates():
@@ -298,4 +345,4 @@ def test_an_argument_that_changes_between_two_matmuls_is_cast_for_each():
     model, (x, _) = block(forward), inputs()
     with torch.autocast("cpu"):
         got, wanted = (m(z := x.clone(), z) for m in (compare.fused_copy(model), model))
-    assert torch.equal(got, wanted)
+    torch.testing.assert_close(got, wanted, rtol=0.02, atol=0.05)

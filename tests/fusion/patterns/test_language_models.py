@@ -114,7 +114,7 @@ def test_layers_that_differ_in_their_settings_still_share_a_class(references, la
     first, second = twin.model.layers
     assert all(type(a) is type(b) for a, b in zip(first.modules(), second.modules(), strict=True))
     compare.assert_same_step(model, twin, models.tokens())
-    assert (launched["rotary"], launched["dropout_add_row_norm"]) == (1, 2)
+    assert (launched["rotary"], launched["dropout_add_row_norm"]) == (1, 4)
 
 
 def encoder_decoder(name, **sizes):
@@ -290,12 +290,15 @@ def test_save_pretrained_writes_an_ordinary_model(model, tmp_path):
 def test_gradient_checkpointing_recomputes_the_fused_blocks_once(
     model, reentrant, device, kernels, launched
 ):
+    def norms():
+        return launched["row_norm"] + launched["dropout_add_row_norm"]
+
     twin, batch = compare.fused_copy(model.to(device)), compare.moved(models.tokens(), device)
-    wanted, once = loss_and_gradients(twin, batch)[1], launched["dropout_add_row_norm"]
+    wanted, once = loss_and_gradients(twin, batch)[1], norms()
     twin.gradient_checkpointing_enable({"use_reentrant": reentrant})
     launched.clear()
     torch.testing.assert_close(loss_and_gradients(twin, batch)[1], wanted, rtol=1e-5, atol=1e-6)
-    assert once < launched["dropout_add_row_norm"] <= 2 * once
+    assert once < norms() <= 2 * once
 
 
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")

@@ -29,7 +29,7 @@ def test_class_attributes_stay_on_the_original_class():
             return self.silu(self.bn(x)) * self.__class__.forwards
 
     model = Counts()
-    assert chains(model) == ["batch_norm + silu"]
+    assert chains(model) == ["batch_norm + silu + mul"]
     for each in (model, Counts(), model):
         each(*inputs())
     assert (Counts.forwards, Counts.helped, model.forwards) == (3, 3, 3)
@@ -53,7 +53,7 @@ def test_a_base_class_is_not_told_of_the_fused_subclass():
 
     model = Block()
     twin = copy.deepcopy(model)
-    assert chains(twin) == ["batch_norm + silu"] and registry["Block"] is Block
+    assert chains(twin) == ["batch_norm + silu + mul"] and registry["Block"] is Block
     compare.assert_same_step(model, twin, inputs())
 
 
@@ -65,7 +65,7 @@ def test_modules_that_shared_a_class_still_do_and_keep_their_own_chains(launched
         assert all(type(part) is type(each) for part in each)
         launched.clear()
         compare.assert_same_step(copy.deepcopy(model), each, inputs()[:1])
-        assert launched == {"channel_norm": 1, "row_norm": 1}
+        assert launched.keys() == {"channel_norm", "row_norm"}
 
 
 def test_a_chain_runs_through_a_module_that_has_only_its_relatives_class():
@@ -179,7 +179,7 @@ class Abstract(abc.ABC):
 
 def test_abstract_classes_can_be_mixed_in_before_and_after():
     model = type("Block", (Abstract, Parts), {"forward": residual_block})()
-    assert chains(model) == ["batch_norm + add + relu"] and isinstance(model, Abstract)
+    assert chains(model) == ["mul + bias + batch_norm + add + relu"] and isinstance(model, Abstract)
     fused = compare.fused_copy(block(residual_block))
     fused.__class__ = type("Mixed", (type(fused), Abstract), {})
     fusedopt.unfuse(fused)

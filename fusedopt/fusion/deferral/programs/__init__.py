@@ -1,0 +1,1 @@
+"""Turns a recorded graph into a program: `simplifying`, then `grouping`, then `building`."""

@@ -1,0 +1,160 @@
+"""The calls that can run at once while other operations are pending.
+
+None of them writes to a tensor that anything else can see, runs a model's code, or changes a mode.
+"""
+
+import functools
+import inspect
+import math
+import operator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fusedopt.fusion.deferral import operations
+from fusedopt.fusion.deferral.recorders.table import Recorder
+from fusedopt.fusion.runtime.deferred import Bundle, Deferred, current, real
+from fusedopt.runtime.compat import torch_modules
+from fusedopt.runtime.compat.torch_autograd import PLAIN_TYPES
+
+_SCALARS = frozenset({int, float, bool, str, type(None), torch.Size})
+DATA = _SCALARS | {tuple, list, dict, set}
+DATA_METHODS = {
+    *("get", "pop", "copy", "keys", "values", "items", "append", "index", "count", "numel"),
+    *("startswith", "endswith", "split", "lower", "format"),
+}
+NEW_TENSORS = {"empty", "zeros", "ones", "full", "new_empty", "new_zeros", "new_ones", "new_full"}
+_RANDOM = {"rand", "randn", "bernoulli", "bernoulli_", "uniform_", "normal_"}
+_QUESTIONS = {"size", "dim", "numel", "ndimension", "is_floating_point"}
+_READERS = {
+    *(*operations.VIEWS, *operations.BINARY, *_QUESTIONS, *NEW_TENSORS, *_RANDOM),
+    *("to", "type_as", "float", "long", "expand", "repeat", "cat", "stack", "arange", "tensor"),
+    *("neg", "abs", "pow", "sqrt", "exp", "log", "sin", "cos", "floor", "where", "gather"),
+    *("is_contiguous", "stride", "is_grad_enabled", "is_autocast_enabled"),
+}
+_WRITERS = {"add_", "sub_", "mul_", "div_", "floor_", "bernoulli_", "uniform_", "normal_"}
+_EMBEDDING = F.embedding
+_PURE = (
+    *(len, int, float, bool, str, min, max, abs, range, enumerate, zip, reversed, slice, type),
+    *(tuple, list, dict, set, hasattr, getattr, callable, isinstance, issubclass),
+    *(math.sqrt, math.log, math.exp, math.prod, math.ceil, math.floor, inspect.signature),
+    *(torch.jit.is_scripting, torch.jit.is_tracing, torch.compiler.is_compiling),
+    *torch_modules.DIAGNOSTICS,
+)
+
+
+def _can_read(tape: Any, value: Any) -> bool:
+    kind = type(value)
+    if kind is Deferred:
+        return value.value is not None and _can_read(tape, value.value)
+    if kind in PLAIN_TYPES:
+        return not tape.is_outdated(value)
+    if kind in (tuple, list, Bundle):
+        return all(map(functools.partial(_can_read, tape), value))
+    return kind in DATA or not (isinstance(value, Tensor) or hasattr(kind, "__next__"))
+
+
+def run(function: Any, tape: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Call a function that only reads its arguments."""
+    if "out" in kwargs or "key" in kwargs:
+        return NotImplemented
+    tape.scratch = None  # the result may be a view of it
+    if not kwargs and _SCALARS.issuperset(map(type, args)):
+        return function(*args)
+    if not _can_read(tape, (*args, *kwargs.values())):
+        return NotImplemented
+    return function(*map(real, args), **{name: real(value) for name, value in kwargs.items()})
+
+
+def _on_tensors(name: str, function: Any, tape: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A mask is drawn in steps that write to it. They are harmless while it is `tape.scratch`."""
+    if name in _RANDOM and tape.draws:  # the random numbers must be drawn in their order
+        return NotImplemented
+    writes = name in _WRITERS
+    if writes and args[0] is not tape.scratch:
+        # Only floating-point tensors are operands, so a norm's count of batches is none.
+        is_count = type(args[0]) is Tensor and args[0].dtype is torch.int64 and not args[0].ndim
+        return (
+            run(function, tape, *args, **kwargs) if is_count and name == "add_" else NotImplemented
+        )
+    result = run(function, tape, *args, **kwargs)
+    is_plain = type(result) is Tensor and not result.requires_grad
+    if is_plain and (name in NEW_TENSORS or _are_tables(tape, args)):
+        tape.tables[id(result)] = result
+        is_new = name in NEW_TENSORS or name in _RANDOM or name in operations.BINARY
+        tape.scratch = result if is_new or writes else None
+    return result
+
+
+def _are_tables(tape: Any, values: Any) -> bool:
+    for value in map(current, values):
+        if type(value) in (tuple, list) and not _are_tables(tape, value):
+            return False
+        if isinstance(value, Tensor) and value.is_floating_point() and id(value) not in tape.tables:
+            return False
+    return True
+
+
+def _embedding(
+    tape: Any, input: Any, weight: Any, padding: Any = None, max_norm: Any = None, *rest: Any
+) -> Any:
+    """With `max_norm` it would write to its weight."""
+    return (
+        run(_EMBEDDING, tape, input, weight, padding, None, *rest)
+        if max_norm is None
+        else NotImplemented
+    )
+
+
+def _method(name: str, tape: Any, x: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if type(x) is not Deferred:
+        return _on_tensors(name, getattr(Tensor, name), tape, x, *args, **kwargs)
+    if name in NEW_TENSORS:
+        options = {"dtype": x.dtype, "device": x.device} | kwargs
+        function = getattr(torch, name.removeprefix("new_"))
+        return _on_tensors(name, function, tape, *args, **options)
+    if name == "size" and not kwargs.keys() - {"dim"}:
+        dims = [*args, *kwargs.values()]
+        fits = all(type(dim) is int and -x.ndim <= dim < x.ndim for dim in dims) and not dims[1:]
+        return (x.shape[dims[0]] if dims else x.shape) if fits else NotImplemented
+    if name in _QUESTIONS and not (args or kwargs):
+        return x.numel() if name == "numel" else name == "is_floating_point" or x.ndim
+    return NotImplemented
+
+
+def _isinstance(tape: Any, value: Any, classes: Any) -> bool:
+    if type(value) is Deferred and value.value is None:
+        return issubclass(Tensor, classes)
+    return issubclass(tuple, classes) if type(value) is Bundle else isinstance(real(value), classes)
+
+
+def _len(tape: Any, value: Any) -> Any:
+    return len(value) if type(value) in DATA or type(value) is Bundle else run(len, tape, value)
+
+
+def _pure(function: Any, tape: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Not on tensors, for which `float` or `max` would wait for the device."""
+    for each in args:
+        if type(each) is Deferred or isinstance(each, Tensor):
+            return NotImplemented
+    return run(function, tape, *args, **kwargs)
+
+
+METHODS: dict[str, Recorder] = {
+    name: functools.partial(_method, name) for name in _READERS | _WRITERS if hasattr(Tensor, name)
+}
+FUNCTIONS: dict[Any, Recorder] = {
+    **{function: functools.partial(_pure, function) for function in _PURE},
+    **{
+        function: functools.partial(_on_tensors, name, function)
+        for name in _READERS
+        for function in operations.functions_named(name)
+    },
+    **{each: functools.partial(run, each) for each in (torch.finfo, torch.Size, operator.getitem)},
+    **dict.fromkeys({_EMBEDDING} & {*operations.functions_named("embedding")}, _embedding),
+    isinstance: _isinstance,
+    len: _len,
+    torch.is_tensor: lambda tape, value: _isinstance(tape, value, Tensor),
+}

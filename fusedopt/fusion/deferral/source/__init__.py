@@ -1,0 +1,1 @@
+"""Rewrites a function so that it runs on a tape."""

@@ -1,0 +1,222 @@
+"""What rewritten code calls in place of each of its calls and operators."""
+
+import functools
+import operator
+from types import BuiltinFunctionType, FunctionType, MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_compiling
+
+from fusedopt.fusion.deferral import following
+from fusedopt.fusion.deferral.recorders import harmless, table
+from fusedopt.fusion.deferral.recording import Recording
+from fusedopt.fusion.deferral.source.expressions import TAPE
+from fusedopt.fusion.findings import is_excluded
+from fusedopt.fusion.runtime.deferred import (
+    STAND_INS,
+    Bundle,
+    Deferred,
+    is_pending,
+    pack,
+    real,
+)
+from fusedopt.fusion.runtime.subclasses import EDITED_FORWARD
+from fusedopt.runtime.backend import forced_backend
+from fusedopt.runtime.compat.torch_autograd import PLAIN_TYPES, transforming
+from fusedopt.runtime.compat.torch_modules import no_global_hooks
+
+Live = tuple[Any, ...]
+_DATA = harmless.DATA
+_ROUTINES = frozenset({BuiltinFunctionType, FunctionType, type})
+_TUPLES = frozenset({tuple, Bundle})
+_CONTAINERS = (*_DATA, range, nn.ModuleList, nn.Sequential, nn.ParameterList)
+_CONTAINERS += tuple(type(each) for each in ({}.keys(), {}.values(), {}.items()))  # type: ignore[assignment]
+_INERT = {type(iter(each)) for each in ((), [], range(0), {}, {}.values(), {}.items(), set())}
+_INERT |= {reversed, type(reversed([]))}
+_NOTHING_LIVE: Live = ((),)
+
+
+def _either(*tables: dict[Any, table.Recorder]) -> dict[Any, tuple[table.Recorder, ...]]:
+    keys = {key for each in tables for key in each}
+    return {key: tuple(each[key] for each in tables if key in each) for key in keys}
+
+
+_FUNCTIONS = _either(table.FUNCTIONS, harmless.FUNCTIONS)
+_METHODS = _either(table.METHODS, harmless.METHODS)
+_JOINS = operator.add, operator.iadd
+
+
+def can_defer(first: Any) -> bool:
+    """Whether a module that gets this first argument should record. On a CPU, torch is best."""
+    if is_compiling():
+        return False
+    on_gpu = first.is_cuda if isinstance(first, Tensor) else torch.cuda.is_initialized()
+    return bool(on_gpu or forced_backend()) and not (transforming() or torch.jit.is_tracing())
+
+
+def run(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Call a rewritten function from code that is not rewritten."""
+    kwargs[TAPE] = tape = Tape()
+    result = function(*args, **kwargs)
+    tape.compute(_NOTHING_LIVE, result)
+    return real(result)
+
+
+class Tape(Recording):
+    """`live` is what the rewritten function will read afterwards; see `expressions`."""
+
+    __slots__ = ("is_fused",)
+    is_private = staticmethod(following.keeps_private)
+
+    def __init__(self) -> None:
+        super().__init__()
+        # Whether the running module would also record if a hook kept its caller from following it.
+        # If not, its dropout and its channel norms stay torch's, so that a hook changes no mask.
+        self.is_fused = True
+
+    def call(self, live: Live, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        kind, variant, is_fused = type(function), None, self.is_fused
+        if kind in _ROUTINES and (found := _FUNCTIONS.get(function)):
+            return self._known(live, found, function, args, kwargs)
+        if isinstance(function, nn.Module):
+            self.is_unhooked = self.is_unhooked or no_global_hooks()
+            if self.is_unhooked and (callee := following.callee_of(function)):
+                self.is_fused = EDITED_FORWARD in function.__dict__
+                position = self.position
+                if callee.shortcut and not (kwargs or (position and position.is_full)):
+                    try:
+                        result = callee.shortcut(self, function, *args)
+                    except (TypeError, KeyError):
+                        result = NotImplemented
+                    if result is not NotImplemented:
+                        self.is_fused = is_fused
+                        return result
+                if variant := following.method_of(function, callee.forward):
+                    args = function, *args
+        elif kind is FunctionType:
+            if self.position or any(isinstance(each, Tensor | Deferred) for each in args):
+                variant = following.variant_for(function, False)
+        elif kind is MethodType or kind is BuiltinFunctionType:
+            owner = function.__self__
+            if type(owner) in PLAIN_TYPES:
+                return self.method(live, owner, function.__name__, *args, **kwargs)
+            if type(owner) in _DATA and function.__name__ in harmless.DATA_METHODS:
+                found = (functools.partial(harmless.run, function),)
+                return self._known(live, found, function, args, kwargs)
+            if kind is MethodType and isinstance(owner, nn.Module) and not is_excluded(owner):
+                variant = following.method_of(owner, function.__func__)
+                args = (owner, *args) if variant else args
+        elif kind is functools.partial:
+            given = function.keywords | kwargs
+            return self.call(live, function.func, *function.args, *args, **given)
+        elif callable(function) and not isinstance(function, type):
+            variant = following.method_of(function, kind.__call__)
+            args = (function, *args) if variant else args
+        callers = self.callers
+        try:
+            if variant is None:
+                return self._unknown(live, function, args, kwargs)
+            self.callers, kwargs[TAPE] = (live, callers), self
+            return variant.decorated(*args, **kwargs)  # type: ignore[misc]
+        finally:
+            self.callers, self.is_fused = callers, is_fused
+
+    def method(self, live: Live, owner: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        kind = type(owner)
+        if kind is Deferred or kind in PLAIN_TYPES:
+            if kind is Deferred and owner.value is not None:
+                owner = owner.value
+            return self._known(live, _METHODS.get(name, ()), name, (owner, *args), kwargs)
+        if kind is Bundle:
+            self.compute(live, owner, *args, *kwargs.values())
+            owner = real(owner)
+        return self.call(live, getattr(owner, name), *args, **kwargs)
+
+    def binary(self, live: Live, function: Any, left: Any, right: Any) -> Any:
+        if type(left) in _DATA and type(right) in _DATA:
+            return function(left, right)
+        if type(left) in _TUPLES and type(right) in _TUPLES and function in _JOINS:
+            return pack(*left, *right)
+        return self._known(live, _FUNCTIONS.get(function, ()), function, (left, right), {})
+
+    def item(self, live: Live, owner: Any, index: Any) -> Any:
+        kind = type(owner)
+        if kind is Bundle:
+            return pack(*owner[index]) if type(index) is slice else owner[index]
+        if kind is Deferred or kind in PLAIN_TYPES:
+            return self.method(live, owner, "__getitem__", index)
+        return owner[index]
+
+    def _known(self, live: Live, recorders: Any, function: Any, args: Any, kwargs: Any) -> Any:
+        """Record the call or run it at once. `function` may be the name of a tensor's method."""
+        position = self.position
+        if position is None or not position.is_full:
+            for recorder in recorders:
+                try:
+                    result = recorder(self, *args, **kwargs)
+                except TypeError:
+                    continue
+                if result is not NotImplemented:
+                    return result
+        self.compute(live, *args, *kwargs.values())
+        args, kwargs = tuple(map(real, args)), {name: real(each) for name, each in kwargs.items()}
+        if position:  # what was pending may have been all that prevented it
+            return self._known(live, recorders, function, args, kwargs)
+        if type(function) is str:
+            return getattr(args[0], function)(*args[1:], **kwargs)
+        return function(*args, **kwargs)
+
+    def _unknown(self, live: Live, function: Any, args: Any, kwargs: Any) -> Any:
+        self.compute(live, function, *args, *kwargs.values())
+        for name, value in kwargs.items():
+            if type(value) in STAND_INS:
+                kwargs[name] = real(value)
+        return real(function)(*map(real, args), **kwargs)
+
+    def value(self, live: Live, value: Any) -> Any:
+        """The real value."""
+        kind = type(value)
+        if kind in STAND_INS:
+            if is_pending(value):
+                self.compute(live, value)
+            return real(value)
+        if kind is Tensor:
+            self.scratch = None
+            if self.is_outdated(value):
+                self.compute(live)
+        return value
+
+    def stored(self, live: Live, value: Any) -> Any:
+        """The real value, with nothing pending."""
+        self.compute(live, value)
+        return real(value)
+
+    def items(self, live: Live, value: Any) -> Any:
+        """The value, ready to be unpacked into variables or arguments."""
+        kind = type(value)
+        return value if kind in _DATA or kind is Bundle else self.iterator(live, value)
+
+    def iterator(self, live: Live, value: Any) -> Any:
+        """An iterator over real values."""
+        if isinstance(value, _CONTAINERS) and type(value) is not Bundle:
+            value = iter(value)
+        return value if self.is_inert(value) else iter(self.stored(live, value))
+
+    def is_inert(self, iterator: Any) -> bool:
+        """Whether taking an item runs no Python code."""
+        kind = type(iterator)
+        if kind is enumerate or kind is zip:
+            inner = iterator.__reduce__()[1]
+            return all(map(self.is_inert, inner[:1] if kind is enumerate else inner))
+        return kind in _INERT
+
+    def release(self, live: Live, values: Any, keywords: Any = None) -> None:
+        """Compute these values, and put real ones in the dictionary."""
+        given = (*values, *keywords.values()) if keywords else values
+        if not STAND_INS.isdisjoint(map(type, given)):
+            if any(map(is_pending, given)):
+                self.compute(live, *given)
+            for name in keywords or ():
+                keywords[name] = real(keywords[name])
