@@ -5,7 +5,7 @@ import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -123,8 +123,10 @@ def verify(model: nn.Module, /, *inputs: Any, **keywords: Any) -> Verification:
         >>> report = fusedopt.fuse(model)
         >>> assert fusedopt.verify(model, torch.randn(4, 8))
     """
-    if isinstance(api.checked(model), nn.parallel.DistributedDataParallel):
-        model = model.module  # its reducer would wait for gradients that never come
+    if isinstance(model := api.checked(model), nn.parallel.DistributedDataParallel):
+        model = cast(
+            nn.Module, model.module
+        )  # its reducer would wait for gradients that never come
     unusable = is_dtensor, torch_distributed.belongs_to_fsdp1, lambda weight: weight.is_meta
     if any(test(weight) for weight in model.parameters() for test in unusable):
         raise ValueError("`verify` needs whole weights with values: none sharded, none on `meta`")

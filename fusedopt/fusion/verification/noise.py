@@ -46,9 +46,7 @@ class Noise(torch_dispatch.DispatchMode):
     def see(self, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         result = operator(*args, **kwargs)
         inputs, name = _floats_in(args, kwargs), torch_dispatch.name_of(operator)
-        reached = any(tensor.untyped_storage() in self.inexact for tensor in inputs)
-        # Backward runs with grad mode off, and starts from gradients that come from no weight.
-        if reached or not torch.is_grad_enabled():
+        if any(tensor.untyped_storage() in self.inexact for tensor in inputs):
             for tensor in _floats_in(result):
                 self.inexact.add(tensor.untyped_storage())
                 narrows = name == "_to_copy" and inputs and tensor.itemsize < inputs[0].itemsize

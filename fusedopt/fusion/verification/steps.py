@@ -42,10 +42,12 @@ class _Copies:
 
     def of(self, tensor: Tensor) -> Tensor:
         if id(tensor) not in self.by_id:
-            twin = tensor.detach().clone()
-            is_parameter = isinstance(tensor, nn.Parameter)
-            twin = nn.Parameter(twin, False) if is_parameter else twin
-            self.by_id[id(tensor)] = twin.requires_grad_(tensor.requires_grad)
+            if type(tensor) is Tensor:  # it may be no leaf
+                twin = tensor.detach().clone().requires_grad_(tensor.requires_grad)
+            else:
+                twin = copy.deepcopy(tensor)
+            vars(twin).update(vars(tensor) | vars(twin))
+            self.by_id[id(tensor)] = twin
         return self.by_id[id(tensor)]
 
 
@@ -54,7 +56,7 @@ def _on_copies(model: nn.Module, copies: _Copies) -> Iterator[None]:
     """Afterwards every attribute is as it was, and so is each dict or list that one holds."""
     tables = [vars(module) for module in model.modules()]
     held = [v for table in tables for v in table.values() if isinstance(v, dict | list)]
-    before = [(holder, copy.copy(holder)) for holder in (*tables, *held)]
+    before: list[tuple[Any, Any]] = [(holder, copy.copy(holder)) for holder in (*tables, *held)]
     try:
         for holder, contents in before:
             entries = contents.items() if isinstance(contents, dict) else enumerate(contents)

@@ -46,7 +46,7 @@ def _vector(tensors: Sequence[Spec | None]) -> int:
 
 def _layout(options: RotaryOptions, side: Side, cos: Spec, sin: Spec, tile: Tile) -> Layout:
     rank = side.y.dim()
-    prefixes = dict([options.prefix] if options.prefix else [])  # type: ignore[arg-type]
+    prefixes = {options.prefix[0]: options.prefix[1]} if options.prefix else {}
     units = [(t, tile.vector) for t in (side.x, side.y, side.x_grad)]
     units += [(table, tile.table_vector) for table in (cos, sin)]
     strides = [[n // unit for n in _leading_strides(tensor, rank)] for tensor, unit in units]
@@ -151,7 +151,9 @@ def backward(
                 shape = _programs(grad, repeats), grad.shape[-1]
                 partials = [total and run.empty(shape, torch.float32) for total in totals]
                 sides.append(Side(x, grad, weight, None, inputs[6 + 3 * at], x_grad, *partials))
-                unfinished += [(p, t) for p, t in zip(partials, totals, strict=True) if t]
+                unfinished += [
+                    (p, (0, 1), t) for p, t in zip(partials, totals, strict=True) if p and t
+                ]
         _launch(run, kernels.rotate_grad, options, sides, saved[:2], repeats)
-        sums.finish(run, [(p, (0, 1), total) for p, total in unfinished], SUMMED_LINES)
+        sums.finish(run, unfinished, SUMMED_LINES)
     return q_grad, k_grad, None, None, *of_q, None, *of_k

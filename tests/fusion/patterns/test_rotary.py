@@ -153,6 +153,7 @@ def by_a_local_function(self, q, k, cos, sin):
 
 
 def in_a_branch(self, q, k, cos, sin):
+    q, k = self.q_norm(q), self.k_norm(k)
     if cos is not None:
         q, k = both(q, k, cos, sin)
     return q, k
@@ -361,3 +362,28 @@ def test_new_sizes_are_not_recorded_again_unless_the_code_reads_them(
     assert record.call_count <= recordings
     x, cos, sin = inputs(6, 13)
     oracle.assert_raises_like(twin, model, x, cos[:10], sin[:10])
+
+
+@pytest.mark.cpu_only
+def test_the_norms_still_run_where_the_rotation_is_skipped(references, launched):
+    model, (x, _, _) = attention(in_a_branch), inputs()
+    assert_alike(model, compare.fused_copy(model), [x, None, None])
+    assert not launched["rotary"]
+
+
+def moving(x, cos, sin):
+    return one(x, cos.to(x.device), sin.to(x))
+
+
+def with_tables_on_the_cpu(self, q, k, cos, sin):
+    return moving(q, cos, sin), k
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("error")
+def test_tables_may_be_moved_and_float64_runs_as_written(kernels):
+    model, (x, cos, sin) = attention(with_tables_on_the_cpu).cuda(), inputs()
+    result = fusedopt.verify(model, x.cuda(), cos, sin)
+    assert result and result.kernels == {"": ["rotary"]}
+    result = fusedopt.verify(model.double(), x.cuda().double(), cos, sin)
+    assert result and not result.kernels

@@ -24,13 +24,14 @@ from fusedopt.fusion.analysis.syntax import (
 )
 from fusedopt.fusion.findings import ROTARY, Miss
 from fusedopt.fusion.patterns import attention
+from fusedopt.fusion.patterns.rotary.flow import Flows
 from fusedopt.fusion.patterns.rotary.purity import Purity
 from fusedopt.fusion.patterns.rotary.slices import Guards, Slice, Slicer, definition, loaded_by
 from fusedopt.fusion.runtime import guards
 from fusedopt.fusion.runtime.rotary import sites
 from fusedopt.fusion.runtime.subclasses import PREFIX
 
-_IMPURE = "its code does more than arithmetic on its arguments"
+_IMPURE = Miss(ROTARY, "its code does more than arithmetic on its arguments")
 
 
 def fuse_rotations(scope: Scope | None, region: dataflow.Region, edits: Edits) -> None:
@@ -53,11 +54,26 @@ def fuse_rotations(scope: Scope | None, region: dataflow.Region, edits: Edits) -
         return [*child.conditions, call(guards.makes_new_tensor, child.code)]
 
     purity = Purity(region.source, scope.module if scope else None)
+    region = _into_optional_rotations(purity, region)
     for found in Slicer(purity, region, norm_guards, harmless_guards).slices():
         if found is None:
-            edits.misses.append(Miss(ROTARY, _IMPURE))
+            edits.misses += [] if _IMPURE in edits.misses else [_IMPURE]
         elif not any(region.steps[at] in edits.steps for at in set(found.steps) - found.kept):
             _Writer(scope, region, edits, found).write()
+
+
+def _into_optional_rotations(purity: Purity, region: dataflow.Region) -> dataflow.Region:
+    """The method with each `if angles is not None:` taken, so that the norms before can join in."""
+    tests, source = [], region.source
+    for step in () if region.nested else region.steps:
+        if dataflow.optional_argument(source, step):
+            inside = dataflow.Region(source, step.body, region.decide, True)
+            tests += [step.test] if Flows(purity, inside.steps).rotations else []
+    if not tests:
+        return region
+    return dataflow.Region(
+        source, source.tree.body, lambda test: test in tests or region.decide(test)
+    )
 
 
 def _child_at(scope: Scope | None, step: ast.stmt) -> Found | None:
@@ -117,7 +133,8 @@ class _Writer:
         return name, assign(name, value)
 
     def _notes(self, at: int) -> Statements:
-        step, lines = self.region.steps[at], []
+        step = self.region.steps[at]
+        lines: list[ast.stmt] = []
         for name in loaded_by(step):
             source = definition(self.region, at, name)
             own = (name == "self" and self.scope) or name in self.found.needs.definitions
@@ -158,10 +175,9 @@ class _Writer:
         return lines + statements("{} = " * len(noted) + "None", *map(variable, noted))
 
     def _can_narrow(self, name: str) -> ast.expr:
-        at = self.found.steps[-1]
-        conditions = self.scope and attention.only_attention_reads(
-            self.scope, self.region, at, name
-        )
+        at, conditions = self.found.steps[-1], None
+        if self.scope:
+            conditions = attention.only_attention_reads(self.scope, self.region, at, name)
         return syntax.node_for(False) if conditions is None else all_of(conditions)
 
 

@@ -246,7 +246,7 @@ class Flows:
         self, body: Sequence[Any], variables: dict[str, Flow], frame: Frame, depth: int
     ) -> Flow | None:
         """What the statements return. Of two branches, the one nearer to a rotation counts."""
-        results = []
+        results: list[Flow | None] = []
         for statement in body:
             match statement:
                 case ast.Assign(targets, node):

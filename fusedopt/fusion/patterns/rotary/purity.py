@@ -56,7 +56,7 @@ class Frame(NamedTuple):
     """The code in which a name is read."""
 
     tree: ast.FunctionDef
-    function: FunctionType  # has the globals
+    function: Any  # has the globals
     module: nn.Module | None  # what `self` is
     enclosing: "Frame | None" = None  # for a function that is defined inside another
 
@@ -178,7 +178,7 @@ class Purity:
 
     def _global(self, node: ast.AST, frame: Frame, needs: Needs) -> Any:
         """The object behind a global name and its Python modules' attributes, or `_MISSING`."""
-        path = []
+        path: list[str] = []
         while isinstance(node, ast.Attribute):
             path, node = [node.attr, *path], node.value
         name = dataflow.name_of(node)

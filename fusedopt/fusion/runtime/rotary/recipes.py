@@ -22,6 +22,7 @@ from fusedopt.fusion.runtime.rotary.recording import (
     Value,
     values_in,
 )
+from fusedopt.nn.core.operator import FLOATS
 from fusedopt.nn.rotary.operator import ROTARY
 from fusedopt.runtime.compat import torch_dispatch
 from fusedopt.runtime.replay.plan import contiguous_strides
@@ -123,7 +124,7 @@ def _fills_its_memory(value: Value) -> bool:
     order = [dim for dim in _by_strides(value.geometry) if shape[dim] > 1]
     dense = contiguous_strides([shape[dim] for dim in order]) == tuple(strides[d] for d in order)
     whole = math.prod(shape) == math.prod(value.memory.values[0].geometry.shape)
-    return dense and whole and offset == 0 and not value.dtype.is_complex
+    return dense and whole and offset == 0
 
 
 def _has_product(memory: Memory) -> bool:
@@ -154,7 +155,7 @@ class Builder:
 
     def _is_rotated(self, value: Value) -> bool:
         memory = value.memory
-        if not (_fills_its_memory(value) and _has_product(memory)):
+        if not (value.dtype in FLOATS and _fills_its_memory(value) and _has_product(memory)):
             return False
         if memory not in self.rotations and memory not in self.refusals:
             try:
@@ -225,8 +226,8 @@ class Builder:
     def _prepared(self, memory: Memory) -> tuple[Any, Value, Slot | None]:
         """A rotation's options, and its input and norm, which the kernel takes in if it can."""
         x, _, _, options, _ = self.rotations[memory]
-        if None not in self.readers[memory] and options.out_dtype != torch.float64:
-            options = options._replace(out_dtype=self.readers[memory][0])
+        if None not in self.readers[memory]:
+            options = options._replace(out_dtype=self.readers[memory][0] or options.out_dtype)
         norm = self.norms[x.step.operator] if x.step and x.step.name == NORM else None
         if not (x.step and norm and norm.width in (None, x.geometry.shape[-1])):
             return options, x, None

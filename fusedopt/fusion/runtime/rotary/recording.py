@@ -33,6 +33,7 @@ class Memory:
     """The storage of an argument, or of an operator's new result."""
 
     number: int
+    device: torch.device
     sources: set["Memory"]  # all that its contents were computed from
     learned: bool  # it needs a gradient
     values: list["Value"] = field(default_factory=list)  # the tensor that it came as, then views
@@ -82,7 +83,7 @@ class Recorder(torch_dispatch.DispatchMode):
         storage = tensor.untyped_storage()
         if id(storage) not in self._storages:
             read = [value.memory for value in values_in(step.args, step.kwargs)] if step else []
-            self.memories.append(Memory(len(self.memories), set(), learned))
+            self.memories.append(Memory(len(self.memories), tensor.device, set(), learned))
             self._storages[id(storage)] = storage, self.memories[-1]
             _fill(self.memories[-1], read)
         memory = self._storages[id(storage)][1]
@@ -131,7 +132,8 @@ def _note_write(step: Step) -> None:
     origin = memory and memory.values[0].step
     if not memory or not origin or origin.name not in _SCRATCH or memory.read:
         raise NoRotation("it changes a tensor in place")
-    if step.args[1].memory is memory or step.args[0].dtype.is_complex:
+    source = step.args[1].memory
+    if source is memory or source.device != memory.device or step.args[0].dtype.is_complex:
         raise NoRotation("it changes a tensor in place")
     memory.writes.append(step)
-    _fill(memory, [step.args[1].memory])
+    _fill(memory, [source])

@@ -13,7 +13,7 @@ from torch.compiler import is_compiling
 from fusedopt.fusion.runtime import guards
 from fusedopt.fusion.runtime.rotary import lengths
 from fusedopt.fusion.runtime.rotary.recipes import Builder, Norm, Recipe
-from fusedopt.fusion.runtime.rotary.recording import NoRotation, Recorder
+from fusedopt.fusion.runtime.rotary.recording import NoRotation, Recorder, values_in
 from fusedopt.fusion.runtime.subclasses import original_class
 from fusedopt.nn.core import references
 from fusedopt.nn.core.operator import may_use_kernels
@@ -56,6 +56,10 @@ def settings(methods: Sequence[tuple[str, Any]], names: Sequence[str], *values: 
 
 class _Unusual(Exception):
     """An argument that a recipe cannot stand for, such as a DTensor."""
+
+
+class _Failed(Exception):
+    """The statements raise an error for such arguments."""
 
 
 def _describe(values: Sequence[Any], tensors: list[Any], layouts: list[Any]) -> tuple[Any, ...]:
@@ -101,8 +105,9 @@ class Site:
         except _Unusual:
             slots = []
         recipe: Any = None
-        if slots and may_use_kernels(slots[0]) and not _traced():
-            autocast, described = references.autocast_dtype(slots[0]), map(_describe_norm, norms)
+        first = next(filter(may_use_kernels, slots), None)  # a table may be on the CPU
+        if first is not None and not _traced():
+            autocast, described = references.autocast_dtype(first), map(_describe_norm, norms)
             setting = given, narrow, autocast, torch.is_grad_enabled(), *described
             recipe = self.recipes.get(key := (setting, *layouts), _UNKNOWN)
             if recipe is _UNKNOWN:
@@ -137,18 +142,14 @@ class Site:
     ) -> Recipe | None:
         try:
             recorder, results = self._record(norms, args)
+            empty = any(0 in each.values[0].geometry.shape for each in recorder.memories[:tensors])
+            if not (empty or any(value.dtype == torch.float64 for value in values_in(results))):
+                return Builder(recorder, tensors, norms).recipe(results, dtypes)
         except NoRotation as reason:
-            return self._decline(reason)
-        except torch.OutOfMemoryError:
-            raise
-        except Exception:  # the statements raise it again, with the real arguments
-            return None
-        if any(0 in memory.values[0].geometry.shape for memory in recorder.memories[:tensors]):
-            return None
-        try:
-            return Builder(recorder, tensors, norms).recipe(results, dtypes)
-        except NoRotation as reason:
-            return self._decline(reason)
+            self._decline(reason)
+        except _Failed:
+            pass  # the statements raise it again, with the real arguments
+        return None
 
     def _decline(self, reason: NoRotation) -> None:
         """`fuse` has reported this rotation as fused, so the user must hear that it is not."""
@@ -164,7 +165,8 @@ class Site:
         def stand_in(like: Tensor) -> Tensor:
             layout = like.shape, like.stride()
             tensor = torch.empty_strided(*layout, dtype=like.dtype, device=like.device)
-            tensor.untyped_storage().fill_(0)  # it may be an index
+            if not tensor.is_floating_point():  # it may be an index
+                tensor.as_strided([tensor.untyped_storage().nbytes() // like.itemsize], [1]).zero_()
             recorder.add(tensor, None, len(recorder.memories), learns and like.requires_grad)
             return tensor
 
@@ -177,8 +179,13 @@ class Site:
         # In inference mode, a dispatch mode would see `reshape` and the like undecomposed.
         with torch_dispatch.without_modes(), torch.inference_mode(False), torch.no_grad():
             args = _replaced(args, stand_in)
-            with recorder:
-                results = self.function(*(recorded(*pair) for pair in enumerate(norms)), *args)
+            try:
+                with recorder:
+                    results = self.function(*(recorded(*pair) for pair in enumerate(norms)), *args)
+            except (NoRotation, torch.OutOfMemoryError):
+                raise
+            except Exception as error:
+                raise _Failed from error
         return recorder, recorder.values_of(results)
 
 

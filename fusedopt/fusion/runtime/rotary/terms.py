@@ -49,6 +49,7 @@ def has_rule(memory: Memory) -> bool:
     operands = step.args[0] if step.name in _JOINS else step.args[:tensors]
     return step.kwargs.get("alpha", 1) == 1 and all(
         isinstance(other, Value)
+        and other.memory.device == memory.device
         and other.dtype.is_complex == value.dtype.is_complex
         and other.dtype.to_real() in TABLE_TYPES
         for other in (value, *operands)
