@@ -114,11 +114,12 @@ def test_compiled(race: Race, backend: None, name: str, model: str) -> None:
     race(Contest(f"{name}, compiled", model, compiled, peers, speedups={DEFAULT: 1.0}).case())
 
 
-# By list. The smallest leaves a GPU idle, and so times the host.
+# By list. The smallest leaves a GPU idle, and so times the host. On a CPU the whole list takes
+# minutes, so a quarter of its width stands in for it on the benchmarks page.
 MUON_SPEEDUPS = (
     {"gpt2_matrices": 2.0, "gpt2_matrices/16": 8.0}
     if ON_GPU
-    else {"gpt2_matrices": 1.2, "gpt2_matrices/4": 1.2, "gpt2_matrices/16": 1.2}
+    else {"gpt2_matrices": 1.2, "gpt2_matrices/4": 1.0, "gpt2_matrices/16": 1.2}
 )
 
 

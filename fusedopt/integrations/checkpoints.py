@@ -104,7 +104,9 @@ def translated(saved: Mapping[str, Any], target: type) -> dict[str, Any] | None:
     """
     groups, states = saved["param_groups"], saved["state"]
     stepped = ((g, states[key]) for g in groups for key in g["params"] if states.get(key))
-    group, entries = next(stepped, ({}, {}))
+    if (first := next(stepped, None)) is None:
+        return None
+    group, entries = first
     # A custom rule may well call a moment `state1`, but then its step count is a tensor.
     from_bitsandbytes = _WRAPPED in entries or (
         "state1" in entries and "betas" in group and type(entries.get("step")) is int

@@ -125,7 +125,7 @@ def _create_optimizer(model_or_params: Any, opt: str, *args: Any, **kwargs: Any)
 
     def build(params: Any, **options: Any) -> Any:
         options.pop("foreach", None)  # it changes nothing, and a custom class does not take it
-        adams = {key: options.pop(key) for key in ("betas", "eps") if key in options}
+        adams = {key: options.pop(key) for key in options.keys() & {"betas", "eps"}}
         if chosen.is_hybrid:
             params = _hybrid_groups(params, options.get("model", model) is not None)
         optimizer = chosen.make(params, model, options | chosen.renamed(adams))
@@ -157,9 +157,15 @@ def _namesakes(chosen: ChosenClass) -> dict[str, Any]:
 def _own_entry(chosen: ChosenClass) -> dict[str, Any]:
     import timm.optim
 
-    has = {f"has_{key}": key in chosen.keywords for key in ("eps", "momentum", "betas")}
-    has["has_betas"] |= chosen.is_hybrid
-    return {chosen.cls.__name__.lower(): timm.optim.OptimInfo("", chosen.cls, **has)}
+    name, keywords = chosen.cls.__name__.lower(), chosen.keywords
+    info = timm.optim.OptimInfo(
+        name,
+        chosen.cls,
+        has_eps="eps" in keywords,
+        has_momentum="momentum" in keywords,
+        has_betas="betas" in keywords or chosen.is_hybrid,
+    )
+    return {name: info}
 
 
 def _add(chosen: ChosenClass, entries: Mapping[str, Any], replace: bool) -> None:
