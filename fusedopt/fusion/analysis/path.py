@@ -43,13 +43,15 @@ class _InTraining:
 class Path:
     """The steps before a loss, and the statements after it.
 
-    Where the path takes one branch of an `if`, its step is an `ast.Assert` of what must hold.
+    Where the path takes one branch of an `if`, its step is an `ast.Assert` of what must hold. An
+    `if` that may go either way is an `ast.Expr` of its test, and both branches as `optional` steps.
     `reached` is false if no such path leads to the loss, as for one in a loop.
     """
 
     def __init__(self, scope: Scope, loss: ast.stmt) -> None:
         self.scope, self.loss, self.reached = scope, loss, False
         self.steps: list[Any] = []
+        self.optional: set[int] = set()
         self.later: list[ast.stmt] = []
         # For each step, the local names that then stand for an expression of the settings.
         self.settings: list[dict[str, ast.expr]] = [{}]
@@ -73,6 +75,9 @@ class Path:
                 self._add(ast.Assert(self.resolved(test, len(self.steps))))
                 self._follow(statement.body if taken else statement.orelse)
                 continue
+            if isinstance(statement, ast.If) and not self.reached:
+                self._add_optional(statement)
+                continue
             for step in self._pieces(statement):
                 if self.reached:
                     self.later.append(step)
@@ -92,11 +97,20 @@ class Path:
         outcome = self.value_of(statement.test, len(self.steps))
         return bool(outcome) if isinstance(outcome, syntax.LITERALS) else None
 
+    def _add_optional(self, statement: Any) -> None:
+        is_branch = isinstance(statement, ast.If)
+        for step in [ast.Expr(statement.test)] if is_branch else self._pieces(statement):
+            self.optional.add(len(self.steps))
+            self._add(step)
+        for inner in (*statement.body, *statement.orelse) if is_branch else ():
+            self._add_optional(inner)
+
     def _add(self, step: Any) -> None:
         stored, at = names_in(step, ast.Store), len(self.steps)
         settings = {name: value for name, value in self.settings[at].items() if name not in stored}
         target = dataflow.target_of(step) if isinstance(step, ast.Assign) else None
-        if target and self._is_setting(value := self.resolved(step.value, at)):
+        certain = target and at not in self.optional
+        if target and certain and self._is_setting(value := self.resolved(step.value, at)):
             settings[target] = value
         self.steps.append(step)
         self.settings.append(settings)

@@ -138,8 +138,10 @@ def elementwise(path: Path, at: int) -> Elementwise | None:
 def _viewed(step: ast.stmt) -> str | None:
     """The name of which the step makes an alias, or a view that a stand-in can make."""
     match step:
-        case ast.Assign([ast.Name()], ast.Name(name) | ast.Subscript(ast.Name(name))):
-            return name
+        case ast.Assign([ast.Name()], ast.Name() | ast.Subscript() as value):
+            while isinstance(value, ast.Subscript):
+                value = value.value  # type: ignore[assignment]
+            return dataflow.name_of(value)
         case ast.Assign([ast.Name()], ast.Call(ast.Attribute(ast.Name(name), method))):
             return name if method in deferred_logits.VIEWS else None
     return None
@@ -153,7 +155,7 @@ def ancestors(path: Path, name: str) -> Iterator[tuple[int, Elementwise | None]]
     wanted = {name}
     for at, step in reversed(list(enumerate(path.steps))):
         stored = wanted.intersection(names_in(step, ast.Store))
-        wanted -= stored
+        wanted -= set() if at in path.optional else stored
         if not stored or stored <= path.settings[at + 1].keys():
             continue
         if found := elementwise(path, at):
@@ -180,7 +182,7 @@ def _changes_nothing(scope: Scope, step: ast.stmt) -> bool:
         return True
     nodes = dataflow.nodes_in(step)
     stores = [n for n in nodes if isinstance(getattr(n, "ctx", None), ast.Store)]
-    if not isinstance(step, ast.Assign) or not all(
+    if not isinstance(step, ast.Assign | ast.Expr) or not all(
         isinstance(n, ast.Name | ast.Tuple) for n in stores
     ):
         return False
@@ -190,10 +192,30 @@ def _changes_nothing(scope: Scope, step: ast.stmt) -> bool:
             known = found.value is nn.CrossEntropyLoss or guards.defined_by_torch(found.value)
         else:
             known = is_pure(call) or inspect.ismethoddescriptor(getattr(Tensor, name, None))
+        known = known or (name.startswith("get_") and not (call.args or call.keywords))
         in_place = name.endswith("_") or any(k.arg in ("out", "inplace") for k in call.keywords)
         if in_place or not known:
             return False
     return True
+
+
+def _check_step(path: Path, at: int, deferred: set[str], rebound: set[str], flow: Flow) -> bool:
+    """Add what a step between the start and the loss needs. Returns whether it may be deferred."""
+    step = path.steps[at]
+    read = _values_read(step, deferred)
+    if isinstance(step, ast.Assert):
+        if not is_pure(step.test) or rebound.intersection(names_in(step.test)):
+            raise CannotFuse("whether the loss runs is not known when the logits are made")
+        flow.conditions.append(step.test)
+    elif read and (found := elementwise(path, at)):
+        _check_operands(path, at, found, deferred)
+        flow.conditions += found.conditions
+        flow.steps[step] = found, [name for name in found.operands if name in deferred]
+    elif read and read != [_viewed(step)]:
+        raise CannotFuse(_READ_ELSEWHERE)
+    elif not _changes_nothing(path.scope, step):
+        raise CannotFuse("other code runs between the head and the loss")
+    return bool(read)
 
 
 def follow(path: Path, start: int, logits: str, may_return: bool) -> Flow:
@@ -201,40 +223,27 @@ def follow(path: Path, start: int, logits: str, may_return: bool) -> Flow:
 
     `logits` is the loss's argument. With `may_return`, the method may also return them.
     """
-    flow, scope = Flow(), path.scope
-    deferred, rebound = {str(dataflow.target_of(path.steps[start]))}, set()
-    for at, step in list(enumerate(path.steps))[start:]:
-        read = _values_read(step, deferred) if at > start else []
-        if at == start:
-            pass
-        elif isinstance(step, ast.Assert):
-            if not is_pure(step.test) or rebound.intersection(names_in(step.test)):
-                raise CannotFuse("whether the loss runs is not known when the logits are made")
-            flow.conditions.append(step.test)
-        elif not read:
-            if not _changes_nothing(scope, step):
-                raise CannotFuse("other code runs between the head and the loss")
-        elif found := elementwise(path, at):
-            _check_operands(path, at, found, deferred)
-            flow.conditions += found.conditions
-            flow.steps[step] = found, [name for name in found.operands if name in deferred]
-        elif read != [_viewed(step)]:
+    flow, source = Flow(), path.scope.source
+    shared = source.function.__code__.co_cellvars + source.function.__code__.co_freevars
+    deferred: set[str] = set()
+    rebound: set[str] = set()
+    unsure: set[str] = set()  # names that hold logits after one branch, and not after another
+    for at in range(start, len(path.steps)):
+        defers = at == start or _check_step(path, at, deferred, rebound, flow)
+        stored = set(names_in(path.steps[at], ast.Store))
+        if defers and any(name in shared or not source.is_local(name) for name in stored):
             raise CannotFuse(_READ_ELSEWHERE)
-        stored = names_in(step, ast.Store)
-        rebound.update(stored)
-        deferred = deferred | {*stored} if read or at == start else deferred - {*stored}
-        code = scope.source.function.__code__
-        if any(
-            not scope.source.is_local(n) or n in code.co_cellvars + code.co_freevars
-            for n in deferred
-        ):
-            raise CannotFuse(_READ_ELSEWHERE)
+        if at in path.optional and at > start:
+            unsure |= stored - deferred if defers else stored & deferred
+        else:
+            unsure, deferred = unsure - stored, deferred - stored
+        rebound, deferred = rebound | stored, deferred | stored if defers else deferred
     if _values_read(path.loss, deferred) != [logits]:
         raise CannotFuse(_READ_ELSEWHERE)
     deferred -= {*names_in(path.loss, ast.Store)}
     flow.returned = sorted({n for step in path.later for n in dataflow.reads(step)} & deferred)
     if flow.returned:
-        if not may_return:
+        if not may_return or unsure.intersection(flow.returned):
             raise CannotFuse(_READ_ELSEWHERE)
         _check_results(path, flow)
     return flow

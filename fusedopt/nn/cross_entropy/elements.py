@@ -128,5 +128,6 @@ def check_labels(
 @triton.jit
 def outranks(x: tl.tensor, picked: tl.tensor, earlier: tl.tensor) -> tl.tensor:
     """Whether `torch.argmax` prefers `x` to `picked`: NaN is largest, and the first wins a tie."""
+    x, picked = tl.broadcast(x, picked)  # the interpreter cannot widen a scalar's comparison
     nan_wins = (x != x) & (earlier | (picked == picked))
     return (x > picked) | ((x == picked) & earlier) | nan_wins

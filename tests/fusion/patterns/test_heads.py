@@ -27,6 +27,9 @@ class Parts(nn.Module):
         self.criterion = nn.CrossEntropyLoss(torch.rand(CLASSES), ignore_index=-1)
         self.ours = fusedopt.nn.CrossEntropyLoss(ignore_index=-1, z_loss=0.1, softcap=3.0)
 
+    def get_cap(self):
+        return self.cap
+
 
 def soft_cap(values, cap):
     return values if cap is None else cap * torch.tanh(values / cap)
@@ -97,6 +100,25 @@ def masked_with_a_bias(self, x, targets):
     logits = logits * torch.sigmoid(logits)
     kept = targets >= 0
     return F.cross_entropy(logits[kept], targets[kept])
+
+
+def decided_on_each_call(self, x, targets):
+    logits = self.head(x)
+    if (cap := self.get_cap()) is not None:
+        logits = cap * torch.tanh(logits / cap)
+    if logits.shape[1] > 3:
+        flat, wanted = logits[..., 1:, :][targets[:, 1:] >= 0], targets[:, 1:][targets[:, 1:] >= 0]
+    else:
+        flat, wanted = logits.flatten(0, 1), targets.flatten()
+    return self.criterion(flat, wanted), logits
+
+
+def returned_in_one_branch(self, x, targets):
+    extra = x
+    logits = self.head(x)
+    if x.dim() == 2:
+        extra = logits
+    return self.criterion(logits.view(-1, CLASSES), targets.view(-1)), extra
 
 
 def read_by_a_metric(self, x, targets):
@@ -199,7 +221,7 @@ def linear_losses(references):
 SERVED = [nano_gpt, unpacked_shape, sliced_and_capped, shifted, transposed, by_a_helper]
 
 
-@pytest.mark.parametrize("forward", [*SERVED, masked_with_a_bias])
+@pytest.mark.parametrize("forward", [*SERVED, masked_with_a_bias, decided_on_each_call])
 def test_the_linear_loss_makes_no_logits(forward, linear_losses):
     model, twin, plan = both(forward)
     assert "linear + cross_entropy" in plan.labels and not plan.misses
@@ -236,6 +258,7 @@ def test_without_labels_the_logits_are_made(forward):
         (read_from_the_output, "something else reads the logits"),
         (read_through_an_alias, "something else reads the logits"),
         (read_by_a_closure, "something else reads the logits"),
+        (returned_in_one_branch, "something else reads the logits"),
         (input_overwritten, "other code runs between"),
         (alias_overwritten, "changed in place"),
         (learned_gain, "combined with another tensor"),

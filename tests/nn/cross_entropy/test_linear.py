@@ -145,6 +145,7 @@ def test_a_function_of_the_logits_and_a_z_loss_match_their_definitions(
     )
 
 
+@pytest.mark.every_card
 @pytest.mark.parametrize("first", [-torch.inf, -200.0, -23.0, -15.0, 50.0])
 def test_one_pass_follows_logits_that_rise_along_a_row(kernels, device, first):
     hidden, weight, target, bias = head(3, device, 8195)
