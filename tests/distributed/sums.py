@@ -1,15 +1,18 @@
 """Scenarios for sums over parameters that ranks share. They register with those of ranks.py."""
 
+import copy
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.checkpoint import state_dict as dcp
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 from fusedopt.optim.lamb import Lamb
-from tests.distributed.ranks import gathered, mesh, scenario
+from tests.distributed.ranks import fit, gathered, mesh, network, scenario
 from tests.optim import harness as h
 
 SHAPES = [(7, 300), (1, 6), (5, 2), (3, 1)]  # uneven shards, and empty ones
@@ -41,6 +44,25 @@ def lamb(params, **options):
 def all_norms_of_a_step_take_one_all_reduce(folder):
     placements = [Shard(0)], [Shard(0)], [Replicate()], [Shard(1)]
     assert train_beside_one_process(mesh(), placements, lamb)[1] == 1
+
+
+@scenario(backends=["cpp"])
+def lamb_resumes_under_fsdp2(folder):
+    def new():
+        model = fully_shard(network(), mesh=mesh())
+        return model, Lamb(model.parameters(), lr=0.05)
+
+    first, single = new(), network()
+    unbroken = Lamb(single.parameters(), lr=0.05)
+    fit(*first, split=True, steps=[0, 1]), fit(single, unbroken)
+    for form in ("full_state_dict", "flatten_optimizer_state_dict"):
+        options, resumed = dcp.StateDictOptions(**{form: True}), new()
+        weights, state = copy.deepcopy(dcp.get_state_dict(*first, options=options))
+        dcp.set_model_state_dict(resumed[0], weights, options=options)
+        dcp.set_optimizer_state_dict(*resumed, state, options=options)
+        fit(*resumed, split=True, steps=[2])
+        # The ranks add the same gradients in another order.
+        h.assert_near(gathered(resumed[1]), h.snapshot(unbroken), roundings=64)
 
 
 @scenario(ranks=4)
