@@ -62,8 +62,7 @@ def unpacked_shape(self, x, targets=None):
 
 def sliced_and_capped(self, x, targets=None):
     cap = 15
-    logits = self.head(x)
-    logits = logits[..., :5].float()
+    logits = self.head(x)[..., :5].float()
     logits = cap * torch.tanh(logits / cap)
     if targets is None:
         return logits
@@ -80,8 +79,7 @@ def shifted(self, x, targets):
 
 
 def transposed(self, x, targets):
-    logits = self.squash(F.linear(x, self.head.weight))
-    logits = -logits
+    logits = -self.squash(F.linear(x, self.head.weight))
     loss = nn.CrossEntropyLoss(ignore_index=-1, reduction="none")(logits.transpose(1, 2), targets)
     return {"loss": loss, "logits": logits}
 

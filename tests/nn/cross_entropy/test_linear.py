@@ -192,8 +192,9 @@ def test_rows_losses_of_a_frozen_head_need_no_second_sweep(kernels, device):
 
 
 @pytest.mark.parametrize("upstream", [1.0, 0.25])
-def test_the_weights_gradient_is_handed_over_without_a_copy(backend, device, upstream):
-    hidden, weight, target, _ = head(9, device, 64)
+@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_weights_gradient_is_handed_over_without_a_copy(where, upstream):
+    hidden, weight, target, _ = head(9, where, 64)
     wanted = torch.autograd.grad(unfused(hidden, weight, target) * upstream, weight)[0]
     saved = {}
     with torch.autograd.graph.saved_tensors_hooks(
