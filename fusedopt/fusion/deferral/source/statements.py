@@ -59,6 +59,7 @@ def variant_of(source: Source, body: tuple[ast.stmt, ...]) -> Variant:
     tree.args.kw_defaults = [*signature.kw_defaults, None]
     tree.body = start + _entry(expressions, parameters, live) + lines
 
+    _locate(tree)
     known = transformers_models.is_checkpointing_code
     wrappers = tuple(wrapper for wrapper in source.wrappers if not known(wrapper.__code__))
     bare = Source(source.function, tree)
@@ -78,6 +79,13 @@ def variant_of(source: Source, body: tuple[ast.stmt, ...]) -> Variant:
         usages | dict(enumerate(usages.values())),
         source,
     )
+
+
+def _locate(tree: ast.FunctionDef) -> None:
+    """A traceback shows a method's call where the method's name ends: make that its first line."""
+    for node in ast.walk(ast.fix_missing_locations(tree)):
+        if isinstance(node, ast.Attribute) and dataflow.name_of(node.value) == TAPE:
+            node.end_lineno, node.end_col_offset = node.lineno, node.col_offset
 
 
 def _assign(name: str, value: Any) -> ast.stmt:
