@@ -69,7 +69,8 @@ def _row_terms(
     """
     top = tl.load(saved.statistics + 2 * row, present, 0.0)
     inverse_sum = tl.load(saved.statistics + 2 * row + 1, present, 0.0)
-    zero, (scale, mix_scale) = tl.zeros_like(top), scales
+    zero = tl.zeros_like(top)
+    scale, mix_scale = scales
     if saved.row_upstream is not None:
         upstream = load(saved.row_upstream + row, present)
         scale, mix_scale = scale * upstream, mix_scale * upstream
