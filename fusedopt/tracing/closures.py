@@ -8,75 +8,88 @@ reads anything that can change unseen, it is traced on each call.
 import dis
 import functools
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from fusedopt.tracing.formula import MOST_CACHED, Formula, trace
+from fusedopt.tracing.symbols import untraceable
 
-_CONSTANTS = bool, int, float, str, type(None), torch.dtype
-_LIBRARIES = "torch", "math", "operator", "_operator", "builtins", "numpy"
-_known: dict[Any, Any] = {}
-
-
-@functools.lru_cache(MOST_CACHED)
-def _globals_read(code: types.CodeType) -> tuple[str, ...]:
-    names = [each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL"]
-    inner = [_globals_read(each) for each in code.co_consts if isinstance(each, types.CodeType)]
-    return tuple(dict.fromkeys([*names, *(name for each in inner for name in each)]))
+CONSTANTS = frozenset([bool, int, float, str, type(None), torch.dtype])
+_LIBRARIES = frozenset(["torch", "math", "operator", "_operator"])
+_STATEFUL = "rand", "is_", "get_", "item"  # torch's calls whose answer may differ next time
+_known: dict[Any, dict[Any, Any]] = {}
 
 
 class _Changeable(Exception):
-    pass
+    """A function reads something that cannot be compared."""
 
 
-def _facts(value: Any, seen: list[Any]) -> Iterator[Any]:
-    """What decides how a value behaves in a trace."""
+@functools.lru_cache(MOST_CACHED)
+def _globals_read(code: types.CodeType) -> tuple[str, ...] | None:
+    """The globals that code reads, also in inner functions. None if it asks torch for its state."""
+    for name in {"isinstance", "is_tensor"}.intersection(code.co_names):
+        raise untraceable(f"`{name}`")  # a traced value would take the wrong branch
+    names = [each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL"]
+    for inner in code.co_consts:
+        if isinstance(inner, types.CodeType):
+            if (found := _globals_read(inner)) is None:
+                return None
+            names += found
+    stateful = any(name.startswith(_STATEFUL) for name in code.co_names)
+    return None if stateful else tuple(dict.fromkeys(names))
+
+
+def _describe(value: Any, facts: list[Any]) -> None:
+    """Add what decides how a value behaves in a trace."""
     kind = type(value)
-    if kind in _CONSTANTS:
-        yield value if value else repr(value)  # 0, 0.0 and -0.0 are equal
-        yield kind
-    elif kind is types.ModuleType and value.__name__.partition(".")[0] in _LIBRARIES:
-        yield value
-    elif kind is tuple:
-        for member in value:
-            yield from _facts(member, seen)
-        yield len(value)
-    elif kind is functools.partial:
-        yield from _facts((value.func, value.args, tuple(value.keywords.items())), seen)
-    elif kind is types.BuiltinFunctionType or kind is types.MethodDescriptorType:
-        if isinstance(getattr(value, "__self__", None), dict | list):
+    if kind in CONSTANTS:
+        facts += kind, value or repr(value)  # 0.0 and -0.0 are equal
+    elif kind is types.ModuleType or kind is types.BuiltinFunctionType:
+        name = value.__name__ if kind is types.ModuleType else value.__module__
+        if (name or "").partition(".")[0] not in _LIBRARIES:
             raise _Changeable
-        yield value
+        facts.append(value)
+    elif kind is tuple:
+        facts.append(len(value))
+        for member in value:
+            _describe(member, facts)
+    elif kind is functools.partial:
+        _describe((value.func, value.args, tuple(value.keywords.items())), facts)
     elif kind is not types.FunctionType:
         raise _Changeable
-    elif (value.__module__ or "").partition(".")[0] in _LIBRARIES or value in seen:
-        yield value
     elif hasattr(value, "traced_function"):  # what `fusedopt.elementwise` returns
-        yield from _facts(value.traced_function, seen)
+        _describe(value.traced_function, facts)
+    elif value.__globals__.get("__name__", "").partition(".")[0] in _LIBRARIES:
+        facts.append(value)
     else:
-        seen.append(value)
-        yield value.__code__
+        names = _globals_read(value.__code__)
+        if names is None or len(facts) > 200:  # the second for a function that calls itself
+            raise _Changeable
+        facts.append(value.__code__)
         around = [cell.cell_contents for cell in value.__closure__ or ()]
-        around += map(value.__globals__.get, _globals_read(value.__code__))
-        defaults = value.__defaults__, tuple((value.__kwdefaults__ or {}).items())
-        yield from _facts((*around, *defaults), seen)
+        around += map(value.__globals__.get, names)
+        around += *(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()
+        for each in around:
+            _describe(each, facts)
 
 
-def remembered(function: Any, key: Any, build: Callable[[], Any]) -> Any:
-    """`build()`, which traces `function`, or its earlier result for this hashable key."""
+def traces_of(function: Any) -> dict[Any, Any]:
+    """A cache for what is traced from a function. It is empty if that may now behave otherwise."""
+    facts: list[Any] = []
     try:
-        key = tuple(_facts(function, [])), key
+        _describe(function, facts)
     except (_Changeable, ValueError):  # the second for a variable that is not yet assigned
-        return build()
-    if (found := _known.get(key)) is None:
-        if len(_known) >= MOST_CACHED:
-            _known.clear()
-        found = _known[key] = build()
-    return found
+        return {}
+    if len(_known) >= MOST_CACHED:
+        _known.clear()
+    return _known.setdefault(tuple(facts), {})
 
 
 def traced(function: Callable[[Any], Any]) -> Formula:
     """The formula of an activation. It gets a temporary, which it may change in place."""
-    return remembered(function, None, lambda: trace(lambda x: function(x.clone()), 1))
+    traces = traces_of(function)
+    if "activation" not in traces:
+        traces["activation"] = trace(lambda x: function(x.clone()), 1)
+    return traces["activation"]

@@ -134,7 +134,7 @@ def _power(input: Any, exponent: Any) -> Any:
     if n in (1, 2, 3, 4):
         return functools.reduce(operator.mul, [input] * int(n))
     if n in (-1, -2):
-        return 1 / (input if n == -1 else input * input)
+        return (1 / input) ** -n
     if n in (0.5, -0.5):
         return input.sqrt() if n > 0 else input.rsqrt()
     return input.real_power(exponent)
@@ -236,6 +236,8 @@ _DEFINED = {
     "softplus": _defined(F.softplus, _softplus, upcasts=True),
     "mish": _defined(F.mish, lambda input: input * _softplus(input, 1.0, 40.0).tanh()),
     "log_sigmoid": _defined(F.logsigmoid, lambda input: -_softplus(-input, 1.0, 40.0)),
+    "softsign": _defined(F.softsign, lambda input: input / (abs(input) + 1)),
+    "tanhshrink": _defined(F.tanhshrink, lambda input: input - input.tanh()),
     "hardshrink": _defined(F.hardshrink, lambda input, lambd=0.5: _shrunk(input, lambd, input)),
     "softshrink": _defined(
         F.softshrink, lambda input, lambd=0.5: _shrunk(input, lambd, input - lambd * input.sign())

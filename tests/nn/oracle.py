@@ -4,6 +4,8 @@ import itertools
 
 import torch
 
+from fusedopt.nn.pointwise.operator import lone_dropout
+
 MULTIPLE = 4
 
 
@@ -110,12 +112,9 @@ def assert_raises_like(ours, theirs, *inputs):
 def dropout_noise(like, p):
     """The factors, 0 or 1 / (1 - p), of the first dropout in `outputs_and_grads`, in float64.
 
-    `like` has the layout of the layer's output.
+    `like` has the layout of the dropout's input.
     """
-    from fusedopt.nn.pointwise.api import dropout_formula
-    from fusedopt.nn.pointwise.operator import apply
-
     torch.manual_seed(1)
     ones = torch.ones_like(like, dtype=torch.float32)
-    kept = apply(dropout_formula(None, float(p), False), ones, None)[0] != 0
+    kept = lone_dropout(ones, float(p)) != 0
     return kept.double() / (1 - p) if p < 1 else kept.double()

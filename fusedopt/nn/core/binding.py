@@ -263,7 +263,7 @@ class Binding:
             elif step.op == "assign":
                 value = arguments[0]
             else:
-                value = run_step(step, arguments, norm, noise)
+                value = run_step(step, arguments, norm, lambda x, p: x * noise)
             if index in self._kept and (saved := outputs[self.results.index(index)]) is not None:
                 cuts.append((saved.view_as(saved).float(), value))
                 value = cuts[-1][0]

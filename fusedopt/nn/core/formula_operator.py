@@ -51,9 +51,6 @@ class FormulaOperator(Operator):
         """The formula's operands, if a subclass has other inputs too. They end the inputs."""
         return inputs
 
-    def reference(self, options: Any, *operands: Any, **noise: Any) -> Sequence[Tensor]:
-        return evaluate(options.formula, operands, self.norm(options))
-
     def accepts(self, options: Any, *operands: Any) -> bool:
         formula = options.formula
         return binding.supports(formula, operands) and layouts.has_one_shape(formula, operands)
@@ -65,10 +62,14 @@ class FormulaOperator(Operator):
         return options.formula.places
 
     def retrace(self, options: Any, call: Retrace) -> Sequence[Tensor]:
-        bound = self.host_functions.bound(options, call.specs, call.autocast)
+        host, recorded = self.host_functions, (options, call.specs, call.autocast)
+        bound = host.bound(*recorded)
+        bit = host.unpacked(*recorded, call.saved[-1]) if bound.bit else None
         saved, count = dict(zip(bound.saved, call.saved, strict=False)), len(call.inputs)
         outputs = [saved.get(count + output) for output in range(len(bound.results))]
-        return bound.retrace(call.inputs, outputs, self.norm(options), call.noise, cuts=call.cuts)
+        return bound.retrace(
+            call.inputs, outputs, self.norm(options), call.noise, bit, cuts=call.cuts
+        )
 
     def _by_way_of_numbers(self, options: Any, inputs: Sequence[Any]) -> Any:
         operands = self.operands(inputs)

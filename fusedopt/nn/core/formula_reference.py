@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from fusedopt.nn.core import references
 from fusedopt.tracing.formula import Formula, Step
 from fusedopt.tracing.operations import OPERATIONS
 
@@ -24,7 +24,7 @@ def _assigned(new: Any, old: Any) -> Any:
     return new.to(old.dtype) if new.stride() == old.stride() else torch.empty_like(old).copy_(new)
 
 
-def run_step(step: Step, arguments: Sequence[Any], norm: Any, noise: Tensor | None) -> Any:
+def run_step(step: Step, arguments: Sequence[Any], norm: Any, dropout: Any) -> Any:
     op, _, detail = step
     if op == "number":
         return detail
@@ -35,7 +35,7 @@ def run_step(step: Step, arguments: Sequence[Any], norm: Any, noise: Tensor | No
     if op == "assign":
         return _assigned(*arguments)
     if op == "dropout":
-        return references.dropout(arguments[0], detail, noise)
+        return dropout(arguments[0], detail)
     if op == "normalized":
         weight, bias = arguments[1] if detail[0] else None, arguments[-1] if detail[1] else None
         return norm(arguments[0], weight, bias)
@@ -43,14 +43,17 @@ def run_step(step: Step, arguments: Sequence[Any], norm: Any, noise: Tensor | No
 
 
 def evaluate(
-    formula: Formula, operands: Sequence[Any], norm: Norm | None = None, noise: Tensor | None = None
+    formula: Formula,
+    operands: Sequence[Any],
+    norm: Norm | None = None,
+    dropout: Callable[[Any, float], Any] = F.dropout,
 ) -> tuple[Any, ...]:
-    """The outputs. `noise` is the factor that a kernel's dropout drew; without it torch draws."""
+    """The outputs."""
     if len(operands) != formula.operands:
         raise TypeError(f"the formula takes {formula.operands} operands, but got {len(operands)}")
     values = list(operands)
     for step in formula.steps[formula.operands :]:
-        values.append(run_step(step, [values[arg] for arg in step.args], norm, noise))
+        values.append(run_step(step, [values[arg] for arg in step.args], norm, dropout))
     return tuple([values[result] for result in formula.results])
 
 

@@ -60,6 +60,13 @@ def keep_bits(
 
 
 @triton.jit
+def pack(flags: tl.tensor) -> tl.tensor:
+    """A byte from each eight booleans of a matrix."""
+    bits = tl.where(flags, 1 << tl.arange(0, flags.shape[1])[None, :] % 8, 0)
+    return tl.sum(tl.reshape(bits, [flags.shape[0], flags.shape[1] // 8, 8]), 2).to(tl.uint8)
+
+
+@triton.jit
 def unpack(bits: tl.tensor) -> tl.tensor:
     """Eight booleans from each integer of a matrix."""
     flags = (bits[:, :, None] & 1 << tl.arange(0, 8)[None, None, :]) != 0

@@ -15,6 +15,8 @@ from fusedopt.nn.core.numerics import store
 from fusedopt.runtime.replay.plan import Run, Spec, ceil_div, contiguous_strides
 
 TILE = 128 * 32  # 32 loads in flight for each thread: the kernel waits on latency, not on bytes
+FEW = tl.constexpr(32)  # terms, of which a tile of 128 lines would be mostly padding
+FEW_LINES, FEW_BLOCK = tl.constexpr(8), tl.constexpr(128)
 
 
 class Dim(NamedTuple):
@@ -44,7 +46,8 @@ def _offsets(index: tl.tensor, dims: tl.tuple) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def _add_up(job: Sum, block: tl.tensor, LINES: tl.constexpr, BLOCK: tl.constexpr) -> None:
+def _add_up(job: Sum, block: tl.tensor, LINES: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
+    """Finish a block of a job if it has that many. Returns its number among those of later jobs."""
     first = (block + job.elements * 0) * BLOCK  # the zero makes it as wide as the count
     if (first >= 0) & (first < job.elements):
         element = first + tl.arange(0, BLOCK)[None, :]
@@ -55,15 +58,20 @@ def _add_up(job: Sum, block: tl.tensor, LINES: tl.constexpr, BLOCK: tl.constexpr
             inside = (term < job.terms) & (element < job.elements)
             sums += tl.load(job.partials + at + _offsets(term, job.summed)[0], inside, 0.0)
         store(job.out + out, tl.sum(sums, 0, keep_dims=True), element < job.elements)
+    return block - tl.cast((job.elements - 1) // BLOCK + 1, tl.int32)
 
 
 @triton.jit(do_not_specialize=["jobs"])
-def column_sums(jobs: tl.tuple, LINES: tl.constexpr, BLOCK: tl.constexpr) -> None:
+def column_sums(
+    jobs: tl.tuple, LINES: tl.constexpr, BLOCK: tl.constexpr, ADAPTS: tl.constexpr
+) -> None:
     """The programs take the jobs' blocks in turn."""
     block = tl.program_id(0)
     for i in tl.static_range(len(jobs)):
-        _add_up(jobs[i], block, LINES, BLOCK)
-        block -= tl.cdiv(jobs[i].elements, BLOCK)
+        if ADAPTS and jobs[i].terms <= FEW:
+            block = _add_up(jobs[i], block, FEW_LINES, FEW_BLOCK)
+        else:
+            block = _add_up(jobs[i], block, LINES, BLOCK)
 
 
 def _merged(dims: Sequence[Dim], least: int) -> tuple[Dim, ...]:
@@ -91,13 +99,20 @@ def _job(partials: Spec, steps: Sequence[Any], out: Spec) -> Sum:
     return Sum(partials, out, kept, summed, *counts)
 
 
-def finish(run: Run, sums: Sequence[tuple[Spec, Sequence[Any], Spec]], lines: int = 128) -> None:
+def finish(
+    run: Run,
+    sums: Sequence[tuple[Spec, Sequence[Any], Spec]],
+    lines: int = 128,
+    adapts: bool = False,
+) -> None:
     """Launch the sums of `(fp32 partials, steps, gradient)`.
 
     `steps` has the gradient's stride for each dimension of the partials, with 0 for those to sum
     over. For a contiguous gradient, booleans will do. `lines` should be near the number of terms.
+    With `adapts`, the kernel has a second tile for sums that turn out to have few.
     """
     if sums:
         jobs, block = tuple(_job(*each) for each in sums), TILE // lines
-        grid = sum(ceil_div(job.elements, block) for job in jobs)
-        run.launch(column_sums, grid, jobs, LINES=lines, BLOCK=block)
+        blocks = [FEW_BLOCK.value if adapts and job.terms <= FEW.value else block for job in jobs]
+        grid = sum(ceil_div(job.elements, each) for job, each in zip(jobs, blocks, strict=True))
+        run.launch(column_sums, grid, jobs, LINES=lines, BLOCK=block, ADAPTS=adapts)

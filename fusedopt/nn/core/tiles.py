@@ -21,7 +21,7 @@ from fusedopt.nn.core.numerics import load, store
 
 # Steps, sizes and row counts follow the batch and the sequence length, so no kernel may be compiled
 # for their values. Each kernel names these parameters in `do_not_specialize`.
-VARYING = ["operands", "grads", "results", "statistics", "noise", "rows", "sizes", "splits"]
+VARYING = ["operands", "grads", "results", "statistics", "noise", "bits", "rows", "sizes", "splits"]
 
 
 class View(NamedTuple):

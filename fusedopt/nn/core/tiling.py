@@ -230,10 +230,12 @@ class Grid:
         self._strides[spec] = broadcast_strides(spec.shape, spec.strides, len(self.shape))
         return self._view(spec, False, True, self._steps(spec))
 
-    def wholes(self, values: Sequence[Any]) -> list[Spec]:
-        """Those that vary by rows and by columns."""
+    def wholes(self, values: Sequence[Any], by_rows: bool = True) -> list[Spec]:
+        """Those that vary by columns, and also or not by rows."""
         specs = [value for value in values if type(value) is Spec]
-        return [spec for spec in specs if self._has_rows(spec) and self._has_columns(spec)]
+        return [
+            spec for spec in specs if self._has_columns(spec) and self._has_rows(spec) == by_rows
+        ]
 
     def noise(self, run: Run, layout: Spec | None, p: float) -> Noise | None:
         return noise_of(run, layout and self.view(layout), p)
@@ -243,8 +245,13 @@ class Grid:
         return sum(not self._has_rows(gradient) for gradient in gradients if gradient)
 
     def splits(self, tile_rows: int, block: int, slots: int) -> int:
-        """How many programs share a group's block of columns, if `slots` of them run at a time."""
+        """How many programs share a group's block of columns, if `slots` of them run at a time.
+
+        With no slots there is a program for each tile.
+        """
         tiles, columns = ceil_div(self.rows, tile_rows), self.groups * ceil_div(self.width, block)
+        if slots == 0:
+            return tiles
         # One wave if it is nearly full. Otherwise several, so that the last one matters little.
         splits = slots // columns
         if splits * columns < slots * 7 // 8:
@@ -263,7 +270,7 @@ class Grid:
             columns, rows = self._has_columns(gradient), self._has_rows(gradient)
             steps = self._steps(gradient)
             spans = all(s != 0 or d is None for s, (d, _) in zip(steps, self._levels, strict=True))
-            if columns and rows and spans:
+            if rows and spans and (columns or self.width <= block):
                 views.append(self.view(gradient))
                 continue
             inner = (
@@ -279,7 +286,10 @@ class Grid:
     def finish(self, run: Run, unfinished: Sequence[Any], block: int, slots: int) -> None:
         """Wide rows leave few partial sums of many columns, and narrow ones the opposite."""
         terms = slots // ceil_div(self.width, block)
-        sums.finish(run, unfinished, 8 if terms <= 32 else 128 if terms <= 1024 else 512)
+        lines = 8 if terms <= 32 else 128 if terms <= 1024 and self.width > 256 else 512
+        # A gradient for each sample or row has few terms, unless the batch is small.
+        adapts = self.grouped or any(steps[-1] == 0 for _, steps, _ in unfinished)
+        sums.finish(run, unfinished, lines, adapts)
 
 
 def noise_of(run: Run, view: View | None, p: float) -> Noise | None:

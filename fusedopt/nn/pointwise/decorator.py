@@ -1,7 +1,8 @@
 """The decorator that turns a user's elementwise function into one kernel each way."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -9,14 +10,11 @@ from torch import Tensor
 
 from fusedopt.nn.core.operator import may_use_kernels
 from fusedopt.nn.pointwise.operator import apply
-from fusedopt.tracing.closures import remembered
-from fusedopt.tracing.formula import Formula, trace
-from fusedopt.tracing.language import TraceError
+from fusedopt.tracing.closures import CONSTANTS, traces_of
+from fusedopt.tracing.formula import MOST_CACHED, Formula, trace
 from fusedopt.tracing.symbols import Symbol
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-_OPERAND = object()  # in a key, an argument that the formula takes at run time
-_SETTINGS = bool, int, float, str, type(None), torch.dtype
 
 
 class _Traced(NamedTuple):
@@ -27,10 +25,14 @@ class _Traced(NamedTuple):
 
 
 def _trace(
-    function: Callable[..., Any], arguments: Sequence[Any], names: Sequence[str], types: Any
+    function: Callable[..., Any],
+    arguments: Sequence[Any],
+    names: Sequence[str],
+    constants: Collection[int],
 ) -> _Traced:
-    """With the arguments of these types as operands, and the others as they are."""
-    places = [at for at, each in enumerate(arguments) if isinstance(each, types)]
+    """Tensors and floats are operands, except at the places in `constants`."""
+    operands = (at for at, each in enumerate(arguments) if isinstance(each, Tensor | float))
+    places = [at for at in operands if at not in constants]
     # The kernels serve only if the first operand is a tensor on their device.
     places.sort(key=lambda at: not may_use_kernels(arguments[at]))
     results: list[int] = []
@@ -57,26 +59,43 @@ def _trace(
     return _Traced(trace(call, len(places)), places, results, containers[0])
 
 
-def _traced(
+def _needed_floats(
     function: Callable[..., Any], arguments: Sequence[Any], names: Sequence[str]
+) -> list[int]:
+    """The places of the floats whose values Python needs, as for an `if` or a dropout."""
+    needed = [at for at, each in enumerate(arguments) if isinstance(each, float)]
+    for place in list(needed):
+        fewer = [at for at in needed if at != place]
+        with contextlib.suppress(TypeError):
+            _trace(function, arguments, names, fewer)
+            needed = fewer
+    return needed
+
+
+def _traced(
+    function: Callable[..., Any], arguments: Sequence[Any], names: tuple[str, ...]
 ) -> _Traced:
-    """Floats are operands, so that a new value compiles nothing, unless Python needs the value."""
-
-    def attempt(types: Any, build: Callable[[], Any]) -> Any:
-        key = [_OPERAND if isinstance(each, types) else (type(each), each) for each in arguments]
-        if not all(each is _OPERAND or each[0] in _SETTINGS for each in key):  # type: ignore[index]
-            return build()
-        return remembered(function, (*key, names, *map(may_use_kernels, arguments)), build)
-
-    def with_floats() -> _Traced | bool:
-        try:
-            return _trace(function, arguments, names, (Tensor, float))
-        except (TraceError, TypeError):
-            return False
-
-    return attempt((Tensor, float), with_floats) or attempt(
-        Tensor, lambda: _trace(function, arguments, names, Tensor)
-    )
+    """Floats are operands where they can be, so that a new value compiles nothing."""
+    traces = traces_of(function)
+    kinds: list[tuple[Any, Any]] = []
+    for each in arguments:
+        if isinstance(each, Tensor | float):
+            kinds.append((isinstance(each, float), may_use_kernels(each)))
+        else:
+            kinds.append((type(each), each))
+            traces = traces if type(each) in CONSTANTS else {}
+    key: Any = (*kinds, names) if all(type(kind[1]) in CONSTANTS for kind in kinds) else None
+    if len(traces) >= MOST_CACHED:
+        traces.clear()
+    if key not in traces:
+        traces[key] = _needed_floats(function, arguments, names)
+    variant = key, *[arguments[at] for at in traces[key]]
+    if variant not in traces:
+        with contextlib.suppress(TypeError):  # another branch may need other floats
+            traces[variant] = _trace(function, arguments, names, traces[key])
+    if variant not in traces:
+        return _trace(function, arguments, names, _needed_floats(function, arguments, names))
+    return traces[variant]
 
 
 def elementwise(function: _Function) -> _Function:

@@ -2,7 +2,11 @@
 
 import functools
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
+
+import torch
+from torch import Tensor
 
 from fusedopt.nn.core import layouts, tiling
 from fusedopt.nn.core.binding import Binding, bind
@@ -21,22 +25,38 @@ TILE = 2048
 # A program that sums keeps a tile for each sum in registers, so its tile is smaller. Its block is
 # narrow, since it leaves a partial sum for each column. From counts of registers and bytes.
 SUMMING_TILE, SUMMING_BLOCK = 1024, 128
-SUMMING_PROGRAMS = 8  # on each multiprocessor
+SUMMING_PROGRAMS, SUMMING_REGISTERS = 6, 80  # the programs on a multiprocessor fill its registers
 STAGES = 3
 
 
+class _Layouts:
+    """What both directions derive from forward's operands."""
+
+    def __init__(self, options: Any, operands: Sequence[Any], autocast: bool) -> None:
+        formula = options.formula
+        shape: Any = layouts.shape_of(formula, formula.results[0], operands)
+        self.strides = layouts.step_strides(formula, operands, shape)
+        self.order = order = Order.of(shape, self.strides[formula.results[0]])
+        # No byte of bits may straddle two rows.
+        packs = bool(order.columns) and shape[order.columns[0]] % 8 == 0
+        self.binding: Binding = bind(formula, operands, shape, autocast, saves_bit=packs)
+        self.noise = tiling.noise_layout(self.binding, order, self.strides)
+
+    def numbering(self, bits: Spec | None) -> Spec | None:
+        """The bits, with the layout of the elements that they stand for."""
+        shape = self.order.shape
+        return bits and replace(bits, shape=shape, strides=self.order.dense(shape))
+
+
 def bound(options: Any, operands: Sequence[Any], autocast: bool) -> Binding:
-    formula = options.formula
-    shape = layouts.shape_of(formula, formula.results[0], operands)
-    return bind(formula, operands, shape, autocast)
+    return _Layouts(options, operands, autocast).binding
 
 
-def _layouts(binding: Binding, operands: Sequence[Any]) -> tuple[Order, Any, Spec | None]:
-    formula = binding.formula
-    shape: Any = layouts.shape_of(formula, formula.results[0], operands)
-    strides = layouts.step_strides(formula, operands, shape)
-    order = Order.of(shape, strides[formula.results[0]])
-    return order, strides, tiling.noise_layout(binding, order, strides)
+def unpacked(options: Any, operands: Sequence[Any], autocast: bool, bits: Tensor) -> Tensor:
+    """The saved bits as booleans of the full shape."""
+    order = _Layouts(options, operands, autocast).order
+    flags = bits[:, None] >> torch.arange(8, dtype=torch.uint8, device=bits.device) & 1
+    return flags.flatten().bool().as_strided(order.shape, order.dense(order.shape))
 
 
 @functools.lru_cache(256)
@@ -60,17 +80,17 @@ def _is_flat(order: Order, read: Sequence[Any], written: Sequence[Any]) -> bool:
 
 def _launch(
     run: Run,
-    binding: Binding,
+    known: _Layouts,
     code: Code,
-    order: Order,
-    noise: Spec | None,
     values: Sequence[Any],
     grads: Sequence[Any],
     results: Sequence[Any],
+    bits: Spec | None,
 ) -> None:
     """Forward if there are no `grads`, and else backward."""
+    order, noise, bits = known.order, known.noise, known.numbering(bits)
     values, grads = ([order.readable(run, each) for each in group] for group in (values, grads))
-    p = binding.formula.p
+    p = known.binding.formula.p
     if _is_flat(order, (*values, *grads), (*results, noise)):
 
         def view(value: Any) -> View | None:
@@ -79,49 +99,49 @@ def _launch(
 
         groups = (tuple(map(view, group)) or None for group in (values, grads, results))
         count = Spec.numel(next(filter(None, results)))
-        arguments = *groups, tiling.noise_of(run, view(noise), p), count
+        arguments = *groups, tiling.noise_of(run, view(noise), p), view(bits), count
         run.launch(kernels.pointwise, ceil_div(count, TILE), *arguments, CODE=code, BLOCK=TILE)
         return
-    grid = Grid(order, (*values, *grads, *results, noise), widens=True)
+    grid = Grid(order, (*values, *grads, *results, noise, bits), widens=True)
     walks = grid.accumulates(results) > 0
     block = _block(grid.width, SUMMING_BLOCK if walks else TILE // 4)
     rows = (SUMMING_TILE if walks or grid.vector < 4 else TILE) // block
-    slots = SUMMING_PROGRAMS * run.gpu.multiprocessors
-    splits = grid.splits(rows, block, slots) if walks else ceil_div(grid.rows, rows)
+    slots = SUMMING_PROGRAMS * run.gpu.multiprocessors if walks else 0
+    splits = grid.splits(rows, block, slots)
     views, unfinished = grid.gradient_views(run, results, block, splits)
     run.launch(
         kernels.pointwise_tiles,
         grid.groups * splits * ceil_div(grid.width, block),
         *(grid.views(values), grid.views(grads) or None, views, grid.noise(run, noise, p)),
-        *(grid.rows, grid.sizes, splits, grid.width),
+        *(grid.view(bits), grid.rows, grid.sizes, splits, grid.width),
         CODE=code,
         ROWS=rows,
         BLOCK=block,
         VECTOR=grid.vector,
+        maxnreg=SUMMING_REGISTERS if walks else None,
         STAGES=(STAGES if grid.vector == 8 else 1) if walks else None,
     )
     grid.finish(run, unfinished, block, slots)
 
 
 def forward(run: Run, options: Any, *operands: Any) -> Forward:
-    binding = bound(options, operands, run.autocast)
-    order, strides, noise = _layouts(binding, operands)
-    written, outputs = tiling.new_outputs(run, binding, order, strides)
+    known = _Layouts(options, operands, run.autocast)
+    binding = known.binding
+    written, outputs = tiling.new_outputs(run, binding, known.order, known.strides)
+    bits = run.empty((outputs[0].numel() // 8,), torch.uint8) if binding.bit else None
     if not run.shapes_only:
-        values = tiling.used(binding, operands)
-        _launch(run, binding, binding.forward, order, noise, values, (), written)
+        _launch(run, known, binding.forward, tiling.used(binding, operands), (), written, bits)
     slots = *operands, *outputs
-    return Forward(outputs, tuple(slots[slot] for slot in binding.saved), noise)
+    return Forward(outputs, (*(slots[slot] for slot in binding.saved), bits), known.noise)
 
 
 def backward(
     run: Run, options: Any, inputs: Sequence[Any], saved: Sequence[Any], grads: Sequence[Any]
 ) -> Sequence[Spec | None]:
-    binding = bound(options, inputs, run.autocast)
-    code = tiling.backward_code(binding, inputs, grads)
-    order, _, noise = _layouts(binding, inputs)
-    written, results = tiling.new_gradients(run, code, order, inputs, grads)
+    known = _Layouts(options, inputs, run.autocast)
+    code = tiling.backward_code(known.binding, inputs, grads)
+    written, results = tiling.new_gradients(run, code, known.order, inputs, grads)
     if any(written) and not run.shapes_only:
-        values = tiling.backward_values(binding, code, inputs, saved)
-        _launch(run, binding, code, order, noise, values, grads, written)
+        values = tiling.backward_values(known.binding, code, inputs, saved)
+        _launch(run, known, code, values, grads, written, run.contiguous(saved[-1]))
     return results

@@ -3,10 +3,13 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch.nn.functional as F
 from torch import Tensor
 
 from fusedopt.nn.core.formula_operator import FormulaOperator
-from fusedopt.tracing.formula import Formula
+from fusedopt.nn.core.formula_reference import evaluate
+from fusedopt.nn.core.operator import may_use_kernels
+from fusedopt.tracing.formula import Formula, cached, trace
 
 
 class PointwiseOptions(NamedTuple):
@@ -19,6 +22,11 @@ class _Dropout(FormulaOperator):
     name = "dropout"
     host = "fusedopt.nn.pointwise.launch"
     options = PointwiseOptions
+
+    def reference(self, options: PointwiseOptions, *operands: Any, **_: Any) -> Sequence[Tensor]:
+        formula = options.formula
+        alone = len(formula.steps) == formula.operands + 1
+        return evaluate(formula, operands, None, F.dropout if alone else lone_dropout)
 
 
 class _Activation(_Dropout):
@@ -35,3 +43,16 @@ def apply(formula: Formula, *operands: Any) -> Sequence[Tensor]:
     """A formula's outputs, for any operands. Kernels serve only if the first is a tensor."""
     operator = DROPOUT if formula.p else ACTIVATION
     return operator(PointwiseOptions(formula), *operands)[: formula.outputs]
+
+
+@cached
+def _dropout_alone(p: float) -> Formula:
+    return trace(lambda x: F.dropout(x, p), 1)
+
+
+def lone_dropout(x: Any, p: float) -> Any:
+    """Dropout for the references: with the mask that it has in any kernel, however small `x` is.
+
+    A checkpoint may recompute in one kernel what it first ran step by step.
+    """
+    return apply(_dropout_alone(p), x)[0] if may_use_kernels(x) else F.dropout(x, p)

@@ -33,8 +33,9 @@ class Variant:
     block: int  # columns
     eighths: int | None  # of the block that a row reaches into; None if it is several blocks
     vector: int  # elements that divide the start of every row
-    stages: int = 1  # of backward's pipelined loop
+    stages: int = 1  # of the pipelined loop over rows; forward has no loop if this is 1
     rereads: int = 0  # columns at a time, if backward has no registers to keep a row as it sums it
+    prefetches: bool = False  # backward asks the cache for its next tile
 
 
 @triton.jit
@@ -91,18 +92,56 @@ def _prologue(
     operands: tl.tuple,
     results: tl.tuple,
     noise: Noise,
+    fixed: tl.tuple,
     tile: Tile,
     CODE: tl.constexpr,
     VECTOR: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tuple, tl.tensor]:
-    """The norm's argument with zeros past a row's end, the operands, and dropout's factors."""
-    values = tiles.read_all(operands, None, tile, VECTOR, True)
-    values = tiles.read_all(operands, values, tile, VECTOR, False)
+    """The norm's argument with zeros past a row's end, the operands, and dropout's factors.
+
+    `fixed` has the operands that are the same for every row, or is None if they are yet to be read.
+    """
+    values = tiles.read_all(operands, fixed, tile, VECTOR, True)
+    if fixed is None:
+        values = tiles.read_all(operands, values, tile, VECTOR, False)
     factors = tiles.noise_factors(noise, tiles.seed_of(noise), tile, VECTOR)
     value, early = CODE.prologue(values, factors)
     if results is not None:
         tiles.write_all(results, early, None, tile, VECTOR, CODE, True)
     return tl.where(tile.in_row, tiles.spread(value, tile), 0.0), values, factors
+
+
+@triton.jit
+def _normalize_tile(
+    operands: tl.tuple,
+    results: tl.tuple,
+    statistics: View,
+    noise: Noise,
+    fixed: tl.tuple,
+    eps: tl.tensor,
+    tile: Tile,
+    CODE: tl.constexpr,
+    VARIANT: tl.constexpr,
+) -> None:
+    VECTOR: tl.constexpr = VARIANT.vector
+    width = tile.width
+    value, values, factors = _prologue(operands, results, noise, fixed, tile, CODE, VECTOR)
+    mean = 0.0
+    if VARIANT.centered:
+        mean = tl.sum(value, 1, keep_dims=True) / width
+        value = tl.where(tile.in_row, value - mean, 0.0)
+        # Remove the mean's rounding error too, or a constant row would give that error times rstd.
+        error = tl.sum(value, 1, keep_dims=True) / width
+        variance = tl.sum(value * value, 1, keep_dims=True) / width - error * error
+        variance = tl.where(variance < 0, 0.0, variance)
+        value, mean = value - error, mean + error
+    else:
+        variance = tl.sum(value * value, 1, keep_dims=True) / width
+    rstd = _rstd(statistics, mean, variance, eps, tile, VARIANT)
+    if fixed is None:  # only now, to spare registers
+        values = tiles.read_all(operands, values, tile, VECTOR, False)
+    late, _ = CODE.epilogue(values, factors, value * rstd)
+    tiles.write_all(results, late, None, tile, VECTOR, CODE, False)
 
 
 @triton.jit(do_not_specialize=VARYING)
@@ -120,27 +159,20 @@ def normalize(
     VARIANT: tl.constexpr,
     GROUPED: tl.constexpr,
 ) -> None:
-    """Forward for rows that fit one block."""
+    """Forward for rows that fit one block: one tile, or with stages every `splits`-th."""
+    ROWS: tl.constexpr = VARIANT.rows
+    BLOCK: tl.constexpr = VARIANT.block
     VECTOR: tl.constexpr = VARIANT.vector
-    _promise_width(width, VARIANT.eighths, VARIANT.block)
-    group, index = _group_and_split(tl.program_id(0), sizes, splits, GROUPED)
-    tile = tiles.tile_at(group, index, 0, rows, width, VARIANT.rows, VARIANT.block, VECTOR)
-    value, values, factors = _prologue(operands, results, noise, tile, CODE, VECTOR)
-    mean = 0.0
-    if VARIANT.centered:
-        mean = tl.sum(value, 1, keep_dims=True) / width
-        value = tl.where(tile.in_row, value - mean, 0.0)
-        # Remove the mean's rounding error too, or a constant row would give that error times rstd.
-        error = tl.sum(value, 1, keep_dims=True) / width
-        variance = tl.sum(value * value, 1, keep_dims=True) / width - error * error
-        variance = tl.where(variance < 0, 0.0, variance)
-        value, mean = value - error, mean + error
+    _promise_width(width, VARIANT.eighths, BLOCK)
+    group, split = _group_and_split(tl.program_id(0), sizes, splits, GROUPED)
+    start = tiles.tile_at(group, split, 0, rows, width, ROWS, BLOCK, VECTOR)
+    if VARIANT.stages == 1:
+        _normalize_tile(operands, results, statistics, noise, None, eps, start, CODE, VARIANT)
     else:
-        variance = tl.sum(value * value, 1, keep_dims=True) / width
-    rstd = _rstd(statistics, mean, variance, eps, tile, VARIANT)
-    values = tiles.read_all(operands, values, tile, VECTOR, False)  # only now, to spare registers
-    late, _ = CODE.epilogue(values, factors, value * rstd)
-    tiles.write_all(results, late, None, tile, VECTOR, CODE, False)
+        fixed = tiles.read_all(operands, None, start, VECTOR, False)
+        for index in tl.range(split, (rows - 1) // ROWS + 1, splits, num_stages=VARIANT.stages):
+            tile = tiles.tile_at(group, index, 0, rows, width, ROWS, BLOCK, VECTOR)
+            _normalize_tile(operands, results, statistics, noise, fixed, eps, tile, CODE, VARIANT)
 
 
 @triton.jit(do_not_specialize=[*VARYING, "source"])
@@ -170,7 +202,7 @@ def normalize_wide(
     means, squares = tl.zeros([1, BLOCK], tl.float32), tl.zeros([1, BLOCK], tl.float32)
     for block in range(blocks):
         tile = tiles.tile_at(group, row, block * BLOCK, rows, width, 1, BLOCK, VECTOR)
-        value = _prologue(operands, results, noise, tile, CODE, VECTOR)[0]
+        value = _prologue(operands, results, noise, None, tile, CODE, VECTOR)[0]
         if VARIANT.centered:
             step = tl.where(tile.in_row, value - means, 0.0)
             means += step * (1.0 / (block + 1))
@@ -189,7 +221,7 @@ def normalize_wide(
     for block in range(blocks):
         left = (blocks - 1 - block) * BLOCK  # last first: that one is still in cache
         tile = tiles.tile_at(group, row, left, rows, width, 1, BLOCK, VECTOR)
-        value, values, factors = _prologue(operands, None, noise, tile, CODE, VECTOR)
+        value, values, factors = _prologue(operands, None, noise, None, tile, CODE, VECTOR)
         if source is not None:
             value = tiles.read(source, tile, VECTOR)
         late, _ = CODE.epilogue(values, factors, (value - mean) * rstd)
@@ -235,8 +267,9 @@ def _row_sums(
 ) -> tuple[tl.tensor, tl.tensor]:
     """A row's sums of `g` and `g * normed`, a block at a time."""
     VECTOR: tl.constexpr = VARIANT.vector
+    STAGES: tl.constexpr = 3 if VARIANT.rereads else 1
     plain, weighted = tl.zeros([1, BLOCK], tl.float32), tl.zeros([1, BLOCK], tl.float32)
-    for left in range(0, width, BLOCK):
+    for left in tl.range(0, width, BLOCK, num_stages=STAGES):
         tile = tiles.tile_at(group, row, left, 0, width, 1, BLOCK, VECTOR)
         values = tiles.read_all(operands, None, tile, VECTOR, True)
         upstream = tiles.read_all(grads, None, tile, VECTOR, True)
@@ -300,7 +333,7 @@ def input_grad(
     """Backward. A program walks down one block of columns, and sums broadcast operands' gradients.
 
     With `VARIANT.rereads` a row is read a second time, from the cache. A loop of one stage has no
-    loads in flight, so over contiguous tensors it prefetches its next tile into the cache.
+    loads in flight, so over contiguous tensors it may prefetch its next tile into the cache.
     """
     ROWS: tl.constexpr = VARIANT.rows
     BLOCK: tl.constexpr = VARIANT.block
@@ -316,7 +349,7 @@ def input_grad(
     sums = tiles.no_sums(results, ROWS, BLOCK)
     for index in tl.range(split, (rows - 1) // ROWS + 1, splits, num_stages=VARIANT.stages):
         tile = tiles.tile_at(group, index, left, rows, width, ROWS, BLOCK, VECTOR)
-        if VARIANT.stages == 1 and not GROUPED:
+        if VARIANT.prefetches and not GROUPED:
             following = tl.minimum(tile.top + splits * ROWS, rows - 1)
             count = tl.minimum(rows - following, ROWS).to(tl.int32) * width - left
             _prefetch_all(operands + grads, following * width + left, count, ROWS * BLOCK)

@@ -40,14 +40,28 @@ SMALLEST_TILE = 1024
 WARPS_PER_MULTIPROCESSOR = 16
 BYTES_IN_FLIGHT = 48 * 1024
 SPARE_SHARED_BYTES = 34 * 1024  # for reductions and changes of layout
-WIDEST_BLOCK = 16384  # a wider row does not fit the registers, and is read twice
+REGISTERS = 2**16  # of a multiprocessor
+WIDEST_BLOCK = 16384  # a wider row does not fit backward's registers, and is read twice
+WIDEST_WALKED = 8192  # in forward, by a program that also keeps the weights in registers
 LOOP_BLOCK = 4096
+# What a multiprocessor may move between a prefetch and its use: its share of half an H100's L2,
+# less a margin. Beyond that the data is evicted, and comes from memory twice.
+PREFETCH_REACH = 170 * 1024
 
 
 class Tiling(NamedTuple):
     variant: Variant
     warps: int
-    slots: int = 0  # backward's programs that run at a time
+    slots: int = 0  # the programs that run at a time, if they walk down the rows
+    registers: int | None = None  # the most for a thread
+
+
+class Traffic(NamedTuple):
+    """The bytes for each element."""
+
+    read: int  # of the tensors that vary by rows and columns
+    written: int
+    fixed: int  # of the operands that are the same for every row
 
 
 def _tiling(kind: Any, width: int, vector: int, per_thread: int, widest: int, loop: int) -> Tiling:
@@ -60,25 +74,55 @@ def _tiling(kind: Any, width: int, vector: int, per_thread: int, widest: int, lo
     return Tiling(Variant(*kind, rows, block, eighths, vector), warps)
 
 
-@functools.lru_cache(256)
-def forward_tiling(kind: Any, width: int, vector: int) -> Tiling:
-    return _tiling(kind, width, vector, 16, WIDEST_BLOCK, LOOP_BLOCK)
-
-
-@functools.lru_cache(256)
-def backward_tiling(kind: Any, width: int, vector: int, loaded_bytes: int, gpu: Gpu) -> Tiling:
-    """`loaded_bytes` is for each element."""
-    widest = WIDEST_BLOCK if vector == 8 else WIDEST_BLOCK // 2
-    variant, warps, _ = _tiling(kind, width, vector, 8, widest, SMALLEST_TILE)
-    rereads = variant.block // 4 if variant.block == WIDEST_BLOCK else 0
-    concurrent = WARPS_PER_MULTIPROCESSOR // warps  # programs on one multiprocessor
-    stage_bytes = concurrent * variant.rows * variant.block * loaded_bytes
+def _walking(tiling: Tiling, traffic: Traffic, gpu: Gpu) -> Tiling:
+    """For programs that stay on their multiprocessor, and load their next tiles ahead."""
+    variant, concurrent = tiling.variant, WARPS_PER_MULTIPROCESSOR // tiling.warps
+    stage_bytes = concurrent * variant.rows * variant.block * max(1, traffic.read)
     wanted = min(3, max(2, ceil_div(BYTES_IN_FLIGHT, stage_bytes)))
     ahead = min(wanted, (gpu.shared_bytes - SPARE_SHARED_BYTES) // stage_bytes)
-    if rereads or vector != 8:  # 2-byte loads cannot be pipelined
+    if variant.rereads or variant.vector != 8:  # 2-byte loads cannot be pipelined
         ahead = 0
-    variant = replace(variant, stages=ahead + 1, rereads=rereads)
-    return Tiling(variant, warps, gpu.multiprocessors * concurrent)
+    registers = REGISTERS // (32 * WARPS_PER_MULTIPROCESSOR)
+    slots = gpu.multiprocessors * concurrent
+    return Tiling(replace(variant, stages=ahead + 1), tiling.warps, slots, registers)
+
+
+@functools.lru_cache(256)
+def forward_tiling(kind: Any, width: int, vector: int, traffic: Traffic, gpu: Gpu) -> Tiling:
+    # Where weights would be much of what a row reads, a program keeps them for many rows.
+    if 2 * traffic.fixed > traffic.read + traffic.written and width <= WIDEST_WALKED:
+        per_thread = 16 if traffic.fixed <= 4 else 8
+        tiling = _walking(_tiling(kind, width, vector, per_thread, width, 0), traffic, gpu)
+        if tiling.variant.stages > 1:
+            return tiling
+    # Scalar accesses need few registers each, and a longer share spreads a thread's reductions.
+    per_thread = 32 if vector < 8 and width > SMALLEST_TILE else 16
+    tiling = _tiling(
+        kind, width, vector, per_thread, WIDEST_BLOCK * (1 + (vector == 8)), LOOP_BLOCK
+    )
+    if tiling.variant.block == WIDEST_BLOCK and vector == 8:
+        # So that two programs fit, and one can load while the other computes.
+        return tiling._replace(registers=REGISTERS // (2 * 32 * tiling.warps))
+    return tiling
+
+
+@functools.lru_cache(256)
+def backward_tiling(kind: Any, width: int, vector: int, traffic: Traffic, gpu: Gpu) -> Tiling:
+    widest = WIDEST_BLOCK if vector == 8 else WIDEST_BLOCK // 2
+    variant, warps, *_ = _tiling(kind, width, vector, 8, widest, SMALLEST_TILE)
+    if variant.block == WIDEST_BLOCK:
+        variant = replace(variant, rereads=LOOP_BLOCK)
+    tiling = _walking(Tiling(variant, warps), traffic, gpu)
+    held = variant.rows * min(width, variant.block) * WARPS_PER_MULTIPROCESSOR // warps
+    near = not variant.rereads and held * (2 * traffic.read + traffic.written) <= PREFETCH_REACH
+    return tiling._replace(
+        variant=replace(tiling.variant, prefetches=near and tiling.variant.stages == 1)
+    )
+
+
+def _traffic(grid: Grid, read: Sequence[Any], written: Sequence[Any]) -> Traffic:
+    groups = grid.wholes(read), grid.wholes(written), grid.wholes(read, by_rows=False)
+    return Traffic(*(sum(spec.dtype.itemsize for spec in group) for group in groups))
 
 
 def _shape(options: RowNormOptions, operands: Sequence[Any]) -> Any:
@@ -160,10 +204,12 @@ def _launch_forward(
 ) -> None:
     run, binding = known.run, known.binding
     grid = Grid(known.order, (*values, *written, statistics, known.noise))
-    variant, warps, _ = forward_tiling(known.kind, grid.width, grid.vector)
+    traffic = _traffic(grid, values, written)
+    variant, warps, slots, registers = forward_tiling(
+        known.kind, grid.width, grid.vector, traffic, run.gpu
+    )
     source = None if binding.argument is None else (*values, *written)[binding.argument]
-    splits = ceil_div(grid.rows, variant.rows)
-    narrow = all(spec.dtype.itemsize * grid.vector == 16 for spec in grid.wholes(values))
+    splits = grid.splits(variant.rows, variant.block, slots)
     run.launch(
         kernels.normalize if variant.eighths else kernels.normalize_wide,
         grid.groups * splits,
@@ -175,8 +221,7 @@ def _launch_forward(
         CODE=binding.forward,
         VARIANT=variant,
         GROUPED=grid.grouped,
-        # So that two programs fit, and one can load while the other computes.
-        maxnreg=64 if variant.block == WIDEST_BLOCK and narrow else None,
+        maxnreg=registers,
     )
 
 
@@ -209,8 +254,10 @@ def _launch_backward(
 ) -> None:
     run, statistics = known.run, _first_field(saved_statistics)
     grid = Grid(known.order, (*values, *grads, *written, statistics, known.noise))
-    loaded = sum(spec.dtype.itemsize for spec in grid.wholes((*values, *grads)))
-    variant, warps, slots = backward_tiling(known.kind, grid.width, grid.vector, loaded, run.gpu)
+    traffic = _traffic(grid, (*values, *grads), written)
+    variant, warps, slots, registers = backward_tiling(
+        known.kind, grid.width, grid.vector, traffic, run.gpu
+    )
     read = grid.views(values), grid.views(grads)
     recomputed = grid.row_view(statistics), grid.noise(run, known.noise, known.binding.formula.p)
     constants: dict[str, Any] = {"CODE": code, "VARIANT": variant, "GROUPED": grid.grouped}
@@ -231,6 +278,7 @@ def _launch_backward(
         grid.groups * splits * ceil_div(grid.width, variant.block),
         *(*read, views, *recomputed, row_sums, grid.rows, grid.sizes, splits, grid.width),
         warps=warps,
+        maxnreg=registers,
         **constants,
     )
     grid.finish(run, unfinished, variant.block, slots)

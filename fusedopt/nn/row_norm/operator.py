@@ -10,7 +10,9 @@ from torch import Tensor
 
 from fusedopt.nn.core import layouts, references
 from fusedopt.nn.core.formula_operator import FormulaOperator
+from fusedopt.nn.core.formula_reference import evaluate
 from fusedopt.nn.core.operator import FLOATS
+from fusedopt.nn.pointwise.operator import lone_dropout
 from fusedopt.runtime.compat import torch_autograd
 from fusedopt.tracing.formula import Formula
 
@@ -117,6 +119,9 @@ class _RowNorm(FormulaOperator):
 
     def norm(self, options: RowNormOptions) -> Callable[[Any, Any, Any], Any]:
         return functools.partial(_normalize, options)
+
+    def reference(self, options: RowNormOptions, *operands: Any, **_: Any) -> Sequence[Tensor]:
+        return evaluate(options.formula, operands, self.norm(options), lone_dropout)
 
     def accepts(self, options: RowNormOptions, *operands: Any) -> bool:
         formula = options.formula

@@ -4,9 +4,16 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fusedopt.nn.pointwise.decorator import elementwise
+import fusedopt
+from fusedopt import elementwise
+from fusedopt.nn import functional as fused
+from fusedopt.nn.core.binding import bind
+from fusedopt.tracing.formula import trace
+from fusedopt.tracing.operations import OPERATIONS
+from tests.nn import oracle
 from tests.nn.guarantees import Guarantees, Layer
 from tests.nn.oracle import assert_matches, randn
+from tests.tracing.programs import random_function, random_operands
 
 
 def layer_scale(x, branch, bias, gamma, keep):
@@ -48,3 +55,160 @@ def test_every_kind_of_broadcast_matches_torch(bounds_checked, device, shapes):
     inputs = [randn(*shape, device=device) for shape in shapes]
     assert "Replay" in elementwise(function)(*inputs).grad_fn.name() or device.type == "cpu"
     assert_matches(elementwise(function), function, *inputs)
+
+
+def second_derivatives(function, inputs):
+    outputs, leaves = function(*inputs), oracle.needing_grad(inputs)
+    loss = sum(y.sin().sum() for y in outputs)
+    grads = torch.autograd.grad(loss, leaves, create_graph=True, materialize_grads=True)
+    total = sum(grad.sin().sum() for grad in grads)
+    return [g.double() for g in torch.autograd.grad(total, leaves, materialize_grads=True)]
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_random_functions_match_autograd_in_float64(bounds_checked, device, seed):
+    function = random_function(seed)
+    inputs = random_operands(seed, [torch.float32], device=device)
+    exact = oracle.copies(inputs, torch.float64)
+    got, wanted = (
+        oracle.outputs_and_grads(*each)
+        for each in [(elementwise(function), inputs), (function, exact)]
+    )
+    torch.testing.assert_close([t.double() for t in got], wanted, rtol=1e-4, atol=1e-5)
+    assert got[0].stride() == function(*inputs)[0].stride()
+    got, wanted = (
+        second_derivatives(elementwise(function), inputs),
+        second_derivatives(function, exact),
+    )
+    torch.testing.assert_close(got, wanted, rtol=1e-3, atol=1e-3)
+
+
+def test_every_primitive_is_accurate(kernels, device):
+    names = "sqrt rsqrt exp exp2 expm1 log log1p sin cos tanh erf sigmoid floor ceil round abs"
+
+    def function(x, y):
+        return [x**y, x / y, x.maximum(y), x.minimum(y), *(getattr(x, n)() for n in names.split())]
+
+    x = torch.tensor(
+        [-200, -2.5, -1e-6, 0, 1e-6, 0.02, 0.5, 1.5, 3, 20, 200, torch.nan], device=device
+    )
+    y = torch.tensor([2, 3, 0.5, 0] * 3, device=device)
+    wanted = [each.float() for each in function(x.double(), y.double())]
+    torch.testing.assert_close(
+        elementwise(function)(x, y), wanted, rtol=1e-6, atol=0, equal_nan=True
+    )
+
+
+@pytest.mark.gpu
+def test_autocast_gives_the_types_that_it_gives_torch():
+    names = [n for n, op in OPERATIONS.items() if not op.boolean and hasattr(torch.Tensor, n)]
+    functions = [F.softplus, F.mish, F.gelu, F.logsigmoid, lambda x: 1 / x, lambda x: 2**x]
+    for name in set(names) - {"where", "masked_fill", "lerp", "clamp"}:
+        takes_two = name in [
+            "add",
+            "sub",
+            "mul",
+            "div",
+            "pow",
+            "maximum",
+            "minimum",
+            "clamp_min",
+            "clamp_max",
+        ]
+        functions.append(lambda x, n=name, k=takes_two: getattr(x, n)(*[x] * k))
+    x = torch.ones(4, dtype=torch.bfloat16, device="cuda")
+    with torch.autocast("cuda", torch.bfloat16):
+        for function in functions:
+            formula = trace(function, 1)
+            assert bind(formula, [x], x.shape, True).dtypes == (function(x).dtype,), formula
+
+
+def saved_sizes(function, *inputs):
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.nbytes), print):
+        elementwise(function)(*inputs)
+    return sorted(saved)
+
+
+def test_backward_keeps_only_what_a_derivative_reads(kernels, device):
+    x, branch, bias, gamma, keep = scaled_inputs(5, device)
+    assert saved_sizes(layer_scale, x, branch, bias, gamma.detach(), keep.detach()) == [8, 192]
+    assert saved_sizes(joined.__wrapped__, x, branch) == [8, x.nbytes]
+    assert saved_sizes(lambda x, bias: (x + bias).relu(), x, bias) == [x.numel() // 8]
+
+
+@pytest.mark.parametrize("shape", [(300, 8), (3, 5, 24)], ids=str)
+def test_a_bit_for_each_element_serves_relu(bounds_checked, device, shape):
+    def function(x, bias):
+        return (F.leaky_relu(x + bias, 0.2),)
+
+    inputs = randn(*shape, device=device), randn(*shape[2:], device=device) if shape[2:] else 0.5
+    assert_matches(elementwise(function), function, *inputs)
+    pair = (second_derivatives(each, inputs) for each in (elementwise(function), function))
+    torch.testing.assert_close(*pair, rtol=1e-4, atol=1e-4)
+
+
+def test_numbers_masks_and_settings_may_be_arguments(backend, device):
+    def function(scale, x, mask, *, beta, negate=False):
+        y = torch.where(mask, x * scale, 1) / (1 - beta)
+        return -y if negate else y, x
+
+    x, mask = randn(5, 8, device=device), torch.rand(5, 1, device=device) < 0.5
+    for scale, beta, negate in [(2.0, 0.999999, False), (3, 0.5, True)]:
+        got = elementwise(function)(scale, x, mask, negate=negate, beta=beta)
+        torch.testing.assert_close(got, function(scale, x, mask, beta=beta, negate=negate))
+        assert got[1] is x
+
+
+def test_a_float_that_python_needs_becomes_a_constant(kernels, device):
+    function = elementwise(lambda x, p: F.dropout(x, p) if p > 0 else -x)
+    x = torch.ones(200, device=device)
+    assert [function(x, p).unique().tolist() for p in (0.5, 0.75, 0.0)] == [[0, 2], [0, 4], [-1]]
+
+
+def test_a_change_to_what_the_function_reads_is_seen(kernels, device):
+    factor, module, x = 2.0, torch.nn.LeakyReLU(0.5), -torch.ones(8, device=device)
+    by_variable, by_module = elementwise(lambda x: x * factor), elementwise(lambda x: module(x))
+    assert (by_variable(x)[0], by_module(x)[0]) == (-2, -0.5)
+    factor, module.negative_slope = 3.0, 0.25
+    assert (by_variable(x)[0], by_module(x)[0]) == (-3, -0.25)
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize(
+    ("function", "named"),
+    [
+        (lambda x: x.sum(), "`sum`"),
+        (lambda x: torch.softmax(x, -1), "`softmax`"),
+        (lambda x: x / x.shape[0], "`shape`"),
+        (lambda x: x * isinstance(x, torch.Tensor), "`isinstance`"),
+        (lambda x: x[0], "indexing"),
+        (lambda x: x if x > 0 else -x, "`if`"),
+        (lambda x: x.max(0), "`max` over a dimension"),
+        (lambda x: x * torch.ones(3), "not one of its arguments"),
+        (lambda x: x.float().mul_(2), "in-place"),
+        (lambda x: F.dropout(x) + F.dropout(x), "more than one `dropout`"),
+        (lambda x: x * (x.dtype == torch.half), "a test of a dtype"),
+    ],
+)
+def test_an_untraceable_function_gets_an_error_that_names_the_operation(function, named):
+    with pytest.raises(fusedopt.ops.TraceError, match=named):
+        fusedopt.elementwise(function)(torch.ones(3))
+
+
+def test_an_activation_may_be_a_function_also_when_compiled(kernels, device):
+    def layers(x, residual):
+        y = fused.layer_norm(x, (24,), activation=torch.nn.Hardswish(inplace=True))
+        return fused.gated_activation(y, residual, lambda x: F.relu(x) ** 2)
+
+    def theirs(x, residual):
+        return F.relu(F.hardswish(F.layer_norm(x, (24,)))) ** 2 * residual
+
+    assert_matches(layers, theirs, *scaled_inputs(5, device)[:2])
+    torch.compiler.reset()
+    compiled = torch.compile(elementwise(layer_scale), fullgraph=True, backend="eager")
+    assert_matches(compiled, layer_scale, *scaled_inputs(5, device))
+    compiled = torch.compile(
+        lambda x: fused.rms_norm(x, (24,), activation=F.mish), fullgraph=True, backend="eager"
+    )
+    assert_matches(compiled, lambda x: F.mish(F.rms_norm(x, (24,))), randn(5, 24, device=device))
