@@ -17,6 +17,7 @@ from fusedopt.tracing.symbols import Symbol, leaf, normalized, record, untraceab
 __all__ = ["Formula", "Step", "cached", "normalized", "trace"]
 
 MOST_CACHED = 1024  # formulas of one builder; a dropout schedule makes one for each probability
+SHAPED_BY_FIRST = "type_as", "normalized"  # their other arguments take no part in broadcasting
 _Builder = TypeVar("_Builder", bound=Callable[..., Any])
 _interned: weakref.WeakValueDictionary[str, Formula] = weakref.WeakValueDictionary()
 
@@ -58,7 +59,7 @@ class Formula:
         # For each step, the operands whose shapes broadcast to its own.
         sources: list[tuple[int, ...]] = [(index,) for index in range(self.operands)]
         for step in self.steps[self.operands :]:
-            shaping = step.args[:1] if step.op in ("type_as", "normalized") else step.args
+            shaping = step.args[:1] if step.op in SHAPED_BY_FIRST else step.args
             sources.append(tuple(sorted({each for arg in shaping for each in sources[arg]})))
         self.sources = tuple(sources)
         self.prologue_operands = () if self.norm is None else sources[self.norm]

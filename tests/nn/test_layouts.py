@@ -12,6 +12,7 @@ from fusedopt.nn.max_pool import api as pooling
 from fusedopt.nn.row_norm import api as row_norm
 from fusedopt.nn.row_norm.operator import NORM, RowNormOptions
 from fusedopt.runtime.replay.record import Recording, specs_of
+from fusedopt.tracing.formula import trace
 from tests.nn import oracle
 from tests.nn.guarantees import assert_near
 from tests.nn.oracle import every_order, laid_out, strides_that_matter
@@ -25,12 +26,14 @@ def odd_views(x):
 
 
 def test_a_sums_strides_and_the_suggested_format_are_torchs():
+    formula = trace(lambda x, residual: residual + x.relu(), 2)
     for shape in (2, 3, 4, 5), (2, 1, 3, 1), (1, 3, 1, 1):
         dense = every_order(torch.empty(shape))
         views = [*dense, *(view for x in dense[::5] for view in odd_views(x))]
         for x, residual in itertools.product(views, repeat=2):
             if x.shape == residual.shape:
-                got = torch.empty_strided(x.shape, layouts.sum_strides(x, residual))
+                (strides,) = layouts.output_strides(formula, (x, residual), tuple(x.shape))
+                got = torch.empty_strided(x.shape, strides)
                 assert strides_that_matter(got) == strides_that_matter(residual + x.relu())
         for x in views:
             kept = F.max_pool2d(x, 1).stride() != torch.empty(x.shape).stride()

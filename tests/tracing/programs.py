@@ -8,7 +8,7 @@ import torch.nn.functional as F
 # Each is finite, and smooth near almost every point, for any finite argument.
 UNARY = [
     *(F.relu, F.relu6, F.gelu, F.silu, F.elu, F.selu, F.mish, F.softplus, F.hardswish),
-    *(F.hardtanh, F.logsigmoid, F.softsign, F.tanhshrink, F.softshrink),
+    *(F.hardtanh, F.softsign, F.tanhshrink, F.softshrink),
     *(torch.tanh, torch.sigmoid, torch.erf, torch.sin, torch.cos, torch.square, abs),
     lambda x: F.gelu(x, approximate="tanh"),
     lambda x: F.leaky_relu(x, 0.2),

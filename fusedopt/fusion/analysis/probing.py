@@ -25,7 +25,7 @@ from fusedopt.fusion.errors import CannotFuse
 from fusedopt.fusion.runtime import guards
 from fusedopt.fusion.runtime.calls import RowNormStyle
 from fusedopt.fusion.runtime.subclasses import original_class
-from fusedopt.nn.core import references
+from fusedopt.nn.core.activations import activate
 from fusedopt.nn.core.operator import FLOATS
 from fusedopt.runtime.compat import torch_modules
 
@@ -192,7 +192,7 @@ def activation(module: nn.Module) -> tuple[str, set[str]] | None:
     result, seen = _run(functools.partial(original_class(module).forward, module), _POINTWISE, x)
     # Constants are often written to ten digits. The nearest other function is 1e-4 away.
     names = ("gelu", "gelu_tanh", "silu")
-    name = next((n for n in names if _agree(result, references.activate(x, n), 1e-8)), None)
+    name = next((n for n in names if _agree(result, activate(x, n), 1e-8)), None)
     return (name, set(seen)) if name else None
 
 

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fusedopt.tracing.formula import Formula, Step
+from fusedopt.tracing.formula import SHAPED_BY_FIRST, Formula, Step
 from fusedopt.tracing.operations import OPERATIONS
 
 Norm = Callable[[Any, Any, Any], Any]  # of a value, a weight and a bias
@@ -76,7 +76,7 @@ def step_dtypes(
     found = list(operands)
     for op, args, detail in formula.steps[formula.operands :]:
         given = [found[arg] for arg in args]
-        shaping = given[:1] if op in ("type_as", "normalized") else given
+        shaping = given[:1] if op in SHAPED_BY_FIRST else given
         role = max((role for _, role in shaping), default=NUMBER)
         if role == NUMBER:
             dtype = None

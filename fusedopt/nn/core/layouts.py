@@ -1,24 +1,13 @@
-"""The strides that torch gives a result, and where a tensor's rows lie. No Triton.
+"""The shapes and strides that torch gives its results.
 
 Specs may stand in for tensors, and sizes may be symbols.
 """
 
-import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
 
 from fusedopt.runtime.replay.plan import Shape, contiguous_strides
-from fusedopt.tracing.formula import Formula
-
-MOST_LEVELS = 3  # of a row's index that a kernel takes apart: batch, head and position, say
-MOST_ROWS = 2**31  # it does so in 32 bits
-
-
-class Level(NamedTuple):
-    """Neighbouring dimensions that one stride steps through."""
-
-    size: int
-    stride: int
+from fusedopt.tracing.formula import SHAPED_BY_FIRST, Formula
 
 
 def in_order(tensor: Any, order: Sequence[int]) -> bool:
@@ -110,52 +99,56 @@ def has_one_shape(formula: Formula, operands: Sequence[Any]) -> bool:
     return shape is not None
 
 
+def _padded(tensor: Any, rank: int) -> tuple[Shape, Shape]:
+    """The shape and strides of a tensor, or of None, at a given rank."""
+    shape, strides = ((), ()) if tensor is None else (tensor.shape, tensor.stride())
+    return (*[1] * rank, *shape)[len(shape) :], (*[0] * rank, *strides)[len(shape) :]
+
+
 def step_strides(
     formula: Formula,
     operands: Sequence[Any],
     shape: Shape,
     norm_strides: Callable[[Shape], Shape] | None = None,
 ) -> list[Shape]:
-    """The strides that torch would give each step, at the rank of the full `shape`.
+    """The strides that torch would give each step that has the full `shape`.
 
     `norm_strides` gives the norm's from its argument's. By default it acts as an elementwise step.
     """
-    rank, contiguous = len(shape), contiguous_strides(shape)
-    tensors = {s: operands[s] for s in formula.used if hasattr(operands[s], "shape")}
+    contiguous = contiguous_strides(shape)
+    tensors = {slot: operands[slot] for slot in formula.used if hasattr(operands[slot], "shape")}
     plain = all(tensor.is_contiguous() for tensor in tensors.values())
     if plain and (norm_strides is None or norm_strides(contiguous) == contiguous):
-        return [contiguous] * len(formula.steps)  # right for the steps that have the full shape
-    shapes: list[Shape] = []
-    found: list[Shape] = []
+        return [contiguous] * len(formula.steps)
+    layouts: list[tuple[Shape, Shape]] = []
     for index, (op, args, _) in enumerate(formula.steps):
         if not args:
-            own, strides = (
-                (t.shape, t.stride()) if (t := tensors.get(index)) is not None else ((), ())
-            )
-            shapes.append((*[1] * (rank - len(own)), *own)[-rank:] if rank else ())
-            found.append((*[0] * (rank - len(own)), *strides)[-rank:] if rank else ())
+            layouts.append(_padded(tensors.get(index), len(shape)))
             continue
-        args = args[1:] if op == "assign" else args[:1] if op in ("type_as", "normalized") else args
+        deciding = args[1:] if op == "assign" else args[:1] if op in SHAPED_BY_FIRST else args
+        given = [layouts[arg] for arg in deciding]
         own = tuple(
-            size if any(shapes[arg][dim] != 1 for arg in args) else 1
+            size if any(sizes[dim] != 1 for sizes, _ in given) else 1
             for dim, size in enumerate(shape)
         )
-        given = [
-            tuple(s if n == m else 0 for s, n, m in zip(found[arg], shapes[arg], own, strict=True))
-            for arg in args
+        steps = [
+            tuple(step if n == m else 0 for step, n, m in zip(strides, sizes, own, strict=True))
+            for sizes, strides in given
         ]
-        shapes.append(own)
         if op == "normalized" and norm_strides:
-            found.append(norm_strides(given[0]))
+            layouts.append((own, norm_strides(steps[0])))
+        elif op == "masked_fill" or (op == "pow" and _is_number(formula, args[0], tensors)):
+            layouts.append((own, contiguous_strides(own)))
         else:
-            found.append(
-                contiguous_strides(own)
-                if op == "masked_fill"
-                else _elementwise_strides(own, *given)
-            )
-    for index in {*formula.results}.intersection(range(formula.operands)):  # copied, without gaps
+            layouts.append((own, _elementwise_strides(own, *steps)))
+    found = [strides for _, strides in layouts]
+    for index in {*formula.results}.intersection(tensors):  # an operand is copied, without gaps
         found[index] = _elementwise_strides(shape, found[index])
     return found
+
+
+def _is_number(formula: Formula, step: int, tensors: Collection[int]) -> bool:
+    return not any(source in tensors for source in formula.sources[step])
 
 
 def output_strides(
@@ -163,36 +156,3 @@ def output_strides(
 ) -> list[Shape]:
     found = step_strides(formula, operands, shape, norm_strides)
     return [found[result] for result in formula.results]
-
-
-def sum_strides(x: Any, residual: Any) -> Shape:
-    """The strides of torch's `residual + f(x)` for an elementwise `f`. `residual` may be None."""
-    first = x if residual is None else residual
-    if first.is_contiguous():
-        return contiguous_strides(x.shape)
-    branch = _elementwise_strides(x.shape, x.stride())
-    return branch if residual is None else _elementwise_strides(x.shape, first.stride(), branch)
-
-
-def row_levels(shape: Shape, strides: Shape, row_rank: int) -> list[Level] | None:
-    """How to find each row of `row_rank` trailing dimensions, outermost level first.
-
-    None unless each row is contiguous and has memory of its own, and a kernel can find it.
-    """
-    outer, step = len(shape) - row_rank, 1
-    for dim in range(len(shape) - 1, outer - 1, -1):
-        if shape[dim] > 1 and strides[dim] != step:
-            return None
-        step = step * shape[dim]
-    levels: list[Level] = []
-    for dim in range(outer):
-        size, stride = shape[dim], strides[dim]
-        if size == 1:
-            continue
-        if stride == 0:
-            return None
-        if levels and levels[-1].stride == size * stride:
-            size = size * levels.pop().size
-        levels.append(Level(size, stride))
-    few = len(levels) <= MOST_LEVELS and math.prod([level.size for level in levels]) < MOST_ROWS
-    return levels if few else None

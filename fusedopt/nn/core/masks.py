@@ -97,12 +97,6 @@ def keep_runs(
     return unpack(bits)
 
 
-@triton.jit
-def drop(value: tl.tensor, keep: tl.tensor, scale: tl.tensor) -> tl.tensor:
-    """Apply a mask. It multiplies by zero, so that a dropped NaN stays NaN, as in torch."""
-    return value * tl.where(keep, scale, 0.0)
-
-
 @triton.jit(do_not_specialize=["count", "threshold"])
 def write_noise(
     noise: tl.tensor,

@@ -1,4 +1,4 @@
-"""Device functions that all families share: fp32 access to any float type, and activations."""
+"""Device functions that all families share: fp32 access to any float type, and functions."""
 
 import torch
 import triton
@@ -11,7 +11,6 @@ from fusedopt.runtime import backend, bfloat16
 INTERPRETED = tl.constexpr(backend.interpreting())
 RUNS_PTX = tl.constexpr(not (backend.interpreting() or torch.version.hip))
 LOG2_E = tl.constexpr(1.4426950408889634)
-LEAKY_SLOPE = tl.constexpr(0.01)  # torch's default
 
 
 @triton.jit
@@ -141,51 +140,3 @@ def power(base: tl.tensor, exponent: tl.tensor) -> tl.tensor:
     else:
         result = libdevice.pow(base, exponent)
     return result
-
-
-@triton.jit
-def _normal_cdf(x: tl.tensor) -> tl.tensor:
-    return 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
-
-
-@triton.jit
-def _tanh_cdf(x: tl.tensor) -> tl.tensor:
-    """(1 + tanh(u)) / 2 of the tanh form of GELU, which equals sigmoid(2u)."""
-    return sigmoid(x * (1.5957691216057308 + 0.07135481627260025 * x * x))
-
-
-@triton.jit
-def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
-    """Apply an activation by name, or None. NaN stays NaN, which `tl.maximum` would lose."""
-    if ACTIVATION == "relu":
-        x = tl.where(x < 0, 0.0, x)
-    elif ACTIVATION == "leaky_relu":
-        x = tl.where(x > 0, x, x * LEAKY_SLOPE)
-    elif ACTIVATION == "gelu":
-        x = x * _normal_cdf(x)
-    elif ACTIVATION == "gelu_tanh":
-        x = x * _tanh_cdf(x)
-    elif ACTIVATION == "silu":
-        x = x * sigmoid(x)
-    return x
-
-
-@triton.jit
-def activation_grad(grad: tl.tensor, x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
-    """`grad` times the activation's slope at its input `x`."""
-    if ACTIVATION == "relu":
-        grad = tl.where(x <= 0, 0.0, grad)
-    elif ACTIVATION == "leaky_relu":
-        grad = tl.where(x > 0, grad, grad * LEAKY_SLOPE)
-    elif ACTIVATION == "gelu":
-        density = 0.3989422804014327 * tl.exp2(-0.7213475204444817 * x * x)
-        grad = grad * (_normal_cdf(x) + x * density)
-    elif ACTIVATION == "gelu_tanh":
-        smaller = _tanh_cdf(-tl.abs(x))  # of cdf and 1 - cdf, which would cancel for large x
-        cdf = tl.where(x > 0, 1 - smaller, smaller)
-        inner_slope = 1.5957691216057308 + 0.21406444881780073 * x * x
-        grad = grad * (cdf + x * smaller * (1 - smaller) * inner_slope)
-    elif ACTIVATION == "silu":
-        gate = sigmoid(x)
-        grad = grad * gate * (1 + x * (1 - gate))
-    return grad

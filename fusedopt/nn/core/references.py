@@ -1,32 +1,7 @@
 """Pieces that the operators' PyTorch references share."""
 
-import functools
-from collections.abc import Callable
-
 import torch
 import torch.nn.functional as F
-
-ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
-    "relu": F.relu,
-    "leaky_relu": F.leaky_relu,
-    "gelu": F.gelu,
-    "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
-    "silu": F.silu,
-}
-
-
-def known_activation(activation: str | None) -> bool:
-    return activation is None or activation in ACTIVATIONS
-
-
-def check_activation(activation: str | None) -> None:
-    if not known_activation(activation):
-        raise ValueError(f"unknown activation {activation!r}: choose from {', '.join(ACTIVATIONS)}")
-
-
-def activate(x: torch.Tensor, activation: str | None) -> torch.Tensor:
-    check_activation(activation)
-    return x if activation is None else ACTIVATIONS[activation](x)
 
 
 def active_p(p: float, training: bool) -> float:
@@ -36,10 +11,7 @@ def active_p(p: float, training: bool) -> float:
     return float(p) if training else 0.0
 
 
-def dropout(x: torch.Tensor, p: float, noise: torch.Tensor | None = None) -> torch.Tensor:
-    """torch's dropout, or the one that a kernel drew if its `noise` is given."""
-    if noise is not None:
-        return (x * noise).to(x.dtype)
+def dropout(x: torch.Tensor, p: float) -> torch.Tensor:
     return F.dropout(x, p) if p else x
 
 

@@ -35,15 +35,6 @@ def gated_formula(activation: Formula | None) -> Formula:
     return trace(lambda gate, up: activate(gate, activation) * up, 2)
 
 
-def PointwiseOptions(activation: str | None, p: float) -> Any:
-    return activation, p
-
-
-def DROPOUT(options: Any, x: Any, up: None, residual: Any) -> Any:
-    formula = dropout_formula(activation_formula(options[0]), options[1], residual is not None)
-    return apply(formula, x, residual)
-
-
 def dropout(
     input: Tensor,
     p: float = 0.5,

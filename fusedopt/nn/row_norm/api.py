@@ -1,5 +1,6 @@
 """LayerNorm and RMSNorm, alone or after dropout and a residual add."""
 
+import functools
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -15,9 +16,9 @@ from fusedopt.nn.core.activations import (
     activation_formula,
     left_to_compiler,
 )
-from fusedopt.nn.core.operator import torch_is_quicker
-from fusedopt.nn.row_norm.operator import INTEGERS, RowNorm, apply, mixed
-from fusedopt.tracing.formula import Formula, cached, normalized, trace
+from fusedopt.nn.core.operator import Operator, torch_is_quicker
+from fusedopt.nn.row_norm.operator import INTEGERS, RowNormOptions, mixed, operator_for
+from fusedopt.tracing.formula import MOST_CACHED, Formula, cached, normalized, trace
 
 # Reasoned, not measured: below this torch's kernels finish before the host has issued the next.
 SMALL_NORM = 2**21
@@ -41,23 +42,48 @@ def norm_formula(
     return trace(function, 4)
 
 
+def _call(
+    shape: Sequence[int],
+    centered: bool,
+    eps: float,
+    activation: Any,
+    out_dtype: torch.dtype | None,
+    p: float | None,
+    dtype: torch.dtype | None,
+    *given: bool,
+) -> tuple[Operator, RowNormOptions]:
+    formula = norm_formula(activation_formula(activation), out_dtype, p, *given)
+    upcasts = out_dtype is not None and out_dtype != dtype
+    options = RowNormOptions(formula, _sizes(shape), centered, eps, upcasts=upcasts)
+    return operator_for(formula), options
+
+
+_known_call = functools.lru_cache(MOST_CACHED)(_call)  # building it costs as much as a launch
+
+
 def _fused(
     shape: tuple[int, ...],
     centered: bool,
     eps: float,
-    activation: Activation,
+    activation: Any,
     out_dtype: torch.dtype | None,
     p: float | None,
     *operands: Any,
 ) -> Sequence[Tensor]:
-    if activation is not None and left_to_compiler(activation):
-        y, *total = _fused(shape, centered, eps, None, None, p, *operands)
-        return references.cast(activate(y.clone(), activation), out_dtype), *total
+    """`norm_formula` of its four operands. Further outputs may follow its own."""
+    if activation is not None and type(activation) is not str:
+        if left_to_compiler(activation):
+            y, *total = _fused(shape, centered, eps, None, None, p, *operands)
+            return references.cast(activate(y.clone(), activation), out_dtype), *total
+        activation = activation_formula(activation)
     x, residual, weight, bias = operands
-    given = residual is not None, weight is not None, bias is not None
-    formula = norm_formula(activation_formula(activation), out_dtype, p, *given)
-    upcasts = out_dtype is not None and out_dtype != x.dtype
-    return apply(formula, RowNorm(shape, centered, eps, False, None, "root", upcasts), *operands)
+    # fmt: off
+    norm, options = (_call if torch.compiler.is_compiling() else _known_call)(
+        shape, centered, eps, activation, out_dtype, p, out_dtype and x.dtype,
+        residual is not None, weight is not None, bias is not None,
+    )
+    # fmt: on
+    return norm(options, *operands)
 
 
 def _sizes(shape: Sequence[int]) -> tuple[int, ...]:
@@ -119,7 +145,7 @@ def layer_norm(
     """
     unfused = activation is None and out_dtype is None
     small = unfused and torch_is_quicker(input, SMALL_NORM) and not mixed(input, weight, bias, True)
-    if small or not (shape := _sizes(normalized_shape)):
+    if small or not (shape := tuple(normalized_shape)):
         return F.layer_norm(input, normalized_shape, weight, bias, eps)
     return _fused(shape, True, float(eps), activation, out_dtype, None, input, None, weight, bias)[
         0
@@ -170,7 +196,7 @@ def rms_norm(
     small = (
         unfused and torch_is_quicker(input, SMALL_NORM) and not mixed(input, weight, None, False)
     )
-    if small or not (shape := _sizes(normalized_shape)):
+    if small or not (shape := tuple(normalized_shape)):
         return torch.rms_norm(input, normalized_shape, weight, eps)
     eps = _rms_eps(input, eps)
     return _fused(shape, False, eps, activation, out_dtype, None, input, None, weight, None)[0]
@@ -233,7 +259,9 @@ def dropout_add_layer_norm(
         Ba, Kiros and Hinton, "Layer Normalization", 2016.
     """
     shape, p = _row_shape(weight, bias), references.active_p(p, training)
-    y, total = _fused(shape, True, float(eps), activation, out_dtype, p, x, residual, weight, bias)
+    y, total, *_ = _fused(
+        shape, True, float(eps), activation, out_dtype, p, x, residual, weight, bias
+    )
     return y, total
 
 
@@ -286,7 +314,7 @@ def dropout_add_rms_norm(
         Zhang and Sennrich, "Root Mean Square Layer Normalization", 2019.
     """
     shape, p, eps = _row_shape(weight, None), references.active_p(p, training), _rms_eps(x, eps)
-    y, total = _fused(shape, False, eps, activation, out_dtype, p, x, residual, weight, None)
+    y, total, *_ = _fused(shape, False, eps, activation, out_dtype, p, x, residual, weight, None)
     return y, total
 
 

@@ -163,7 +163,10 @@ class _AddNorm(_RowNorm):
 NORM, ADD_NORM = _RowNorm(), _AddNorm()
 
 
+def operator_for(formula: Formula) -> FormulaOperator:
+    return ADD_NORM if formula.p or len(formula.prologue_operands) > 1 else NORM
+
+
 def apply(formula: Formula, norm: RowNorm, *operands: Any) -> Sequence[Tensor]:
     """A formula's outputs, for any operands. Kernels serve only if the first is a tensor."""
-    operator = ADD_NORM if formula.p or len(formula.prologue_operands) > 1 else NORM
-    return operator(RowNormOptions(formula, *norm), *operands)[: formula.outputs]
+    return operator_for(formula)(RowNormOptions(formula, *norm), *operands)[: formula.outputs]
