@@ -25,7 +25,7 @@ def _assigned(new: Any, old: Any) -> Any:
 
 
 def run_step(step: Step, arguments: Sequence[Any], norm: Any, dropout: Any) -> Any:
-    op, _, detail = step
+    op, detail = step.op, step.detail  # torch 2.11's Dynamo cannot unpack it
     if op == "number":
         return detail
     if op == "cast":
