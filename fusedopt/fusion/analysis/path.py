@@ -59,7 +59,16 @@ class Path:
         self._follow(scope.source.tree.body)
 
     def _pieces(self, statement: ast.stmt) -> Sequence[ast.stmt]:
-        return dataflow.pieces_of(self.scope.source).get(statement, [statement])
+        """A statement's steps. `a, b = f(x), g(y)` ends in one assignment for each name."""
+        pieces = dataflow.pieces_of(self.scope.source).get(statement, [statement])
+        match pieces[-2:]:
+            case [ast.Assign(_, ast.Tuple(values)), ast.Assign([ast.Tuple(targets)], ast.Name())]:
+                names, parts = [*map(dataflow.name_of, targets)], [*map(dataflow.name_of, values)]
+                plain = all(names) and not any(isinstance(v, ast.Starred) for v in values)
+                if plain and len(names) == len(parts) and set(names).isdisjoint(parts):
+                    pairs = zip(targets, values, strict=True)
+                    return [*pieces[:-2], *(ast.Assign([target], value) for target, value in pairs)]
+        return pieces
 
     def _has_loss(self, body: Sequence[ast.stmt]) -> bool:
         nodes = [node for statement in body for node in dataflow.nodes_in(statement)]

@@ -270,7 +270,8 @@ def check_numbers(path: Path, at: int, step: Elementwise) -> None:
 
 def _check_results(path: Path, flow: Flow) -> None:
     """Raise unless the logits only go into containers, and those only into the method's result."""
-    bare, containers = set(flow.returned), set()
+    bare = set(flow.returned)
+    containers: set[str] = set()
 
     def mentions(node: ast.AST) -> bool:
         return not (bare | containers).isdisjoint(dataflow.reads(node))  # type: ignore[arg-type]

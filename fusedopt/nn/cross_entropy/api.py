@@ -49,19 +49,18 @@ def checked_z_loss(z_loss: Any) -> float:
 def options_for(
     x: Tensor,
     target: Any,
-    settings: tuple[str, int, float, torch.dtype | None],
-    z_loss: float,
-    accuracy: bool,
     prologue: Prologue,
+    reduction: str = "mean",
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+    out_dtype: torch.dtype | None = None,
+    z_loss: float = 0.0,
+    return_accuracy: bool = False,
 ) -> CrossEntropyOptions:
-    """The options as plain numbers. Autocast gives an fp32 loss on every device.
-
-    `settings` has the reduction, `ignore_index`, the smoothing and `out_dtype`.
-    """
-    reduction, ignore_index, smoothing, out_dtype = settings
+    """The options as plain numbers. Autocast gives an fp32 loss on every device."""
     if z_loss != 0:
         z_loss = checked_z_loss(z_loss)
-    if accuracy and isinstance(target, Tensor) and target.is_floating_point():
+    if return_accuracy and isinstance(target, Tensor) and target.is_floating_point():
         raise ValueError("accuracy needs a target of class indices, but got probabilities")
     if out_dtype is None and x.dtype in FLOATS:
         if references.autocast_dtype(x):
@@ -71,8 +70,8 @@ def options_for(
             dtype = torch.promote_types(prologue.dtype(x.dtype), target.dtype)
             out_dtype = dtype if dtype in FLOATS else None
     integer: Any = int if torch.compiler.is_compiling() else operator.index  # Dynamo lacks NumPy's
-    numbers = integer(ignore_index), float(smoothing), out_dtype, float(z_loss)
-    return CrossEntropyOptions(reduction, *numbers, bool(accuracy), prologue.formula)
+    numbers = integer(ignore_index), float(label_smoothing), out_dtype, float(z_loss)
+    return CrossEntropyOptions(reduction, *numbers, bool(return_accuracy), prologue.formula)
 
 
 def is_left_to_compiler(transform: Any) -> bool:
@@ -167,20 +166,20 @@ def cross_entropy(
         smoothing. Zhang et al., "mixup: Beyond Empirical Risk Minimization", 2018. Chowdhery et
         al., "PaLM", 2022, for the z-loss. Gemma Team, "Gemma 2", 2024, for the soft cap.
     """
-    if is_left_to_compiler(logit_transform):
-        input, logit_transform = logit_transform(input), None  # type: ignore[misc]
+    if logit_transform is not None and is_left_to_compiler(logit_transform):
+        input, logit_transform = logit_transform(input), None
     prologue = prologue_for(logit_transform, logit_scale, softcap)
-    extras = mix_target, mix_weight, out_dtype, prologue.formula
-    if not (may_use_kernels(input) or z_loss != 0 or return_accuracy) and all(
-        extra is None for extra in extras
+    is_torchs = mix_target is None and mix_weight is None and out_dtype is None and z_loss == 0
+    if is_torchs and not (
+        may_use_kernels(input) or return_accuracy or prologue.formula is not None
     ):
         return F.cross_entropy(
             input, target, weight, size_average, ignore_index, reduce, reduction, label_smoothing
         )
     if size_average is not None or reduce is not None:
         reduction = torch_autograd.legacy_reduction(size_average, reduce)
-    settings = reduction, ignore_index, label_smoothing, out_dtype
-    options = options_for(input, target, settings, z_loss, return_accuracy, prologue)
+    settings = reduction, ignore_index, label_smoothing, out_dtype, z_loss, return_accuracy
+    options = options_for(input, target, prologue, *settings)
     share = checked_share(mix_target, mix_weight, input)
     labels, numbers = (target, weight, mix_target), prologue.numbers
     if differentiates(*labels, share) or not isinstance(target, Tensor):

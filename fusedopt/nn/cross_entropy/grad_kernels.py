@@ -164,7 +164,7 @@ def logit_grads(
         )
         merged = ()
         for which in tl.static_range(len(terms)):
-            merged += (tl.where(above, terms[which], below[which]),)
+            merged += (tl.where(above, terms[which], below[which]),)  # type: ignore[assignment]
         terms, column = merged, column - tl.where(above, 0, width)
     grads = _grads(inputs, operands, terms, (at, inside, column, lane), classes, CODE)
     if STRADDLES and RUNS == 1:  # noqa: SIM102

@@ -26,14 +26,6 @@ FEW_BYTES = 2**20  # up to here a forced back end works in chunks, so that small
 # Counted in bytes: one pass saves 2 for each logit, and costs 8 for each hidden feature. It has a
 # program for each row, which a short row would not fill.
 ONE_PASS_CLASSES, ONE_PASS_CLASSES_FOR_EACH_FEATURE = 1024, 4
-_SETTINGS = (  # the keywords that `options_for` takes, with their defaults
-    ("reduction", "mean"),
-    ("ignore_index", -100),
-    ("label_smoothing", 0.0),
-    ("out_dtype", None),
-    ("z_loss", 0.0),
-    ("return_accuracy", False),
-)
 
 
 def _can_sweep(options: CrossEntropyOptions, dtype: torch.dtype, *tensors: Any) -> bool:
@@ -229,12 +221,12 @@ def linear_loss(
     the weight's gradient.
     """
     fuses = chunk_rows or _forces_kernels() or _many_logits(hidden, weight)
-    transform, mix_target = keywords.get("logit_transform"), keywords.get("mix_target")
+    rest = dict(keywords)
+    transform, mix_target = rest.pop("logit_transform", None), rest.pop("mix_target", None)
     if fuses and hidden.dtype in FLOATS and not api.is_left_to_compiler(transform):
-        prologue = prologue_for(transform, keywords.get("logit_scale"), keywords.get("softcap"))
-        settings: Any = tuple([keywords.get(name, default) for name, default in _SETTINGS])
-        options = api.options_for(hidden, target, settings[:4], *settings[4:], prologue)
-        share = api.checked_share(mix_target, keywords.get("mix_weight"), hidden)
+        prologue = prologue_for(transform, rest.pop("logit_scale", None), rest.pop("softcap", None))
+        share = api.checked_share(mix_target, rest.pop("mix_weight", None), hidden)
+        options = api.options_for(hidden, target, prologue, **rest)
         dtype = references.autocast_dtype(hidden) or hidden.dtype
         tensors = hidden, weight, bias, target, class_weight, mix_target, share
         if _can_sweep(options, dtype, *tensors) and computable(

@@ -44,7 +44,8 @@ def _composed(outer: Formula, *parts: Formula | str | None) -> Formula:
     """`outer` of parts that are each a formula of the logits, None for the logits, or "number"."""
 
     def function(logits: Any, *numbers: Any) -> Any:
-        rest, operands = iter(numbers), []
+        rest = iter(numbers)
+        operands: list[Any] = []
         for part in parts:
             if isinstance(part, Formula):
                 operands += part.inline(logits, *[next(rest) for _ in range(part.operands - 1)])

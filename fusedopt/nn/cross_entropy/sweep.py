@@ -81,7 +81,7 @@ def _new_grads(problem: Problem) -> list[Any]:
     ]
 
 
-def _joined(parts: Sequence[Any], like: Tensor) -> Tensor:
+def _joined(parts: tuple[Any, ...], like: Tensor) -> Tensor:
     if parts[0] is None:
         return like.new_empty(0, dtype=torch.float32)
     return parts[0] if len(parts) == 1 else torch.cat(parts)
@@ -123,7 +123,7 @@ def sweep(*arguments: Any) -> list[Tensor]:
 def _fake_sweep(*arguments: Any) -> list[Tensor]:
     problem = Problem(*arguments)
     rows, has_factors = problem.hidden.shape[:1], problem.one_pass and any(problem.wanted)
-    shapes = [rows if problem.reduction == "none" else ()]
+    shapes: list[Any] = [rows if problem.reduction == "none" else ()]
     shapes += [rows if present else (0,) for present in (problem.accuracy, has_factors)]
     vectors = [problem.hidden.new_empty(shape, dtype=torch.float32) for shape in shapes]
     return [*vectors, *(grad for grad in _new_grads(problem) if grad is not None)]
