@@ -92,6 +92,8 @@ RESHAPES = {"view", "reshape", "flatten", "unflatten", "unsqueeze", "squeeze", "
 SPLITS = {"chunk", "split", "split_with_sizes", "unbind"}
 VIEWS = {name: _view(name) for name in (*PERMUTATIONS, *RESHAPES, *SPLITS, "__getitem__")}
 PIECE = Operation("piece", Kind.VIEW, operator.getitem)  # one result of a split
+UNBIND = Operation("unbind", Kind.VIEW, Tensor.unbind)  # these two take constants
+PERMUTE = Operation("permute", Kind.VIEW, Tensor.permute)
 # A bias, viewed so that it broadcasts along the dimension that is this far from the end.
 ALIGN = Operation("align", Kind.VIEW, lambda bias, place: bias.view(-1, *[1] * (place - 1)))
 

@@ -22,6 +22,7 @@ EXPRESSIONS = [
     *("F.gelu(@)", "F.silu(@)", "@.tanh()", "F.relu(@).square()", "F.relu6(@)", "F.hardswish(@)"),
     *("@.clamp(min=-0.5, max=0.7)", "F.leaky_relu(@, 0.2, True)", "@.mul_(0.5)", "@.add_($)"),
     *("@.transpose(1, 2)", "@.permute(0, 2, 1).contiguous()", "@.reshape(3, 16).view(3, 4, 4)"),
+    *("@.view(3, 2, 2, 4).permute(2, 0, 3, 1).unbind(0)[1].repeat(1, 1, 2)", "@.chunk(1, 2)[0]"),
     *("@[:, :]", "@.mT", "@.detach()", "@.to($.dtype)", "@.clone()", "@.softmax(-1)"),
     *("(@ * @.mean(-1, keepdim=True))", "(@ + $[:, :1])", "(@ * $.shape[-1] ** -0.5)"),
     *("F.layer_norm(@, (4,), 1 + self.gain)", "F.dropout(@, 0.3, self.training)", "centered(@, 1)"),
@@ -37,6 +38,7 @@ STATEMENTS = [
 ]
 BLOCKS = [
     *("if $.mean() > 0.01:\n#\nelse:\n#", "if self.calls % 2:\n#", "if $.ndim == 3:\n#"),
+    *('if self.mode == "one":\n#', 'if self.mode not in ("one", "two"):\n#\nelse:\n#'),
     *("for _ in range(2):\n#", "for ! in (@, @):\n#", "for ! in self.states(@):\n#"),
     "for turn in range(3):\n#\n    if turn == 1:\n        break\n#",
     "for turn in range(2):\n#\n    if turn:\n        continue\n#",
@@ -125,7 +127,7 @@ class Parts(nn.Module):
         self.scale, self.path, self.skip = LayerScale(), DropPath(), nn.Identity()
         self.inner = nn.Sequential(nn.Linear(4, 4), nn.SiLU(), nn.Dropout(0.2), Block(), Block())
         self.wide, self.gain = nn.Linear(4, 8), nn.Parameter(torch.zeros(4))
-        self.calls, self.notes, self.kept = 1, [], None
+        self.calls, self.notes, self.kept, self.mode = 1, [], None, "one"
 
     def note(self, x):
         """Watch a value, and its gradient."""

@@ -13,7 +13,7 @@ import torch
 
 from fusedopt.fusion.deferral import operations
 from fusedopt.fusion.deferral.graph import Kind, Node, Operation
-from fusedopt.fusion.deferral.operations import ALIGN, BIAS, CAST, DROPOUT, MUL
+from fusedopt.fusion.deferral.operations import ALIGN, BIAS, CAST, DROPOUT, MUL, PERMUTE, UNBIND
 from fusedopt.fusion.deferral.programs.decomposed import Norm, NormFinder
 from fusedopt.nn.row_norm.operator import RowNorm
 
@@ -39,7 +39,7 @@ def simplified(nodes: list[Node], wanted: Wanted, autocast: Any) -> tuple[list[N
             graph.append(replace(node, args=tuple(map(copy_of, node.args))))
         copies[node] = graph[-1]
     wanted = {copies[node]: exposed for node, exposed in wanted.items()}
-    graph = _with_biases(_needed(graph, wanted), wanted)
+    graph = _with_biases(_unbound_early(_needed(graph, wanted), wanted), wanted)
     return (_with_casts(graph, wanted, autocast) if autocast else graph), wanted
 
 
@@ -92,6 +92,27 @@ def _needed(nodes: list[Node], wanted: Wanted) -> list[Node]:
     return [node for node in nodes if node in needed]
 
 
+def _unbound_early(nodes: list[Node], wanted: Wanted) -> list[Node]:
+    """Unbind a tensor before its permutation, as for q, k and v. The pieces are the same.
+
+    Backward then stacks their gradients in the tensor's own order, and need not copy them again.
+    """
+    consumers, instead = consumers_of(nodes), {}
+    for node in nodes:
+        permuted = node.args[0]
+        if node.name != "unbind" or not (node.settings and node.needs_grad) or permuted in wanted:
+            continue
+        if permuted.name in operations.PERMUTATIONS and consumers[permuted] == [node]:
+            order = [source for source, _ in permuted.settings]
+            dim = order.pop(node.settings[0])
+            order = [each + (each < dim) for each in order]
+            node.operation, node.args, instead[permuted] = UNBIND, (permuted.args[0], dim), []
+            for piece in consumers[node]:
+                instead[piece] = [replace(piece), piece]
+                piece.operation, piece.args = PERMUTE, (instead[piece][0], tuple(order))
+    return [each for node in nodes for each in instead.get(node, [node])]
+
+
 def _with_biases(nodes: list[Node], wanted: Wanted) -> list[Node]:
     """Move each bias behind the views of its layer's result, if only fusable nodes read those.
 
@@ -104,7 +125,7 @@ def _with_biases(nodes: list[Node], wanted: Wanted) -> list[Node]:
         last, dim = layer, 1 - layer.ndim if layer.name == "convolution" else -1
         while last not in wanted and len(consumers[last]) == 1:
             view = consumers[last][0]
-            if view.kind is not Kind.VIEW or dim not in dict(view.settings):
+            if view.name not in _WHOLE_VIEWS or dim not in dict(view.settings):
                 break
             last, dim = view, dict(view.settings)[dim]
         readers = consumers[last]

@@ -7,6 +7,7 @@ import functools
 import inspect
 import math
 import operator
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -20,7 +21,7 @@ from fusedopt.runtime.compat import torch_modules
 from fusedopt.runtime.compat.torch_autograd import PLAIN_TYPES
 
 _SCALARS = frozenset({int, float, bool, str, type(None), torch.Size})
-DATA = _SCALARS | {tuple, list, dict, set}
+DATA = _SCALARS | {tuple, list, dict, set, MappingProxyType}
 DATA_METHODS = {
     *("get", "pop", "copy", "keys", "values", "items", "append", "index", "count", "numel"),
     *("startswith", "endswith", "split", "lower", "format"),

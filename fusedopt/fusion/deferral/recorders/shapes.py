@@ -54,7 +54,8 @@ def convolution(shape: torch.Size, weight: torch.Size, settings: Any) -> torch.S
 class Viewed(NamedTuple):
     shapes: Any  # a size, or a tuple of sizes for a split
     # For each dimension of the input, counted from the end, where it goes if it is sure to last.
-    moves: tuple[tuple[int, int], ...]
+    # `unbind` has only the dimension that it takes away.
+    moves: tuple[Any, ...]
     given: Any  # the arguments and the keywords, with tuples for lists
 
 
@@ -91,7 +92,9 @@ def view(operation: Operation, shape: torch.Size, args: Any, keywords: Any) -> V
         except (RuntimeError, IndexError, ValueError):
             return None
         if operation.name in operations.SPLITS:
-            return Viewed(tuple(each.shape for each in result), (), given)
+            dim = (*given[0], *given[1].values(), 0)[0] if operation.name == "unbind" else None
+            moves: Any = () if dim is None else (dim % rank - rank,)
+            return Viewed(tuple(each.shape for each in result), moves, given)
         if operation.name in operations.PERMUTATIONS:
             order = operation.function(torch.empty([*range(2, rank + 2)], device="meta"), given)
             moves = [(size - 2 - rank, at - rank) for at, size in enumerate(order.shape)]

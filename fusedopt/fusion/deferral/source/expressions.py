@@ -15,7 +15,15 @@ from typing import Any
 from fusedopt.fusion.analysis import dataflow, syntax
 from fusedopt.fusion.analysis.source import Source
 from fusedopt.fusion.deferral.source import liveness
-from fusedopt.fusion.deferral.source.liveness import EXPOSED, PRIVATE, Live, Usage, joined, without
+from fusedopt.fusion.deferral.source.liveness import (
+    EXPOSED,
+    PRIVATE,
+    Live,
+    Usage,
+    Use,
+    joined,
+    without,
+)
 from fusedopt.fusion.runtime import deferred, guards
 from fusedopt.fusion.runtime.subclasses import PREFIX
 from fusedopt.runtime.compat import torch_modules
@@ -64,8 +72,8 @@ class Expressions:
     def tape(self, method: str, live: Live, *arguments: Any) -> ast.Call:
         names = sorted(live)
         values = [load(shadow_of(name) if name in self.shadowed else name) for name in names]
-        values += [load("self")] * any(live.values())  # whose children the usages name
-        usages = ast.Constant(tuple(live[name] for name in names))
+        usages: Any = ast.Constant(tuple(liveness.summary(live[name]) for name in names))
+        values += [load("self")] * any(usages.value)  # whose children the usages name
         function = ast.Attribute(load(TAPE), method, ast.Load())
         return ast.Call(function, [ast.Tuple([*values, usages], ast.Load()), *arguments], [])
 
@@ -273,7 +281,8 @@ class Expressions:
                 and not any(isinstance(argument, ast.Starred) for argument in node.args)
                 and "self" not in liveness.names_in(self.source.tree, ast.Store)
             ):
-                return [EXPOSED, *(EXPOSED if at is None else ((child, at),) for at in places)]
+                passed = [Use() if at is None else Use(child, at) for at in places]
+                return [EXPOSED, *(frozenset({use}) for use in passed)]
         return [EXPOSED] * (1 + len(places))
 
     def _global(self, node: ast.expr) -> Any:

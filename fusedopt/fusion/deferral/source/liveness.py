@@ -3,16 +3,25 @@
 import ast
 import re
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from fusedopt.fusion.analysis.source import Source
 from fusedopt.fusion.runtime.subclasses import PREFIX
 
-# What later code does with a variable. A tuple means that it only computes with the tensor, and
-# passes it to these children, each with the argument's position or keyword.
-Usage = tuple[tuple[str, int | str], ...] | None
-PRIVATE: Usage = ()
-EXPOSED: Usage = None  # it may be returned, stored, hooked or written to
+
+class Use(NamedTuple):
+    """Something other than arithmetic that later code does with a variable."""
+
+    child: str | None = None  # it passes it to this; or else it may return, store or hook it
+    place: int | str = 0  # the argument's position or keyword
+    unless: frozenset[tuple[str, str | None]] = (
+        frozenset()
+    )  # settings, with values that rule it out
+
+
+Usage = frozenset[Use]
+PRIVATE: Usage = frozenset()
+EXPOSED: Usage = frozenset({Use()})
 Live = dict[str, Usage]
 
 _FLAG = re.compile(rf"{PREFIX}f\d+")  # as `Edits.new_flag` names them
@@ -23,10 +32,57 @@ def joined(*lives: Live) -> Live:
     result: Live = {}
     for live in lives:
         for name, usage in live.items():
-            known = result.get(name, PRIVATE)
-            exposed = usage is EXPOSED or known is EXPOSED
-            result[name] = EXPOSED if exposed else tuple(sorted({*known, *usage}, key=str))  # type: ignore[misc]
+            result[name] = result.get(name, PRIVATE) | usage
     return result
+
+
+def summary(usage: Usage) -> tuple[tuple[str, int | str], ...] | None:
+    """What the tape needs of a usage: None if it is exposed, or else the children that get it."""
+    given = {(use.child, use.place) for use in usage if use.child}
+    return tuple(sorted(given, key=str)) if all(use.child for use in usage) else None
+
+
+class Modes:
+    """Tests such as `self.kind == "a"`, which rule out many paths through a method that has modes.
+
+    A use on such a path is dropped. Its variable stays live, in case the setting changes midway.
+    """
+
+    def __init__(self, body: Sequence[ast.stmt]) -> None:
+        self.values: dict[str, set[str | None]] = {}  # None stands for any that no test names
+        for node in (node for line in body for node in ast.walk(line)):
+            if tested := _tested(node):
+                self.values.setdefault(tested[0], {None}).update(tested[1])
+
+    def given(self, test: ast.expr, outcome: bool, live: Live) -> Live:
+        """What is live before a branch, from what is live inside it."""
+        while isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
+            test, outcome = test.operand, not outcome
+        if (tested := _tested(test)) is None:
+            return live
+        setting, values, if_among = tested
+        every = {(setting, value) for value in self.values[setting]}
+        excluded = {pair for pair in every if (pair[1] in values) != (if_among == outcome)}
+        narrowed = {
+            name: [use._replace(unless=use.unless | excluded) for use in usage]
+            for name, usage in live.items()
+        }
+        return {
+            name: frozenset(use for use in usage if not every <= use.unless)
+            for name, usage in narrowed.items()
+        }
+
+
+def _tested(node: ast.AST) -> tuple[str, set[str], bool] | None:
+    """The setting that is compared with strings, the strings, and the outcome if it is one."""
+    match node:
+        case ast.Compare(ast.Attribute(ast.Name("self"), setting), [op], [right]):
+            is_list = isinstance(op, ast.In | ast.NotIn) and isinstance(right, ast.List | ast.Tuple)
+            values = [getattr(each, "value", None) for each in getattr(right, "elts", [right])]
+            is_one = isinstance(op, ast.Eq | ast.NotEq) and isinstance(right, ast.Constant)
+            if (is_list or is_one) and all(type(value) is str for value in values):
+                return setting, set(map(str, values)), isinstance(op, ast.Eq | ast.In)
+    return None
 
 
 def without(live: Live, names: Iterable[str]) -> Live:

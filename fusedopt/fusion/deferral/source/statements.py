@@ -20,7 +20,7 @@ from fusedopt.fusion.deferral.source.expressions import (
     plain_call,
     shadow_of,
 )
-from fusedopt.fusion.deferral.source.liveness import EXPOSED, PRIVATE, Live, Usage, joined, without
+from fusedopt.fusion.deferral.source.liveness import PRIVATE, Live, joined, without
 from fusedopt.fusion.runtime import deferred
 from fusedopt.fusion.runtime.subclasses import PREFIX
 from fusedopt.integrations import transformers_models
@@ -37,7 +37,7 @@ class Variant:
     body: FunctionType  # without its decorators
     decorated: FunctionType | None  # None if a decorator might look at the tensors
     checkpoints: bool  # a decorator that may checkpoint the module has been left out
-    usages: dict[int | str, Usage]  # of each parameter, by position and by name
+    usages: dict[int | str, Any]  # `liveness.summary` for each parameter, by position and by name
     source: Source
 
 
@@ -48,10 +48,10 @@ def variant_of(source: Source, body: tuple[ast.stmt, ...]) -> Variant:
     expressions.narrow(body)
     signature = source.tree.args
     parameters = {a.arg for a in ast.walk(signature) if isinstance(a, ast.arg)}
-    lines, live = _Statements(expressions).block(body, {})
+    lines, live = _Statements(expressions, body).block(body, {})
     if unbound := (live.keys() - parameters) | (liveness.deleted(body) & expressions.holders):
         expressions.shadowed = unbound
-        lines, live = _Statements(expressions).block(body, {})
+        lines, live = _Statements(expressions, body).block(body, {})
     start = [_assign(shadow_of(n), load(n) if n in parameters else None) for n in sorted(unbound)]
     tree = copy.copy(source.tree)
     tree.args = copy.copy(signature)
@@ -65,8 +65,8 @@ def variant_of(source: Source, body: tuple[ast.stmt, ...]) -> Variant:
     bare = Source(source.function, tree)
     function = rebuild(bare, tree.body)
     decorated = dataclasses.replace(bare, wrappers=wrappers)
-    usages: dict[Any, Usage] = {
-        name: live.get(name, PRIVATE) if name in expressions.holders else EXPOSED
+    usages: dict[Any, Any] = {
+        name: liveness.summary(live.get(name, PRIVATE)) if name in expressions.holders else None
         for name in source.parameters
     }
     return Variant(
@@ -123,8 +123,8 @@ class _Loop:
 class _Statements:
     """Each method takes what is live after a statement, and also returns what is live before."""
 
-    def __init__(self, expressions: Expressions) -> None:
-        self.expressions = expressions
+    def __init__(self, expressions: Expressions, body: Sequence[ast.stmt]) -> None:
+        self.expressions, self.modes = expressions, liveness.Modes(body)
         self.loops: list[_Loop] = []
         self.always = _OUTSIDE  # inside `with`: an exception may leave it at any point
 
@@ -174,6 +174,7 @@ class _Statements:
                 return [ast.Return(value)], live
             case ast.If(test, body, orelse):
                 (body, one), (orelse, other) = self.block(body, live), self.block(orelse, live)
+                one, other = self.modes.given(test, True, one), self.modes.given(test, False, other)
                 expressions.temporaries = []
                 test, live = expressions.forced(test, joined(one, other))
                 return [ast.If(test, body, orelse)], live
@@ -211,7 +212,7 @@ class _Statements:
         if all(name in expressions.holders for name in names) and not (elements and targets[1:]):
             after = without(live, map(str, names))
             if elements is None:
-                usage = joined(*({"": live.get(str(name), PRIVATE)} for name in names))[""]
+                usage = PRIVATE.union(*(live.get(str(name), PRIVATE) for name in names))
                 value, live = expressions.rewrite(value, after, usage)
             else:
                 value, live = expressions.rewrite(value, after)
