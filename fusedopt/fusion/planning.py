@@ -17,6 +17,7 @@ from fusedopt.fusion.analysis.syntax import SELF, all_of, call, statements, vari
 from fusedopt.fusion.errors import CannotFuse
 from fusedopt.fusion.findings import Miss
 from fusedopt.fusion.patterns import attention, heads, runs
+from fusedopt.fusion.patterns.rotary.delegates import describe_delegates
 from fusedopt.fusion.patterns.rotary.edits import fuse_rotations
 from fusedopt.fusion.runtime import calls, guards, losses, subclasses
 from fusedopt.fusion.runtime.subclasses import original_class
@@ -76,7 +77,12 @@ def _plan_runs(scope: Scope, edits: Edits) -> Edits:
     # does an idle dropout, which a schedule may turn on.
     inner = itertools.islice(module.modules(), 1, None)
     joins = isinstance(module, nn.Dropout) or any(map(subclasses.is_edited, inner))
-    if runs.describe(module, edits) or edited or (joins and scope.name == "forward"):
+    if (
+        runs.describe(module, edits)
+        or edited
+        or edits.labels
+        or (joins and scope.name == "forward")
+    ):
         runs.defer(edits)
     return edits
 
@@ -121,6 +127,7 @@ def plan_method(scope: Scope, edits: Edits, linear_loss: bool = False) -> None:
     heads.fuse_losses(scope, edits, plan_method, linear_loss)
     for region in scope.body.with_inner_regions():
         fuse_rotations(scope, region, edits)
+    describe_delegates(scope, edits)
     if scope.conditions and edits.steps:
         original = getattr(original_class(scope.module), scope.name)
         unedited = call(original, *map(variable, scope.source.parameters))

@@ -107,13 +107,13 @@ def counted(entries: Mapping[str, Iterable[str]], class_names: Mapping[str, str]
 def _readable(tree: ast.FunctionDef) -> str:
     def renamed(node: ast.Name) -> ast.expr | None:
         if node.id not in syntax.BOUND:
-            return ast.Name(node.id.replace(PREFIX, "_"), node.ctx)
+            return None
         value = syntax.BOUND[node.id]
         plain = isinstance(value, syntax.LITERALS) or type(value).__module__ == "torch"
         shown = repr(value) if plain else f"<{type(value).__name__}>"
         return ast.Name(getattr(value, "__name__", shown), node.ctx)
 
-    return ast.unparse(ast.fix_missing_locations(syntax.copied(tree, renamed)))
+    return ast.unparse(ast.fix_missing_locations(syntax.copied(tree, renamed))).replace(PREFIX, "_")
 
 
 def make_report(
@@ -128,7 +128,7 @@ def make_report(
         else:
             report.left[name] = outcome if isinstance(outcome, str) else NOTHING
         if plan.methods:
-            report._trees[name] = [vars(f).get("__fusedopt_tree__") for f in plan.methods.values()]
+            report._trees[name] = [vars(f)["__fusedopt_tree__"] for f in plan.methods.values()]
         if plan.misses:
             report.missed[name] = list(plan.misses)
         report.inside |= {names[id(child)]: name for child in plan.absorbed if id(child) in names}

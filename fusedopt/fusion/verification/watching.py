@@ -81,7 +81,8 @@ class Watcher(torch_dispatch.DispatchMode):
         """The name of the innermost module that has a method on the stack."""
         frame = inspect.currentframe()
         while frame:
-            owner = frame.f_locals.get("self") if "self" in frame.f_code.co_varnames[:1] else None
+            parameters = frame.f_code.co_varnames[: frame.f_code.co_argcount]
+            owner = frame.f_locals.get("self") if "self" in parameters else None
             if id(owner) in self.names:
                 return self.names[id(owner)]
             frame = frame.f_back

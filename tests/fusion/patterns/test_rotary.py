@@ -32,7 +32,7 @@ def one(x, cos, sin):
 
 
 def both(q, k, cos, sin, dim=0):
-    cos, sin = cos.unsqueeze(dim), sin.unsqueeze(dim)
+    cos, sin = cos.unsqueeze(dim), sin.unsqueeze(dim).to(torch.promote_types(q.dtype, sin.dtype))
     return one(q, cos, sin), one(k, cos, sin)
 
 
@@ -387,3 +387,26 @@ def test_tables_may_be_moved_and_float64_runs_as_written(kernels):
     assert result and result.kernels == {"": ["rotary"]}
     result = fusedopt.verify(model.double(), x.cuda().double(), cos, sin)
     assert result and not result.kernels
+
+
+class Processor:
+    def __call__(self, attention, q, k, tables=None):
+        if tables is not None:
+            q, k = both(q, k, *tables)
+        return q, k
+
+
+def delegating(self, q, k, cos, sin):
+    return self.processor(self, q, k, (cos, sin))
+
+
+@pytest.mark.cpu_only
+def test_a_processor_is_followed_for_as_long_as_it_stays(references, launched):
+    model = attention(delegating)
+    model.processor = Processor()
+    twin = copy.deepcopy(model)
+    assert ROTARY in fusedopt.fuse(twin).fused[""]
+    assert_alike(model, twin, inputs())
+    model.processor = twin.processor = lambda attention, q, k, tables: (k, q)
+    assert_alike(model, twin, inputs())
+    assert launched["rotary"] == 2

@@ -106,9 +106,10 @@ class Recorder(torch_dispatch.DispatchMode):
         result = operator(*args, **kwargs)
         self.steps.append(step)
         for position, tensor in enumerate(() if written else torch_dispatch.leaves(result)):
-            if not isinstance(tensor, Tensor):
+            if isinstance(tensor, Tensor):
+                self.add(tensor, step, position)
+            elif values_in(step.args):
                 raise NoRotation("it depends on a tensor's values")
-            self.add(tensor, step, position)
         return result
 
     def norm(self, number: int, forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
