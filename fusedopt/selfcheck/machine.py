@@ -59,7 +59,7 @@ def fallbacks(device: torch.device) -> Iterator[str]:
             reason = _why_not_built("replay") or "the C++ launch replay cannot use this driver"
             yield f"layer kernels are launched from Python: {reason}"
     elif reason := backend.why_unusable("cpp"):
-        yield f"fused=True and narrow storage run on PyTorch's operators: {reason}"
+        yield f"fused=True, narrow storage and norms in rules run on PyTorch's operators: {reason}"
     if reason := _why_not_built("walk"):
         yield f"a step checks its parameters in Python: {reason}"
     for what, reason in fallback.REASONS.items():
