@@ -41,7 +41,7 @@ def by_tritons_launcher() -> Layer:
     )
     from fusedopt.nn.core.masks import dropout_of
     from fusedopt.nn.core.sums import Dim, Sum
-    from fusedopt.nn.core.tiles import Noise, View
+    from fusedopt.nn.core.tiles import ABSENT, Noise, View
 
     def whole(tensor: Tensor) -> View:
         return View(tensor, 0, 0, None)
@@ -69,10 +69,12 @@ def by_tritons_launcher() -> Layer:
             total, weight, statistics, seed = ctx.saved_tensors
             rows, grads = len(total), [torch.empty_like(t) for t in (total, total, weight, weight)]
             partials = [statistics.new_empty(rows, WIDTH) for _ in grads[2:]]
-            saved = None, None, by_columns(weight), None, None, whole(total)
+            saved = ABSENT, ABSENT, by_columns(weight), ABSENT, ABSENT, whole(total)
             results = *map(whole, grads[:2]), *map(by_columns, partials)
             tensors = saved, (whole(y_grad), whole(total_grad)), results
-            input_grad(rows, *tensors, *recomputed(statistics, seed), None, rows, None, rows, WIDTH)
+            input_grad(
+                rows, *tensors, *recomputed(statistics, seed), ABSENT, rows, None, rows, WIDTH
+            )
             dims = (Dim(WIDTH, 1, 1),), (Dim(rows, WIDTH, 0),)
             sums = [
                 Sum(*pair, *dims, WIDTH, rows) for pair in zip(partials, grads[2:], strict=True)

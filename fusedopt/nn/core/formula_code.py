@@ -46,6 +46,7 @@ class Code:
     early: tuple[bool, ...]  # which of the two tuples has each result
     present: tuple[bool, ...]  # false for an operand with no gradient
     same_as: tuple[int, ...]  # the first result that is equal
+    is_backward: bool = False
     reads: tuple[int, ...] = ()  # of `values`, in backward
     passes: tuple[int | None, ...] = ()  # the output whose gradient is this operand's too
     reads_normed: bool = False
@@ -185,7 +186,16 @@ def backward(
     reads = {v.detail for v in used if v.op == "operand"} | {stored[v] for v in used if v in stored}
     passes = tuple(g.detail if g is not None and g.op == "grad" else None for g in grads)
     present = tuple(grad is not None for grad in grads)
-    facts = early, present, _firsts(grads), tuple(sorted(reads)), passes, reads_normed, needs_dz
+    facts = (
+        early,
+        present,
+        _firsts(grads),
+        True,
+        tuple(sorted(reads)),
+        passes,
+        reads_normed,
+        needs_dz,
+    )
     is_dn = tuple(grad is not None and grad is normed_grad for grad in grads)
     late_values = [value for each in reached if NORM_GRAD in each for value in each]
     late_reads = any(v is NORMED or v is bit or v.op == "grad" for v in late_values)

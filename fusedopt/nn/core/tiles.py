@@ -9,6 +9,9 @@ The full shape is seen as `[groups..., rows, columns]`, and a program works on t
 3. `sums.finish` adds up what the programs leave, in a fixed order.
 
 A tile's start is 64-bit, so that the offsets inside it stay 32-bit. `tiling.py` is the host's side.
+
+In Triton 3.6, `len` and `is None` fail on a tuple that holds a None. So views are counted by
+`__len__()`, and an absent tensor is a view whose `data` is None.
 """
 
 from typing import NamedTuple
@@ -40,6 +43,10 @@ class Noise(NamedTuple):
     threshold: tl.tensor
     scale: tl.tensor
     fine: tl.tensor  # None for 16-bit draws
+
+
+ABSENT = View(None, None, None, None)
+NO_NOISE = Noise(ABSENT, None, None, None)
 
 
 class Tile(NamedTuple):
@@ -156,8 +163,8 @@ def read_all(
     So a loop over rows can read the others once, and a norm can read its weight late.
     """
     values = ()
-    for i in tl.static_range(len(views)):
-        if views[i] is not None and (views[i].rows is not None) == BY_ROWS:
+    for i in tl.static_range(tl.constexpr(views.__len__())):
+        if views[i].data is not None and (views[i].rows is not None) == BY_ROWS:
             values += (read(views[i], tile, VECTOR),)
         elif known is not None:
             values += (known[i],)
@@ -168,13 +175,13 @@ def read_all(
 
 @triton.jit
 def seed_of(noise: Noise) -> tl.tensor:
-    return 0 if noise is None else tl.load(noise.view.data)
+    return 0 if noise.view.data is None else tl.load(noise.view.data)
 
 
 @triton.jit
 def noise_factors(noise: Noise, seed: tl.tensor, tile: Tile, VECTOR: tl.constexpr) -> tl.tensor:
     """Dropout's factor for each element of a tile."""
-    if noise is None:
+    if noise.view.data is None:
         factors = tl.full([], 1.0, tl.float32)
     else:
         first, starts = row_starts(noise.view, tile, VECTOR)
@@ -196,7 +203,7 @@ def spread(value: tl.tensor, tile: Tile) -> tl.tensor:
 def no_sums(views: tl.tuple, ROWS: tl.constexpr, BLOCK: tl.constexpr) -> tl.tuple:
     """The start of `write_all`'s running sums. The compiler removes those that are not used."""
     sums = ()
-    for _ in tl.static_range(len(views)):
+    for _ in tl.static_range(tl.constexpr(views.__len__())):
         sums += (tl.zeros([ROWS, BLOCK], tl.float32),)
     return sums
 
@@ -213,9 +220,9 @@ def write_all(
 ) -> tl.tuple:
     """Store or add up the early or the late results, or all if EARLY is None. Returns the sums."""
     updated = ()
-    for i in tl.static_range(len(views)):
+    for i in tl.static_range(tl.constexpr(views.__len__())):
         total = 0.0 if sums is None else sums[i]
-        if views[i] is not None and (EARLY is None or CODE.early[i] == EARLY):
+        if views[i].data is not None and (EARLY is None or CODE.early[i] == EARLY):
             value = spread(results[i], tile)
             if views[i].rows is None:
                 total = tl.where(tile.present, total + value, total)
@@ -232,8 +239,8 @@ def write_all(
 @triton.jit
 def write_sums(views: tl.tuple, sums: tl.tuple, walker: tl.tensor, tile: Tile) -> None:
     """Store a program's sums. `walker` numbers the programs of one block of columns."""
-    for i in tl.static_range(len(views)):
-        if views[i] is not None and views[i].rows is None:
+    for i in tl.static_range(tl.constexpr(views.__len__())):
+        if views[i].data is not None and views[i].rows is None:
             if views[i].columns is None:
                 at = walker.to(tl.int64) * tl.cdiv(tile.width, tile.column.shape[1])
                 total = tl.sum(tl.where(tile.in_row, sums[i], 0.0))

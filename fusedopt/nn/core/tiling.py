@@ -10,7 +10,7 @@ from fusedopt.nn.core import sums
 from fusedopt.nn.core.formula_code import Code
 from fusedopt.nn.core.layouts import broadcast_strides
 from fusedopt.nn.core.masks import dropout_of
-from fusedopt.nn.core.tiles import Noise, View
+from fusedopt.nn.core.tiles import ABSENT, NO_NOISE, Noise, View
 from fusedopt.runtime.replay.plan import Run, Shape, Spec, ceil_div, contiguous_strides
 
 
@@ -212,21 +212,21 @@ class Grid:
         grouped = tuple(groups) if self.grouped else None
         return View(data, 0 if columns else None, row if rows else None, grouped)
 
-    def view(self, value: Any) -> View | None:
+    def view(self, value: Any) -> View:
         """Of one of the tensors, of a number, or of None."""
         if type(value) is not Spec:
-            return value and View(value, None, None, None)
+            return View(value, None, None, None)
         return self._view(
             value, self._has_columns(value), self._has_rows(value), self._steps(value)
         )
 
-    def views(self, values: Sequence[Any]) -> tuple[View | None, ...]:
+    def views(self, values: Sequence[Any]) -> tuple[View, ...]:
         return tuple(map(self.view, values))
 
-    def row_view(self, spec: Spec | None) -> View | None:
+    def row_view(self, spec: Spec | None) -> View:
         """Of a tensor with an entry for each row, even if there is one row or one column."""
         if spec is None:
-            return None
+            return ABSENT
         self._strides[spec] = broadcast_strides(spec.shape, spec.strides, len(self.shape))
         return self._view(spec, False, True, self._steps(spec))
 
@@ -237,8 +237,8 @@ class Grid:
             spec for spec in specs if self._has_columns(spec) and self._has_rows(spec) == by_rows
         ]
 
-    def noise(self, run: Run, layout: Spec | None, p: float) -> Noise | None:
-        return noise_of(run, layout and self.view(layout), p)
+    def noise(self, run: Run, layout: Spec | None, p: float) -> Noise:
+        return noise_of(run, self.view(layout), p)
 
     def accumulates(self, gradients: Sequence[Spec | None]) -> int:
         """How many of these a program adds up over its rows."""
@@ -260,12 +260,12 @@ class Grid:
 
     def gradient_views(
         self, run: Run, gradients: Sequence[Spec | None], block: int, splits: int
-    ) -> tuple[tuple[View | None, ...], list[Any]]:
+    ) -> tuple[tuple[View, ...], list[Any]]:
         """Where the kernel leaves each gradient, and what `sums.finish` then has to add up."""
         views, unfinished = [], []
         for gradient in gradients:
             if gradient is None:
-                views.append(None)
+                views.append(ABSENT)
                 continue
             columns, rows = self._has_columns(gradient), self._has_rows(gradient)
             steps = self._steps(gradient)
@@ -292,8 +292,8 @@ class Grid:
         sums.finish(run, unfinished, lines, adapts)
 
 
-def noise_of(run: Run, view: View | None, p: float) -> Noise | None:
-    if view is None:
-        return None
+def noise_of(run: Run, view: View, p: float) -> Noise:
+    if view.data is None:
+        return NO_NOISE
     threshold, scale, fine = dropout_of(p)
     return Noise(view._replace(data=run.seed), threshold, scale, 0 if fine else None)

@@ -1,6 +1,6 @@
 """The pointwise kernels, which compute any formula that has no norm.
 
-Forward and backward are one kernel, and giving the outputs' gradients selects backward. For a tile:
+Forward and backward are one kernel, and the code says which it is. For a tile:
 
 1. Load the operands, or in backward what was saved, and draw the dropout mask from the seed.
 2. Call the formula's generated code, for the outputs or for the operands' gradients.
@@ -48,16 +48,16 @@ def _compute(
 ) -> tl.tuple:
     """One tile. `fixed` has the operands that are the same for every row."""
     values = tiles.read_all(operands, fixed, tile, VECTOR, True)
-    if grads is None:
+    if not CODE.is_backward:
         found, bit = CODE.epilogue(values, tiles.noise_factors(noise, seed, tile, VECTOR), 0.0)
-        if bits is not None:
+        if bits.data is not None:
             at, inside = _bytes(bits, tile, VECTOR)
             tl.store(at, pack(tiles.spread(bit, tile)), inside)
     else:
         upstream = tiles.read_all(grads, None, tile, VECTOR, True)
         factors = tiles.noise_factors(noise, seed, tile, VECTOR)
         bit = False
-        if bits is not None:
+        if bits.data is not None:
             at, inside = _bytes(bits, tile, VECTOR)
             bit = unpack(tl.load(at, inside).to(tl.int32))
         _, found = CODE.epilogue_grads(values, factors, 0.0, upstream, bit)

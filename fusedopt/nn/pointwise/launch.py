@@ -37,9 +37,9 @@ class _Layouts:
         shape: Any = layouts.shape_of(formula, formula.results[0], operands)
         self.strides = layouts.step_strides(formula, operands, shape)
         self.order = order = Order.of(shape, self.strides[formula.results[0]])
-        # No byte of bits may straddle two rows.
-        packs = bool(order.columns) and shape[order.columns[0]] % 8 == 0
-        self.binding: Binding = bind(formula, operands, shape, autocast, saves_bit=packs)
+        self.binding: Binding = bind(formula, operands, shape, autocast, saves_bit=True)
+        if self.binding.bit and not (order.columns and shape[order.columns[0]] % 8 == 0):
+            self.binding = bind(formula, operands, shape, autocast)  # a byte would straddle rows
         self.noise = tiling.noise_layout(self.binding, order, self.strides)
 
     def numbering(self, bits: Spec | None) -> Spec | None:
@@ -93,9 +93,9 @@ def _launch(
     p = known.binding.formula.p
     if _is_flat(order, (*values, *grads), (*results, noise)):
 
-        def view(value: Any) -> View | None:
+        def view(value: Any) -> View:
             flag = 0 if type(value) is Spec and value.shape == order.shape else None
-            return value and View(value, flag, flag, None)
+            return View(value, flag, flag, None)
 
         groups = (tuple(map(view, group)) or None for group in (values, grads, results))
         count = Spec.numel(next(filter(None, results)))

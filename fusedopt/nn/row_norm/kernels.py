@@ -76,7 +76,7 @@ def _rstd(
             rstd, slope = 1 / (root + eps), tl.where(root > 0, (root + eps) / root, 0.0)
         else:
             rstd, slope = 1 / tl.where(root < eps, eps, root), tl.where(root > eps, 1.0, 0.0)
-    if statistics is not None:
+    if statistics.data is not None:
         at = tiles.addresses(statistics, tile, 1)
         tl.store(at, rstd, tile.present)
         if VARIANT.centered:
@@ -96,6 +96,7 @@ def _prologue(
     tile: Tile,
     CODE: tl.constexpr,
     VECTOR: tl.constexpr,
+    STORES: tl.constexpr = True,
 ) -> tuple[tl.tensor, tl.tuple, tl.tensor]:
     """The norm's argument with zeros past a row's end, the operands, and dropout's factors.
 
@@ -106,7 +107,7 @@ def _prologue(
         values = tiles.read_all(operands, values, tile, VECTOR, False)
     factors = tiles.noise_factors(noise, tiles.seed_of(noise), tile, VECTOR)
     value, early = CODE.prologue(values, factors)
-    if results is not None:
+    if STORES:
         tiles.write_all(results, early, None, tile, VECTOR, CODE, True)
     return tl.where(tile.in_row, tiles.spread(value, tile), 0.0), values, factors
 
@@ -193,7 +194,7 @@ def normalize_wide(
 ) -> None:
     """Forward for one row of several blocks. Each lane keeps Welford's moments of its columns.
 
-    The second pass reads the norm's argument from `source`. If that is None, it computes it again.
+    The second pass reads the norm's argument from `source`. Without one, it computes it again.
     """
     BLOCK: tl.constexpr = VARIANT.block
     VECTOR: tl.constexpr = VARIANT.vector
@@ -221,8 +222,10 @@ def normalize_wide(
     for block in range(blocks):
         left = (blocks - 1 - block) * BLOCK  # last first: that one is still in cache
         tile = tiles.tile_at(group, row, left, rows, width, 1, BLOCK, VECTOR)
-        value, values, factors = _prologue(operands, None, noise, None, tile, CODE, VECTOR)
-        if source is not None:
+        value, values, factors = _prologue(
+            operands, results, noise, None, tile, CODE, VECTOR, False
+        )
+        if source.data is not None:
             value = tiles.read(source, tile, VECTOR)
         late, _ = CODE.epilogue(values, factors, (value - mean) * rstd)
         tiles.write_all(results, late, None, tile, VECTOR, CODE, False)
@@ -309,8 +312,8 @@ def wide_row_sums(
 
 @triton.jit
 def _prefetch_all(views: tl.tuple, start: tl.tensor, count: tl.tensor, MOST: tl.constexpr) -> None:
-    for i in tl.static_range(len(views)):
-        if views[i] is not None and views[i].rows is not None and views[i].columns is not None:
+    for i in tl.static_range(tl.constexpr(views.__len__())):
+        if views[i].rows is not None and views[i].columns is not None:
             prefetch(views[i].data, start, count, MOST)
 
 
@@ -352,7 +355,8 @@ def input_grad(
         if VARIANT.prefetches and not GROUPED:
             following = tl.minimum(tile.top + splits * ROWS, rows - 1)
             count = tl.minimum(rows - following, ROWS).to(tl.int32) * width - left
-            _prefetch_all(operands + grads, following * width + left, count, ROWS * BLOCK)
+            _prefetch_all(operands, following * width + left, count, ROWS * BLOCK)
+            _prefetch_all(grads, following * width + left, count, ROWS * BLOCK)
         if VARIANT.rereads and CODE.needs_dz:
             # fmt: off
             plain, weighted = _row_sums(operands, grads, statistics, noise, group, index, width,
@@ -368,7 +372,7 @@ def input_grad(
         sums = tiles.write_all(results, early, sums, tile, VECTOR, CODE, True)
         if CODE.needs_dz:
             grad = tiles.spread(grad, tile)
-            if row_sums is not None:
+            if row_sums.data is not None:
                 plain, weighted = _statistic(row_sums, tile, 0), _statistic(row_sums, tile, 1)
             elif not VARIANT.rereads:
                 plain = tl.sum(tl.where(tile.in_row, grad, 0.0), 1, keep_dims=True)

@@ -10,6 +10,7 @@ import torch
 from fusedopt.nn.core import layouts, tiling
 from fusedopt.nn.core.binding import Binding, bind
 from fusedopt.nn.core.formula_code import Code
+from fusedopt.nn.core.tiles import ABSENT
 from fusedopt.nn.core.tiling import Grid, Order
 from fusedopt.nn.row_norm import kernels
 from fusedopt.nn.row_norm.kernels import Variant
@@ -262,7 +263,7 @@ def _launch_backward(
     recomputed = grid.row_view(statistics), grid.noise(run, known.noise, known.binding.formula.p)
     constants: dict[str, Any] = {"CODE": code, "VARIANT": variant, "GROUPED": grid.grouped}
 
-    row_sums = None
+    row_sums = ABSENT
     if not (variant.eighths or variant.rereads) and code.needs_dz:
         row_sums = grid.row_view(_first_field(known.new_by_rows(2)))
         arguments = *read, *recomputed, row_sums, grid.rows, grid.sizes, grid.width
