@@ -10,7 +10,8 @@ from fusedopt.fusion import exclusion, instances
 from fusedopt.fusion.analysis import patches
 from fusedopt.fusion.errors import CannotFuse
 from fusedopt.fusion.findings import is_excluded
-from fusedopt.fusion.report import NOT_THE_MODEL, Outcome, Report, make_report
+from fusedopt.fusion.report import NOT_THE_MODEL, Report
+from fusedopt.fusion.reporting import Outcome, make_report
 from fusedopt.fusion.runtime import subclasses
 
 
@@ -53,7 +54,7 @@ def fuse(
         >>> from torch import nn
         >>> model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU())
         >>> print(fusedopt.fuse(model))
-        Fused 1 of 4 modules, and 2 more as parts of their chains
+        Fused 1 of 4 modules, and 2 more as parts of their runs
              1 x Sequential: bias + batch_norm + relu
         Left as they were (nothing to fuse)
           1 x Conv2d

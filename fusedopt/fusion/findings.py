@@ -17,6 +17,12 @@ class Miss(NamedTuple):
     reason: str  # a clause in lower case, such as "something else reads the logits"
 
 
+class RunLabel(str):
+    """A run's name, which also knows its operations. A parent's longer run has all of them."""
+
+    operations: frozenset[tuple[int, str]]  # the id of the module that does each, and its name
+
+
 def is_excluded(module: nn.Module) -> bool:
     """Whether `fuse` must neither edit the module nor run its work inside another's chain."""
     return EXCLUDED in vars(module)

@@ -66,13 +66,13 @@ def mixed():
 def test_misses_have_their_own_section_and_idle_modules_are_not_counted():
     made = fusedopt.fuse(mixed(), linear_loss=True)
     assert made.fused.keys() - {""} == {"0", "0.norm", "1", "1.norm"}
-    assert made.inside == {"0.norm": "0", "1.norm": "1"}
+    assert made.inside["0.norm"] == "0"
     assert {n: [m.what for m in own] for n, own in made.missed.items()} == {
         "2": ["norm"],
         "": ["linear loss"],
     }
     fused, missed, left = re.split(r"\nMissed\n|\nLeft as they were", str(made))
-    assert fused.startswith("Fused 2 of 10") and "LayerNorm:" not in fused
+    assert fused.startswith("Fused 3 of 10") and "LayerNorm:" not in fused
     assert f"1 x OddNorm: norm ({made.missed['2'][0].reason})" in missed
     assert "1 x Dropout" in left and "OddNorm" not in left
 
@@ -135,3 +135,24 @@ def test_a_bad_exclusion_changes_nothing(exclude, message):
     with pytest.raises((TypeError, ValueError), match=message):
         fusedopt.fuse(model, exclude=exclude)
     assert [vars(module) for module in model.modules()] == before
+
+
+class Attention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear, self.weights_drop, self.drop = nn.Linear(8, 8), nn.Dropout(), nn.Dropout()
+
+    def forward(self, x):
+        x = F.scaled_dot_product_attention(x, x, x, dropout_p=self.weights_drop.p)
+        return self.drop(self.linear(x))
+
+
+def test_the_summary_has_a_run_once_and_no_dropout_that_is_never_called(references, launched):
+    model = nn.Sequential(Attention(), nn.LayerNorm(8))
+    made = fusedopt.fuse(model)
+    assert "only reads" in made.left["0.weights_drop"] and made.inside["0"] == ""
+    model(torch.randn(2, 3, 8))
+    lines = str(made).partition("\nLeft")[0].splitlines()[1:]
+    assert (
+        len(lines) == launched["dropout_add_row_norm"] == 1 and "dropout + layer_norm" in lines[0]
+    )

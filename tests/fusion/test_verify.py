@@ -55,7 +55,11 @@ def test_dropout_matches_also_where_it_is_recomputed(reentrant, device, kernels)
     names = "output['extras'][0]", "inputs[0].grad", "norm.bias.grad", "statistics.running_var"
     assert result.differences.keys() >= set(names)
     assert 0 < result.differences["linear.weight.grad"].bound < 1e-4
-    assert result.kernels and not result.in_torch and "agree on all" in str(result)
+    assert (
+        result.kernels.keys() >= {"norm", "statistics"}
+        and not result.in_torch
+        and "agree on all" in str(result)
+    )
 
 
 def state_of(model, x):

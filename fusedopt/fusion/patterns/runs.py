@@ -12,7 +12,7 @@ from fusedopt.fusion.deferral.preview import preview
 from fusedopt.fusion.deferral.programs.grouping import Group, Grouping
 from fusedopt.fusion.deferral.programs.simplifying import FOR_MATMULS
 from fusedopt.fusion.deferral.source.statements import variant_of
-from fusedopt.fusion.findings import NORM, Miss
+from fusedopt.fusion.findings import NORM, Miss, RunLabel
 from fusedopt.runtime.compat import torch_modules
 
 _ARITHMETIC = {*operations.BINARY, "cast", "neg", "abs", "pow", "exp", "log", "sin", "cos", "clamp"}
@@ -52,7 +52,10 @@ def describe(module: nn.Module, edits: Edits) -> bool:
                 continue  # it is in that child's own report
             found |= isinstance(step, Group)
             if isinstance(step, Group) and _is_on_activations(step, grouping):
-                edits.labels.append(label_of(step))
+                edits.labels.append(label := RunLabel(label_of(step)))
+                label.operations = frozenset(
+                    (id(n.origin[-1]), n.name) for n in nodes if n.name != "cast"
+                )
                 own = [n for n in nodes if n.operation not in (operations.BIAS, operations.CAST)]
                 inner = dict.fromkeys(node.origin[-1] for node in own if node.origin[1:])
                 edits.absorbed += [each for each in inner if not torch_modules.children(each)]

@@ -15,7 +15,6 @@ from fusedopt.fusion.report import counted
 from fusedopt.fusion.runtime import subclasses
 from fusedopt.fusion.verification import noise
 from fusedopt.fusion.verification.steps import Results, Step
-from fusedopt.fusion.verification.watching import Watcher
 from fusedopt.optim.state.sharding import is_dtensor
 from fusedopt.runtime.compat import torch_distributed
 
@@ -45,8 +44,8 @@ class Verification:
     Attributes:
         differences (dict[str, Difference]): The ``error`` and the ``bound`` of each output,
             gradient and buffer, relative to its norm.
-        kernels (dict[str, list[str]]): For each module's name, the fused operators that were
-            launched while it was the innermost one running.
+        kernels (dict[str, list[str]]): For each module's name, the fused operators that did its
+            work. A run with a norm counts for that norm.
         in_torch (dict[str, list[str]]): Likewise, each ``"norm"`` and ``"rotary embedding"`` that
             still ran on PyTorch's operators.
         class_names (dict[str, str]): For each module, the name of its class.
@@ -130,7 +129,7 @@ def verify(model: nn.Module, /, *inputs: Any, **keywords: Any) -> Verification:
     unusable = is_dtensor, torch_distributed.belongs_to_fsdp1, lambda weight: weight.is_meta
     if any(test(weight) for weight in model.parameters() for test in unusable):
         raise ValueError("`verify` needs whole weights with values: none sharded, none on `meta`")
-    step, watcher = Step(model, inputs, keywords), Watcher(model)
+    step = Step(model, inputs, keywords)
     with _keeping_fusions(model):
         if not any(map(subclasses.is_fused, model.modules())):
             api.fuse(model)
@@ -138,7 +137,7 @@ def verify(model: nn.Module, /, *inputs: Any, **keywords: Any) -> Verification:
         fused = step.run()
         if not any(name.startswith("output") for name in fused):
             raise ValueError("the model returned no tensor, so there is nothing to compare")
-        step.watch(watcher)
+        watcher = step.watch()
         for module in model.modules():
             instances.unfuse_module(module)
         differences = _compare(step, fused, skips_logits)

@@ -16,8 +16,8 @@ from torch.autograd.graph import get_gradient_edge
 from torch.overrides import TorchFunctionMode
 
 from fusedopt.fusion.runtime import calls
+from fusedopt.fusion.verification.watching import Watcher
 from fusedopt.nn.core.operator import may_use_kernels
-from fusedopt.runtime.compat import torch_dispatch
 
 Results = dict[str, Tensor]
 
@@ -135,10 +135,11 @@ class Step:
             finally:
                 torch.clear_autocast_cache()
 
-    def watch(self, mode: torch_dispatch.DispatchMode) -> None:
-        """Run only the forward pass."""
-        with self._isolated() as (forward, _), mode:
+    def watch(self) -> Watcher:
+        """Run only the forward pass, to see its operators."""
+        with self._isolated() as (forward, _), Watcher(self.model) as watcher:
             forward()
+        return watcher
 
     def run(self, only: Collection[str] | None = None, mode: Any = None) -> Results:
         """The outputs, gradients and buffers. Backward starts from the outputs named in `only`.
