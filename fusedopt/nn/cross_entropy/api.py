@@ -169,10 +169,8 @@ def cross_entropy(
     if logit_transform is not None and is_left_to_compiler(logit_transform):
         input, logit_transform = logit_transform(input), None
     prologue = prologue_for(logit_transform, logit_scale, softcap)
-    is_torchs = mix_target is None and mix_weight is None and out_dtype is None and z_loss == 0
-    if is_torchs and not (
-        may_use_kernels(input) or return_accuracy or prologue.formula is not None
-    ):
+    plain = mix_target is None and mix_weight is None and out_dtype is None and z_loss == 0
+    if plain and not (may_use_kernels(input) or return_accuracy or prologue.formula is not None):
         return F.cross_entropy(
             input, target, weight, size_average, ignore_index, reduce, reduction, label_smoothing
         )

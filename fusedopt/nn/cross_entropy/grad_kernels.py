@@ -178,10 +178,8 @@ def logit_grads(
     store(logits_grad + at, tl.where(column < classes, grads, 0.0) if PADDED else grads, inside)
     if STRADDLES and not PADDED:  # noqa: SIM102
         if tl.program_id(0) == 0:  # the last few elements, which fill no vector
-            back, last = (
-                tl.arange(0, VECTOR)[None, :] + 1,
-                tl.zeros([1, 1], tl.int64) + positions - 1,
-            )
+            back = tl.arange(0, VECTOR)[None, :] + 1
+            last = tl.zeros([1, 1], tl.int64) + positions - 1
             final = _row_terms(inputs, saved, scales, last, last >= 0, 0, classes, ignore_index)
             end, left = size - back, back <= size % VECTOR
             rest = _grads(

@@ -175,7 +175,7 @@ def row_losses(
         starts = (first - base).to(tl.int32) + lines
         windows, head = starts // ALIGNMENT * ALIGNMENT, starts % ALIGNMENT
         vectors = tl.minimum((positions.to(tl.int64) * position_stride - base) // VECTOR, 2**27)
-        length = tl.minimum(classes, vectors.to(tl.int32) * VECTOR - starts)
+        length = tl.where(present, tl.minimum(classes, vectors.to(tl.int32) * VECTOR - starts), 0)
         reach = (head + length + VECTOR - 1) // VECTOR * VECTOR
         span = tl.max(reach)
     zero, zeros = tl.zeros([ROWS, 1], tl.float32), tl.zeros([ROWS, LANES], tl.float32)
@@ -187,7 +187,7 @@ def row_losses(
         at = base + offsets(windows[:, :, None], lane[:, :, None] + within, class_stride)
         column = within - low[:, :, None]
         if ALIGNMENT is not None:
-            valid = (within >= low[:, :, None]) & (within < high[:, :, None])
+            valid = column.to(tl.uint32) < length[:, :, None].to(tl.uint32)  # and not negative
             readable = (present & (lane < reach))[:, :, None]
         else:
             valid = column < classes

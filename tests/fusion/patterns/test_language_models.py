@@ -1,6 +1,5 @@
 """transformers' models once fused: losses, generation, saving, checkpointing and adapters."""
 
-import contextlib
 import copy
 import inspect
 from unittest import mock
@@ -149,17 +148,17 @@ def test_the_linear_loss_takes_in_what_follows_a_head(name, references):
     model, batch = compare.shaken(HEADS[name]()), models.tokens()
     twin = copy.deepcopy(model).eval()  # as `from_pretrained` gives it
     fusedopt.fuse(twin, linear_loss=True)
-    if name in ("soft cap", "T5"):
+    wanted = loss_and_gradients(model, batch)[1]
+    with mock.patch.object(losses, "linear_loss", wraps=losses.linear_loss) as spy:
+        output, got = loss_and_gradients(twin.train(), batch)
+    assert output.logits is None and spy.called
+    torch.testing.assert_close(got, wanted, **NEAR)
+    if name == "soft cap":
         torch.compiler.reset()
         twin.compile(backend="eager", fullgraph=True)
-    with (
-        mock.patch.object(losses, "linear_loss", wraps=losses.linear_loss)
-        if name == "added bias"
-        else contextlib.nullcontext() as spy
-    ):
-        output, got = loss_and_gradients(twin.train(), batch)
-    assert output.logits is None and (spy is None or spy.called)
-    torch.testing.assert_close(got, loss_and_gradients(model, batch)[1], **NEAR)
+        output, got = loss_and_gradients(twin, batch)
+        assert output.logits is None
+        torch.testing.assert_close(got, wanted, **NEAR)
 
 
 def test_a_cap_that_is_changed_or_removed_later_is_heeded(references):
