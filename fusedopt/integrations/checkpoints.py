@@ -94,7 +94,11 @@ def _with_step_counts(
     }
     # LAMB's limit is copied into each group, but read only from the constructor's argument.
     unused = "step", "max_grad_norm" if kind == "Lamb" else "bias_correction"
-    return [{k: v for k, v in group.items() if k not in unused} for group in groups], states
+    renamed = [{k: v for k, v in group.items() if k not in unused} for group in groups]
+    for new, group in zip(renamed, groups, strict=True):
+        if kind == "Lamb" and "step" in group and states.keys().isdisjoint(group["params"]):
+            new["step"] = float(group["step"])  # for the parameters that have yet to step
+    return renamed, states
 
 
 def translated(saved: Mapping[str, Any], target: type) -> dict[str, Any] | None:
@@ -107,6 +111,8 @@ def translated(saved: Mapping[str, Any], target: type) -> dict[str, Any] | None:
     if (first := next(stepped, None)) is None:
         return None
     group, entries = first
+    if isinstance(entries.get("use_muon"), bool):
+        _refuse("timm", "its Muon mixes two rules in a group, and splits a model in another way")
     # A custom rule may well call a moment `state1`, but then its step count is a tensor.
     from_bitsandbytes = _WRAPPED in entries or (
         "state1" in entries and "betas" in group and type(entries.get("step")) is int

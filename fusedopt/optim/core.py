@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -71,8 +71,15 @@ class OptimizerCore(torch.optim.Optimizer):
         if corrects and not group["max_lr_snapshot"] > 0:
             raise ValueError("corrected_weight_decay needs the peak lr in the constructor, not 0")
 
+    def _check_saved_group(self, saved: Group, live: Group) -> None:
+        """Raise if a checkpoint's group must not take the place of this one."""
+
     def _check_parameter(self, group: Group, param: Tensor) -> None:
         """Raise if the group's rule cannot update this parameter."""
+
+    def _first_counts(self) -> Mapping[Tensor, Any]:
+        """The step counts from which parameters with no state start, where that is not 0."""
+        return {}
 
     def _rule_name(self, group: Group) -> str:
         """What `explain` calls a group's rule."""

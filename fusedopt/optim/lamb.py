@@ -1,6 +1,6 @@
 """LAMB, with the arguments and the results of timm's."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -10,10 +10,12 @@ from fusedopt.ops import Value, lerp, maximum, mean, minimum, norm, sqrt, where
 from fusedopt.optim import options
 from fusedopt.optim.base import FusedOptimizer, Params
 from fusedopt.optim.docstrings import with_shared_arguments
+from fusedopt.optim.features import group_counts
 from fusedopt.optim.rule import Moment, Rule
 from fusedopt.optim.state.checkpoint import StateDict
 from fusedopt.optim.state.validation import STEP
 from fusedopt.optim.step.pipeline import decays_cautiously
+from fusedopt.runtime.compat import torch_optim
 
 
 def lamb(
@@ -84,9 +86,7 @@ class Lamb(FusedOptimizer):
 
     The trust ratio :math:`\lVert w \rVert / \lVert u \rVert` is 1 where either norm is zero. As
     in timm, gradients are clipped to a norm of 1 by default. Checkpoints move to and from timm.
-
-    Each parameter has its own step count :math:`t`, where timm has one for each group. So the two
-    differ in the bias correction of a parameter that has had no gradient in some steps.
+    The count :math:`t` is the group's, and includes steps in which a parameter had no gradient.
 
     Args:
         <params>
@@ -124,6 +124,7 @@ class Lamb(FusedOptimizer):
         lamb,
         {"exp_avg": Moment(relative_to="exp_avg_sq"), "exp_avg_sq": Moment(squares=True)},
         clip_eps=0.0,
+        counts_idle_steps=True,
     )
     _optional_keys = ("maximize",)
 
@@ -165,6 +166,19 @@ class Lamb(FusedOptimizer):
         defaults = {name: given.pop(name) for name in list(given) if name not in ours}
         defaults["max_lr_snapshot"] = options.peak_lr(lr)
         super().__init__(given.pop("params"), defaults, **given)
+
+    @torch_optim.never_compiled
+    def _update(self) -> None:
+        with self._stepper.lock:
+            super()._update()
+            plan = self._stepper.plan
+            if plan is None or plan.walk.idle or len(plan.ordinals) < plan.size:
+                group_counts.advance_idle(self.param_groups, self.state)
+
+    def _first_counts(self) -> Mapping[Tensor, Any]:
+        if self._in_backward and self._in_backward._active:  # some buckets have already stepped
+            return {}
+        return group_counts.current(self.param_groups, self.state)
 
     def state_dict(self) -> StateDict:
         """The state and the groups. Each group has a ``step`` too, which is where timm looks."""

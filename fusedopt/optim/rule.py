@@ -54,7 +54,8 @@ class Rule:
 
     Weight decay is applied around the rule, unless the rule takes `weight_decay`. With
     `decay_rate`, a function of options that stands in for `lr`, it is always decoupled.
-    `clip_eps` is what `max_grad_norm` adds to the norm before it divides.
+    `clip_eps` is what `max_grad_norm` adds to the norm before it divides. With
+    `counts_idle_steps`, the optimizer also advances the count of a parameter with no gradient.
     """
 
     def __init__(
@@ -66,9 +67,11 @@ class Rule:
         fixed: Collection[str] = (),
         decay_rate: Callable[..., Value] | None = None,
         clip_eps: float = 1e-6,
+        counts_idle_steps: bool = False,
     ) -> None:
         self.function, self.counts_steps, self.declared = function, counts_steps, moments or {}
         self.decay_rate, self.clip_eps = decay_rate, clip_eps
+        self.counts_idle_steps = counts_idle_steps
         parameters = list(inspect.signature(function).parameters.values())[1:]
         keywords = [p for p in parameters if p.kind is p.KEYWORD_ONLY]
         names = [p.name for p in parameters if p.kind is not p.KEYWORD_ONLY]

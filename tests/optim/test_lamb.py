@@ -73,6 +73,55 @@ def test_a_tiny_limit_clips_as_timm_does():
     assert_follows(*both)
 
 
+# For each step, the parameters that have no gradient. The last one is a group of its own.
+ABSENT = [(0, 3), (1, 3), (0, 1, 2), (3,), (), (2,), ()]
+
+
+def step_without(absent, seed, *optimizers):
+    h.give_gradients(seed, *optimizers)
+    for optimizer in optimizers:
+        for index in absent:
+            h.held(optimizer)[index].grad = None
+        optimizer.step()
+
+
+@pytest.mark.parametrize("backend", ["torch", "cuda"], indirect=True)
+@pytest.mark.parametrize("saver", [None, 0, 1], ids=["unbroken", "ours", "timm's"])
+def test_steps_without_a_gradient_count_as_in_timm(backend, saver):
+    both = pair()
+    for seed, absent in enumerate(ABSENT):
+        step_without(absent, seed, *both)
+        if saver is not None and seed == 1:
+            both[0].load_state_dict(copy.deepcopy(both[saver].state_dict()))
+    assert_follows(*both)
+    assert [state["step"] for state in both[0].state.values()] == [len(ABSENT)] * 4
+
+
+@pytest.mark.cpu_only
+def test_a_skipped_or_refused_step_counts_for_no_parameter():
+    first, idle, late = h.held(optimizer := Lamb(h.parameters([(3,)] * 3)))
+    step_without([2], 0, optimizer)
+    first.grad[0], idle.grad = torch.nan, None
+    with pytest.warns(match="skipped a step"):
+        optimizer.step()
+    late.grad = torch.ones_like(late).to_sparse()
+    with pytest.raises(RuntimeError, match="sparse"):
+        optimizer.step()
+    assert [state["step"] for state in optimizer.state.values()] == [1, 1]
+
+
+@pytest.mark.cpu_only
+def test_an_average_starts_from_the_weights_whatever_the_count():
+    params = h.parameters([(3,)] * 3)
+    optimizer, start = Lamb(params, lr=0, ema_decay=0.5), h.copies(params)
+    step_without([2], 0, optimizer)  # as a warm-up begins, which starts no average
+    optimizer.param_groups[0]["lr"] = 0.1
+    for seed, absent in enumerate([(1, 2), (1, 2), ()]):
+        step_without(absent, seed, optimizer)
+    for param, old in zip(params[1:], start[1:], strict=True):
+        torch.testing.assert_close(optimizer.state[param]["ema"], (param + old) / 2)
+
+
 @pytest.mark.parametrize("timm_first", [False, True])
 @pytest.mark.filterwarnings("ignore:Optimizer.load_state_dict currently casts")
 def test_a_run_can_move_between_it_and_timm(timm_first):

@@ -6,7 +6,7 @@ Nothing is changed until `commit`, so bad input leaves the optimizer as it was.
 import collections
 import contextlib
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -147,6 +147,8 @@ class Batching:
         if not needed and not all(column.key in old for column in layout.columns):
             return
         new = validation.completed(recipe.rule, layout, settings, old, param, route.scalar_device)
+        if not old and (count := self._first_counts.get(param)) is not None:
+            new[validation.STEP] = validation.step_count(count, route.scalar_device).clone()
         if any(old.get(key) is not value for key, value in new.items()):
             if not needed:
                 return
@@ -165,6 +167,10 @@ class Batching:
         batch = Batch(param.device, route.backend, route.scalar_device, recipe, replicas, wave)
         self.batches[batch].append(row)
         self.has_idle_rows |= param.grad is None
+
+    @functools.cached_property
+    def _first_counts(self) -> Mapping[Tensor, Any]:
+        return self.optimizer._first_counts()
 
     @functools.cached_property
     def _flattened(self) -> bool:

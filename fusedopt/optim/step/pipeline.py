@@ -143,6 +143,14 @@ def _averaged(recipe: Recipe, average: Value, weight: Value, step: Value) -> dic
     return {recipe.storage.ema.columns[0]: where(makes_state_only, UNSTARTED, new)}
 
 
+def _unless_started(recipe: Recipe, average: Value, unstarted: Value, started: Value) -> Value:
+    """`unstarted` where the average holds that mark, which it does only after its first step."""
+    chosen = where(average == UNSTARTED, unstarted, started)
+    if recipe.rule.counts_idle_steps:  # the count does not tell how many steps it has taken
+        return chosen
+    return where(recipe.step.read() == 1, chosen, started)  # spares a CPU the comparison
+
+
 def _decayed(recipe: Recipe, weight: Value, change: Value) -> Value:
     """The weight after decoupled decay."""
     rule, decay = recipe.rule, recipe.rule.number("weight_decay")
@@ -195,7 +203,7 @@ def _update_program(recipe: Recipe) -> Program:
     if layout.ema:
         # Weights may be loaded after the state is made, so the average starts at the first step.
         average = layout.ema.read()
-        average = where(step == 2, where(average == UNSTARTED, old_weight, average), average)
+        average = _unless_started(recipe, average, old_weight, average)
         average = where(step == 1, old_weight, average)
         later = {layout.ema.columns[0]: average}  # `_projection_program` averages
         stores |= later if recipe.projects else _averaged(recipe, average, kept, step)
@@ -264,7 +272,7 @@ def idle_program(recipe: Recipe) -> Program:
     assert layout.ema is not None
     average, count = layout.ema.read(), recipe.step.read()
     new = lerp(average, layout.weight.read(), 1 - recipe.rule.number("ema_decay"))
-    new = where(count == 1, where(average == UNSTARTED, average, new), new)
+    new = _unless_started(recipe, average, average, new)
     stores = {layout.ema.columns[0]: new}
     skip = count == 0 if recipe.skip is None else (count == 0) | recipe.skip
     return Program(layout.real, stores, skip=skip, idle=True)
