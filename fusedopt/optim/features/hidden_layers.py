@@ -23,6 +23,7 @@ _LINEAR = (nn.Linear, nn.Bilinear, nn.MultiheadAttention, nn.RNNBase, nn.RNNCell
 _TABLE_WORD = re.compile(r"emb.*|pos|posemb|position.*|pe|wpe|wte|tokens?|cls|table|codebook")
 _ELEMENTWISE_WORD = re.compile(r".*norm|bias(es)?|scale|shift|gamma|beta|log|latents?|queries")
 _MATRIX_WORD = re.compile(r"w|weights?|proj.*|kernel|experts?")
+_EXPERT_WORD = re.compile(r"experts?|moe")
 _HEAD_PATH = re.compile(r"(.*[._])?(heads?|classifier|score|logits|unembed\w*)")
 
 
@@ -65,6 +66,8 @@ def _role(path: str, module: nn.Module, name: str, param: Tensor) -> Role | None
         return None
     if param.dim() > 3 or hasattr(module, "kernel_size"):
         return Role.FILTER if is_layer else None
+    if param.dim() == 3 and len(param) > max(param.shape[1:]):  # as (width, heads, head size) is
+        return Role.MATRIX if _has(_EXPERT_WORD, f"{path}.{described}") else None
     return Role.MATRIX if is_layer or param.dim() == 3 or _has(_MATRIX_WORD, name) else None
 
 
@@ -96,14 +99,19 @@ def _heads(model: nn.Module, layers: Collection[nn.Module]) -> set[nn.Module]:
     # The other layers of a model that declares its head, even an empty one, are hidden.
     trunks = *_repeated_blocks(model), *(owner for owner, _ in declared)
     in_trunk = {layer for trunk in trunks for layer in trunk.modules()}
-    tables = {tuple(m.weight.shape) for m in model.modules() if isinstance(m, nn.Embedding)}
-    found = set()
-    for path, module in model.named_modules():
-        unembeds = isinstance(module, nn.Linear) and not tables.isdisjoint(_shapes(module))
-        if module not in in_trunk and (unembeds or _HEAD_PATH.fullmatch(path)):
-            found.update(_last_layers(module, layers))
-    last = [module for module in model.modules() if module in layers][-1:]
-    found = found or {layer for layer in last if not isinstance(layer, nn.RNNBase)} - in_trunk
+    outside = {path: module for path, module in model.named_modules() if module not in in_trunk}
+    named = (module for path, module in outside.items() if _HEAD_PATH.fullmatch(path))
+    found = {layer for module in named for layer in _last_layers(module, layers)}
+    tables = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
+    linear = [module for module in outside.values() if isinstance(module, nn.Linear)]
+    found.update(module for module in linear if not tables.isdisjoint(module.parameters()))
+    # A list of attention heads has such a name too. And a hidden layer may have a table's shape,
+    # so that does not rule out the last one.
+    if found <= in_trunk:
+        shapes = {tuple(table.shape) for table in tables}
+        found.update(module for module in linear if not shapes.isdisjoint(_shapes(module)))
+        last = [module for module in model.modules() if module in layers][-1:]
+        found |= {layer for layer in last if not isinstance(layer, nn.RNNBase)} - in_trunk
     return found | {layer for _, head in declared for layer in head.modules()}
 
 

@@ -99,6 +99,20 @@ def test_only_the_last_layer_of_a_perceptron_is_its_head():
         assert left_to_adamw(nn.ModuleDict(layers)) == {"c"}
 
 
+@pytest.mark.parametrize("name", ["out", "lm_head"])
+def test_a_hidden_layer_with_a_tables_shape_does_not_hide_the_head(name):
+    layers = {"places": nn.Embedding(8, 8), "hidden": nn.Linear(8, 8), name: nn.Linear(8, 5)}
+    in_doubt = {"hidden"} if name == "out" else set()
+    assert left_to_adamw(nn.ModuleDict(layers)) == {"places", name} | in_doubt
+
+
+def test_attention_heads_are_neither_the_head_nor_experts():
+    heads = nn.ModuleList(nn.Sequential(nn.Linear(8, 4), nn.Linear(4, 4)) for _ in range(2))
+    bare = {name: torch.ones(8, 2, 4) for name in ("query", "experts")}
+    model = nn.ModuleDict({"heads": heads, "bare": nn.ParameterDict(bare), "out": nn.Linear(8, 5)})
+    assert left_to_adamw(model) - {"heads"} == {"bare.query", "out"}
+
+
 def test_groups_are_split_and_keep_their_keys():
     model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4), nn.Linear(4, 4))
     named = list(model.named_parameters())
