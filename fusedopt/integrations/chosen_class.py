@@ -27,4 +27,10 @@ class ChosenClass:
     def make(self, groups: Any, model: nn.Module | None, options: Mapping[str, Any]) -> Any:
         """With the model it averages buffers, names parameters in errors, and splits for Muon."""
         given = {"model": model} if "model" in self.keywords else {}
-        return self.cls(groups, **given | dict(options))
+        optimizer = self.cls(groups, **given | dict(options))
+        # It is only a default, and a framework gives each group a decay. Its no-decay group stays.
+        if (decay := options.get("adamw_weight_decay")) is not None:
+            for group in optimizer.param_groups:
+                if not group.get("use_muon", True) and group["weight_decay"]:
+                    group["weight_decay"] = decay
+        return optimizer

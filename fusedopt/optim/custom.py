@@ -46,13 +46,13 @@ class Optimizer(FusedOptimizer):
     Example:
         >>> import torch, fusedopt
         >>> from fusedopt.ops import lerp, sign
-        >>> class Lion(fusedopt.Optimizer):
+        >>> class Signum(fusedopt.Optimizer):
         ...     @staticmethod
-        ...     def rule(grad, exp_avg, *, lr=1e-4, betas=(0.9, 0.99)):
-        ...         step = lr * sign(lerp(grad, exp_avg, betas[0]))
-        ...         return step, lerp(grad, exp_avg, betas[1])
+        ...     def rule(grad, exp_avg, *, lr=1e-4, momentum=0.9):
+        ...         exp_avg = lerp(grad, exp_avg, momentum)
+        ...         return lr * sign(exp_avg), exp_avg
         >>> weight = torch.ones(2, requires_grad=True)
-        >>> optimizer = Lion([weight], lr=0.1)
+        >>> optimizer = Signum([weight], lr=0.1)
         >>> weight.sum().backward()
         >>> optimizer.step()
         >>> weight.detach()

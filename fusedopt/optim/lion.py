@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from fusedopt.optim import options, rules
 from fusedopt.optim.base import FusedOptimizer, Params
 from fusedopt.optim.docstrings import with_shared_arguments
-from fusedopt.optim.options import Rounding
+from fusedopt.optim.options import Group, Rounding
 
 _TIMM_OPTIONS = (
     *("lr", "betas", "weight_decay", "caution", "corrected_weight_decay", "foreach", "maximize"),
@@ -88,3 +88,7 @@ class Lion(FusedOptimizer):
         defaults = {name: arguments.pop(name) for name in _TIMM_OPTIONS}
         defaults["max_lr_snapshot"] = options.peak_lr(lr)
         super().__init__(arguments.pop("params"), defaults, **arguments)
+
+    def _check_saved_group(self, saved: Group, live: Group) -> None:
+        if "eps" in saved and "eps" not in live:  # Adam's has all of Lion's keys, and its moment
+            raise ValueError("this is no checkpoint of Lion: its groups have 'eps'")

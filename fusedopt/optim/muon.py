@@ -220,6 +220,15 @@ class Muon(FusedOptimizer, torch.optim.Muon):
                 f"of {', '.join(map(repr, rules.LR_ADJUSTMENTS))}."
             )
 
+    def _check_saved_group(self, saved: Group, live: Group) -> None:
+        # A group of torch's AdamW has neither key, and may load into one that AdamW updates.
+        has_rule = "use_muon" in saved or "ns_steps" in saved
+        if has_rule and _uses_muon(saved) != _uses_muon(live):
+            raise ValueError(
+                f"this checkpoint has a group of {self._rule_name(saved)}'s where the optimizer "
+                f"has one of {self._rule_name(live)}'s. Give it the groups of the run that saved."
+            )
+
     def _check_parameter(self, group: Group, param: Tensor) -> None:
         if not _uses_muon(group):
             return
@@ -239,6 +248,10 @@ class Muon(FusedOptimizer, torch.optim.Muon):
 
     @torch_optim.never_compiled
     def _update(self) -> None:
+        for group in self.param_groups:
+            # OneCycleLR and CyclicLR choose one key for all groups, and cycle Adam's first beta.
+            if "max_momentum" in group and "momentum" in group and not _uses_muon(group):
+                group["betas"] = group["momentum"], group["betas"][1]
         if self._replicas is None:
             self._find_replicas()  # for later steps, if the ranks have started since
             return super()._update()

@@ -164,6 +164,19 @@ def test_muon_takes_timms_groups_and_stays_near_timms_run():
         assert (mine - other).norm() < 0.3 * (other - before).norm(), name
 
 
+def test_muons_adamw_weight_decay_spares_the_no_decay_group():
+    options = {"weight_decay": 0.1, "adamw_weight_decay": 0.02}
+    groups = create_optimizer_v2(vit(), "fusedopt.muon", **options).param_groups
+    decays = {(group.get("use_muon", True), group["weight_decay"]) for group in groups}
+    assert decays == {(True, 0.1), (False, 0.02), (False, 0)}
+
+
+def test_timms_muon_checkpoint_is_refused_with_the_reason():
+    train(model := vit(), source := create_optimizer_v2(model, "muon"), [0])
+    with pytest.raises(ValueError, match="of timm: its Muon"):
+        create_optimizer_v2(model, "fusedopt.muon").load_state_dict(source.state_dict())
+
+
 def test_muon_with_no_model_goes_by_the_shapes():
     model = vit()
     muon, adamw = create_optimizer_v2(model.named_parameters(), "fusedopt.muon").param_groups

@@ -85,3 +85,10 @@ def test_cautious_decay_needs_decoupled_decay():
     optimizer.param_groups[0]["decoupled_weight_decay"] = False
     with pytest.raises(ValueError, match="L2 penalty"):
         optimizer.step()
+
+
+@pytest.mark.cpu_only
+def test_adams_checkpoint_is_refused():
+    params = h.parameters()
+    with pytest.raises(ValueError, match="no checkpoint of Lion"):
+        Lion(params).load_state_dict(torch.optim.AdamW(params).state_dict())

@@ -151,6 +151,30 @@ def test_adamw_groups_share_the_clip_the_average_and_the_schedule():
         torch.testing.assert_close(params[1:], averages)
 
 
+@pytest.mark.cpu_only
+def test_a_cycled_momentum_reaches_adamws_groups():
+    params = h.parameters([(8, 20), (9,)])
+    both = hybrid(params), torch.optim.AdamW(vectors := h.copies(params[1:]), **ADAMW)
+    schedules = [torch.optim.lr_scheduler.OneCycleLR(o, 0.1, total_steps=10) for o in both]
+    for step in range(4):
+        h.give_gradients(step, both[0])
+        vectors[0].grad = params[1].grad
+        for each in (*both, *schedules):
+            each.step()
+    torch.testing.assert_close(params[1:], vectors)
+
+
+@pytest.mark.cpu_only
+def test_a_checkpoint_of_another_split_is_refused():
+    params = h.parameters(MATRICES[:1])
+    muon, adamw = Muon(params), Muon([{"params": params, "use_muon": False}])
+    for source, target in ((muon, adamw), (adamw, muon)):
+        with pytest.raises(ValueError, match=r"a group of \w+'s where the optimizer has one of"):
+            target.load_state_dict(source.state_dict())
+    adamw.load_state_dict(torch.optim.AdamW(params, lr=0.5).state_dict())
+    assert (adamw.param_groups[0]["lr"], adamw.param_groups[0]["use_muon"]) == (0.5, False)
+
+
 @pytest.mark.parametrize("mode", [{}, {"master_weights": True, "state_dtype": "int8"}], ids=str)
 def test_a_resumed_or_copied_run_equals_an_unbroken_one(mode):
     params = h.parameters([(64, 80), (4096,)], torch.bfloat16)

@@ -146,10 +146,8 @@ def prepare_for_saving(optimizer: OptimizerCore, saved: StateDict, loans: in_pla
             group["state_dtype"] = str(group["state_dtype"]).removeprefix("torch.")
 
 
-def _from_another_library(optimizer: OptimizerCore, saved: StateDict) -> StateDict:
-    """A checkpoint of apex, bitsandbytes or timm's LAMB as one of ours. Others stay as they are."""
-    if (translated := checkpoints.translated(saved, type(optimizer))) is None:
-        return saved
+def _from_another_library(optimizer: OptimizerCore, translated: StateDict) -> StateDict:
+    """Complete a translated checkpoint of apex, bitsandbytes or timm with the live options."""
     groups = [
         {k: v for k, v in live.items() if k in optimizer.defaults and k not in options.CHOICES}
         | group
@@ -171,6 +169,7 @@ def _merged_group(
             f"this checkpoint has fusedopt storage version {version!r}, and this release reads "
             f"only version {formats.VERSION}. Upgrade fusedopt."
         )
+    optimizer._check_saved_group(saved, live)
     saved = {**{name: live[name] for name in optimizer._optional_keys if name in live}, **saved}
     rule, theirs = optimizer._fused_rule.for_group(saved), optimizer._torch_options()
     missing = [name for name in rule.options if name not in (*saved, *rule.switches, "momentum")]
@@ -252,11 +251,13 @@ class Loading:
         """Fit the checkpoint, and keep back from torch the state that it must not cast."""
         self.old_state, self.old_groups = optimizer.state, optimizer.param_groups
         self.chosen = [self.choices.made(*pair) for pair in enumerate(self.old_groups)]
+        translated = checkpoints.translated(saved, type(optimizer))  # its errors say more
         both = saved["param_groups"], self.old_groups
         sizes = ([len(group["params"]) for group in groups] for groups in both)
         if next(sizes) != next(sizes) or optimizer.defaults.get("differentiable"):
             return saved  # torch loads it, or raises its own error for a wrong size
-        saved = _from_another_library(optimizer, saved)
+        if translated is not None:
+            saved = _from_another_library(optimizer, translated)
         triples = zip(saved["param_groups"], self.old_groups, self.chosen, strict=True)
         groups = [_merged_group(optimizer, *each) for each in triples]
         _fit_buffer_average(optimizer, groups)
