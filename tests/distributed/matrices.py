@@ -77,7 +77,7 @@ def assert_steps_as_alone(wrapper, optimizer, backward_pass, steps=3):
     for step in range(steps):
         backward_pass(step + 10 * dist.get_rank())
         for mine, other in zip(wrapper.parameters(), twin.parameters(), strict=True):
-            other.grad = mine.grad.clone()
+            other.grad = None if mine.grad is None else mine.grad.clone()
         alone.step()
         with counting_matrices() as shapes:
             optimizer.step()
@@ -143,10 +143,35 @@ def ranks_whose_gradients_differ_are_not_mixed(folder):
             wrapper.register_comm_hook(None, debugging_hooks.noop_hook)
         backward(wrapper, seed)
 
-    for way in (unsynchronized, bypassed, edited, local_at_first, hooked):
-        wrapper = DistributedDataParallel(perceptron())
-        shapes = assert_steps_as_alone(wrapper, Muon(wrapper), functools.partial(way, wrapper))
-        assert len(shapes) == 4, way
+    def thawed(wrapper, seed):  # after it was wrapped, so that its gradient is not averaged
+        wrapper.module[2].weight.requires_grad_(seed % 10 > 0)
+        backward(wrapper, seed)
+
+    def dropped(wrapper, seed):
+        backward(wrapper, seed)
+        if dist.get_rank():
+            wrapper.module[2].weight.grad = None
+
+    for way in (unsynchronized, bypassed, edited, local_at_first, hooked, thawed, dropped):
+        model = perceptron()
+        model[2].weight.requires_grad_(way is not thawed)
+        wrapper = DistributedDataParallel(model)
+        # With its own `eps`, the meeting that fails is not counted with those of other scenarios.
+        optimizer = Muon(wrapper, eps=2e-7 if way is dropped else 1e-7)
+        with mock.patch.object(replicas, "MEETING_SECONDS", 0.05 if way is dropped else 10):
+            shapes = assert_steps_as_alone(wrapper, optimizer, functools.partial(way, wrapper))
+        assert len(shapes) == 4 - (way is dropped and dist.get_rank()), way
+
+
+@scenario(backends=["torch"])
+def a_parameter_outside_the_wrapper_ends_the_sharing(folder):
+    wrapper, outside = DistributedDataParallel(perceptron()), nn.Parameter(torch.ones(3))
+    for trained in (False, True):  # its overflow would make a GradScaler skip on one rank alone
+        optimizer = Muon([*wrapper.parameters(), outside.requires_grad_(trained)], model=wrapper)
+        backward(wrapper, 0)
+        with counting_matrices() as shapes:
+            optimizer.step()
+        assert (len(shapes) == 4) == trained
 
 
 @muon_scenario

@@ -6,8 +6,12 @@ They may only if all take the step, and with the same matrices. Plain tensors sa
    so all ranks have made it.
 2. Once, the ranks show in their store that each has the same optimizer. One that never comes
    costs the others a time-out there, where a collective would hang.
-3. Every step compares checksums of the matrices. A GPU is waited for in the first such step only,
-   and its later verdicts are read as they arrive.
+3. Every step compares checksums of the matrices. A GPU is waited for only while there is a doubt,
+   as at a parameter's first gradient. Its other verdicts are read as they arrive.
+
+A late verdict leaves a few steps with another rank's results. Only a wait could avoid that, since
+the host launches the products. To drop those results on the device would be further from the truth:
+the ranks still have most of their momentum in common.
 """
 
 import collections
@@ -89,6 +93,7 @@ class Replicas:
         self.passes: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
         self._groups: dict[tuple[Any, ...], Any] = {}  # what `_meet` has found
         self._confirmed = False  # whether a step has waited for its checksums, and they agreed
+        self._seen: set[int] = set()  # the places of the parameters that have had a gradient
         self._waits = True  # whether this step does
         self._has_differed = False
         self._retired = False  # whether all ranks have stopped sharing
@@ -102,6 +107,11 @@ class Replicas:
             return self.doubt()  # a step alone may part the moments
         wrappers = [wrapper for wrapper, averaged in self.passes.items() if averaged]
         self.passes.clear()
+        params = (param for group in groups for param in group["params"])
+        running = {place for place, param in enumerate(params) if param.grad is not None}
+        if not running <= self._seen:  # DDP does not average one that was frozen as it wrapped
+            self._seen |= running
+            self.doubt()
         key = *map(weakref.ref, wrappers), *(len(group["params"]) for group in groups)
         if key not in self._groups:
             self._groups[key] = self._meet(wrappers, groups)
@@ -129,19 +139,23 @@ class Replicas:
         self.group = None
 
     def _meet(self, wrappers: Sequence[Any], groups: Sequence[Group]) -> Any:
-        """The process group that averages all matrices, if its ranks all have this optimizer."""
+        """The process group that averages all gradients, if its ranks all have this optimizer.
+
+        AdamW's count too. Through a clip or an overflow, one that differs could at any step give
+        its rank other matrices, or make it leave the step out.
+        """
         places = {
             param: (wrapper.process_group, index)
             for wrapper in wrappers
             for index, param in enumerate(torch_distributed.averaged_parameters(wrapper))
         }
         process_groups, description = set(), []
-        for group in (group for group in groups if group.get("use_muon", True)):
+        for group in groups:
             description.append([group.get(name) for name in _SETTINGS])
-            for param in group["params"]:
+            for param in (p for p in group["params"] if p.requires_grad or p.grad is not None):
                 process_group, index = places.get(param, (None, None))
                 process_groups.add(process_group)
-                description.append([index, param.shape, param.device.type])
+                description.append([index, param.shape, param.device.type, param.grad is None])
         if len(process_groups) != 1 or (found := process_groups.pop()) is None:
             return None
         return found if found.size() > 1 and _all_come(found, repr(description)) else None
