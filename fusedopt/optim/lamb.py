@@ -6,71 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fusedopt.ops import Value, lerp, maximum, mean, minimum, norm, sqrt, where
-from fusedopt.optim import options
+from fusedopt.optim import options, rules
 from fusedopt.optim.base import FusedOptimizer, Params
 from fusedopt.optim.docstrings import with_shared_arguments
 from fusedopt.optim.features import group_counts
-from fusedopt.optim.rule import Moment, Rule
 from fusedopt.optim.state.checkpoint import StateDict
 from fusedopt.optim.state.validation import STEP
-from fusedopt.optim.step.pipeline import decays_cautiously
 from fusedopt.runtime.compat import torch_optim
-
-
-def lamb(
-    grad: Value,
-    exp_avg: Value,
-    exp_avg_sq: Value,
-    *,
-    lr: Value,
-    bias_correction: bool,
-    betas: tuple[Value, Value],
-    eps: Value,
-    weight_decay: Value,
-    grad_averaging: bool,
-    trust_clip: bool,
-    always_adapt: bool,
-    caution: bool,
-    decoupled_decay: bool,
-    corrected_weight_decay: bool,
-    max_lr_snapshot: Value,
-    decoupled_weight_decay: bool,
-    cautious_weight_decay: bool,
-    weight: Value,
-    step: Value,
-) -> tuple[Value, Value, Value]:
-    """Take Adam's direction, at a length that is in proportion to the weight's."""
-    beta1, beta2 = betas
-    exp_avg = lerp(exp_avg, grad, 1 - beta1) if grad_averaging else grad + beta1 * exp_avg
-    exp_avg_sq = beta2 * exp_avg_sq + (1 - beta2) * grad * grad
-    root_correction = sqrt(1 - beta2**step) if bias_correction else 1.0
-    scale = root_correction / (1 - beta1**step) if bias_correction else 1.0
-    # The update is kept divided by `scale`, which saves a multiplication in each pass.
-    update = exp_avg / (sqrt(exp_avg_sq) + eps * root_correction)
-    if caution:
-        agrees = update * grad > 0
-        update = where(agrees, update, 0.0) * (1 / maximum(mean(agrees), 1e-3))
-
-    decaying = weight
-    if cautious_weight_decay:
-        decaying = where(decays_cautiously(update, weight), weight, 0.0)
-    shrinkage = None
-    if decoupled_decay or decoupled_weight_decay:
-        rate = lr * lr / max_lr_snapshot if corrected_weight_decay else lr
-        shrinkage = rate * weight_decay * decaying
-        weight = weight - shrinkage
-    else:
-        update = update + weight_decay / scale * decaying
-
-    weight_norm, update_norm = norm(weight), scale * norm(update)
-    trust = where((weight_norm > 0) & (update_norm > 0), weight_norm / update_norm, 1.0)
-    if trust_clip:
-        trust = minimum(trust, 1.0)
-    if not always_adapt:
-        trust = where(weight_decay != 0, trust, 1.0)
-    change = lr * trust * scale * update
-    return change if shrinkage is None else shrinkage + change, exp_avg, exp_avg_sq
 
 
 @with_shared_arguments
@@ -120,12 +62,7 @@ class Lamb(FusedOptimizer):
         (2020).
     """
 
-    _fused_rule = Rule(
-        lamb,
-        {"exp_avg": Moment(relative_to="exp_avg_sq"), "exp_avg_sq": Moment(squares=True)},
-        clip_eps=0.0,
-        counts_idle_steps=True,
-    )
+    _fused_rule = rules.LAMB
     _optional_keys = ("maximize",)
 
     @options.marks_omitted

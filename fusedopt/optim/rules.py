@@ -2,7 +2,19 @@
 
 from collections.abc import Callable
 
-from fusedopt.ops import Value, lerp, matrix_shape, maximum, mean, orthogonalize, sign, sqrt, where
+from fusedopt.ops import (
+    Value,
+    lerp,
+    matrix_shape,
+    maximum,
+    mean,
+    minimum,
+    norm,
+    orthogonalize,
+    sign,
+    sqrt,
+    where,
+)
 from fusedopt.optim.rule import Moment, Rule
 from fusedopt.optim.rule_by_group import RuleByGroup
 
@@ -15,6 +27,22 @@ def _average_square(average: Value, x: Value, decay: Value) -> Value:
 
 def _root(square: Value, eps: Value, eps_inside_sqrt: bool) -> Value:
     return sqrt(square + eps) if eps_inside_sqrt else sqrt(square) + eps
+
+
+def _downhill_part(update: Value, grad: Value) -> Value:
+    """`caution`: the elements with the gradient's sign, divided by their share of the tensor."""
+    downhill = update * grad > 0
+    return where(downhill, update, 0.0) * (1 / maximum(mean(downhill), 1e-3))
+
+
+def decays_cautiously(change: Value, weight: Value) -> Value:
+    """Where cautious decay applies. The product of the numbers themselves could underflow."""
+    return sign(change) * sign(weight) >= 0
+
+
+def _corrected_rate(lr: Value, corrected_weight_decay: bool, max_lr_snapshot: Value) -> Value:
+    """The factor on the decay. Corrected, it falls with the square of a scheduled `lr`."""
+    return lr * lr / max_lr_snapshot if corrected_weight_decay else lr
 
 
 def sgd(
@@ -110,6 +138,60 @@ def adam(
     return lr * correction / (1 - beta1**step) * exp_avg / root, exp_avg, exp_avg_sq, max_exp_avg_sq
 
 
+def lamb(
+    grad: Value,
+    exp_avg: Value,
+    exp_avg_sq: Value,
+    *,
+    lr: Value,
+    bias_correction: bool,
+    betas: tuple[Value, Value],
+    eps: Value,
+    weight_decay: Value,
+    grad_averaging: bool,
+    trust_clip: bool,
+    always_adapt: bool,
+    caution: bool,
+    decoupled_decay: bool,
+    corrected_weight_decay: bool,
+    max_lr_snapshot: Value,
+    decoupled_weight_decay: bool,
+    cautious_weight_decay: bool,
+    weight: Value,
+    step: Value,
+) -> tuple[Value, Value, Value]:
+    """Take Adam's direction, at a length that is in proportion to the weight's."""
+    beta1, beta2 = betas
+    exp_avg = lerp(exp_avg, grad, 1 - beta1) if grad_averaging else grad + beta1 * exp_avg
+    exp_avg_sq = _average_square(exp_avg_sq, grad, beta2)
+    root_correction = sqrt(1 - beta2**step) if bias_correction else 1.0
+    scale = root_correction / (1 - beta1**step) if bias_correction else 1.0
+    # The update is kept divided by `scale`, which saves a multiplication in each pass.
+    update = exp_avg / (sqrt(exp_avg_sq) + eps * root_correction)
+    if caution:
+        update = _downhill_part(update, grad)
+
+    decaying = weight
+    if cautious_weight_decay:
+        decaying = where(decays_cautiously(update, weight), weight, 0.0)
+    shrinkage = None
+    if decoupled_decay or decoupled_weight_decay:
+        rate = _corrected_rate(lr, corrected_weight_decay, max_lr_snapshot)
+        shrinkage = rate * weight_decay * decaying
+        weight = weight - shrinkage
+    else:
+        update = update + weight_decay / scale * decaying
+
+    weight_norm, update_norm = norm(weight), scale * norm(update)
+    trust = where((weight_norm > 0) & (update_norm > 0), weight_norm / update_norm, 1.0)
+    if trust_clip:
+        trust = minimum(trust, 1.0)
+    if not always_adapt:
+        trust = where(weight_decay != 0, trust, 1.0)
+    change = lr * trust * scale * update
+    return change if shrinkage is None else shrinkage + change, exp_avg, exp_avg_sq
+
+
 def lion(
     grad: Value, exp_avg: Value, *, lr: Value, betas: tuple[Value, Value], caution: bool
 ) -> Results:
@@ -117,8 +199,7 @@ def lion(
     beta1, beta2 = betas
     direction = sign(lerp(exp_avg, grad, 1 - beta1))
     if caution:
-        downhill = direction * grad > 0
-        direction = where(downhill, direction, 0.0) * (1 / maximum(mean(downhill), 1e-3))
+        direction = _downhill_part(direction, grad)
     return lr * direction, lerp(exp_avg, grad, 1 - beta2)
 
 
@@ -158,11 +239,6 @@ def _lr(*, lr: Value) -> Value:
     return lr
 
 
-def _corrected_rate(*, lr: Value, corrected_weight_decay: bool, max_lr_snapshot: Value) -> Value:
-    """The factor on the decay. Corrected, it falls with the square of a scheduled `lr`."""
-    return lr * lr / max_lr_snapshot if corrected_weight_decay else lr
-
-
 _SQUARES = Moment(squares=True)
 SGD = Rule(sgd, {"momentum_buffer": Moment(when="momentum")}, counts_steps=False)
 ADAGRAD = Rule(adagrad, {"sum": Moment(squares=True, initial="initial_accumulator_value")})
@@ -182,6 +258,12 @@ ADAM = Rule(
         "exp_avg_sq": _SQUARES,
         "max_exp_avg_sq": Moment(squares=True, when="amsgrad"),
     },
+)
+LAMB = Rule(
+    lamb,
+    {"exp_avg": Moment(relative_to="exp_avg_sq"), "exp_avg_sq": _SQUARES},
+    clip_eps=0.0,
+    counts_idle_steps=True,
 )
 LION = Rule(lion, counts_steps=False, decay_rate=_corrected_rate)
 MUON = RuleByGroup(

@@ -13,6 +13,7 @@ import torch
 
 from fusedopt.optim.features import skips
 from fusedopt.optim.rule import Rule, is_on
+from fusedopt.optim.rules import decays_cautiously
 from fusedopt.optim.state import formats
 from fusedopt.optim.state.formats import Format
 from fusedopt.optim.state.layouts import UNSTARTED, Storage
@@ -159,11 +160,6 @@ def _decayed(recipe: Recipe, weight: Value, change: Value) -> Value:
     if recipe.cautious:
         decayed = where(decays_cautiously(change, weight), decayed, weight)
     return where(decay != 0, decayed, weight)
-
-
-def decays_cautiously(change: Value, weight: Value) -> Value:
-    """Where cautious decay applies. The product of the numbers themselves could underflow."""
-    return sign(change) * sign(weight) >= 0
 
 
 def _update_program(recipe: Recipe) -> Program:
