@@ -123,10 +123,10 @@ def _helpers(scope: Scope, seen: set[str]) -> list[Scope]:
 
 def plan_method(scope: Scope, edits: Edits, linear_loss: bool = False) -> None:
     """Add the edits of the patterns for attention and losses that match in one method."""
-    attention.merge_projections(scope, edits)
-    heads.fuse_losses(scope, edits, plan_method, linear_loss)
     for region in scope.body.with_inner_regions():
         fuse_rotations(scope, region, edits)
+    attention.merge_projections(scope, edits)
+    heads.fuse_losses(scope, edits, plan_method, linear_loss)
     describe_delegates(scope, edits)
     if scope.conditions and edits.steps:
         original = getattr(original_class(scope.module), scope.name)

@@ -44,7 +44,9 @@ def variant_for(function: Any, is_method: bool) -> Variant | None:
     code, defaults, variant = _VARIANTS.get(function, _UNSEEN)
     # IPython's autoreload swaps a function's code and defaults in place.
     if code is not function.__code__ or defaults is not function.__defaults__:
-        if "<locals>" in function.__qualname__ and not is_method:
+        if "<locals>" in function.__code__.co_qualname and not (
+            is_method or function in rewriting.EDITED
+        ):
             return None  # there may be a new one on each call
         variant = _made(function, is_method)
         _VARIANTS[function] = function.__code__, function.__defaults__, variant
@@ -80,6 +82,14 @@ class Callee(NamedTuple):
 _CALLEES: dict[type, Callee] = {}
 
 
+def is_plain_method(cls: type, name: str) -> bool:
+    """Whether the class has it as a function that takes the instance, unlike a static method."""
+    for base in cls.__mro__:
+        if name in base.__dict__:
+            return type(base.__dict__[name]) is FunctionType
+    return False
+
+
 def callee_of(module: nn.Module) -> Callee | None:
     """None if the module has a hook, or is not called as torch does it."""
     cls, state = type(module), module.__dict__
@@ -92,7 +102,7 @@ def callee_of(module: nn.Module) -> Callee | None:
         if cls.forward is forward and base.forward is original and original.__code__ is code:
             return callee
     base = subclasses.original_class(module)
-    if type(base.forward) is not FunctionType:
+    if not all(is_plain_method(each, "forward") for each in (cls, base)):
         return None
     shortcut = None if subclasses.is_patched(cls, "forward") else stock.shortcut_for(base)
     callee = Callee(cls.forward, base, base.forward, base.forward.__code__, shortcut)

@@ -70,6 +70,11 @@ def _addmm(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return torch.mm(x, weight) if bias is None else torch.addmm(bias, x, weight)
 
 
+def _merged(x: Tensor, *weights: Tensor) -> Any:
+    sizes = [weight.shape[0] for weight in weights]
+    return LINEAR.function(x, torch.cat(weights)).split_with_sizes(sizes, -1)
+
+
 def _convolution(function: Callable[..., Tensor]) -> Operation:
     def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, settings: Any) -> Tensor:
         return function(x, weight, bias, *settings)
@@ -78,19 +83,19 @@ def _convolution(function: Callable[..., Tensor]) -> Operation:
 
 
 LINEAR = Operation("linear", Kind.MATMUL, F.linear, Saves.ARGUMENTS)
+MERGED = Operation("linears", Kind.MATMUL, _merged, Saves.ARGUMENTS)
 ADDMM = Operation("linear", Kind.MATMUL, _addmm, Saves.ARGUMENTS)
 CONVOLUTIONS = {f"conv{n}d": _convolution(getattr(torch, f"conv{n}d")) for n in (1, 2, 3)}
-
-
-def _view(name: str) -> Operation:
-    method = getattr(Tensor, name)
-    return Operation(name, Kind.VIEW, lambda x, given: method(x, *given[0], **given[1]))
 
 
 PERMUTATIONS = {"permute", "transpose", "movedim", "t"}
 RESHAPES = {"view", "reshape", "flatten", "unflatten", "unsqueeze", "squeeze", "contiguous"}
 SPLITS = {"chunk", "split", "split_with_sizes", "unbind"}
-VIEWS = {name: _view(name) for name in (*PERMUTATIONS, *RESHAPES, *SPLITS, "__getitem__")}
+# A node of one has two arguments: the tensor, and the `operator.methodcaller` that takes it.
+VIEWS = {
+    name: Operation(name, Kind.VIEW, operator.call)
+    for name in (*PERMUTATIONS, *RESHAPES, *SPLITS, "__getitem__")
+}
 PIECE = Operation("piece", Kind.VIEW, operator.getitem)  # one result of a split
 UNBIND = Operation("unbind", Kind.VIEW, Tensor.unbind)  # these two take constants
 PERMUTE = Operation("permute", Kind.VIEW, Tensor.permute)

@@ -111,7 +111,7 @@ class Tape(Recording):
         elif kind is functools.partial:
             given = function.keywords | kwargs
             return self.call(live, function.func, *function.args, *args, **given)
-        elif callable(function) and not isinstance(function, type):
+        elif following.is_plain_method(kind, "__call__") and not isinstance(function, type):
             variant = following.method_of(function, kind.__call__)
             args = (function, *args) if variant else args
         callers = self.callers
@@ -169,11 +169,10 @@ class Tape(Recording):
         return function(*args, **kwargs)
 
     def _unknown(self, live: Live, function: Any, args: Any, kwargs: Any) -> Any:
-        self.compute(live, function, *args, *kwargs.values())
-        for name, value in kwargs.items():
-            if type(value) in STAND_INS:
-                kwargs[name] = real(value)
-        return real(function)(*map(real, args), **kwargs)
+        self.compute(live, *args, *kwargs.values())
+        if not STAND_INS.isdisjoint(map(type, (*args, *kwargs.values()))):
+            args, kwargs = map(real, args), {name: real(each) for name, each in kwargs.items()}
+        return function(*args, **kwargs)
 
     def value(self, live: Live, value: Any) -> Any:
         """The real value."""

@@ -24,11 +24,14 @@ _SDPA = expression(transformers_models.USES_SDPA)
 
 
 def merge_projections(scope: Scope, edits: Edits) -> None:
-    """Make q, k and v with one matmul, where each goes straight to torch's attention."""
+    """Make q, k and v with one matmul, where each goes straight to torch's attention.
+
+    The steps that `edits` has by now are rotations, which take any strides and give new tensors.
+    """
     region = scope.body
     for name in scope.source.parameters[1:]:
         uses = region.uses(-1, name)
-        found = {at: _projection(scope, at, name) for at in (uses.positions if uses else ())}
+        found = {at: _projection(scope, at, name, edits) for at in (uses.positions if uses else ())}
         merged = {at: projection for at, projection in found.items() if projection}
         if len(merged) < 2 or not all(map(_only_views, _others(region, list(merged)))):
             continue
@@ -59,7 +62,9 @@ def _only_views(step: ast.stmt) -> bool:
     return dataflow.is_inert(step) or dataflow.method_called(step) in ("view", "transpose")
 
 
-def _projection(scope: Scope, at: int, name: str) -> tuple[Found, int, list[ast.expr]] | None:
+def _projection(
+    scope: Scope, at: int, name: str, edits: Edits
+) -> tuple[Found, int, list[ast.expr]] | None:
     """For `linear(name).view(...).transpose(...)`: the layer, the view's step, and conditions."""
     region = scope.body
     match region.steps[at]:
@@ -85,7 +90,14 @@ def _projection(scope: Scope, at: int, name: str) -> tuple[Found, int, list[ast.
         if step.value.keywords and method == "view":  # `reshape` has other names for them
             return None
         path, conditions = path + uses.positions, conditions + uses.assumed
-    last = only_attention_reads(scope, region, path[-1], str(dataflow.target_of(step)))
+    if any(region.steps[position] in edits.steps for position in path):
+        return None
+    value = str(dataflow.target_of(step))
+    uses = region.uses(path[-1], value)
+    rotated = uses and all(region.steps[position] in edits.steps for position in uses.positions)
+    last = (
+        uses.assumed if uses and rotated else only_attention_reads(scope, region, path[-1], value)
+    )
     return None if last is None else (linear, path[1], conditions + last)
 
 

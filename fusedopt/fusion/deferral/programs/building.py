@@ -90,6 +90,7 @@ class _Builder:
                 self.places[step] = self._place(step.args[0], step)
             elif step.operation is not ALIGN or step in read:
                 args = [*step.args[:2], None, *step.args[3:]] if step in unbiased else step.args
+                args = args[::-1] if step.operation.function is operator.call else args
                 arguments = [self._place(each, step) for each in args]
                 self.places[step] = self._room(None)
                 self.calls.append((_function_of(step), arguments, self.places[step]))

@@ -149,7 +149,9 @@ class Grouping:
             return False
         live = [each for each in other.members if each in self.wanted]
         if same_shape:  # a kernel's results all need a gradient, if any does
-            return all(each.needs_grad == node.needs_grad for each in live)
+            inside = {node, *other.members}
+            frozen = [each for each in other.members if node.needs_grad and not each.needs_grad]
+            return all(n not in live and inside.issuperset(self.consumers[n]) for n in frozen)
         readers = {reader for each in other.members for reader in self.consumers[each]}
         tensors = [each for each in other.operands if each.dtype or each.needs_grad]
         alone = not (live or other.norms or other.dropouts) and len(tensors) == 1

@@ -40,7 +40,8 @@ def simplified(nodes: list[Node], wanted: Wanted, autocast: Any) -> tuple[list[N
         copies[node] = graph[-1]
     wanted = {copies[node]: exposed for node, exposed in wanted.items()}
     graph = _with_biases(_unbound_early(_needed(graph, wanted), wanted), wanted)
-    return (_with_casts(graph, wanted, autocast) if autocast else graph), wanted
+    graph = _with_casts(graph, wanted, autocast) if autocast else graph
+    return _with_merged_layers(graph, wanted), wanted
 
 
 def consumers_of(nodes: list[Node]) -> dict[Node, list[Node]]:
@@ -167,3 +168,23 @@ def _with_casts(nodes: list[Node], wanted: Wanted, dtype: torch.dtype) -> list[N
             else:  # as late as it can be, so that no copy waits for long
                 before[min(each, key=nodes.index)].append(cast)
     return [each for node in nodes for each in (*before[node], node, *after.get(node, ()))]
+
+
+def _with_merged_layers(nodes: list[Node], wanted: Wanted) -> list[Node]:
+    """One matmul for the small layers that read one input, as a gated MLP's do: it saves launches.
+
+    Each result is then some columns of a wider matrix, so only fusable nodes may read it.
+    """
+    consumers, siblings, before = consumers_of(nodes), defaultdict(list), {}
+    for node in nodes:
+        is_small = node.operation is operations.LINEAR and node.settings and node.args[1].needs_grad
+        if is_small and node not in wanted and all(n.kind in FUSABLE for n in consumers[node]):
+            siblings[node.args[0], node.settings].append(node)
+    for (x, _), layers in siblings.items():
+        if len(layers) > 1:
+            weights = [layer.args[1] for layer in layers]
+            merged = replace(layers[0], operation=operations.MERGED, args=(x, *weights))
+            before[layers[0]] = [merged]
+            for at, layer in enumerate(layers):
+                layer.operation, layer.args, layer.settings = operations.PIECE, (merged, at), ()
+    return [each for node in nodes for each in (*before.get(node, ()), node)]

@@ -7,7 +7,7 @@ import functools
 import inspect
 import math
 import operator
-from types import MappingProxyType
+from types import FunctionType, MappingProxyType, MethodType
 from typing import Any
 
 import torch
@@ -40,7 +40,7 @@ _EMBEDDING = F.embedding
 _PURE = (
     *(len, int, float, bool, str, min, max, abs, range, enumerate, zip, reversed, slice, type),
     *(tuple, list, dict, set, hasattr, getattr, callable, isinstance, issubclass),
-    *(math.sqrt, math.log, math.exp, math.prod, math.ceil, math.floor, inspect.signature),
+    *(math.sqrt, math.log, math.exp, math.prod, math.ceil, math.floor),
     *(torch.jit.is_scripting, torch.jit.is_tracing, torch.compiler.is_compiling),
     *torch_modules.DIAGNOSTICS,
 )
@@ -135,6 +135,20 @@ def _len(tape: Any, value: Any) -> Any:
     return len(value) if type(value) in DATA or type(value) is Bundle else run(len, tape, value)
 
 
+def _signature(tape: Any, function: Any) -> Any:
+    """Layers ask for a method's on every call, which takes as long as launching three kernels."""
+    if type(function) is not MethodType or type(function.__func__) is not FunctionType:
+        return run(inspect.signature, tape, function)
+    own = function.__func__
+    return _method_signature(own, getattr(getattr(own, "__wrapped__", own), "__code__", None))
+
+
+@functools.lru_cache(maxsize=256)
+def _method_signature(function: FunctionType, code: Any) -> inspect.Signature:
+    """`code` is part of the key, since IPython's autoreload swaps it in place."""
+    return inspect.signature(MethodType(function, object()))
+
+
 def _pure(function: Any, tape: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Not on tensors, for which `float` or `max` would wait for the device."""
     for each in args:
@@ -157,5 +171,6 @@ FUNCTIONS: dict[Any, Recorder] = {
     **dict.fromkeys({_EMBEDDING} & {*operations.functions_named("embedding")}, _embedding),
     isinstance: _isinstance,
     len: _len,
+    inspect.signature: _signature,
     torch.is_tensor: lambda tape, value: _isinstance(tape, value, Tensor),
 }

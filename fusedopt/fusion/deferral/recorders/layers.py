@@ -13,6 +13,7 @@ from fusedopt.fusion.deferral import operations
 from fusedopt.fusion.deferral.graph import Operation
 from fusedopt.fusion.deferral.recorders import shapes, table
 from fusedopt.fusion.deferral.recording import SETTING, TRAINED, Recording
+from fusedopt.fusion.runtime.calls import SMALL_PROJECTION
 from fusedopt.fusion.runtime.deferred import Bundle, Deferred
 from fusedopt.runtime.compat.torch_autograd import PLAIN_TYPES
 
@@ -28,12 +29,16 @@ def _matmul(
     bias: Any,
     settings: Any = None,
 ) -> Any:
-    """Only a convolution has settings."""
+    """`settings` are a convolution's. The node's own are the weight's type, if it may be merged."""
     if shape is None:
         return NotImplemented
     args: Any = x.node, TRAINED if weight.requires_grad else SETTING, None
     inputs: Any = (weight,)
-    if bias is not None:
+    mergeable = None
+    if bias is None:
+        if not settings and max(shape.numel(), weight.numel()) <= SMALL_PROJECTION:
+            mergeable = weight.dtype
+    else:
         # It may be added later, so it must be one that the layer would accept.
         fits = type(bias) in PLAIN_TYPES and bias.shape == (shape[1 if settings else -1],)
         if not fits or bias.dtype is not weight.dtype:
@@ -41,7 +46,7 @@ def _matmul(
         args, inputs = (*args[:2], TRAINED if bias.requires_grad else SETTING), (weight, bias)
     if settings:
         args, inputs = (*args, SETTING), (*inputs, settings)
-    return tape.record((operation, args, None, (), len(shape)), shape, inputs)
+    return tape.record((operation, args, mergeable, (), len(shape)), shape, inputs)
 
 
 @table.records("linear")
@@ -90,19 +95,17 @@ def _view(operation: Operation, tape: Recording, input: Any, *args: Any, **kwarg
         return _real_view(operation.name, tape, input, args, kwargs)
     if operation.name == "__getitem__" and not shapes.is_basic_index(*args):
         return NotImplemented
-    keywords = tuple(kwargs.items())
+    keywords = tuple(kwargs.items()) if kwargs else ()
     try:
         viewed = shapes.view(operation, input.shape, args, keywords)
     except TypeError:  # a slice or a list, which cannot be hashed
         viewed = shapes.view(operation, input.shape, shapes.frozen(args), shapes.frozen(keywords))
-        if list in map(type, (*args, *kwargs.values())):  # it could change while the view waits
-            args, kwargs = viewed.given if viewed else (args, kwargs)
     if viewed is None:
         return NotImplemented
     shape, is_split = viewed.shapes, type(viewed.shapes) is tuple
     rank = len(input.shape if is_split else shape)
     key = operation, (input.node, SETTING), viewed.moves, (), rank
-    result = tape.record(key, shape, ((args, kwargs),))
+    result = tape.record(key, shape, (viewed.take,))
     input.shares_memory = result.shares_memory = True
     if not is_split:
         return result

@@ -1,6 +1,7 @@
 """The shapes of deferred results. Each function gives None where torch would raise."""
 
 import functools
+import operator
 from typing import Any, NamedTuple
 
 import torch
@@ -56,7 +57,7 @@ class Viewed(NamedTuple):
     # For each dimension of the input, counted from the end, where it goes if it is sure to last.
     # `unbind` has only the dimension that it takes away.
     moves: tuple[Any, ...]
-    given: Any  # the arguments and the keywords, with tuples for lists
+    take: operator.methodcaller
 
 
 def is_basic_index(index: Any) -> bool:
@@ -85,19 +86,19 @@ def _thawed(value: Any) -> Any:
 def view(operation: Operation, shape: torch.Size, args: Any, keywords: Any) -> Viewed | None:
     """Raises `TypeError` if an argument cannot be hashed, or is more than a plain index."""
     given = _thawed(args), {name: _thawed(value) for name, value in keywords}
-    rank = len(shape)
+    rank, take = len(shape), operator.methodcaller(operation.name, *given[0], **given[1])
     with torch_modes.unwatched():
         try:
-            result = operation.function(torch.empty(shape, device="meta"), given)
+            result = take(torch.empty(shape, device="meta"))
         except (RuntimeError, IndexError, ValueError):
             return None
         if operation.name in operations.SPLITS:
             dim = (*given[0], *given[1].values(), 0)[0] if operation.name == "unbind" else None
             moves: Any = () if dim is None else (dim % rank - rank,)
-            return Viewed(tuple(each.shape for each in result), moves, given)
+            return Viewed(tuple(each.shape for each in result), moves, take)
         if operation.name in operations.PERMUTATIONS:
-            order = operation.function(torch.empty([*range(2, rank + 2)], device="meta"), given)
+            order = take(torch.empty([*range(2, rank + 2)], device="meta"))
             moves = [(size - 2 - rank, at - rank) for at, size in enumerate(order.shape)]
-            return Viewed(result.shape, tuple(moves), given)
+            return Viewed(result.shape, tuple(moves), take)
     lasts = operation.name in operations.RESHAPES and result.shape[-1:] == shape[-1:] != ()
-    return Viewed(result.shape, ((-1, -1),) * lasts, given)
+    return Viewed(result.shape, ((-1, -1),) * lasts, take)

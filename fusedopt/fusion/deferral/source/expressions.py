@@ -274,7 +274,8 @@ class Expressions:
         """What a call does with the object that it is called on, and with each argument."""
         places = [*range(len(node.args)), *(keyword.arg for keyword in node.keywords)]
         if called is not None and self.only_reads(called):
-            return [PRIVATE] * (1 + len(places))
+            # A method of that name may also be a container's, such as `add`.
+            return [PRIVATE, *[EXPOSED if type(called) is str else PRIVATE] * len(places)]
         match node.func:
             case ast.Attribute(ast.Name("self"), child) if (
                 self.source.parameters[:1] == ["self"]

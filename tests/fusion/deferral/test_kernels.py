@@ -1,0 +1,56 @@
+"""Runs on the kernels, whose backward keeps other tensors than torch's does."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from tests.fusion import compare
+from tests.fusion.blocks import formula, rms
+from tests.fusion.deferral import bodies
+
+
+class Parts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear, self.norm = nn.Linear(16, 16), nn.LayerNorm(16)
+        self.gain = nn.Parameter(torch.ones(16))
+        self.rms = formula(rms, tiny=1e-6, gain=nn.Parameter(torch.ones(16)))
+
+
+def built(forward, device):
+    model = compare.shaken(type("Model", (Parts,), {"forward": forward})())
+    return model.to(device), tuple(torch.randn(2, 2, 5, 16, device=device))
+
+
+def modulated(self, x, y):
+    """LayerScale, a residual with two readers, and adaLN."""
+    gate, shift = self.linear(y[:, :1]), y[:, 1:2]
+    x = x + self.linear(x) * self.gain
+    return self.linear(self.norm(x) * (1 + gate) + shift) + x
+
+
+def test_a_modulated_block_is_as_accurate_as_torchs(device, kernels, planned):
+    compare.assert_as_accurate(*built(modulated, device), torch.bfloat16)
+    assert any("bias + mul + add + layer_norm" in label for label in planned)
+
+
+def activation_of_a_sum(self, x, y):
+    out = F.silu(self.linear(x) + y)
+    return out, bodies.halved(y)
+
+
+def norm_of_a_sum(self, x, y):
+    y = y * self.gain
+    y.mul_(y.softmax(-1).detach())
+    return self.rms(y + self.gain).softmax(-1), bodies.halved(y)
+
+
+def relu_of_an_argument(self, x, y):
+    y = self.linear(y).clone()
+    return F.relu(y).square(), bodies.halved(y)
+
+
+@pytest.mark.parametrize("forward", [activation_of_a_sum, norm_of_a_sum, relu_of_an_argument])
+def test_what_torch_lets_a_model_overwrite_is_not_kept_for_backward(forward, device, kernels):
+    compare.assert_as_accurate(*built(forward, device))
