@@ -210,7 +210,8 @@ def _fuse_head(path: Path, loss: Loss, edits: Edits, plan: final_layers.Planner)
             "more than views and elementwise steps lie between a plain linear layer and the loss"
         )
     at, head = found
-    flow = _follow(path, at, loss, edits, may_return=True)
+    # A helper's caller is the model's own code, which may go on to read what it returns.
+    flow = _follow(path, at, loss, edits, may_return=path.scope.name == "forward")
     flag, step = edits.new_flag(_FUSED_HEAD), path.steps[at]
     can_skip = [expression("self.training"), call(losses.can_skip_logits, variable(head.hidden))]
     decision = assign(flag, all_of(can_skip + flow.conditions + head.conditions))
@@ -225,6 +226,8 @@ def _fuse_run(path: Path, loss: Loss, edits: Edits) -> None:
         logits = [name for name in found.operands if name not in path.settings[at]] if found else []
         if found is None or len(logits) != 1 or isinstance(step, ast.AugAssign):
             continue
+        if logit_flow.is_overwritten_later(path, logits[0], at):
+            continue
         with contextlib.suppress(CannotFuse):
             logit_flow.check_numbers(path, at, found)
             flow = _follow(path, at, loss, edits, may_return=False)
@@ -235,8 +238,9 @@ def _fuse_run(path: Path, loss: Loss, edits: Edits) -> None:
             _edit_flow(flow, loss, edits, flag)
             edits.steps[step] = edits.steps[step]._replace(before=decision)
             return
-    edits.labels.append("cross_entropy")
-    _edit_loss(loss, edits)
+    if not logit_flow.is_overwritten_later(path, loss.logits, len(path.steps)):
+        edits.labels.append("cross_entropy")
+        _edit_loss(loss, edits)
 
 
 def _align_head(path: Path, loss: Loss, edits: Edits, plan: final_layers.Planner) -> None:

@@ -167,6 +167,37 @@ def ancestors(path: Path, name: str) -> Iterator[tuple[int, Elementwise | None]]
             yield at, None
 
 
+def _root(node: Any) -> str | None:
+    while isinstance(node, ast.Subscript | ast.Attribute):
+        node = node.value
+    return dataflow.name_of(node)
+
+
+def is_overwritten_later(path: Path, name: str, at: int) -> bool:
+    """Whether code after the loss writes to the tensor that step `at` reads as `name`.
+
+    torch's loss keeps its own result for backward. Ours keeps the logits, which must then last.
+    """
+    aliases = {name}
+    for step in reversed(path.steps[:at]):
+        if dataflow.target_of(step) in aliases:
+            cast = dataflow.method_called(step) == "float"  # which may return its argument
+            aliases.add((_root(step.value.func) if cast else _viewed(step)) or name)
+    for step in path.steps[at:]:
+        aliases |= {str(dataflow.target_of(step))} if _viewed(step) in aliases else set()
+    for node in (node for step in path.later for node in dataflow.nodes_in(step)):
+        match node:
+            case ast.AugAssign(written) | ast.Subscript(written, _, ast.Store()):
+                pass
+            case ast.Call(ast.Attribute(written, method)) if method.endswith("_"):
+                pass
+            case _:
+                continue
+        if _root(written) in aliases:
+            return True
+    return False
+
+
 def _values_read(node: ast.AST, names: Collection[str]) -> list[str]:
     """Each mention of these names that asks for more than a shape, a type or a device."""
     nodes = dataflow.nodes_in(node)

@@ -27,6 +27,10 @@ class Parts(nn.Module):
         self.criterion = nn.CrossEntropyLoss(torch.rand(CLASSES), ignore_index=-1)
         self.ours = fusedopt.nn.CrossEntropyLoss(ignore_index=-1, z_loss=0.1, softcap=3.0)
 
+    def score(self, x, targets):
+        logits = self.head(x)
+        return self.criterion(logits.view(-1, CLASSES), targets.view(-1)), logits
+
     def get_cap(self):
         return self.cap
 
@@ -128,6 +132,25 @@ def read_from_the_output(self, x, targets):
     logits = self.head(x)
     scores = blocks.Scores(self.criterion(logits.view(-1, CLASSES), targets.view(-1)), logits)
     return scores.loss + scores.logits.mean()
+
+
+def read_from_a_helper(self, x, targets):
+    loss, logits = self.score(x, targets)
+    return loss, logits.argmax(-1)
+
+
+def scaled_then_overwritten(self, x, targets):
+    raw = self.head(x)
+    loss = F.cross_entropy((raw / self.cap).view(-1, CLASSES), targets.view(-1), ignore_index=-1)
+    raw[..., 0] = -1e4
+    return loss, raw.argmax(-1)
+
+
+def viewed_then_overwritten(self, x, targets):
+    raw = self.head(x)
+    loss = F.cross_entropy(raw.float().view(-1, CLASSES), targets.view(-1), ignore_index=-1)
+    raw.mul_(2)
+    return loss, raw
 
 
 def read_through_an_alias(self, x, targets):
@@ -254,6 +277,7 @@ def test_without_labels_the_logits_are_made(forward):
     [
         (read_by_a_metric, "something else reads the logits"),
         (read_from_the_output, "something else reads the logits"),
+        (read_from_a_helper, "something else reads the logits"),
         (read_through_an_alias, "something else reads the logits"),
         (read_by_a_closure, "something else reads the logits"),
         (returned_in_one_branch, "something else reads the logits"),
@@ -279,6 +303,17 @@ def test_what_cannot_be_deferred_after_all_is_computed(forward, linear_losses):
     model, twin, _ = both(forward)
     torch.testing.assert_close(step(twin), step(model))
     assert not linear_losses.called
+
+
+@pytest.mark.parametrize(
+    ("forward", "labels"), [(scaled_then_overwritten, 1), (viewed_then_overwritten, 0)]
+)
+def test_the_loss_keeps_no_tensor_that_the_method_goes_on_to_overwrite(forward, labels, references):
+    model, twin, plan = both(forward, linear_loss=False)
+    assert [label for label in plan.labels if "cross_entropy" in label] == [
+        "cross_entropy"
+    ] * labels
+    torch.testing.assert_close(step(twin), step(model))
 
 
 def test_a_hook_on_the_loss_module_gets_the_logits(references):
