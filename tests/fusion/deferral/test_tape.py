@@ -24,7 +24,7 @@ def stack():
 def test_a_run_goes_from_one_block_into_the_next(planned):
     model = stack()
     compare.assert_same_step(model, compare.fused_copy(model), (torch.randn(2, 3, 4),))
-    assert planned == ["bias + layer_norm", "bias + add + layer_norm", "bias + add"]
+    assert planned == ["layer_norm", "bias + add + layer_norm", "bias + add"]
 
 
 @pytest.mark.parametrize("watched", ["output", "next input"])

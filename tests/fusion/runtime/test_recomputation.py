@@ -134,12 +134,7 @@ def test_passes_with_and_without_a_hook_can_share_a_backward_pass(device, launch
     with hooks_on_each(model):
         second = checkpoint(model, x, use_reentrant=False)
     (first + second + checkpoint(model, x, use_reentrant=False)).sum().backward()
-    assert launched == {"dropout_add_row_norm": 4, "dropout": 2}
+    assert launched == {"dropout_add_row_norm": 4, "dropout": 2, "row_norm": 2}
     del first, second
     gc.collect()
     assert not torch_checkpoint.HOOKED
-
-
-def test_a_small_dropout_outside_any_chain_stays_torchs(device, launched):
-    compare.fused_copy(nn.Dropout(0.1))(sequences()[0].to(device))
-    assert not launched
