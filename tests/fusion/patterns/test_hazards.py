@@ -1,6 +1,7 @@
 """Code in which deferring an operation, or joining it to the next, could change the meaning."""
 
 import contextlib
+import warnings
 import weakref
 from collections import OrderedDict
 
@@ -9,8 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from fusedopt.nn.row_norm import operator as row_norm
 from tests.fusion import compare
 from tests.fusion.blocks import (
+    Parts,
     block,
     chains,
     doubled_in_place,
@@ -208,10 +211,10 @@ def adds_a_wider_type_in_place(self, x, y):
     return out
 
 
-@case("add + layer_norm")
+@case("bias + add + layer_norm")
 def relies_on_the_layout_of_a_sum(self, x, y):
     x = x.transpose(1, 2).contiguous().transpose(1, 2)
-    total = x + y
+    total = x + self.conv(y)
     return self.norm(total), total.transpose(1, 2).view(-1)
 
 
@@ -299,6 +302,29 @@ def an_error_is_caught_while_a_norm_waits(self, x, y):
     return out
 
 
+@case("layer_norm")
+def an_error_is_caught_before_a_waiting_value_is_replaced(self, x, y):
+    with contextlib.suppress(RuntimeError):
+        out = self.norm(x)
+        out = y.softmax(0) + y[..., :5]
+    return out
+
+
+@case("layer_norm")
+def looks_a_function_up_by_name(self, x, y):
+    return globals()["doubled_in_place"](self.norm(x).clone())
+
+
+@case("layer_norm")
+def asks_for_a_legacy_type(self, x, y):
+    return x if isinstance(self.norm(x), (int, torch.FloatTensor)) else y
+
+
+@case("batch_norm")
+def picks_from_the_statistics(self, x, y):
+    return self.bn(x), self.bn.running_var[[0, 1]]
+
+
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize("training", [True, False], ids=["train", "eval"])
 def test_fuses_only_what_is_safe(name, training, planned):
@@ -346,3 +372,73 @@ def test_an_argument_that_changes_between_two_matmuls_is_cast_for_each():
     with torch.autocast("cpu"):
         got, wanted = (m(z := x.clone(), z) for m in (compare.fused_copy(model), model))
     torch.testing.assert_close(got, wanted, rtol=0.02, atol=0.05)
+
+
+def test_del_frees_a_tensor():
+    def forward(self, x, y):
+        out = self.norm(x + y).softmax(0)
+        seen = weakref.ref(out)
+        del out
+        return seen()
+
+    assert compare.fused_copy(block(forward))(*inputs()) is None
+
+
+def test_a_warning_names_the_models_own_file():
+    def forward(self, x, y):
+        warnings.warn("deprecated", stacklevel=1)
+        return self.norm(x + y)
+
+    model = compare.fused_copy(block(forward))
+    with pytest.warns(UserWarning, match="deprecated") as caught:
+        model(*inputs())
+    assert caught[0].filename == __file__
+
+
+def test_a_private_method_of_another_object_is_found():
+    class Pair(Parts):
+        def __doubled(self, x):
+            return x * 2
+
+        def forward(self, x, other):
+            return other.__doubled(self.norm(x + 1))
+
+    model, (x, _) = Pair(), inputs()
+    torch.testing.assert_close(compare.fused_copy(model)(x, model), model(x, model))
+
+
+def test_a_tensor_that_another_objects_method_gets_has_its_whole_gradient(planned):
+    def forward(self, x, store):
+        total = x + self.linear(x)
+        out = (self.linear(self.norm(total)) + self.linear(total)).softmax(0)
+        store.add(total)
+        return out
+
+    compare.fused_copy(block(forward))(inputs()[0], set())
+    assert planned == ["bias + add", "layer_norm", "bias + add"]
+
+
+def test_a_frozen_branch_gets_no_result_of_a_kernel_that_trains(planned):
+    def forward(self, x, y):
+        total = x + y
+        return self.norm(total), self.linear(total)
+
+    model = compare.fused_copy(block(forward))
+    model.linear.requires_grad_(False)
+    assert not model(*inputs())[1].requires_grad
+    assert planned == ["layer_norm"]
+
+
+def test_scheduled_bounds_slopes_and_exponents_share_a_formula(monkeypatch):
+    def forward(self, x, y):
+        gate = self.norm(x).sigmoid() ** self.number
+        return F.leaky_relu(y, self.number).clamp(max=self.number) * gate
+
+    texts, apply = set(), row_norm.apply
+    monkeypatch.setattr(row_norm, "apply", lambda f, *a: texts.add(f.text) or apply(f, *a))
+    model = block(forward)
+    twin = compare.fused_copy(model)
+    for number in (0.3, 0.4):
+        model.number = twin.number = number
+        compare.assert_same_step(model, twin, inputs())
+    assert len(texts) == 1

@@ -16,6 +16,7 @@ from fusedopt.nn.row_norm import operator as row_norm
 from fusedopt.tracing.formula import normalized, trace
 
 MOST_GRADIENTS = 4  # of one result that a kernel's backward adds up: enough for q, k, v and a sum
+_CHEAP_POWERS = -2, -0.5, 4  # as constants, these need no logarithm
 
 
 class Call(NamedTuple):
@@ -53,8 +54,19 @@ def _picker(indices: list[int]) -> Callable[[list[Any]], Any]:
     return operator.itemgetter(slice(indices[0], indices[0] + 1) if indices else slice(0))
 
 
-def _function_of(node: Node) -> Callable[..., Any]:
-    """It takes the node's arguments, as tensors or as a formula's symbols."""
+def _settable_numbers(node: Node) -> list[float]:
+    """An activation's bounds, slope or exponent, which a schedule may change on every step."""
+    args, keywords = node.settings if isinstance(node.settings, Constants) else Constants()
+    given = (*args, *dict(keywords).values())
+    numbers = [float(each) for each in given if type(each) in (int, float)]
+    return [each for each in numbers if node.name != "pow" or each not in _CHEAP_POWERS]
+
+
+def _function_of(node: Node, symbols: dict[float, Any] | None = None) -> Callable[..., Any]:
+    """It takes the node's arguments, as tensors or as a formula's symbols.
+
+    `symbols` stand for some of its constants.
+    """
     function, settings = node.operation.function, node.settings
     if node.kind is Kind.ROW_NORM:
         return normalized
@@ -64,7 +76,9 @@ def _function_of(node: Node) -> Callable[..., Any]:
         correction = {"correction": settings.correction} if node.name in ("var", "std") else {}
         return functools.partial(function, dim=settings.dim, keepdim=True, **correction)
     if isinstance(settings, Constants):
-        args, keywords = settings.args, dict(settings.keywords)
+        given = symbols or {}
+        args = [given.get(each, each) for each in settings.args]
+        keywords = {name: given.get(each, each) for name, each in settings.keywords}
         return lambda x: function(x, *args, **keywords)
     return function
 
@@ -147,6 +161,7 @@ class _Builder:
         # As operands, numbers such as a norm's scale compile no further kernel.
         arithmetic = [node for node in group.members if node.operation is not DROPOUT]
         numbers = [each for node in arithmetic for each in node.args if type(each) is float]
+        numbers += [each for node in arithmetic for each in _settable_numbers(node)]
         operands += [number for number in dict.fromkeys(numbers) if number not in COMMON_NUMBERS]
 
         def function(*symbols: Any) -> list[Any]:
@@ -154,7 +169,8 @@ class _Builder:
             for node in group.members:
                 own = 1 if node.operation is DROPOUT else len(node.args)
                 args = [values.get(each, each) for each in node.args[:own]]
-                values[node] = _function_of(node)(*args, *node.args[own:])
+                given = {number: values.get(number, number) for number in _settable_numbers(node)}
+                values[node] = _function_of(node, given)(*args, *node.args[own:])
             return [values[node] for node, _ in outputs]
 
         formula = trace(function, len(operands))

@@ -148,14 +148,12 @@ class Grouping:
         if not (self.fragile.isdisjoint(needed) or has_signs or node.kind is Kind.ROW_NORM):
             return False
         live = [each for each in other.members if each in self.wanted]
+        inside = {node, *other.members}
+        live += [each for each in other.members if not inside.issuperset(self.consumers[each])]
         if same_shape:  # a kernel's results all need a gradient, if any does
-            inside = {node, *other.members}
-            frozen = [each for each in other.members if node.needs_grad and not each.needs_grad]
-            return all(n not in live and inside.issuperset(self.consumers[n]) for n in frozen)
-        readers = {reader for each in other.members for reader in self.consumers[each]}
+            return all(each.needs_grad == node.needs_grad for each in live)
         tensors = [each for each in other.operands if each.dtype or each.needs_grad]
-        alone = not (live or other.norms or other.dropouts) and len(tensors) == 1
-        return alone and readers <= {node, *other.members}
+        return not (live or other.norms or other.dropouts) and len(tensors) == 1
 
     def _close(self, node: Node) -> None:
         if group := self.open.get(node):

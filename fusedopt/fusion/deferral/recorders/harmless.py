@@ -3,11 +3,12 @@
 None of them writes to a tensor that anything else can see, runs a model's code, or changes a mode.
 """
 
+import abc
 import functools
 import inspect
 import math
 import operator
-from types import FunctionType, MappingProxyType, MethodType
+from types import FunctionType, MappingProxyType, MethodType, UnionType
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from torch import Tensor
 
 from fusedopt.fusion.deferral import operations
 from fusedopt.fusion.deferral.recorders.table import Recorder
-from fusedopt.fusion.runtime.deferred import Bundle, Deferred, current, real
+from fusedopt.fusion.runtime.deferred import Bundle, Deferred, current, is_pending, real
 from fusedopt.runtime.compat import torch_modules
 from fusedopt.runtime.compat.torch_autograd import PLAIN_TYPES
 
@@ -36,6 +37,7 @@ _READERS = {
     *("is_contiguous", "stride", "is_grad_enabled", "is_autocast_enabled"),
 }
 _WRITERS = {"add_", "sub_", "mul_", "div_", "floor_", "bernoulli_", "uniform_", "normal_"}
+_METACLASSES = type, abc.ABCMeta, type(Tensor), type(torch.nn.Parameter)
 _EMBEDDING = F.embedding
 _PURE = (
     *(len, int, float, bool, str, min, max, abs, range, enumerate, zip, reversed, slice, type),
@@ -125,7 +127,16 @@ def _method(name: str, tape: Any, x: Any, /, *args: Any, **kwargs: Any) -> Any:
     return NotImplemented
 
 
-def _isinstance(tape: Any, value: Any, classes: Any) -> bool:
+def _goes_by_class(classes: Any) -> bool:
+    """Whether `isinstance` looks only at the class. For `torch.FloatTensor` it does not."""
+    if type(classes) is tuple or type(classes) is UnionType:
+        return all(map(_goes_by_class, getattr(classes, "__args__", classes)))
+    return type(classes) in _METACLASSES
+
+
+def _isinstance(tape: Any, value: Any, classes: Any) -> Any:
+    if is_pending(value) and not _goes_by_class(classes):
+        return NotImplemented
     if type(value) is Deferred and value.value is None:
         return issubclass(Tensor, classes)
     return issubclass(tuple, classes) if type(value) is Bundle else isinstance(real(value), classes)

@@ -39,6 +39,8 @@ _STATISTICS = {"running_mean", "running_var", "num_batches_tracked"}
 # Their parts are evaluated in order, and each must be a real value.
 _CONTAINERS = ast.List, ast.Set, ast.JoinedStr, ast.FormattedValue, ast.Slice, ast.UnaryOp
 _COMPREHENSIONS = ast.ListComp, ast.SetComp, ast.DictComp
+# Called by the tape, these would give its globals, or name its line as theirs.
+_SEE_THEIR_CALLER = {"globals", "warn", "warning", "warning_once", "info", "debug", "set_trace"}
 _GUARD_MODULES = guards.__name__, torch_modules.__name__
 Rewritten = tuple[Any, Live]
 
@@ -121,7 +123,7 @@ class Expressions:
                 return node, live
             case ast.Name(name):
                 return node, joined(live, {name: usage}) if name in self.holders else live
-            case ast.Call():
+            case ast.Call(function) if not _must_stay_in_place(function):
                 return self._call(node, live)
             case ast.BinOp(left, op, right):
                 return self.operation(f"__{OPERATORS[type(op)]}__", left, right, live)
@@ -262,6 +264,8 @@ class Expressions:
         else:
             method = isinstance(function, ast.Attribute) and self.may_defer(function.value)
             usages = self._usages(node, function.attr if method else self._global(function))
+            if method:  # `store.add(x)` and `block.norm(x)` are no methods of a tensor
+                usages[1:] = [EXPOSED] * len(given)
             first = function.value if method else function
             (first, *given), before = self.operands([first, *given], live, usages)
             head = [first, ast.Constant(function.attr)] if method else [first]
@@ -310,7 +314,8 @@ class Expressions:
         parts, before = self.all_forced(parts, joined(live, waiting))
         parts = [*map(with_slices, parts)] if deferring else parts
         index = ast.Tuple(parts, ast.Load()) if isinstance(index, ast.Tuple) else parts[0]
-        new, before = self.rewrite(owner, without(before, [temporary]))
+        rewrite = self.rewrite if deferring else self.forced
+        new, before = rewrite(owner, without(before, [temporary]))
         if not deferring:
             return ast.Subscript(new, index, ast.Load()), before
         new = ast.NamedExpr(ast.Name(temporary, ast.Store()), new) if temporary else new
@@ -347,6 +352,11 @@ class Expressions:
         names = [shadow_of(n) if n in self.shadowed else n for n in sorted(self.reads(inner))]
         release = self.tape("release", live, ast.Tuple([*map(load, names)], ast.Load()))
         return ast.BoolOp(ast.Or(), [release, new])
+
+
+def _must_stay_in_place(function: ast.expr) -> bool:
+    name = getattr(function, "attr", None) or dataflow.name_of(function) or ""
+    return name in _SEE_THEIR_CALLER or dataflow.is_mangled(name)
 
 
 class _Unwrapper(ast.NodeTransformer):

@@ -203,14 +203,21 @@ class _Statements:
         live = self.always if isinstance(node, ast.Raise) else self._exits(node, live)
         live = joined(live, self.expressions.reads(node))
         lines = self.expressions.unwrapped(ast.Module([node], [])).body
-        return [ast.Expr(self.expressions.tape("compute", live)), *lines], live
+        return [*self._computing(live, [node]), *lines], live
+
+    def _computing(self, live: Live, nodes: Sequence[ast.AST]) -> list[ast.stmt]:
+        """What precedes code that is not rewritten. No copy may keep alive what that code drops."""
+        dropped = {n for node in nodes for n in liveness.names_in(node, ast.Store | ast.Del)}
+        copies = map(shadow_of, sorted(dropped & self.expressions.shadowed))
+        compute = ast.Expr(self.expressions.tape("compute", live))
+        return [compute, *(_assign(name, None) for name in copies)]
 
     def _assignment(self, targets: list[ast.expr], value: ast.expr, live: Live) -> Lines:
         expressions = self.expressions
         elements = targets[0].elts if isinstance(targets[0], ast.Tuple) else None
         names = [dataflow.name_of(target) for target in elements or targets]
         if all(name in expressions.holders for name in names) and not (elements and targets[1:]):
-            after = without(live, map(str, names))
+            after = joined(without(live, map(str, names)), self.always)
             if elements is None:
                 usage = PRIVATE.union(*(live.get(str(name), PRIVATE) for name in names))
                 value, live = expressions.rewrite(value, after, usage)
@@ -220,7 +227,7 @@ class _Statements:
         else:
             plain = all(map(_only_names, targets))
             stored = [n for t in targets for n in liveness.names_in(t, ast.Store)] if plain else []
-            after = joined(without(live, stored), *map(expressions.reads, targets))
+            after = joined(without(live, stored), self.always, *map(expressions.reads, targets))
             # Storing into an object may run any code, or change what a pending operation reads.
             if all(map(dataflow.name_of, targets)):
                 value, live = expressions.forced(value, after)
@@ -262,7 +269,7 @@ class _Statements:
         live = joined(live, leaving, *map(expressions.reads, node.items))
         guarded = ast.Try(body, [], [], [ast.Expr(expressions.tape("compute", leaving))])
         items = [*map(expressions.unwrapped, node.items)]
-        return [ast.Expr(expressions.tape("compute", live)), ast.With(items, [guarded])], live
+        return [*self._computing(live, node.items), ast.With(items, [guarded])], live
 
 
 def _only_names(target: ast.expr) -> bool:
