@@ -17,70 +17,77 @@ from fusedopt.tracing.formula import MOST_CACHED, Formula, trace
 from fusedopt.tracing.symbols import untraceable
 
 CONSTANTS = frozenset([bool, int, float, str, type(None), torch.dtype])
-_LIBRARIES = frozenset(["torch", "math", "operator", "_operator"])
-_STATEFUL = "rand", "is_", "get_", "item"  # torch's calls whose answer may differ next time
+_LIBRARIES = frozenset(["torch", "fusedopt", "math", "operator", "_operator"])
+# How the names start of calls whose answer may differ next time.
+_STATEFUL = "rand", "bernoulli", "normal", "uniform", "is_", "get_", "item", "globals", "eval"
+_MOST_FACTS = 200  # only a function that calls itself has more
 _known: dict[Any, dict[Any, Any]] = {}
 
 
-class _Changeable(Exception):
-    """A function reads something that cannot be compared."""
-
-
 @functools.lru_cache(MOST_CACHED)
-def _globals_read(code: types.CodeType) -> tuple[str, ...] | None:
-    """The globals that code reads, also in inner functions. None if it asks torch for its state."""
+def _globals_read(code: types.CodeType) -> tuple[tuple[str, ...], bool]:
+    """The globals that code reads, also in inner functions, and whether it reads no other state."""
     for name in {"isinstance", "is_tensor"}.intersection(code.co_names):
         raise untraceable(f"`{name}`")  # a traced value would take the wrong branch
-    names = [each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL"]
+    instructions = list(dis.get_instructions(code))
+    names = [each.argval for each in instructions if each.opname == "LOAD_GLOBAL"]
+    imports = any(each.opname == "IMPORT_NAME" for each in instructions)
+    is_pure = not (imports or any(name.startswith(_STATEFUL) for name in code.co_names))
     for inner in code.co_consts:
         if isinstance(inner, types.CodeType):
-            if (found := _globals_read(inner)) is None:
-                return None
-            names += found
-    stateful = any(name.startswith(_STATEFUL) for name in code.co_names)
-    return None if stateful else tuple(dict.fromkeys(names))
+            inner_names, is_inner_pure = _globals_read(inner)
+            names += inner_names
+            is_pure &= is_inner_pure
+    return tuple(dict.fromkeys(names)), is_pure
 
 
-def _describe(value: Any, facts: list[Any]) -> None:
-    """Add what decides how a value behaves in a trace."""
+def _in_library(module: str | None) -> bool:
+    return (module or "").partition(".")[0] in _LIBRARIES
+
+
+def _describe(value: Any, facts: list[Any]) -> bool:
+    """Add what decides how a value behaves in a trace. False if it can also change unseen.
+
+    It goes on after such a value, so that all the code that it can reach is checked.
+    """
     kind = type(value)
     if kind in CONSTANTS:
         facts += kind, value or repr(value)  # 0.0 and -0.0 are equal
-    elif kind is types.ModuleType or kind is types.BuiltinFunctionType:
-        name = value.__name__ if kind is types.ModuleType else value.__module__
-        if (name or "").partition(".")[0] not in _LIBRARIES:
-            raise _Changeable
+        return True
+    if kind is types.ModuleType or kind is types.BuiltinFunctionType:
         facts.append(value)
-    elif kind is tuple:
+        return _in_library(value.__name__ if kind is types.ModuleType else value.__module__)
+    if kind is tuple:
         facts.append(len(value))
-        for member in value:
-            _describe(member, facts)
-    elif kind is functools.partial:
-        _describe((value.func, value.args, tuple(value.keywords.items())), facts)
-    elif kind is not types.FunctionType:
-        raise _Changeable
-    elif hasattr(value, "traced_function"):  # what `fusedopt.elementwise` returns
-        _describe(value.traced_function, facts)
-    elif value.__globals__.get("__name__", "").partition(".")[0] in _LIBRARIES:
+        return all([_describe(member, facts) for member in value])  # noqa: C419
+    if kind is functools.partial:
+        return _describe((value.func, value.args, tuple(value.keywords.items())), facts)
+    if kind is types.MethodType:
+        _describe((value.__self__, value.__func__), facts)
+    elif isinstance(value, type) and issubclass(value, torch.autograd.Function):
+        raise untraceable(f"the autograd.Function `{value.__name__}`")  # its backward would be lost
+    if kind is not types.FunctionType or len(facts) > _MOST_FACTS:
+        return False
+    if _in_library(value.__globals__.get("__name__")):
         facts.append(value)
-    else:
-        names = _globals_read(value.__code__)
-        if names is None or len(facts) > 200:  # the second for a function that calls itself
-            raise _Changeable
-        facts.append(value.__code__)
-        around = [cell.cell_contents for cell in value.__closure__ or ()]
-        around += map(value.__globals__.get, names)
-        around += *(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()
-        for each in around:
-            _describe(each, facts)
+        return _describe(getattr(value, "__wrapped__", None), facts)
+    names, is_pure = _globals_read(value.__code__)
+    facts.append(value.__code__)
+    around = [cell.cell_contents for cell in value.__closure__ or ()]
+    around += *map(value.__globals__.get, names), *vars(value).items()
+    around += *(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()
+    return _describe(tuple(around), facts) and is_pure
 
 
 def traces_of(function: Any) -> dict[Any, Any]:
     """A cache for what is traced from a function. It is empty if that may now behave otherwise."""
-    facts: list[Any] = []
+    facts: list[Any] = [torch.is_autocast_enabled("cuda")]
     try:
-        _describe(function, facts)
-    except (_Changeable, ValueError):  # the second for a variable that is not yet assigned
+        if isinstance(function, torch.nn.Module):
+            _describe(tuple([module.forward for module in function.modules()]), facts)
+        if not _describe(function, facts):
+            return {}
+    except ValueError:  # a variable that is not yet assigned
         return {}
     if len(_known) >= MOST_CACHED:
         _known.clear()

@@ -1,8 +1,8 @@
 """A formula in primitives, and its gradients.
 
-Between steps this is reverse mode, as in autograd, so `0 * inf` is NaN exactly where it is there.
-Inside a step it is forward mode, in which a `where` selects among slopes and multiplies none by
-zero. So a defined operation gets the derivative that one would write by hand.
+Between steps this is reverse mode, as in autograd. Inside a step it is forward mode, in which a
+`where` selects among slopes and multiplies none by zero. So a defined operation gets the derivative
+that one would write by hand, and a slope of zero stops even an infinite gradient.
 """
 
 from collections.abc import Collection, Sequence
@@ -21,6 +21,7 @@ NOISE = leaf("noise")  # dropout's factor
 NORMED = leaf("normed")  # the norm's result before its weight and bias
 NORM_GRAD = leaf("norm_grad")  # the gradient of the norm's argument, which the family computes
 _SHORT_FLOATS = torch.float16, torch.bfloat16
+_COMPARISONS = "lt", "le", "gt", "ge", "eq", "ne"
 
 
 def _apply(op: str, *args: Value) -> Value:
@@ -159,6 +160,11 @@ class Lowered:
             return result + arguments[-1] if detail[1] else result
         if op in CLAMPS_TO_TENSORS and self.dtypes[args[1]] is not None:
             return CLAMPS_TO_TENSORS[op](*arguments)
+        if op in _COMPARISONS:
+            # torch rounds a number to the tensor's type, so a bf16 -1e4 equals the number -1e4.
+            dtypes = {self.dtypes[arg] for arg in args}
+            for short in dtypes.intersection(_SHORT_FLOATS) if None in dtypes else ():
+                arguments = [Symbol(_opaque(each.value, None, short)) for each in arguments]
         return record(op, *arguments)
 
     def expression(self, index: int) -> Value:
@@ -198,7 +204,10 @@ class Lowered:
             if steps[index].op == "normalized" and (to_norm or needed[steps[index].args[0]]):
                 normed = _times(slope(expression, NORMED), grad)
                 add(steps[index].args[0], NORM_GRAD)
-        found = [grads.get(index) for index in range(count)]
+        # Zeros, as through `round`, are not None: an optimizer would skip the parameter.
+        reached = [self.formula.differentiable_in(step) for step in results if step is not None]
+        zeros = {index: ZERO for operands in reached for index in operands if needs[index]}
+        found = [(zeros | grads).get(index) for index in range(count)]
         return Gradients([_bare(grad) for grad in found], _bare(normed))
 
 

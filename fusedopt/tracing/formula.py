@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from fusedopt.runtime.compat.torch_autograd import constant_when_compiled
+from fusedopt.tracing.operations import OPERATIONS
 from fusedopt.tracing.program import ordered
 from fusedopt.tracing.symbols import Symbol, leaf, normalized, record, untraceable, value_of
 
@@ -66,6 +67,16 @@ class Formula:
         read = {operand for result in results for operand in sources[result]}
         self.used = tuple(sorted(read.union(p for p in self.parameters if p is not None)))
 
+    def differentiable_in(self, step: int) -> set[int]:
+        """The operands to which autograd would pass a step's gradient, if only as zeros."""
+        reached = {step}
+        for index in range(step, self.operands - 1, -1):
+            op, args, detail = self.steps[index]
+            is_boolean = detail == "bool" or (op in OPERATIONS and OPERATIONS[op].boolean)
+            if index in reached and not is_boolean and op != "detach":
+                reached.update(args[:1] if op in ("type_as", "assign") else args)
+        return {index for index in reached if index < self.operands}
+
     def _only(self, op: str) -> int | None:
         found = [index for index, step in enumerate(self.steps) if step.op == op]
         if len(found) > 1:
@@ -104,6 +115,7 @@ class Formula:
         return tuple(values[result] for result in self.results)
 
 
+@torch.enable_grad()  # so that a function which turns gradients off is always noticed
 def trace(function: Callable[..., Any], count: int) -> Formula:
     """The formula of a function of `count` tensors or numbers, which returns one or a sequence."""
     operands = [leaf("operand", index) for index in range(count)]

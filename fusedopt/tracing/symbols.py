@@ -32,11 +32,20 @@ def leaf(op: str, detail: Any = None, kind: Kind = Kind.REAL) -> Value:
     return node(op, kind=kind, extent=Extent.ELEMENT, detail=detail)
 
 
+def _modes() -> tuple[bool, bool]:
+    """What changes an operation's meaning. A formula cannot say that it differs between steps."""
+    return torch.is_grad_enabled(), torch.is_autocast_enabled("cuda")
+
+
 def value_of(argument: Any) -> Value:
     """The node of a symbol or a number."""
     if isinstance(argument, Symbol):
         if argument.value is None:
             raise untraceable("a value after an in-place change to what may be the same tensor")
+        if argument.modes != (modes := _modes()):
+            # An `autograd.Function` runs its forward with gradients off.
+            stops_gradients = "`no_grad` or an autograd.Function (use `detach`)"
+            raise untraceable("`autocast`" if argument.modes[0] == modes[0] else stops_gradients)
         return argument.value
     if isinstance(argument, torch.Tensor):
         raise untraceable("a tensor that is not one of its arguments")
@@ -80,12 +89,13 @@ class DtypeOf(NamedTuple):
 class Symbol:
     """A traced tensor or number. Each operation on it records a node and computes nothing."""
 
-    __slots__ = "aliases", "is_argument", "value"
+    __slots__ = "aliases", "is_argument", "modes", "value"
 
     def __init__(self, value: Value, is_argument: bool = False) -> None:
         self.is_argument = is_argument  # of the traced function, and so the caller's tensor
         self.value: Any = value  # None once an alias was changed in place
         self.aliases = [self]  # a cast may return its argument
+        self.modes = _modes()
 
     __hash__ = object.__hash__
     __add__, __radd__, __iadd__ = _operator("add")

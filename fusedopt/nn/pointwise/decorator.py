@@ -12,7 +12,7 @@ from fusedopt.nn.core.operator import may_use_kernels
 from fusedopt.nn.pointwise.operator import apply
 from fusedopt.tracing.closures import CONSTANTS, traces_of
 from fusedopt.tracing.formula import MOST_CACHED, Formula, trace
-from fusedopt.tracing.symbols import Symbol
+from fusedopt.tracing.symbols import Symbol, untraceable
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -22,6 +22,8 @@ class _Traced(NamedTuple):
     places: Sequence[int]  # of the arguments that are its operands
     results: Sequence[int]  # for each result, its output, or ~place if it is an argument
     container: Any  # makes the returned sequence; None for one tensor
+    # The outputs that are not differentiable in every tensor, and the places of those that count.
+    partial: dict[int, list[int]]
 
 
 def _trace(
@@ -56,7 +58,14 @@ def _trace(
             results.append(next(known) if place is None else ~place)
         return outputs or [symbols[0]]
 
-    return _Traced(trace(call, len(places)), places, results, containers[0])
+    formula = trace(call, len(places))
+    tensors = {slot for slot, at in enumerate(places) if isinstance(arguments[at], Tensor)}
+    for op, args, _ in formula.steps:
+        if op == "assign" and tensors.isdisjoint(formula.sources[args[1]]):
+            raise untraceable("`+=` on a float")  # Python makes a new one; it becomes a constant
+    sources = enumerate(formula.differentiable_in(step) & tensors for step in formula.results)
+    partial = {at: [places[slot] for slot in slots] for at, slots in sources if slots != tensors}
+    return _Traced(formula, places, results, containers[0], partial)
 
 
 def _needed_floats(
@@ -137,14 +146,16 @@ def elementwise(function: _Function) -> _Function:
         arguments = *args, *kwargs.values()
         if torch.compiler.is_compiling() or not any(isinstance(a, Tensor) for a in arguments):
             return function(*args, **kwargs)  # also inside another traced function
-        formula, places, results, container = _traced(function, arguments, tuple(kwargs))
+        formula, places, results, container, partial = _traced(function, arguments, tuple(kwargs))
         if not may_use_kernels(arguments[places[0]]) or max(results) < 0:
             return function(*args, **kwargs)
-        outputs = apply(formula, *[arguments[place] for place in places])
+        outputs = list(apply(formula, *[arguments[place] for place in places]))
+        for at, sources in partial.items():
+            if not any(arguments[place].requires_grad for place in sources):
+                outputs[at] = outputs[at].detach()
         found = [outputs[at] if at >= 0 else arguments[~at] for at in results]
         if len(set(formula.results)) < formula.outputs:  # equal, but each a tensor of its own
             found = [y.clone() for y in found]
         return found[0] if container is None else container(found)
 
-    fused.traced_function = function  # type: ignore[attr-defined]
     return fused  # type: ignore[return-value]

@@ -1,5 +1,10 @@
 """A user's elementwise function, through the kernels."""
 
+import functools
+import sys
+from types import SimpleNamespace
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -175,6 +180,64 @@ def test_a_change_to_what_the_function_reads_is_seen(kernels, device):
 
 
 @pytest.mark.cpu_only
+def test_no_trace_outlives_what_a_wrapper_or_an_attribute_gave_it():
+    plain, factor = elementwise(lambda x: x * factor), 2
+
+    @functools.wraps(plain)
+    def tripled(x):
+        return 3 * plain(x)
+
+    def by_attribute(x):
+        return x * tripled.factor
+
+    def by_import(x):
+        import this_module
+
+        return x * this_module.factor
+
+    functions = plain, tripled, by_attribute, by_import, torch.enable_grad()(plain.__wrapped__)
+    for factor in (2, 5):
+        tripled.factor = factor
+        with mock.patch.dict(sys.modules, this_module=SimpleNamespace(factor=factor)):
+            for function in functions:
+                one = torch.ones(())
+                assert fused.gated_activation(one, one, function) == function(one), function
+
+
+def test_a_gradient_is_zeros_or_none_as_in_torch(kernels, device):
+    def function(x, rounded, detached, factor):
+        doubled = same = factor + 1
+        doubled *= 2
+        return x * same + doubled + rounded.round(), detached.detach() * 2
+
+    inputs = [randn(8, device=device) for _ in range(3)]
+    found = []
+    for each in (elementwise(function), function):
+        y, constant = each(*inputs, 1.5)
+        assert not constant.requires_grad
+        found.append((y, *torch.autograd.grad(y.sum(), inputs, allow_unused=True)))
+    torch.testing.assert_close(*found)
+
+
+def test_a_number_is_compared_in_the_tensors_type(kernels, device):
+    def function(x, low):
+        return torch.where((x <= low) | (x.clamp(max=0.1) == 0.1), 0, x)
+
+    x = torch.tensor([-1e4, -3, 3], dtype=torch.bfloat16, device=device)
+    assert elementwise(function)(x, -1e4).tolist() == function(x, -1e4).tolist() == [0, -3, 0]
+
+
+class Reversed(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x)
+    backward = staticmethod(lambda ctx, grad: -grad)
+
+
+class ByType(torch.nn.Module):
+    def forward(self, x):
+        return x * isinstance(x, torch.Tensor)
+
+
+@pytest.mark.cpu_only
 @pytest.mark.parametrize(
     ("function", "named"),
     [
@@ -182,6 +245,9 @@ def test_a_change_to_what_the_function_reads_is_seen(kernels, device):
         (lambda x: torch.softmax(x, -1), "`softmax`"),
         (lambda x: x / x.shape[0], "`shape`"),
         (lambda x: x * isinstance(x, torch.Tensor), "`isinstance`"),
+        (torch.nn.Sequential(ByType()), "`isinstance`"),
+        (lambda x: x + torch.no_grad()(lambda: x.round() - x)(), "`no_grad`"),
+        (lambda x: 2 * Reversed.apply(x), "`Reversed`"),
         (lambda x: x[0], "indexing"),
         (lambda x: x if x > 0 else -x, "`if`"),
         (lambda x: x.max(0), "`max` over a dimension"),
