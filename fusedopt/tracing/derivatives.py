@@ -80,7 +80,8 @@ def _plus(a: Value, b: Value) -> Value:
 
 def _in_primitives(result: Any) -> Value:
     """A symbol or a number, with each defined operation replaced by its definition."""
-    root, expanded = value_of(result), {}
+    root = value_of(result)
+    expanded: dict[Value, Value] = {}
     for value in ordered([root], _inside_step):
         args = [expanded[arg] for arg in _inside_step(value)]
         operation = OPERATIONS.get(value.op)

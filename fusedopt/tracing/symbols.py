@@ -7,7 +7,7 @@ import inspect
 import itertools
 import numbers
 from collections.abc import Callable
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import torch
 
@@ -77,10 +77,11 @@ def _operator(op: str) -> tuple[Function, Function, Function]:
     )
 
 
-class DtypeOf(NamedTuple):
+class DtypeOf:
     """What `x.dtype` gives, since a formula serves every type."""
 
-    symbol: Symbol
+    def __init__(self, symbol: Symbol) -> None:
+        self.symbol = symbol
 
     __eq__ = __ne__ = __hash__ = _refused("a test of a dtype")
     __getattr__ = _refused("an attribute of a dtype")

@@ -86,7 +86,7 @@ def step_dtypes(
             dtype = given[1][0]
         elif op == "normalized" and norm_upcasts:
             dtype = torch.float32
-        elif op in ("normalized", "dropout", "masked_fill"):
+        elif op in ("normalized", "dropout", "masked_fill", "hardtanh", "threshold"):
             dtype = given[0][0] if given[0][0] != torch.bool else torch.int64
         elif OPERATIONS[op].boolean:
             on_bools = all(dtype == torch.bool for dtype, _ in given)
