@@ -46,19 +46,7 @@ def normalize(norm: ChannelNorm, x: Tensor) -> Tensor:
         y = _group_norm_if_near(norm, x) if is_group else _batch_norm_if_near(norm, x)
         if y is not None:
             return y
-    return centred_group_norm(norm, x) if is_group else _centred_batch_norm(norm, x)
-
-
-def centred_group_norm(norm: ChannelNorm, x: Tensor) -> Tensor:
-    """Of `x` less each group's mean, which changes neither the result nor its gradients."""
-    wide = at_least_fp32(x)
-    means = wide.detach()
-    if x.dim() > 2:
-        means = means.mean(tuple(range(2, x.dim())), keepdim=True)
-    if norm.groups != x.shape[1]:
-        grouped = means.unflatten(1, (norm.groups, -1))
-        means = grouped.mean(2, keepdim=True).expand_as(grouped).flatten(1, 2)
-    return group_norm_in_fp32(norm, wide - means).to(x.dtype)
+    return _centred_group_norm(norm, x) if is_group else _centred_batch_norm(norm, x)
 
 
 def _is_near(mean: Tensor, rstd: Tensor, far: float) -> bool:
@@ -72,13 +60,21 @@ def _group_norm_if_near(norm: ChannelNorm, x: Tensor) -> Tensor | None:
     positions, far = math.prod(shape[2:]), float(FAR)
     if not is_channels_last(x):
         x = x.contiguous()
-    elif len(shape) <= 5 and x.stride() == channels_last_strides(shape):
+    elif _is_plainly_channels_last(x):
         far = FAR_IN_CHANNELS_LAST_GROUPS * math.sqrt(min(AT_POSITIONS / positions, 1))
-    else:  # with other strides or ranks, torch's kernel could take it for either layout
+    else:
         return None
     sizes = shape[0], shape[1], positions, norm.groups
     y, mean, rstd = torch.native_group_norm(x, norm.weight, norm.bias, *sizes, norm.eps)
     return y if _is_near(mean, rstd, far) else None
+
+
+def _is_plainly_channels_last(x: Tensor) -> bool:
+    """With other strides or ranks, torch's kernel could take it for either layout."""
+    if x.dim() == 4:  # the usual rank, spelled out because this runs on every call
+        _, channels, height, width = x.shape
+        return x.stride() == (height * width * channels, 1, width * channels, channels)
+    return x.dim() <= 5 and x.stride() == channels_last_strides(x.shape)
 
 
 def _batch_norm_if_near(norm: ChannelNorm, x: Tensor) -> Tensor | None:
@@ -104,3 +100,13 @@ def _centred_batch_norm(norm: ChannelNorm, x: Tensor) -> Tensor:
         pair = means.view(1, -1).expand(2, -1).to(running_mean.dtype)
         F.batch_norm(pair, running_mean, running_var.clone(), None, None, True, norm.momentum)
     return by_torch(norm, x - means.to(x.dtype))
+
+
+def _centred_group_norm(norm: ChannelNorm, x: Tensor) -> Tensor:
+    """Of `x` less each group's mean, which changes neither the result nor its gradients."""
+    wide = at_least_fp32(x)
+    means = wide.detach()
+    means = means.mean(tuple(range(2, x.dim())), keepdim=True) if x.dim() > 2 else means
+    grouped = means.unflatten(1, (norm.groups, -1))
+    centred = wide - grouped.mean(2, keepdim=True).expand_as(grouped).flatten(1, 2)
+    return group_norm_in_fp32(norm, centred).to(x.dtype)

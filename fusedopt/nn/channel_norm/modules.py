@@ -10,9 +10,11 @@ from torch import Tensor, fx, nn
 from fusedopt.nn.channel_norm import operator
 from fusedopt.nn.channel_norm.api import with_epilogue
 from fusedopt.nn.channel_norm.norm import ChannelNorm
+from fusedopt.nn.channel_norm.operator import ALONE
 from fusedopt.nn.core.activations import Activation
 from fusedopt.nn.core.formula_reference import evaluate
-from fusedopt.runtime.compat.torch_norms import allows_unusual_rank
+from fusedopt.nn.pointwise.operator import lone_dropout
+from fusedopt.runtime.compat.torch_norms import allows_unusual_rank, tracking_tensors
 from fusedopt.tracing.formula import Formula
 
 BATCH_NORMS = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d
@@ -66,8 +68,8 @@ def apply_channel_norm(
 def apply(formula: Formula, module: Any, *operands: Any) -> Sequence[Tensor]:
     """The outputs of a formula whose `normalized(value)` is this module. See `operator.apply`."""
     x = operands[0]
-    if len(operands) > 1 and not _has_the_arguments_rank(formula, operands):
-        return evaluate(formula, operands, lambda value, *_: apply_channel_norm(module, value))
+    if len(operands) > 1 and not _stands_for_the_argument(formula, module, operands):
+        return evaluate(formula, operands, lambda z, *_: apply(ALONE, module, z)[0], lone_dropout)
     if isinstance(module, BATCH_NORMS):
         return operator.apply(formula, _batch_norm(module, x), *operands)
     if isinstance(module, nn.GroupNorm):
@@ -75,8 +77,6 @@ def apply(formula: Formula, module: Any, *operands: Any) -> Sequence[Tensor]:
         return operator.apply(formula, norm, *operands)
     if not isinstance(module, INSTANCE_NORMS):
         raise TypeError(f"expected a BatchNorm, GroupNorm or InstanceNorm, but got {type(module)}")
-    if len(operands) > 1 and x.dim() != _batched_rank(module):  # the others could add a batch
-        return evaluate(formula, operands, lambda value, *_: apply_channel_norm(module, value))
     unbatched = _check_instance_input(module, x)
     norm = ChannelNorm.instance(
         *(module.running_mean, module.running_var, module.weight, module.bias),
@@ -89,13 +89,16 @@ def apply(formula: Formula, module: Any, *operands: Any) -> Sequence[Tensor]:
     return operator.apply(formula, norm, *operands)
 
 
-def _has_the_arguments_rank(formula: Formula, operands: Sequence[Any]) -> bool:
+def _stands_for_the_argument(formula: Formula, module: Any, operands: Sequence[Any]) -> bool:
     """Whether the module's checks of the first operand hold for the norm's argument too."""
     x, sources = operands[0], formula.prologue_operands
-    if sources == (0,):
-        return True
-    ranks = [operands[at].dim() for at in sources if isinstance(operands[at], Tensor)]
-    return 0 in sources and isinstance(x, Tensor) and max(ranks) == x.dim()
+    if not isinstance(x, Tensor) or 0 not in sources:
+        return False
+    if isinstance(module, INSTANCE_NORMS) and x.dim() != _batched_rank(module):
+        return False  # the other operands would broadcast against the batch that is added to it
+    return sources == (0,) or all(
+        operands[at].dim() <= x.dim() for at in sources if isinstance(operands[at], Tensor)
+    )
 
 
 def _batched_rank(module: nn.Module) -> int:
@@ -109,18 +112,20 @@ def _check_rank(module: nn.Module, input: Tensor, *ranks: int) -> None:
 
 
 def _batch_norm(module: Any, input: Tensor) -> ChannelNorm:
-    rank = _batched_rank(module)
-    _check_rank(module, input, rank, 2 if rank == 3 else rank)
-    mean = variance = counter = None
-    if module.track_running_stats or not module.training:
-        mean, variance = module.running_mean, module.running_var
-    if module.track_running_stats and module.training:
-        counter = module.num_batches_tracked
-    use_input_stats = module.training or (mean is None and variance is None)
+    if input.dim() != (rank := _batched_rank(module)):
+        _check_rank(module, input, rank, 2 if rank == 3 else rank)
+    weight, bias, mean, variance, counter = tracking_tensors(module)
+    training, tracks = module.training, module.track_running_stats
+    if not (training and tracks):
+        counter = None
+    if training and not tracks:
+        mean = variance = None
+    use_input_stats = training or (mean is None and variance is None)
     cumulative = module.momentum is None and counter is not None
     settings = "batch", 0, use_input_stats, cumulative, float(module.eps)
-    tensors = module.weight, module.bias, mean, variance, counter
-    return ChannelNorm(*settings, *tensors, float(module.momentum or 0.0))
+    return ChannelNorm(
+        *settings, weight, bias, mean, variance, counter, float(module.momentum or 0)
+    )
 
 
 def _check_instance_input(module: Any, input: Tensor) -> bool:

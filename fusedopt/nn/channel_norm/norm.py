@@ -1,7 +1,7 @@
 """A batch, group or instance norm as a value: all that torch's function takes but the input."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -62,8 +62,8 @@ class ChannelNorm(NamedTuple):
         return ChannelNorm("group", num_groups, True, False, float(eps), weight, bias)
 
 
-def is_channels_last(x: Tensor) -> bool:
-    """Whether channels are adjacent in memory and positions are not. Any rank from 3 up."""
+def is_channels_last(x: Any) -> bool:
+    """Whether channels are adjacent in memory and positions are not. It takes a spec too."""
     return x.dim() > 2 and not x.is_contiguous() and x.stride(1) == 1
 
 

@@ -8,8 +8,9 @@ from typing import Any
 
 from torch import Tensor
 
+from fusedopt.nn.channel_norm.norm import is_channels_last
 from fusedopt.nn.core.binding import Binding, bind
-from fusedopt.runtime.replay.plan import Shape, Spec
+from fusedopt.runtime.replay.plan import Shape, Spec, channels_last_strides, contiguous_strides
 from fusedopt.tracing.formula import Formula
 
 FIXED_INPUTS = 7  # operand 0, the parameters, the buffers and the momentum; the others follow
@@ -35,6 +36,13 @@ def lane_sizes(operand: Any, shape: Shape) -> tuple[int, int] | None:
     samples, channels, *positions = (1,) * (len(shape) - operand.dim()) + tuple(operand.shape)
     fits = (samples == 1 or samples == shape[0]) and (channels == 1 or channels == shape[1])
     return (samples, channels) if fits and all(size == 1 for size in positions) else None
+
+
+def kernel_strides(x: Any) -> Shape:
+    """The strides of every full-size tensor in the kernels."""
+    strides = (channels_last_strides if is_channels_last(x) else contiguous_strides)(x.shape)
+    same = all(n == 1 or a == b for n, a, b in zip(x.shape, x.stride(), strides, strict=True))
+    return tuple(x.stride()) if same else strides
 
 
 def have_lanes(formula: Formula, operands: Sequence[Any]) -> bool:

@@ -19,13 +19,21 @@ from fusedopt.nn.channel_norm.norm import (
     is_well_formed,
     stays_channels_last,
 )
-from fusedopt.nn.channel_norm.operands import FIXED_INPUTS, bound, have_lanes, is_whole, operands_of
+from fusedopt.nn.channel_norm.operands import (
+    FIXED_INPUTS,
+    bound,
+    have_lanes,
+    is_whole,
+    kernel_strides,
+    operands_of,
+)
 from fusedopt.nn.core import layouts, references
 from fusedopt.nn.core.autograd import Retrace
 from fusedopt.nn.core.binding import supports
 from fusedopt.nn.core.formula_operator import FormulaOperator
 from fusedopt.nn.core.formula_reference import evaluate
 from fusedopt.nn.core.operator import FLOATS, may_use_kernels
+from fusedopt.nn.pointwise.operator import lone_dropout
 from fusedopt.runtime.backend import forced_backend
 from fusedopt.runtime.compat import torch_autograd
 from fusedopt.tracing.formula import Formula, normalized, trace
@@ -75,7 +83,7 @@ def _by_reference(formula: Formula, norm: ChannelNorm, operands: Sequence[Any]) 
         raise ValueError("the formula needs a `normalized(value)` with no weight and no bias")
     if len(operands) > 1 and norm.running_mean is not None and norm.use_input_stats:
         _check_combinable(formula, operands)
-    return evaluate(formula, operands, lambda value, *_: apply(ALONE, norm, value)[0])
+    return evaluate(formula, operands, lambda value, *_: apply(ALONE, norm, value)[0], lone_dropout)
 
 
 def _check_combinable(formula: Formula, operands: Sequence[Any]) -> None:
@@ -100,6 +108,22 @@ def _has_torchs_strides(kind: str, x: Tensor) -> bool:
     if is_channels_last(x):
         return stays_channels_last(x)
     return kind != "batch" or x.is_contiguous() or layouts.in_order(x, range(x.dim()))
+
+
+def _have_the_kernels_layout(formula: Formula, kind: str, operands: Sequence[Any]) -> bool:
+    """Whether torch would lay out the norm's result as the kernels do, and the dropout's too."""
+    x = operands[0]
+    for at in formula.prologue_operands:
+        if is_whole(operands[at], x.shape) and not (
+            _has_torchs_strides(kind, operands[at])
+            and is_channels_last(operands[at]) == is_channels_last(x)
+        ):
+            return False
+    if formula.dropout is None:
+        return True
+    strides = kernel_strides(x)
+    dropped = layouts.step_strides(formula, operands, x.shape, lambda _: strides)[formula.dropout]
+    return all(n == 1 or a == b for n, a, b in zip(x.shape, dropped, strides, strict=True))
 
 
 def _recomputing() -> bool:
@@ -155,24 +179,18 @@ class _ChannelNorm(FormulaOperator):
         if not formula.has_norm or formula.parameters != (None, None):
             return False
         statistics, counter = (norm.running_mean, norm.running_var), norm.num_batches_tracked
+        floats = x, norm.weight, norm.bias, *statistics
         any_float = norm.kind == "group" and references.autocasting(x)
         return (
             is_well_formed(norm, x.shape, x.dtype, any_float)
-            and all(
-                t is None or t.dtype in FLOATS for t in (x, norm.weight, norm.bias, *statistics)
-            )
+            and all(tensor is None or tensor.dtype in FLOATS for tensor in floats)
             and all(tensor is None or tensor.is_contiguous() for tensor in statistics)
             and (counter is None or (counter.dtype == torch.int64 and counter.numel() == 1))
             # With one element to a lane, the kernels' partial results would outweigh the data.
             and (x.dim() > 2 or norm.kind != "group" or forced_backend() is not None)
             and supports(formula, operands)
             and have_lanes(formula, operands)
-            and all(
-                _has_torchs_strides(norm.kind, operands[at])
-                and is_channels_last(operands[at]) == is_channels_last(x)
-                for at in formula.prologue_operands
-                if is_whole(operands[at], x.shape)
-            )
+            and _have_the_kernels_layout(formula, norm.kind, operands)
         )
 
     def operands(self, inputs: Sequence[Any]) -> Sequence[Any]:

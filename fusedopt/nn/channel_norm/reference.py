@@ -53,6 +53,8 @@ def _is_ordinary(norm: ChannelNorm, x: Tensor) -> bool:
 
 
 def _in_channels_last(norm: ChannelNorm, x: Tensor) -> Tensor:
+    if _is_quicker_as_columns(norm, x):
+        return _instances_as_columns(norm, x)
     if x.dim() == 3:  # torch's channels-last kernels start at rank 4
         return _in_channels_last(norm, x.unsqueeze(2)).squeeze(2)
     if not norm.use_input_stats:
@@ -62,8 +64,6 @@ def _in_channels_last(norm: ChannelNorm, x: Tensor) -> Tensor:
     ):
         # torch's channels-last group norm may also refuse a transform.
         y = _with_its_digits(norm, x.contiguous())
-    elif _is_quicker_as_groups(norm, x):
-        y = large_means.centred_group_norm(norm._replace(kind="group", groups=x.shape[1]), x)
     elif large_means.may_lose_digits(norm, x):
         y = large_means.normalize(norm, x)
     else:
@@ -71,11 +71,21 @@ def _in_channels_last(norm: ChannelNorm, x: Tensor) -> Tensor:
     return y if y.stride(1) == 1 else y.movedim(1, -1).contiguous().movedim(-1, 1)
 
 
-def _is_quicker_as_groups(norm: ChannelNorm, x: Tensor) -> bool:
-    """torch transposes an instance norm's input, but on a CPU it reads groups in place."""
+def _is_quicker_as_columns(norm: ChannelNorm, x: Tensor) -> bool:
     on_a_cpu = type(x) in PLAIN_TYPES and x.is_cpu
-    takes_bias = norm.weight is not None or norm.bias is None
-    return norm.kind == "instance" and on_a_cpu and takes_bias and norm.running_mean is None
+    return norm.kind == "instance" and on_a_cpu and norm.running_mean is None
+
+
+def _instances_as_columns(norm: ChannelNorm, x: Tensor) -> Tensor:
+    """An instance norm as a batch norm of [positions, samples x channels].
+
+    That moves whole rows of channels. torch would transpose each sample, element by element.
+    """
+    samples, channels, *positions = x.shape
+    columns = x.movedim(1, -1).movedim(0, -2).reshape(-1, samples * channels)
+    weight, bias = (v if v is None else v.repeat(samples) for v in (norm.weight, norm.bias))
+    y = _with_its_digits(ChannelNorm.batch(None, None, weight, bias, True, 0.0, norm.eps), columns)
+    return y.view(*positions, samples, channels).movedim(-2, 0).contiguous().movedim(-1, 1)
 
 
 def _with_its_digits(norm: ChannelNorm, x: Tensor) -> Tensor:

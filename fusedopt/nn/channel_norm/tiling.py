@@ -14,22 +14,27 @@ from fusedopt.runtime.replay.plan import Gpu, ceil_div, next_power_of_2
 VECTOR = 8  # elements: 16 bytes of a 16-bit type, one byte of signs and one Philox call
 
 # A prototype measured best on an H100 with 2,048 elements on 4 warps, 64 lanes to a row, and four
-# to eight summing programs for each multiprocessor. The other figures are reasoned, not measured.
+# to eight summing programs for each multiprocessor. The others are not timed: they come from
+# counts of bytes, instructions and registers, for the reason beside each.
 TILE = 2048
 WARPS = 4
 ROW_LANES = 64
 SUM_PROGRAMS = 4  # for each multiprocessor: as many as fit at 128 registers a thread
 FEWEST_SUM_STEPS = 4  # below this the partial results are nearly as large as the data
 MOST_SUM_STEPS = 1024  # bounds the rounding error of one accumulator
-PASS_PROGRAMS = 32  # for each multiprocessor
+PASS_PROGRAMS = 32  # for each multiprocessor: four waves, so a part-empty last one costs little
+RESIDENT_PASS_PROGRAMS = 8  # on each multiprocessor at once, at 64 registers a thread
+FEWEST_PASS_STEPS = 4  # with two, L1 serves more requests for coefficients than for data
 MOST_PASS_STEPS = 8  # enough to hide the loading of each lane's coefficients
-MERGE_TILE = 1024  # on WARPS warps
+MERGE_TILE = 1024  # on WARPS warps: eight loads in flight for each thread
 
 # The capacities are what compiling for sm_90 fits in registers with few or no spills.
 SINGLE_PASS_CAPACITY = 8192  # elements, for any types and formula; lighter kernels hold more
 FULL_BLOCK_LANES = 8  # at most, in a block of a tile that fills the registers; 16 spill on sm_90
-SINGLE_PASS_LEAST_FILL = 0.55  # with more padding, arithmetic costs more than a second read
+SINGLE_PASS_LEAST_FILL = 55  # percent; with more padding, arithmetic costs more than a second read
 SINGLE_PASS_UNITS = 16  # the sums of several groups cost units x lanes operations
+ODD_STEPS = 3, 5  # for maps such as 12 x 12, which one step would pad to the next power of two
+MOST_PIECES = 10  # held by such a program: compiling takes time in proportion to their square
 LAUNCH_BOUND = 2**20  # elements; up to here one launch beats three, whatever the padding
 
 # A single-pass program that loops. An H100's L2 keeps about 190 kB for each multiprocessor, and the
@@ -38,14 +43,15 @@ LOOPING_BYTES = 256 * 1024  # of a program's input; most of what is past this wo
 LOOPING_WARPS = 8  # the most that may have 255 registers a thread
 LOOPING_STEP = 4096  # elements: two vectors a thread
 LOOPING_BLOCKS = 5  # for the widths of diffusion models, which are 5 times a power of two
-LOOPING_FILL = 0.7  # a tile with no loop is quicker unless it has more padding than this leaves
+LOOPING_FILL = 70  # percent; a fuller tile with no loop is quicker, as all its loads overlap
 LOOPING_ROW = 32  # channels: the 64 bytes that DRAM delivers at once
 
 # Groups of small maps. Below this many positions, a lane's own sums cost more than its elements.
 SMALL_MAP = 256
 SMALL_MAPS_ROW = 8192  # elements: 16 a thread on 16 warps, which may have 128 registers
 SMALL_MAPS_STEPS = 8  # at least; with fewer the partial sums outweigh a quarter of the data
-SMALL_MAPS_WARPS = 16  # on each multiprocessor, at 128 registers a thread
+SMALL_MAPS_REGISTERS = 128  # backward would take 170, and leave no room for a second program
+SMALL_MAPS_WARPS = 16  # on each multiprocessor, with that many registers a thread
 
 
 @dataclass(frozen=True)
@@ -162,14 +168,14 @@ class MultiPass(Division):
 class SinglePass(Division):
     """Each program owns all the elements behind its statistics."""
 
-    fill: float  # the share of its tiles that is no padding
+    fill: int  # the percentage of its tiles that is no padding
 
 
 @dataclass(frozen=True)
 class SmallMaps(Division):
     """Each program takes one group of some of the samples."""
 
-    fill: float
+    fill: int
 
 
 def multi_pass(geometry: Geometry) -> Tiling:
@@ -183,7 +189,7 @@ def multi_pass(geometry: Geometry) -> Tiling:
         return _in_rows(geometry, repeat=positions)
     vectors = max(positions // VECTOR, 1)
     depth = min(next_power_of_2(vectors), TILE // VECTOR)
-    while depth > 8 and ceil_div(vectors, depth) * depth > 1.15 * vectors:
+    while depth > 8 and 100 * ceil_div(vectors, depth) * depth > 115 * vectors:
         depth //= 2
     # Where there are maps to spare, more of them to a program make its loop worth starting.
     while (
@@ -201,7 +207,7 @@ def for_sums(tiling: Tiling, gpu: Gpu) -> MultiPass:
     """
     wave, blocks = SUM_PROGRAMS * gpu.multiprocessors, tiling.lane_blocks
     splits = wave // blocks
-    if splits * blocks < 0.75 * wave or _steps(tiling) > splits * MOST_SUM_STEPS:
+    if 4 * splits * blocks < 3 * wave or _steps(tiling) > splits * MOST_SUM_STEPS:
         splits = ceil_div(4 * wave, blocks)
     steps = ceil_div(_steps(tiling), splits)
     return _sweep(tiling, min(max(steps, FEWEST_SUM_STEPS), MOST_SUM_STEPS), sums=True)
@@ -210,35 +216,37 @@ def for_sums(tiling: Tiling, gpu: Gpu) -> MultiPass:
 def for_passes(tiling: Tiling, gpu: Gpu) -> MultiPass:
     """Many short programs, so that none is left running alone at the end."""
     steps = _steps(tiling) * tiling.lane_blocks // (PASS_PROGRAMS * gpu.multiprocessors)
-    return _sweep(tiling, min(max(steps, 2), MOST_PASS_STEPS), sums=False)
+    fills_the_gpu = steps * PASS_PROGRAMS >= FEWEST_PASS_STEPS * RESIDENT_PASS_PROGRAMS
+    steps = max(steps, FEWEST_PASS_STEPS if fills_the_gpu else 2)
+    return _sweep(tiling, min(steps, MOST_PASS_STEPS), sums=False)
 
 
 def in_one_launch(
-    geometry: Geometry, gpu: Gpu, element_bytes: int, *, light: bool
+    geometry: Geometry, gpu: Gpu, element_bytes: int, capacity: int
 ) -> SinglePass | SmallMaps | None:
     """The better of the two tilings that read the memory once, if either serves."""
-    by_map, by_column = single_pass(geometry, element_bytes, light=light), small_maps(geometry, gpu)
+    by_map, by_column = single_pass(geometry, element_bytes, capacity), small_maps(geometry, gpu)
     if by_map and by_column:
-        # Edges, or sums across fewer than eight threads, cost more than the columns' partial sums.
-        regular = not by_map.tile.ragged and by_map.tile.depth >= 8
+        # Edges, or the sums of lanes under eight vectors, cost more than the columns' partial sums.
+        regular = _is_regular(geometry) and geometry.positions >= 8 * VECTOR
         return by_map if regular and by_map.fill >= by_column.fill else by_column
     return by_map or by_column
 
 
-def single_pass(geometry: Geometry, element_bytes: int, *, light: bool) -> SinglePass | None:
+def single_pass(geometry: Geometry, element_bytes: int, capacity: int) -> SinglePass | None:
     """The single-pass tiling, if whole statistics stay on chip and fill its tiles well enough.
 
-    A `light` kernel has a short formula with no dropout, and only one aligned 16-bit tensor on each
-    side of the norm.
+    `capacity` is the most elements that the formula leaves room for in a program's registers.
     """
     if geometry.channels_last and (
         geometry.channels % VECTOR or not (geometry.groups or _can_pool(geometry))
     ):
         return None
-    held = _all_held(geometry, light)
+    held = _all_held(geometry, capacity)
     if held and (geometry.elements <= LAUNCH_BOUND or held.fill >= LOOPING_FILL):
         return held
-    choices = filter(None, (held, _looping(geometry, element_bytes, light)))
+    stepped = [_all_held(geometry, capacity, steps) for steps in ODD_STEPS if _is_regular(geometry)]
+    choices = filter(None, (held, *stepped, _looping(geometry, element_bytes, capacity)))
     best = max(choices, key=lambda choice: choice.fill, default=None)
     if best and geometry.elements > LAUNCH_BOUND and best.fill < SINGLE_PASS_LEAST_FILL:
         return None
@@ -264,7 +272,7 @@ def small_maps(geometry: Geometry, gpu: Gpu) -> SmallMaps | None:
     splits = ceil_div(geometry.samples, depth * steps)
     sizes = geometry.samples, geometry.channels, geometry.positions, steps
     partials = 1, splits, geometry.channels, geometry.positions // run
-    return SmallMaps(tile, splits * geometry.groups, warps, sizes, partials, row / lanes)
+    return SmallMaps(tile, splits * geometry.groups, warps, sizes, partials, 100 * row // lanes)
 
 
 def merge_tile(units: int, items: int) -> tuple[int, int, int]:
@@ -279,20 +287,22 @@ def merge_tile(units: int, items: int) -> tuple[int, int, int]:
     return side_by_side, MERGE_TILE // side_by_side, WARPS
 
 
-def _all_held(geometry: Geometry, light: bool) -> SinglePass | None:
-    """The tiling that holds each statistic's elements in one step, if they fit."""
+def _all_held(geometry: Geometry, capacity: int, steps: int = 1) -> SinglePass | None:
+    """The tiling that holds each statistic's elements in registers, if they fit."""
     if geometry.channels_last:
         depth = next_power_of_2(_pooled(geometry)[1])
         tiling, programs = _single_pass_rows(geometry, max(4 * TILE // depth, 2 * VECTOR), depth)
     else:
-        tiling, programs = _single_pass_maps(geometry)
+        tiling, programs = _single_pass_maps(geometry, steps)
     tile = tiling.tile
     # An edge is addressed by the element, which takes as many registers as a long interior.
-    held = max(tile.elements, tile.ragged * tile.lanes * 8 * VECTOR)
+    held = max(steps * tile.elements, tile.ragged * tile.lanes * 8 * VECTOR)
     scattered = tile.ragged and not tile.per_sample  # multi-pass reads aligned rows
-    if held > _capacity(tile, light) or _slow_to_sum(tile):
+    if held > min(capacity, _capacity(tile)) or _slow_to_sum(tile):
         return None
     if scattered and geometry.elements > LAUNCH_BOUND:
+        return None
+    if steps > 1 and (tile.depth < 4 or steps * tile.blocks > MOST_PIECES):  # under 64 bytes a lane
         return None
     # 32 values a thread, so that programs can share a multiprocessor and one loads while another
     # stores. But no more than 8 warps, which may have 255 registers a thread.
@@ -300,7 +310,7 @@ def _all_held(geometry: Geometry, light: bool) -> SinglePass | None:
     return _single_pass(geometry, tiling, programs, warps)
 
 
-def _looping(geometry: Geometry, element_bytes: int, light: bool) -> SinglePass | None:
+def _looping(geometry: Geometry, element_bytes: int, capacity: int) -> SinglePass | None:
     """The tiling that holds a few full steps, and finds the others in L2 the second time."""
     if geometry.channels_last:
         tiling, programs = _single_pass_rows(geometry, LOOPING_ROW, 1)
@@ -317,7 +327,8 @@ def _looping(geometry: Geometry, element_bytes: int, light: bool) -> SinglePass 
         programs, length = geometry.units, geometry.positions // VECTOR - ragged
     else:
         return None
-    fits = SINGLE_PASS_CAPACITY * (2 if not light else 4 if tile.planar else 3) // tile.elements
+    most = (4 if tile.planar else 3) * SINGLE_PASS_CAPACITY  # columns have more coefficients
+    fits = min(max(capacity, 2 * SINGLE_PASS_CAPACITY), most) // tile.elements
     # Only the count of held steps is compiled in. Powers of two keep the variants few.
     steps = min(fits, next_power_of_2(length // tile.depth + 1) // 2)
     too_long = geometry.elements // programs * element_bytes > LOOPING_BYTES
@@ -329,9 +340,10 @@ def _looping(geometry: Geometry, element_bytes: int, light: bool) -> SinglePass 
 
 def _single_pass(geometry: Geometry, tiling: Tiling, programs: int, warps: int) -> SinglePass:
     tile = tiling.tile
-    steps = _steps(tiling) if tile.loops else 1
+    steps = _steps(tiling) if tile.loops else tile.steps
     slots = steps * tile.elements + tile.ragged * tile.blocks * tile.lanes * 2 * VECTOR
-    partials, fill = (tiling.samples, 1, tiling.channels, 1), geometry.elements / (slots * programs)
+    fill = 100 * geometry.elements // (slots * programs)
+    partials = tiling.samples, 1, tiling.channels, 1
     return SinglePass(tile, programs, warps, tiling.sizes, partials, fill)
 
 
@@ -339,15 +351,20 @@ def _slow_to_sum(tile: Tile) -> bool:
     return tile.width > 1 and tile.units * tile.lanes > 2 * TILE
 
 
-def _capacity(tile: Tile, light: bool) -> int:
-    """The elements that a program can hold in one step."""
-    if not light or tile.lanes > 64:
+def _capacity(tile: Tile) -> int:
+    """The elements that a program can hold with no loop, under the lightest formula."""
+    if tile.lanes > 64:
         return SINGLE_PASS_CAPACITY
     if tile.ragged or not tile.planar:
         return 2 * SINGLE_PASS_CAPACITY
     if tile.lanes > FULL_BLOCK_LANES:
         return 3 * SINGLE_PASS_CAPACITY
     return (5 if tile.exact and tile.lanes <= 2 else 4) * SINGLE_PASS_CAPACITY
+
+
+def _is_regular(geometry: Geometry) -> bool:
+    """Whether each statistic is contiguous maps of whole vectors."""
+    return bool(geometry.groups) and not geometry.channels_last and geometry.positions % VECTOR == 0
 
 
 def _can_pool(geometry: Geometry) -> bool:
@@ -374,11 +391,18 @@ def _in_rows(geometry: Geometry, repeat: int) -> Tiling:
     aligning, filling = (size // math.gcd(period, size) for size in (VECTOR, ROW_LANES))
     if period >= 8 * ROW_LANES or periods < 16 * filling:  # folding would gain little
         filling = aligning
-    fold = filling if periods % aligning else math.gcd(periods, filling)
+    fold = filling if periods % aligning else _common_power_of_2(periods, filling)
     lanes = min(next_power_of_2(fold * period), ROW_LANES)
     tile = _tile(geometry, lanes, TILE // lanes, ragged=periods % fold > 0)
     tile = replace(tile, planar=False, folded=fold * repeat > 1)
     return Tiling(tile, samples, geometry.channels, positions, fold * period // VECTOR, repeat)
+
+
+def _common_power_of_2(count: int, most: int) -> int:
+    """By remainders and not by `math.gcd`, so that a plan can leave `count` open."""
+    while count % most:
+        most //= 2
+    return most
 
 
 def _steps(tiling: Tiling) -> int:
@@ -392,9 +416,9 @@ def _sweep(tiling: Tiling, most_steps: int, *, sums: bool) -> MultiPass:
     return MultiPass(tiling.tile, tiling.lane_blocks * splits, WARPS, sizes, partials, tiling, sums)
 
 
-def _single_pass_maps(geometry: Geometry) -> tuple[Tiling, int]:
+def _single_pass_maps(geometry: Geometry, steps: int) -> tuple[Tiling, int]:
     """A program's lanes are the maps of some groups, or one channel's maps in every sample."""
-    depth = next_power_of_2(max(geometry.positions // VECTOR, 1))
+    depth = next_power_of_2(max(ceil_div(geometry.positions // VECTOR, steps), 1))
     ragged = geometry.positions % VECTOR > 0
     members = geometry.width if geometry.groups else geometry.samples
     lanes, units = next_power_of_2(members), 1
@@ -406,12 +430,12 @@ def _single_pass_maps(geometry: Geometry) -> tuple[Tiling, int]:
         # Ten channels are five blocks of two, where one block would pad them to sixteen.
         choices = [max(lanes >> shift, room, 1) for shift in range(4)]
         lanes = min(choices, key=lambda lanes: ceil_div(members, lanes) * lanes)
-        full = ceil_div(members, lanes) * lanes * depth * VECTOR > 3 * SINGLE_PASS_CAPACITY
+        full = ceil_div(members, lanes) * lanes * steps * depth * VECTOR > 3 * SINGLE_PASS_CAPACITY
         if full and members <= 8 * FULL_BLOCK_LANES:  # more blocks take long to compile
             lanes = min(lanes, FULL_BLOCK_LANES)
     tile = _tile(geometry, lanes, depth, ragged=ragged)
     exact = geometry.positions == depth * VECTOR
-    tile = replace(tile, exact=exact, units=units, blocks=ceil_div(members, lanes))
+    tile = replace(tile, exact=exact, units=units, steps=steps, blocks=ceil_div(members, lanes))
     tiling = Tiling(tile, geometry.samples, geometry.channels, geometry.positions)
     return tiling, ceil_div(geometry.units, units)
 

@@ -1,6 +1,11 @@
-"""What the channel norms ask of the private methods of torch's norm modules."""
+"""What the channel norms ask of the private methods and tables of torch's norm modules."""
+
+from typing import Any
 
 from torch import Tensor, nn
+
+_BUFFERS = "running_mean", "running_var", "num_batches_tracked"
+_GONE = False  # no table holds this
 
 
 def allows_unusual_rank(module: nn.Module, input: Tensor) -> bool:
@@ -9,3 +14,18 @@ def allows_unusual_rank(module: nn.Module, input: Tensor) -> bool:
     if check is not None:
         check(input)
     return check is not None
+
+
+def tracking_tensors(module: Any) -> list[Any]:
+    """A batch norm's weight, bias, running mean, running variance and count of batches.
+
+    The tables are read in place, since `Module.__getattr__` takes ten times as long. A tensor that
+    is parametrized, pruned or sharded has left its table.
+    """
+    parameters, buffers = module._parameters, module._buffers
+    found = [parameters.get("weight", _GONE), parameters.get("bias", _GONE)]
+    found += [buffers.get(name, _GONE) for name in _BUFFERS]
+    for tensor in found:
+        if tensor is _GONE:
+            return [getattr(module, name, None) for name in ("weight", "bias", *_BUFFERS)]
+    return found

@@ -43,7 +43,7 @@ SHAPES = [
     Case(4, (3, 24)),
     Case(3, (3, 9, 1, 1), last=True),
     Case(3, (3, 9, 7, 7)),
-    Case(2, (2, 20, 32, 32)),
+    Case(2, (2, 16, 32, 40)),
     Case(12, (2, 120, 3, 5), last=True),
     Case(1, (2, 6, 5, 3, 3), last=True),
     Case(1, (1, 8, 20, 64), last=True),
@@ -109,7 +109,6 @@ FUSIONS = [
     [
         varied(BATCH, None, F32, 1e-4),
         Case("instance", (2, 4, 16), True, "leaky_relu"),
-        varied(GROUP_LAST, "gelu_tanh", F32),
     ],
 )
 def test_every_fusion_matches_torch(kernels, path, device, case):

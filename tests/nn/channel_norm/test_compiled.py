@@ -35,7 +35,7 @@ def call(norm, shape, last=False, activation="relu", residual=False, dtype=BF16,
 
 
 HOT = {
-    "group": call(32, (32, 320, 64, 64), activation="silu"),
+    "group": call(32, (64, 640, 32, 32), activation="silu"),
     "group, channels-last": call(32, (32, 320, 64, 64), True, "silu"),
     "instance": call("instance", (16, 128, 128, 128)),
     "batch with a residual, channels-last": call("batch", (256, 256, 56, 56), True, residual=True),
@@ -71,13 +71,12 @@ def layouts_of_tiles(kernel, elements):
 @pytest.mark.parametrize(
     ("name", "arch"), [*((n, a) for n in HOT for a in (80, 90, 100)), *((n, 90) for n in WARM)]
 )
-def test_bulk_kernels_use_coalesced_vectors_and_do_not_spill(request, name, arch):
-    if (name, arch) == ("group", 100) and pytest.importorskip("triton").__version__[:3] == "3.9":
-        request.applymarker(pytest.mark.xfail(reason="its backward spills 40 bytes a thread"))
+def test_bulk_kernels_use_coalesced_vectors_and_do_not_spill(name, arch):
     for kernel in compile_all(*(HOT | WARM)[name], arch=arch):
         if kernel.name not in SMALL_KERNELS:
             assert_streams(kernel)
             assert "atom." not in kernel.ptx
+        if kernel.name not in (*SMALL_KERNELS, "bytes_to_bits"):  # which has no floats
             tiles = list(layouts_of_tiles(kernel, 2048))
             assert tiles and all(copies == 1 and along >= 8 for copies, along in tiles), kernel.name
             if kernel.name in ("normalize", "single_pass_forward", "single_pass_backward"):
@@ -88,15 +87,29 @@ def test_bulk_kernels_use_coalesced_vectors_and_do_not_spill(request, name, arch
     "case",
     [
         call(32, (8, 960, 32, 32), activation="silu"),
+        call(32, (32, 320, 64, 64), activation="silu"),
         call(32, (8, 512, 40, 40), activation="silu"),
         call(32, (8, 320, 64, 64), activation="gelu"),
         call("batch", (24, 64, 28, 28)),
+        call(32, (16, 512, 64, 64), activation="silu"),
+        call(32, (16, 512, 64, 64), True, "silu"),
+        call(32, (512, 2048, 7, 7), activation="silu"),
     ],
-    ids=["groups of 30", "groups of 16", "gelu", "a batch of 24"],
+    ids=[
+        "groups of 30",
+        "groups of 10",
+        "groups of 16",
+        "gelu",
+        "a batch of 24",
+        "loops",
+        "loops in rows",
+        "7 x 7",
+    ],
 )
 def test_statistics_near_the_capacity_spill_at_most_16_registers(case):
     for kernel in compile_all(*case):
         assert kernel.spilled_bytes <= 64, kernel.name
+        assert all(copies == 1 for copies, _ in layouts_of_tiles(kernel, 2048)), kernel.name
 
 
 @pytest.mark.parametrize(

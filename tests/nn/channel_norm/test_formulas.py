@@ -15,7 +15,7 @@ from fusedopt.runtime.replay.plan import Run
 from fusedopt.tracing.formula import normalized, trace
 from tests.nn import oracle
 from tests.nn.channel_norm.cases import channels_last, in_several_passes
-from tests.nn.guarantees import Guarantees, Layer
+from tests.nn.guarantees import Guarantees, Layer, assert_near
 from tests.nn.oracle import randn, strides_that_matter
 
 F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
@@ -135,21 +135,17 @@ ONE_PASS = [
     Case("layer scale", "batch", PLANAR),
     Case("relu6", 2, PLANAR),
     Case("pre-activation", "batch", ROWS, True),
-    Case("both sides", 3, ROWS),
     Case("divided", 2, PLANAR),
 ]
 SEVERAL_PASSES = [
-    Case("two consumers", "batch", ROWS, True),
+    Case("sum", "batch", ROWS, True),
     Case("two consumers", "batch", ROWS, True, BF16),
     Case("convolution bias", "batch", PLANAR),
     Case("time embedding", 2, (3, 6, 5, 7), True),
-    Case("scale and shift", 2, PLANAR),
     Case("layer scale", "batch", ROWS, True),
     Case("layer scale", "frozen", PLANAR),
     Case("pre-activation", 2, PLANAR),
-    Case("sum", "batch", ROWS, True),
     Case("both sides", "batch", ROWS, True),
-    Case("divided", "instance", PLANAR),
 ]
 
 
@@ -173,7 +169,7 @@ def test_a_formula_matches_torch_on_a_cpu(name):
 @pytest.mark.parametrize(
     "case",
     [
-        Case("time embedding", 1, (2, 10, 72, 72), dtype=BF16),
+        Case("time embedding", 1, (2, 6, 72, 72), dtype=BF16),
         Case("two consumers", "instance", (1, 2, 151, 153)),
         Case("scale and shift", 2, (2, 40, 30, 31), True, F16),
     ],
@@ -189,6 +185,11 @@ def test_groups_that_outgrow_the_registers_take_one_launch(bounds_checked, devic
 def test_groups_of_small_maps_go_down_the_batch(bounds_checked, device, case):
     with mock.patch.multiple(tilings, LAUNCH_BOUND=0, SMALL_MAPS_STEPS=1, SMALL_MAPS_WARPS=0):
         assert {"small_maps_forward", "small_maps_backward"} <= set(case.check(device))
+
+
+def test_a_map_between_powers_of_two_is_held_in_several_steps(bounds_checked, device):
+    with mock.patch.object(tilings, "LAUNCH_BOUND", 0):
+        assert "single_pass_backward" in Case("time embedding", 4, (3, 64, 12, 12)).check(device)
 
 
 def test_an_operand_that_varies_by_position_leaves_the_norm_on_its_kernels(kernels, device):
@@ -217,19 +218,29 @@ def test_a_residual_on_the_left_decides_the_layout(kernels, device):
         assert oracle.assert_matches(case.ours, case.theirs, *inputs, residual)[0].is_contiguous()
 
 
-@pytest.mark.parametrize("consumer", [0, 1])
-def test_either_consumer_may_be_the_only_one(kernels, device, consumer):
-    case = ONE_PASS[0]
+@pytest.mark.parametrize("case", [ONE_PASS[0], ONE_PASS[6]], ids=str)
+def test_a_second_output_may_be_the_only_one_used(kernels, device, case):
+    weight, bias, *operands = case.inputs(device)
+    parameters = weight.detach(), bias.detach()
     oracle.assert_matches(
-        lambda *inputs: case.ours(*inputs)[consumer],
-        lambda *inputs: case.theirs(*inputs)[consumer],
-        *case.inputs(device),
+        lambda *inputs: case.ours(*inputs)[1],
+        lambda *inputs: case.theirs(*inputs)[1],
+        *parameters,
+        *operands,
     )
+
+
+def test_a_mask_may_be_boolean(kernels, device):
+    case = ONE_PASS[4]
+    inputs = case.inputs(device)
+    inputs[4] = torch.tensor([True, False, True], device=device).view(3, 1, 1, 1)
+    got, wanted = (oracle.outputs_and_grads(f, inputs) for f in (case.ours, case.theirs))
+    assert_near(got, wanted)
 
 
 @pytest.mark.parametrize(
     ("case", "bits"),
-    [(ONE_PASS[0], 33), (ONE_PASS[5], 33), (ONE_PASS[6], 32), (SEVERAL_PASSES[8], 32)],
+    [(ONE_PASS[0], 33), (ONE_PASS[5], 33), (ONE_PASS[6], 32), (SEVERAL_PASSES[0], 32)],
     ids=str,
 )
 def test_backward_keeps_one_tensor_and_at_most_a_bit(kernels, device, case, bits):

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from fusedopt.nn.channel_norm.kernels.lanes import Lanes, Piece, lane_sum
-from fusedopt.nn.core.masks import keep_bits, unpack
+from fusedopt.nn.core.masks import keep_bits, pack, unpack
 from fusedopt.nn.core.numerics import load, store, widen
 
 
@@ -182,13 +182,6 @@ def argument(
 
 
 @triton.jit
-def pack_bits(flags: tl.tensor) -> tl.tensor:
-    """A byte for each vector of booleans."""
-    bits = tl.where(flags, 1 << tl.arange(0, flags.shape[1])[None, :] % 8, 0)
-    return tl.sum(tl.reshape(bits, [flags.shape[0], flags.shape[1] // 8, 8]), 2).to(tl.uint8)
-
-
-@triton.jit
 def _normalized(centred: tl.tensor, affine: Affine) -> tl.tensor:
     # An explicit fma: backward must round as forward did, to see the same side of ReLU's kink.
     return tl.fma(centred, affine.scale, affine.bias)
@@ -216,7 +209,7 @@ def write_outputs(
         if RAGGED:
             tl.store(bits + piece.offset, flags.to(tl.uint8), piece.mask)
         else:
-            tl.store(bits + piece.vector, pack_bits(flags), piece.touched)
+            tl.store(bits + piece.vector, pack(flags), piece.touched)
     _write(outputs, results, piece, FUSED, False)
 
 

@@ -11,7 +11,7 @@ import triton.language as tl
 
 from fusedopt.nn.core.numerics import load, store
 
-_VARYING = ["units", "rows", "channels"]
+_VARYING = ["elements", "units", "rows", "channels"]
 
 
 class Running(NamedTuple):
@@ -21,7 +21,17 @@ class Running(NamedTuple):
     variance: tl.tensor
     batches: tl.tensor
     momentum: tl.tensor
-    unbias: tl.tensor  # count / (count - 1)
+
+
+@triton.jit
+def reciprocal(count: tl.tensor) -> tl.tensor:
+    """Kernels take counts as integers, which a plan can leave open for a new batch size.
+
+    One Newton step, because `div_rn` branches, and registers cannot be scheduled across a branch.
+    """
+    real = count.to(tl.float32)
+    rough = tl.fdiv(1.0, real)
+    return tl.fma(tl.fma(-real, rough, 1.0), rough, rough)
 
 
 @triton.jit
@@ -32,18 +42,19 @@ def count_batch(batches: tl.tensor) -> None:
 @triton.jit
 def track(
     running: Running,
+    elements: tl.tensor,
     channel: tl.tensor,
     mean: tl.tensor,
     variance: tl.tensor,
     mask: tl.tensor,
     CUMULATIVE: tl.constexpr,
 ) -> None:
-    """Update the buffers.
+    """Update the buffers, from statistics of `elements` elements.
 
     With CUMULATIVE every program reads the count of batches, so an earlier launch has advanced it.
     """
     if CUMULATIVE:
-        momentum = tl.div_rn(1.0, tl.load(running.batches).to(tl.float32))
+        momentum = reciprocal(tl.load(running.batches))
     else:
         momentum = running.momentum
         if running.batches is not None:  # noqa: SIM102 (one test is static, the other is not)
@@ -52,7 +63,7 @@ def track(
     if running.mean is not None:
         old_mean = load(running.mean + channel, mask)
         old_variance = load(running.variance + channel, mask)
-        unbiased = variance * running.unbias
+        unbiased = variance + variance * reciprocal(elements - 1)
         store(running.mean + channel, (1 - momentum) * old_mean + momentum * mean, mask)
         store(running.variance + channel, (1 - momentum) * old_variance + momentum * unbiased, mask)
 
@@ -86,7 +97,7 @@ def merge_moments(
     means: tl.tensor,
     variances: tl.tensor,
     running: Running,
-    per_element: tl.tensor,
+    elements: tl.tensor,
     units: tl.tensor,
     rows: tl.tensor,
     channels: tl.tensor,
@@ -96,7 +107,7 @@ def merge_moments(
     ITEMS: tl.constexpr,
 ) -> None:
     """Each unit's mean and variance, from partial (count, mean, sum of squared deviations)."""
-    unit = _own_units(UNITS)
+    unit, per_element = _own_units(UNITS), reciprocal(elements)
     total = tl.zeros([ITEMS, UNITS], tl.float32)
     for first in range(0, rows * WIDTH, ITEMS):
         index, _, mask = _items(unit, first, units, rows, channels, WIDTH, ITEMS)
@@ -112,7 +123,7 @@ def merge_moments(
     mean, variance = moments_around(rough, tl.sum(deviations, 0), tl.sum(squares, 0), per_element)
     tl.store(means + unit, mean, unit < units)
     tl.store(variances + unit, variance, unit < units)
-    track(running, unit, mean, variance, unit < units, CUMULATIVE)
+    track(running, elements, unit, mean, variance, unit < units, CUMULATIVE)
 
 
 @triton.jit
@@ -140,6 +151,7 @@ def track_instances(
     means: tl.tensor,
     variances: tl.tensor,
     running: Running,
+    elements: tl.tensor,
     units: tl.tensor,
     rows: tl.tensor,
     channels: tl.tensor,
@@ -153,7 +165,8 @@ def track_instances(
         index, _, mask = _items(unit, first, units, rows, channels, 1, ITEMS)
         mean += load(means + index, mask)
         variance += load(variances + index, mask)
-    track(running, unit, tl.sum(mean, 0) / rows, tl.sum(variance, 0) / rows, unit < units, False)
+    averages = tl.sum(mean, 0) / rows, tl.sum(variance, 0) / rows
+    track(running, elements, unit, averages[0], averages[1], unit < units, False)
 
 
 @triton.jit(do_not_specialize=_VARYING)
@@ -163,7 +176,7 @@ def merge_grads(
     grad_means: tl.tensor,
     weight_grad: tl.tensor,
     bias_grad: tl.tensor,
-    per_element: tl.tensor,
+    elements: tl.tensor,
     units: tl.tensor,
     rows: tl.tensor,
     channels: tl.tensor,
@@ -188,8 +201,8 @@ def merge_grads(
     if weight_grad is not None:
         store(weight_grad + unit, product_sum, live)
     if grad_means is not None:
-        factor = per_element
+        factor = reciprocal(elements)
         if weights is not None and WIDTH == 1:
-            factor = per_element * load(weights + unit % channels, live)
+            factor = factor * load(weights + unit % channels, live)
         tl.store(grad_means + 2 * unit, grad_sum * factor, live)
         tl.store(grad_means + 2 * unit + 1, product_sum * factor, live)

@@ -18,14 +18,15 @@ from fusedopt.nn.channel_norm.kernels.elements import (
     Norm,
     Source,
     added,
+    affine_of,
     argument,
     either,
     lane_parameters,
     lane_sums,
     lane_values,
-    pack_bits,
     read_point,
     saved_affine,
+    saved_moments,
     through_epilogue,
     through_norm,
     through_prologue,
@@ -46,6 +47,7 @@ from fusedopt.nn.channel_norm.kernels.lanes import (
     strided_count,
 )
 from fusedopt.nn.channel_norm.kernels.merge import moments_around
+from fusedopt.nn.core.masks import pack
 from fusedopt.nn.core.numerics import load
 
 _VARYING = [*Sizes._fields, "splits", "steps", "threshold"]
@@ -162,7 +164,8 @@ def normalize(
     sizes = Sizes(samples, channels, positions, pitch, repeat)
     lanes, split = multi_pass_lanes(tl.num_programs(0) - 1 - tl.program_id(0), splits, sizes, TILE)
     source = Source(operands, lane_values(operands, lanes, channels, FUSED), masks, threshold)
-    affine = saved_affine(norm, lanes.statistic, lanes.live, lane_parameters(norm, lanes))
+    mean, variance = saved_moments(norm, lanes.statistic, lanes.live)
+    affine = affine_of(mean, variance, norm, lane_parameters(norm, lanes))
     for step in range(steps):
         piece = interior(lanes, split * steps + step, TILE)
         _piece_forward(source, outputs, stored, piece, affine, FUSED, TILE.ragged)
@@ -185,7 +188,7 @@ def bytes_to_bits(
     vector, element = tl.arange(0, VECTORS)[None, :], tl.arange(0, 8 * VECTORS)[None, :]
     left = tl.minimum(vectors - first, VECTORS).to(tl.int32)
     whole = tl.load(flags + first * 8 + element, element // 8 < left, 0)
-    tl.store(bits + first + vector, pack_bits(whole == 1), vector < left)
+    tl.store(bits + first + vector, pack(whole == 1), vector < left)
 
 
 @triton.jit

@@ -42,10 +42,16 @@ from fusedopt.nn.channel_norm.kernels.lanes import (
     lane_sum,
     single_pass_lanes,
 )
-from fusedopt.nn.channel_norm.kernels.merge import Running, moments_around, rough_mean, track
+from fusedopt.nn.channel_norm.kernels.merge import (
+    Running,
+    moments_around,
+    reciprocal,
+    rough_mean,
+    track,
+)
 from fusedopt.nn.core.numerics import RUNS_PTX, narrow, store, widen
 
-_VARYING = [*Sizes._fields, "threshold"]
+_VARYING = [*Sizes._fields, "threshold", "elements"]
 
 
 class ParameterGrads(NamedTuple):
@@ -136,7 +142,7 @@ def single_pass_forward(
     outputs: tl.tuple,
     norm: Norm,
     running: Running,
-    per_element: tl.tensor,
+    elements: tl.tensor,
     masks: Masks,
     threshold: tl.tensor,
     samples: tl.tensor,
@@ -152,7 +158,7 @@ def single_pass_forward(
     BLOCKS: tl.constexpr = TILE.blocks
     INTERIOR: tl.constexpr = BLOCKS * TILE.steps
     PIECES: tl.constexpr = BLOCKS * (TILE.steps + TILE.ragged)
-    sizes = Sizes(samples, channels, positions, pitch, repeat)
+    sizes, per_element = Sizes(samples, channels, positions, pitch, repeat), reciprocal(elements)
     blocks, by_lane = _blocks(operands, sizes, FUSED, TILE)
     sources: tl.tuple = ()
     for block in tl.static_range(BLOCKS):
@@ -208,7 +214,7 @@ def single_pass_forward(
     leads = _leads(blocks[0], TILE)
     tl.store(means + blocks[0].statistic, mean, leads)
     tl.store(variances + blocks[0].statistic, variance, leads)
-    track(running, blocks[0].channel, mean, variance, leads, CUMULATIVE)
+    track(running, elements, blocks[0].channel, mean, variance, leads, CUMULATIVE)
 
 
 @triton.jit
@@ -322,7 +328,7 @@ def single_pass_backward(
     late: tl.tuple,
     norm: Norm,
     parameter_grads: ParameterGrads,
-    per_element: tl.tensor,
+    elements: tl.tensor,
     masks: Masks,
     threshold: tl.tensor,
     samples: tl.tensor,
@@ -341,7 +347,7 @@ def single_pass_backward(
     BLOCKS: tl.constexpr = TILE.blocks
     PIECES: tl.constexpr = BLOCKS * (TILE.steps + TILE.ragged)
     OPERANDS: tl.constexpr = len(early)
-    sizes = Sizes(samples, channels, positions, pitch, repeat)
+    sizes, per_element = Sizes(samples, channels, positions, pitch, repeat), reciprocal(elements)
     blocks, by_lane = _blocks(values, sizes, FUSED, TILE)
     sources: tl.tuple = ()
     affines: tl.tuple = ()

@@ -31,9 +31,9 @@ from fusedopt.nn.channel_norm.kernels.elements import (
     zeros,
 )
 from fusedopt.nn.channel_norm.kernels.lanes import Lanes, interior, lane_numbers
-from fusedopt.nn.channel_norm.kernels.merge import moments_around, rough_mean
+from fusedopt.nn.channel_norm.kernels.merge import moments_around, reciprocal, rough_mean
 
-_VARYING = ["threshold", "samples", "channels", "positions", "steps"]
+_VARYING = ["threshold", "elements", "samples", "channels", "positions", "steps"]
 
 
 @triton.jit
@@ -77,7 +77,7 @@ def small_maps_forward(
     operands: tl.tuple,
     outputs: tl.tuple,
     norm: Norm,
-    per_element: tl.tensor,
+    elements: tl.tensor,
     masks: Masks,
     threshold: tl.tensor,
     samples: tl.tensor,
@@ -91,7 +91,7 @@ def small_maps_forward(
     _, _, means, variances, _ = norm
     lanes, split = _columns(samples, channels, positions, TILE)
     source = Source(operands, lane_values(operands, lanes, channels, FUSED), masks, threshold)
-    parameters = lane_parameters(norm, lanes)
+    parameters, per_element = lane_parameters(norm, lanes), reciprocal(elements)
     for step in tl.range(split * steps, split * steps + steps, num_stages=FUSED.stages):
         piece = interior(lanes, step, TILE)
         value = argument(source, outputs, piece, FUSED, True)
@@ -123,7 +123,7 @@ def small_maps_backward(
     targets: tl.tuple,
     norm: Norm,
     partials: tl.tensor,
-    per_element: tl.tensor,
+    elements: tl.tensor,
     masks: Masks,
     threshold: tl.tensor,
     samples: tl.tensor,
@@ -137,7 +137,7 @@ def small_maps_backward(
     OPERANDS: tl.constexpr = len(targets)
     lanes, split = _columns(samples, channels, positions, TILE)
     source = Source(values, lane_values(values, lanes, channels, FUSED), masks, threshold)
-    parameters = lane_parameters(norm, lanes)
+    parameters, per_element = lane_parameters(norm, lanes), reciprocal(elements)
     totals = zeros(interior(lanes, split, TILE), OPERANDS + 2)
     for step in tl.range(split * steps, split * steps + steps, num_stages=FUSED.stages):
         piece = interior(lanes, step, TILE)

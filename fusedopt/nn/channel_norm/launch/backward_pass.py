@@ -14,10 +14,9 @@ from fusedopt.nn.channel_norm.launch.launcher import (
     Launcher,
     Saved,
     Tensors,
-    kernel_strides,
     only,
 )
-from fusedopt.nn.channel_norm.operands import FIXED_INPUTS, bound, operands_of
+from fusedopt.nn.channel_norm.operands import FIXED_INPUTS, bound, kernel_strides, operands_of
 from fusedopt.nn.channel_norm.tiling import Division, SinglePass, SmallMaps
 from fusedopt.nn.core import sums
 from fusedopt.nn.core.formula_code import Code
@@ -100,12 +99,13 @@ class _Backward:
         self.unfinished: list[Any] = []  # the broadcast operands' partial sums
 
     def launch(self) -> None:
-        division = self.launcher.at_once((*self.values, *self.upstream), self.targets, most=3)
+        reads = *self.values, *self.upstream
+        division = self.launcher.at_once(self.fused.code, reads, self.targets, most=3)
         if isinstance(division, SmallMaps):
             partials = self._partials(division) if any(self.parameters) else None
             arguments = self._aimed(self.targets, division), self.norm, partials
             self._over_tensor(
-                small_maps.small_maps_backward, division, *arguments, self.launcher.per_element
+                small_maps.small_maps_backward, division, *arguments, self.geometry.count
             )
             self._sum_parameters(partials)
         elif isinstance(division, SinglePass):
@@ -113,7 +113,7 @@ class _Backward:
         else:
             self._multi_pass()
         if self.unfinished:
-            sums.finish(self.run, self.unfinished)
+            sums.finish(self.run, self.unfinished, adapts=True)
 
     def _single_pass(self, division: SinglePass) -> None:
         partials, grads = None, single_pass.ParameterGrads(None, *self.parameters)
@@ -125,7 +125,7 @@ class _Backward:
         if narrow and division.tile.elements * division.tile.steps > tilings.SINGLE_PASS_CAPACITY:
             self.fused = replace(self.fused, packs_as=self.upstream.index(moved[0]))
         targets = self._aimed(self.early, division), self._aimed(self.late, division)
-        arguments = *targets, self.norm, grads, self.launcher.per_element
+        arguments = *targets, self.norm, grads, self.geometry.count
         self._over_tensor(single_pass.single_pass_backward, division, *arguments)
         self._sum_parameters(partials)
 
@@ -141,7 +141,7 @@ class _Backward:
             *(merge.merge_grads, geometry.units, launcher.rows_of_a_statistic(partials)),
             *(partials, self.norm.weights, means),
             *((None, None) if geometry.groups else self.parameters),
-            launcher.per_element,
+            geometry.count,
             WIDTH=geometry.width,
         )
         if stored := self._stored_grad():
@@ -174,7 +174,7 @@ class _Backward:
         stored: Spec | None = None,
     ) -> Spec | None:
         """One multi-pass sweep. With `sums_norm` it gives partial sums of the norm's two terms."""
-        summing = sums_norm or len(self.launcher.whole(targets)) < sum(map(bool, targets))
+        summing = sums_norm or self.launcher.sums_any(targets)
         division = (tilings.for_sums if summing else tilings.for_passes)(tiling, self.run.gpu)
         partials = self._partials(division) if sums_norm else None
         arguments = (
@@ -212,7 +212,7 @@ class _Backward:
             samples, rows, channels, runs, _ = partials.shape
             self.launcher.merge(
                 *(merge.merge_grads, channels, samples * rows),
-                *(partials, None, None, *self.parameters, self.launcher.per_element),
+                *(partials, None, None, *self.parameters, self.geometry.count),
                 runs=runs,
                 WIDTH=runs,
             )

@@ -1,7 +1,7 @@
 """The forward host function."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -14,34 +14,25 @@ from fusedopt.nn.channel_norm.launch.launcher import (
     Saved,
     Tensors,
     groups_of,
-    kernel_strides,
     only,
 )
-from fusedopt.nn.channel_norm.operands import bound
+from fusedopt.nn.channel_norm.operands import bound, kernel_strides
 from fusedopt.nn.channel_norm.tiling import VECTOR, SinglePass, SmallMaps, Tiling
 from fusedopt.nn.core import layouts
 from fusedopt.nn.core.binding import Binding
-from fusedopt.runtime.replay.plan import Run, Scalar, Spec, ceil_div
+from fusedopt.runtime.replay.plan import Run, Spec, ceil_div
 from fusedopt.runtime.replay.record import Forward
-
-
-class Buffers(NamedTuple):
-    """What a training call updates, in the order of the inputs."""
-
-    mean: Spec | None
-    variance: Spec | None
-    batches: Spec | None
-    momentum: Scalar
 
 
 def forward(
     run: Run, options: Any, x: Spec, weight: Spec | None, bias: Spec | None, *rest: Any
 ) -> Forward:
-    buffers, operands = Buffers(*rest[:4]), (x, *rest[4:])
+    buffers, operands = merge.Running(*rest[:4]), (x, *rest[4:])
     binding, strides = bound(options, operands, run.autocast), kernel_strides(x)
+    dtypes: Any = binding.dtypes
     written = tuple(
         run.empty(x.shape, dtype, strides) if first == at else None
-        for at, (dtype, first) in enumerate(zip(binding.dtypes, binding.same_as, strict=True))
+        for at, (dtype, first) in enumerate(zip(dtypes, binding.same_as, strict=True))
     )
     groups = groups_of(options, x)
     means, variances = (
@@ -73,21 +64,21 @@ def _launch(
     operands: Sequence[Any],
     outputs: Tensors,
     kept: Saved,
-    buffers: Buffers,
+    buffers: Any,
 ) -> None:
     run, options, geometry = launcher.run, launcher.options, launcher.geometry
     bare = binding.argument is not None and binding.argument < len(operands)
     used = only(operands, [at in options.formula.used for at in range(len(operands))])
     fused, values = launcher.fused(binding.forward, operands, used, bare)
     norm = Norm(kept.weight, kept.bias, kept.means, kept.variances, options.eps)
-    unbias = geometry.count / max(geometry.count - 1, 1)
     # An instance norm's buffers average over samples, which no one program sees.
-    pooled = buffers if options.kind == "batch" else Buffers(None, None, None, buffers.momentum)
-    running = merge.Running(*pooled, unbias)
+    running = (
+        buffers if options.kind == "batch" else merge.Running(None, None, None, buffers.momentum)
+    )
     if options.cumulative:
         run.launch(merge.count_batch, 1, buffers.batches, warps=1)
 
-    at_once = launcher.at_once(values, outputs, most=2)
+    at_once = launcher.at_once(fused.code, values, outputs, most=2)
     division = at_once or tilings.for_passes(tilings.multi_pass(geometry), run.gpu)
     bits = kept.bits
     if bits and division.tile.ragged:
@@ -95,10 +86,10 @@ def _launch(
     arguments: tuple[Any, ...]
     constants = {}
     if isinstance(division, SmallMaps):
-        kernel, arguments = small_maps.small_maps_forward, (outputs, norm, launcher.per_element)
+        kernel, arguments = small_maps.small_maps_forward, (outputs, norm, geometry.count)
     elif isinstance(division, SinglePass):
         kernel = single_pass.single_pass_forward
-        arguments = outputs, norm, running, launcher.per_element
+        arguments = outputs, norm, running, geometry.count
         constants = {"CUMULATIVE": options.cumulative}
     elif options.use_input_stats:
         kernel = multi_pass.normalize
@@ -122,8 +113,7 @@ def _launch(
         programs = ceil_div(count, vectors)
         run.launch(multi_pass.bytes_to_bits, programs, bits, kept.bits, count, VECTORS=vectors)
     if buffers.mean and geometry.groups:
-        running = merge.Running(buffers.mean, buffers.variance, None, buffers.momentum, unbias)
-        arguments = kept.means, kept.variances, running
+        arguments = kept.means, kept.variances, buffers, geometry.count
         launcher.merge(merge.track_instances, geometry.channels, geometry.samples, *arguments)
 
 
@@ -143,7 +133,7 @@ def _launch_moments(
     launcher.over_tensor(kernel, division, fused, reads, values, outputs, partials)
     launcher.merge(
         *(merge.merge_moments, geometry.units, launcher.rows_of_a_statistic(partials)),
-        *(partials, norm.means, norm.variances, running, launcher.per_element),
+        *(partials, norm.means, norm.variances, running, geometry.count),
         CUMULATIVE=launcher.options.cumulative,
         WIDTH=geometry.width,
     )

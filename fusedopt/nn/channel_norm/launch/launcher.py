@@ -9,23 +9,21 @@ from typing import Any, NamedTuple
 from fusedopt.nn.channel_norm import tiling as tilings
 from fusedopt.nn.channel_norm.kernels.elements import Masks
 from fusedopt.nn.channel_norm.norm import is_channels_last
-from fusedopt.nn.channel_norm.operands import is_whole, lane_sizes
+from fusedopt.nn.channel_norm.operands import is_whole, kernel_strides, lane_sizes
 from fusedopt.nn.channel_norm.tiling import Division, Geometry, MultiPass, SinglePass, SmallMaps
 from fusedopt.nn.core.formula_code import Code
 from fusedopt.nn.core.masks import dropout_of
-from fusedopt.runtime.replay.plan import (
-    Run,
-    Shape,
-    Spec,
-    ceil_div,
-    channels_last_strides,
-    contiguous_strides,
-)
+from fusedopt.runtime.replay.plan import Run, Spec, ceil_div
 
 Tensors = tuple[Spec | None, ...]
 
 # A loop keeps two steps in flight if they fit this much shared memory, which every card has.
 PIPELINE_BYTES, MOST_STAGES = 48 * 1024, 3
+# What the tiles that fill the registers allow, as compiling for sm_90 shows. SiLU's backward has 13
+# operations, and these functions' machine code branches.
+SHORTEST_FORMULA, SHORT_FORMULA = 14, 40
+BRANCHING = "erf", "sin", "cos", "sqrt_rn", "power"
+MOST_CHUNKS = 12  # twice adaLN's six. A wider gap is copied away, as each is compiled in.
 
 
 class Saved(NamedTuple):
@@ -66,12 +64,6 @@ def only(tensors: Sequence[Any], wanted: Sequence[bool]) -> Tensors:
     return tuple(tensor if keep else None for tensor, keep in zip(tensors, wanted, strict=True))
 
 
-def kernel_strides(x: Spec) -> Shape:
-    """The strides of every full-size tensor in the kernels."""
-    strides = (channels_last_strides if is_channels_last(x) else contiguous_strides)(x.shape)
-    return x.strides if x.has_strides(strides) else strides
-
-
 def groups_of(options: Any, x: Spec) -> int | None:
     if options.kind == "batch" or not options.use_input_stats:
         return None
@@ -88,8 +80,8 @@ class Launcher:
         positions = math.prod(x.shape[2:])
         last = is_channels_last(x) or positions == 1
         by_sample = any(self.lane_sizes(operand)[0] > 1 for operand in operands)
-        self.geometry = Geometry(*x.shape[:2], positions, last, groups_of(options, x), by_sample)
-        self.per_element = 1 / self.geometry.count
+        groups = groups_of(options, x)
+        self.geometry = Geometry(x.shape[0], x.shape[1], positions, last, groups, by_sample)
 
     def lane_sizes(self, operand: Any) -> tuple[int, int]:
         """The samples and channels of a broadcast tensor. Anything else has one of each."""
@@ -99,13 +91,17 @@ class Launcher:
     def whole(self, values: Sequence[Any]) -> list[Spec]:
         return [value for value in values if is_whole(value, self.shape)]
 
+    def sums_any(self, targets: Sequence[Spec | None]) -> bool:
+        """Whether one of these gradients is a broadcast operand's."""
+        return any(target and target.shape != self.shape for target in targets)
+
     def laid_out(self, tensor: Spec | None) -> Spec | None:
         return tensor and self.run.with_strides(tensor, self.strides)
 
     def fused(
         self, code: Code, layouts: Sequence[Any], values: Sequence[Any], bare: bool
     ) -> tuple[Fused, tuple[Any, ...]]:
-        """The formula, and its `values` in layouts that kernels read. `layouts` has no gaps."""
+        """The formula, and its `values` as kernels read them. `layouts` has the unread too."""
         extents, placed = zip(*map(self._placed, layouts, values), strict=True)
         return Fused(code, extents, self.dropout.fine, bare), placed
 
@@ -119,22 +115,30 @@ class Launcher:
         samples, channels = self.lane_sizes(value)
         strides = (0,) * (len(self.shape) - value.dim()) + value.strides
         # The halves of a `chunk(2, 1)` have gaps between their samples, and are read in place.
-        step, odd = divmod(strides[0], channels) if samples > 1 else (0, 0)
+        step = strides[0] // channels if samples > 1 else 0
+        odd = samples > 1 and (strides[0] % channels > 0 or step > MOST_CHUNKS)
         if odd or (channels > 1 and strides[1] != 1):
             value, step = self.run.contiguous(value), int(samples > 1)
-        return Extent(by_channel=channels > 1, sample_step=step), value
+        return Extent(by_channel=channels > 1, sample_step=int(step)), value
 
     def at_once(
-        self, reads: Sequence[Any], writes: Sequence[Any], most: int
+        self, code: Code, reads: Sequence[Any], writes: Sequence[Any], most: int
     ) -> SmallMaps | SinglePass | None:
         """A tiling that needs one launch, if there is one. A light kernel moves `most` tensors."""
         if not self.options.use_input_stats:
             return None
         tensors = self.whole([*reads, *writes])
         narrow = all(tensor.aligned and tensor.element_size() == 2 for tensor in tensors)
-        light = narrow and len(tensors) <= most and not self.options.formula.p
+        branches = any(f".{function}(" in code.source for function in BRANCHING)
+        operations = code.source.count(" = ")
+        light = narrow and len(tensors) <= most and not (branches or self.options.formula.p)
+        if not light or operations > SHORT_FORMULA:
+            room = 1
+        else:
+            room = 3 if operations > SHORTEST_FORMULA or self.sums_any(writes) else 5
         widest = max(tensor.element_size() for tensor in tensors)
-        return tilings.in_one_launch(self.geometry, self.run.gpu, widest, light=light)
+        capacity = room * tilings.SINGLE_PASS_CAPACITY
+        return tilings.in_one_launch(self.geometry, self.run.gpu, widest, capacity)
 
     def over_tensor(
         self,
@@ -155,11 +159,12 @@ class Launcher:
             step = division.tile.elements * sum(read.element_size() for read in self.whole(reads))
             fused = replace(fused, stages=min(1 + PIPELINE_BYTES // max(step, 1), MOST_STAGES))
         if isinstance(division, SmallMaps):
-            constants["maxnreg"] = 128
+            constants["maxnreg"] = tilings.SMALL_MAPS_REGISTERS
         masks = Masks(bits, self.run.seed, self.dropout.scale)
         self.run.launch(
-            *(kernel, division.programs, *arguments),
-            *(masks, self.dropout.threshold, *division.sizes),
+            kernel,
+            division.programs,
+            *(*arguments, masks, self.dropout.threshold, *division.sizes),
             warps=division.warps,
             **constants,
             FUSED=fused,
