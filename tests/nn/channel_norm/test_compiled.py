@@ -93,7 +93,7 @@ def test_bulk_kernels_use_coalesced_vectors_and_do_not_spill(name, arch):
         call("batch", (24, 64, 28, 28)),
         call(32, (16, 512, 64, 64), activation="silu"),
         call(32, (16, 512, 64, 64), True, "silu"),
-        call(32, (512, 2048, 7, 7), activation="silu"),
+        call(32, (1024, 512, 7, 7), activation="silu"),
     ],
     ids=[
         "groups of 30",

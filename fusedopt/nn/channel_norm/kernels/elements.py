@@ -3,6 +3,8 @@
 `FUSED` is an `operands.Fused`: the formula's generated functions, and the extent of each tensor.
 Those functions are given every value of the formula. The compiler drops the loads that a kernel's
 results do not depend on, so each kernel reads only what it needs.
+
+Triton 3.6 can neither take the `len` of a tuple that holds a None, nor put it in another with `+`.
 """
 
 from typing import NamedTuple
@@ -91,12 +93,6 @@ def saved_moments(norm: Norm, statistic: tl.tensor, live: tl.tensor) -> tuple[tl
 
 
 @triton.jit
-def saved_affine(norm: Norm, statistic: tl.tensor, live: tl.tensor, parameters: tl.tuple) -> Affine:
-    mean, variance = saved_moments(norm, statistic, live)
-    return affine_of(mean, variance, norm, parameters)
-
-
-@triton.jit
 def _lane_value(
     value: tl.tensor, lanes: Lanes, channels: tl.tensor, EXTENT: tl.constexpr
 ) -> tl.tensor:
@@ -117,8 +113,8 @@ def lane_values(
 ) -> tl.tuple:
     """The values that do not change along a lane, and zeros for the others."""
     found: tl.tuple = ()
-    for at in tl.static_range(len(values)):
-        found += (_lane_value(values[at], lanes, channels, FUSED.extents[at]),)
+    for at in tl.static_range(tl.constexpr(FUSED.value_count)):
+        found += (_lane_value(values[at], lanes, channels, tl.constexpr(FUSED.extents[at])),)
     return found
 
 
@@ -144,7 +140,7 @@ def _read(
 ) -> tuple[tl.tuple, tl.tensor]:
     """The formula's values, and dropout's factor."""
     values: tl.tuple = ()
-    for at in tl.static_range(len(source.inputs)):
+    for at in tl.static_range(tl.constexpr(FUSED.value_count)):
         if FUSED.extents[at].whole:
             values += (_load(source.inputs[at], piece, AGAIN),)
         else:
@@ -162,7 +158,7 @@ def _read(
 def _write(
     outputs: tl.tuple, results: tl.tuple, piece: Piece, FUSED: tl.constexpr, EARLY: tl.constexpr
 ) -> None:
-    for at in tl.static_range(len(outputs)):
+    for at in tl.static_range(tl.constexpr(FUSED.result_count)):
         if outputs[at] is not None and FUSED.code.early[at] == EARLY:
             store(outputs[at] + piece.offset, results[at], piece.mask)
 
@@ -227,7 +223,7 @@ def read_point(
     if not FUSED.bare:
         value = tl.where(piece.mask, value, 0.0)
     grads: tl.tuple = ()
-    for at in tl.static_range(len(upstream)):
+    for at in tl.static_range(tl.constexpr(FUSED.value_count - FUSED.result_count)):
         grads += (_load(upstream[at], piece, AGAIN),)
     bits, _, _ = source.masks
     if bits is None:
@@ -277,7 +273,7 @@ def either(early: tl.tuple, late: tl.tuple, FUSED: tl.constexpr) -> tl.tuple:
 def write_grads(targets: tl.tuple, grads: tl.tuple, piece: Piece, FUSED: tl.constexpr) -> tl.tuple:
     """Store the gradients of whole operands. Gives the terms of each broadcast one's sum."""
     terms: tl.tuple = ()
-    for at in tl.static_range(len(targets)):
+    for at in tl.static_range(tl.constexpr(FUSED.result_count)):
         if targets[at] is not None and not FUSED.extents[at].whole:
             terms += (tl.where(piece.mask, grads[at], 0.0),)
         else:
@@ -292,7 +288,7 @@ def write_sums(
     targets: tl.tuple, sums: tl.tuple, index: tl.tensor, live: tl.tensor, FUSED: tl.constexpr
 ) -> None:
     """Store the partial sums of the broadcast operands' gradients, which come first in `sums`."""
-    for at in tl.static_range(len(targets)):
+    for at in tl.static_range(tl.constexpr(FUSED.result_count)):
         if targets[at] is not None and not FUSED.extents[at].whole:
             tl.store(targets[at] + index, sums[at], live)
 

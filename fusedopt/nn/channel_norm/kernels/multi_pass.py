@@ -25,7 +25,6 @@ from fusedopt.nn.channel_norm.kernels.elements import (
     lane_sums,
     lane_values,
     read_point,
-    saved_affine,
     saved_moments,
     through_epilogue,
     through_norm,
@@ -239,13 +238,14 @@ def backward_sweep(
 ) -> None:
     """Write each of `targets`: a whole operand's gradient, or a broadcast one's partial sums."""
     partials, grad_means, stored = sums
-    OPERANDS: tl.constexpr = len(targets)
+    OPERANDS: tl.constexpr = FUSED.result_count
     sizes = Sizes(samples, channels, positions, pitch, repeat)
     SUMS: tl.constexpr = FUSED.sums
     program = tl.program_id(0) if SUMS else tl.num_programs(0) - 1 - tl.program_id(0)
     lanes, split = multi_pass_lanes(program, splits, sizes, TILE)
     source = Source(values, lane_values(values, lanes, channels, FUSED), masks, threshold)
-    affine = saved_affine(norm, lanes.statistic, lanes.live, lane_parameters(norm, lanes))
+    mean, variance = saved_moments(norm, lanes.statistic, lanes.live)
+    affine = affine_of(mean, variance, norm, lane_parameters(norm, lanes))
     pair = None
     if grad_means is not None:
         at = grad_means + 2 * lanes.statistic

@@ -4,6 +4,8 @@ Its lanes come as `TILE.blocks` blocks. Of each it holds `TILE.steps` interior p
 followed by one of edges if the lanes are ragged. With `TILE.loops` it also loops over any further
 steps twice, once for the sums and once for the results. The second loop runs backwards and finds
 its input in L2, so the memory is still read only once.
+
+In Triton 3.6 a named tuple loses its names when it joins a tuple, hence `Lanes(*blocks[block])`.
 """
 
 from typing import NamedTuple
@@ -79,7 +81,7 @@ def _blocks(
 @triton.jit
 def _held(blocks: tl.tuple, number: tl.constexpr, tile: tl.constexpr) -> Piece:
     """One of the pieces in registers. They are numbered by step, and within a step by block."""
-    lanes = blocks[number % tile.blocks]
+    lanes = Lanes(*blocks[number % tile.blocks])
     STEP: tl.constexpr = number // tile.blocks
     if STEP < tile.steps:  # noqa: SIM108, SIM300
         piece = interior(lanes, STEP, tile, tile.loops)
@@ -160,14 +162,12 @@ def single_pass_forward(
     PIECES: tl.constexpr = BLOCKS * (TILE.steps + TILE.ragged)
     sizes, per_element = Sizes(samples, channels, positions, pitch, repeat), reciprocal(elements)
     blocks, by_lane = _blocks(operands, sizes, FUSED, TILE)
-    sources: tl.tuple = ()
-    for block in tl.static_range(BLOCKS):
-        sources += (Source(operands, by_lane[block], masks, threshold),)
 
     values: tl.tuple = ()
     for number in tl.static_range(PIECES):
         piece = _held(blocks, number, TILE)
-        values += (argument(sources[number % BLOCKS], outputs, piece, FUSED, True),)
+        source = Source(operands, by_lane[number % BLOCKS], masks, threshold)
+        values += (argument(source, outputs, piece, FUSED, True),)
     total = _summed(values, 0, INTERIOR, TILE)
     if TILE.loops:
         # The held steps are full, and a large enough share for their mean to be near the whole's.
@@ -183,8 +183,9 @@ def single_pass_forward(
     if TILE.loops:
         for step in tl.range(TILE.steps, _all_steps(sizes, TILE), num_stages=FUSED.stages):
             for block in tl.static_range(BLOCKS):
-                further = interior(blocks[block], step, TILE)
-                value = argument(sources[block], outputs, further, FUSED, True)
+                further = interior(Lanes(*blocks[block]), step, TILE)
+                looped = Source(operands, by_lane[block], masks, threshold)
+                value = argument(looped, outputs, further, FUSED, True)
                 moments = added(moments, _moment_terms(value, further, rough))
     sums = lane_sums(moments, TILE)
     for number in tl.static_range(INTERIOR, PIECES):
@@ -195,26 +196,28 @@ def single_pass_forward(
 
     affines: tl.tuple = ()
     for block in tl.static_range(BLOCKS):
-        affines += (affine_of(mean, variance, norm, lane_parameters(norm, blocks[block])),)
+        affines += (affine_of(mean, variance, norm, lane_parameters(norm, Lanes(*blocks[block]))),)
     if TILE.loops:
         last = _all_steps(sizes, TILE) - 1
         for done in tl.range(0, last + 1 - TILE.steps, num_stages=FUSED.stages):
             for block in tl.static_range(BLOCKS):
-                back = interior(blocks[block], last - done, TILE)
-                again = argument(sources[block], outputs, back, FUSED, False)
+                back = interior(Lanes(*blocks[block]), last - done, TILE)
+                looped = Source(operands, by_lane[block], masks, threshold)
+                again = argument(looped, outputs, back, FUSED, False)
                 write_outputs(
-                    sources[block], outputs, again, back, affines[block], FUSED, TILE.ragged
+                    looped, outputs, again, back, Affine(*affines[block]), FUSED, TILE.ragged
                 )
     for number in tl.static_range(PIECES):
-        piece, source = _held(blocks, number, TILE), sources[number % BLOCKS]
-        affine = affines[number % BLOCKS]
+        source = Source(operands, by_lane[number % BLOCKS], masks, threshold)
+        piece, affine = _held(blocks, number, TILE), Affine(*affines[number % BLOCKS])
         write_outputs(source, outputs, values[number], piece, affine, FUSED, TILE.ragged)
 
     _, _, means, variances, _ = norm
-    leads = _leads(blocks[0], TILE)
-    tl.store(means + blocks[0].statistic, mean, leads)
-    tl.store(variances + blocks[0].statistic, variance, leads)
-    track(running, elements, blocks[0].channel, mean, variance, leads, CUMULATIVE)
+    first = Lanes(*blocks[0])
+    leads = _leads(first, TILE)
+    tl.store(means + first.statistic, mean, leads)
+    tl.store(variances + first.statistic, variance, leads)
+    track(running, elements, first.channel, mean, variance, leads, CUMULATIVE)
 
 
 @triton.jit
@@ -346,20 +349,20 @@ def single_pass_backward(
     partials, weight_grad, bias_grad = parameter_grads
     BLOCKS: tl.constexpr = TILE.blocks
     PIECES: tl.constexpr = BLOCKS * (TILE.steps + TILE.ragged)
-    OPERANDS: tl.constexpr = len(early)
+    OPERANDS: tl.constexpr = FUSED.result_count
     sizes, per_element = Sizes(samples, channels, positions, pitch, repeat), reciprocal(elements)
     blocks, by_lane = _blocks(values, sizes, FUSED, TILE)
-    sources: tl.tuple = ()
     affines: tl.tuple = ()
-    mean, variance = saved_moments(norm, blocks[0].statistic, blocks[0].live)  # all share them
+    first = Lanes(*blocks[0])  # all blocks share its statistics
+    mean, variance = saved_moments(norm, first.statistic, first.live)
     for block in tl.static_range(BLOCKS):
-        sources += (Source(values, by_lane[block], masks, threshold),)
-        affines += (affine_of(mean, variance, norm, lane_parameters(norm, blocks[block])),)
+        affines += (affine_of(mean, variance, norm, lane_parameters(norm, Lanes(*blocks[block]))),)
 
     held: tl.tuple = ()
     terms: tl.tuple = ()
     for number in tl.static_range(PIECES):
-        source, affine = sources[number % BLOCKS], affines[number % BLOCKS]
+        source = Source(values, by_lane[number % BLOCKS], masks, threshold)
+        affine = Affine(*affines[number % BLOCKS])
         visit = _first_visit(source, upstream, early, _held(blocks, number, TILE), affine, FUSED)
         held += (visit[0],)
         terms += (visit[1],)
@@ -368,9 +371,10 @@ def single_pass_backward(
         for step in tl.range(TILE.steps, _all_steps(sizes, TILE), num_stages=FUSED.stages):
             more: tl.tuple = ()
             for block in tl.static_range(BLOCKS):
-                further = interior(blocks[block], step, TILE)
+                further = interior(Lanes(*blocks[block]), step, TILE)
+                looped = Source(values, by_lane[block], masks, threshold)
                 more += (
-                    _first_visit(sources[block], upstream, early, further, affines[block], FUSED)[
+                    _first_visit(looped, upstream, early, further, Affine(*affines[block]), FUSED)[
                         1
                     ],
                 )
@@ -379,7 +383,7 @@ def single_pass_backward(
     # Sum only now: a sum has a barrier, and the compiler cannot move a later load ahead of one.
     weighted_grad, weighted_product = 0.0, 0.0
     for block in tl.static_range(BLOCKS):
-        lanes, affine = blocks[block], affines[block]
+        lanes, affine = Lanes(*blocks[block]), Affine(*affines[block])
         sums = _block_sums(totals, terms, block, TILE)
         grad_sum = sums[OPERANDS]
         product_sum = tl.where(lanes.live, sums[OPERANDS + 1] * affine.rstd, 0.0)
@@ -407,23 +411,25 @@ def single_pass_backward(
         for done in tl.range(0, last + 1 - TILE.steps, num_stages=FUSED.stages):
             terms_again: tl.tuple = ()
             for block in tl.static_range(BLOCKS):
-                back = interior(blocks[block], last - done, TILE)
+                back = interior(Lanes(*blocks[block]), last - done, TILE)
+                looped = Source(values, by_lane[block], masks, threshold)
                 terms_again += (
                     _second_visit(
-                        sources[block], upstream, late, back, affines[block], means, None, FUSED
+                        looped, upstream, late, back, Affine(*affines[block]), means, None, FUSED
                     ),
                 )
             totals_again = _grown(totals_again, terms_again, TILE)
     late_terms: tl.tuple = ()
     for number in tl.static_range(PIECES):
-        source, affine = sources[number % BLOCKS], affines[number % BLOCKS]
+        source = Source(values, by_lane[number % BLOCKS], masks, threshold)
+        affine = Affine(*affines[number % BLOCKS])
         piece = _held(blocks, number, TILE)
         late_terms += (
             _second_visit(source, upstream, late, piece, affine, means, held[number], FUSED),
         )
     late_totals = _by_block(late_terms, TILE)
     for block in tl.static_range(BLOCKS):
-        lanes, sums = blocks[block], _block_sums(late_totals, late_terms, block, TILE)
+        lanes, sums = Lanes(*blocks[block]), _block_sums(late_totals, late_terms, block, TILE)
         if TILE.loops:
             sums = added(sums, lane_sums(totals_again[block], TILE))
         write_sums(late, sums, lanes.sample * channels + lanes.channel, lanes.live, FUSED)

@@ -21,7 +21,7 @@ from fusedopt.nn.channel_norm.kernels.elements import (
     lane_parameters,
     lane_values,
     read_point,
-    saved_affine,
+    saved_moments,
     through_epilogue,
     through_norm,
     through_prologue,
@@ -134,7 +134,7 @@ def small_maps_backward(
     TILE: tl.constexpr,
 ) -> None:
     """Write `targets`, and the parameters' `partials` of [splits, channels, runs of a map, 2]."""
-    OPERANDS: tl.constexpr = len(targets)
+    OPERANDS: tl.constexpr = FUSED.result_count
     lanes, split = _columns(samples, channels, positions, TILE)
     source = Source(values, lane_values(values, lanes, channels, FUSED), masks, threshold)
     parameters, per_element = lane_parameters(norm, lanes), reciprocal(elements)
@@ -142,7 +142,8 @@ def small_maps_backward(
     for step in tl.range(split * steps, split * steps + steps, num_stages=FUSED.stages):
         piece = interior(lanes, step, TILE)
         statistic, exists = _statistics(lanes, step, channels, TILE)
-        affine = saved_affine(norm, statistic, exists, parameters)
+        mean, variance = saved_moments(norm, statistic, exists)
+        affine = affine_of(mean, variance, norm, parameters)
         point = read_point(source, upstream, piece, affine, FUSED, False)
         grad, early = through_epilogue(point, piece, FUSED)
         normed, weighted = point.centred * affine.rstd, grad * affine.weight

@@ -58,6 +58,16 @@ class Fused:
     sums: bool = False  # a multi-pass sweep leaves partial results
     packs_as: int | None = None  # single-pass: hold a gradient in the type of this upstream one
 
+    @property
+    def value_count(self) -> int:
+        """The operands, and in backward the outputs too."""
+        return len(self.extents)
+
+    @property
+    def result_count(self) -> int:
+        """The outputs, or in backward the operands."""
+        return len(self.code.early)
+
 
 def only(tensors: Sequence[Any], wanted: Sequence[bool]) -> Tensors:
     """With None in place of the others."""
