@@ -442,3 +442,31 @@ def test_scheduled_bounds_slopes_and_exponents_share_a_formula(monkeypatch):
         model.number = twin.number = number
         compare.assert_same_step(model, twin, inputs())
     assert len(texts) == 1
+
+
+def test_a_layer_whose_result_is_unused_gets_no_gradient():
+    def forward(self, x, y):
+        x = self.norm(x)
+        return self.silu(self.gate(x)), self.silu(self.up(x))
+
+    model = block(forward)
+    model.gate, model.up = nn.Linear(6, 6, bias=False), nn.Linear(6, 6, bias=False)
+    twin = compare.fused_copy(model)
+    twin(*inputs())[0].sum().backward()
+    assert twin.up.weight.grad is None
+
+
+def test_a_method_that_changes_its_own_mode_returns_whole_gradients(planned):
+    def forward(self, x, y):
+        total = x + self.linear(x)
+        out = self.norm(total).softmax(0)
+        if self.mode == "first":
+            self.mode = "later"
+            if self.mode == "later":
+                return out, total
+        return out
+
+    model = compare.fused_copy(block(forward))
+    model.mode = "first"
+    model(*inputs())
+    assert planned == ["bias + add", "layer_norm"]

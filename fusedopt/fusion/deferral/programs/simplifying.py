@@ -173,14 +173,19 @@ def _with_casts(nodes: list[Node], wanted: Wanted, dtype: torch.dtype) -> list[N
 def _with_merged_layers(nodes: list[Node], wanted: Wanted) -> list[Node]:
     """One matmul for the small layers that read one input, as a gated MLP's do: it saves launches.
 
-    Each result is then some columns of a wider matrix, so only fusable nodes may read it.
+    Each result is then some columns of a wider matrix, so only fusable nodes may read it. The
+    layers must lead to the same results, or an unused one would get zeros in place of no gradient.
     """
     consumers, siblings, before = consumers_of(nodes), defaultdict(list), {}
+    results: dict[Node, frozenset[Node]] = {}
+    for node in reversed(nodes):
+        own = frozenset([node] if node in wanted else [])
+        results[node] = own.union(*(results[reader] for reader in consumers[node]))
     for node in nodes:
         is_small = node.operation is operations.LINEAR and node.settings and node.args[1].needs_grad
         if is_small and node not in wanted and all(n.kind in FUSABLE for n in consumers[node]):
-            siblings[node.args[0], node.settings].append(node)
-    for (x, _), layers in siblings.items():
+            siblings[node.args[0], node.settings, results[node]].append(node)
+    for (x, *_), layers in siblings.items():
         if len(layers) > 1:
             weights = [layer.args[1] for layer in layers]
             merged = replace(layers[0], operation=operations.MERGED, args=(x, *weights))

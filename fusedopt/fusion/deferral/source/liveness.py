@@ -50,15 +50,19 @@ class Modes:
 
     def __init__(self, body: Sequence[ast.stmt]) -> None:
         self.values: dict[str, set[str | None]] = {}  # None stands for any that no test names
-        for node in (node for line in body for node in ast.walk(line)):
-            if tested := _tested(node):
+        nodes = [node for line in body for node in ast.walk(line)]
+        changed = {
+            n.attr for n in nodes if isinstance(n, ast.Attribute) and type(n.ctx) is ast.Store
+        }
+        for node in nodes:
+            if (tested := _tested(node)) and tested[0] not in changed:
                 self.values.setdefault(tested[0], {None}).update(tested[1])
 
     def given(self, test: ast.expr, outcome: bool, live: Live) -> Live:
         """What is live before a branch, from what is live inside it."""
         while isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
             test, outcome = test.operand, not outcome
-        if (tested := _tested(test)) is None:
+        if (tested := _tested(test)) is None or tested[0] not in self.values:
             return live
         setting, values, if_among = tested
         every = {(setting, value) for value in self.values[setting]}
