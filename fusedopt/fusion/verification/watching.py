@@ -53,8 +53,9 @@ def _role(name: str, args: Sequence[Any], roles: list[str | None]) -> str | None
         return ROTARY if roles.count("mixed") > 1 else "swapped" if "negated" in roles else None
     if name == "copy_" and roles[-1] == "mixed":
         return ROTARY if first == "half filled" else "half filled"
-    names = {"neg": "negated", "flip": "swapped", "roll": "swapped", "view_as_complex": "pairs"}
-    return names.get(name)
+    if name in ("flip", "roll") and args[-1] in ([-1], [args[0].dim() - 1]):
+        return "swapped"
+    return {"neg": "negated", "view_as_complex": "pairs"}.get(name)
 
 
 class Watcher(torch_dispatch.DispatchMode):

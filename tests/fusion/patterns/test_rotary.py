@@ -410,3 +410,87 @@ def test_a_processor_is_followed_for_as_long_as_it_stays(references, launched):
     model.processor = twin.processor = lambda attention, q, k, tables: (k, q)
     assert_alike(model, twin, inputs())
     assert launched["rotary"] == 2
+
+
+def from_a_cache(x, tables):
+    return one(x, tables[0], tables[1])
+
+
+def cached(self, q, k, tables, _):
+    return from_a_cache(q, tables), k
+
+
+def first_tokens(x, cos, sin):
+    return one(x.chunk(2, dim=2)[0], cos.chunk(2)[0], sin.chunk(2)[0])
+
+
+def halved(self, q, k, cos, sin):
+    return first_tokens(q, cos, sin), k
+
+
+@pytest.mark.cpu_only
+def test_a_recipe_is_not_shared_where_a_stride_or_a_length_shapes_it(references):
+    (model, other), x = (attention(cached), attention(halved)), torch.randn(7, 14, 6)
+    twin, other_twin = map(compare.fused_copy, (model, other))
+    for length, room in ((9, 20), (10, 20), (14, 20), (14, 40)):
+        tables = torch.randn(2, room, WIDTH)[:, :length]
+        given = x[:, :length], tables, None
+        torch.testing.assert_close(twin(*given), model(*given))
+        torch.testing.assert_close(other_twin(given[0], *tables), other(given[0], *tables))
+
+
+def at_positions(x, table, positions):
+    return one(x, table[positions - 100], table[positions - 99])
+
+
+def indexed(self, q, k, table, positions):
+    return at_positions(q, table, positions), k
+
+
+def some_tokens(x, table, keep):
+    return one(x[:, :, keep], table[keep], table[keep])
+
+
+def masked(self, q, k, table, keep):
+    return some_tokens(q, table, keep), k
+
+
+@pytest.mark.cpu_only
+def test_indices_are_real_when_recorded_and_a_mask_runs_as_written(references, launched):
+    x, table, _ = inputs()
+    model = attention(indexed)
+    assert_alike(
+        model, compare.fused_copy(model), [x, table, torch.tensor([100, 103, 101, 100, 102])]
+    )
+    model = attention(masked)
+    with pytest.warns(UserWarning, match="values"):
+        assert_alike(model, compare.fused_copy(model), [x, table, torch.arange(5) > 1])
+    assert launched["rotary"] == 2
+
+
+def rolled(self, q, k, cos, sin):
+    return q * cos + q.roll(HALF, dims=-1) * sin, k
+
+
+def shifted_and_mixed_up(self, q, k, cos, sin):
+    return q * cos + q.roll(-1, 2) * sin, k * cos + k.flip(0) * sin
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("rotate", [rolled, shifted_and_mixed_up])
+def test_only_a_roll_along_the_head_is_a_rotation(rotate, references, launched):
+    model = attention(rotate)
+    twin = copy.deepcopy(model)
+    claimed = ROTARY in str(fusedopt.fuse(twin))
+    assert_alike(model, twin, inputs())
+    assert claimed == bool(launched["rotary"]) == (rotate is rolled)
+
+
+def apart(self, q, k, cos, sin):
+    return both(q, k.detach(), cos, sin)
+
+
+@pytest.mark.cpu_only
+def test_a_frozen_input_gives_a_result_with_no_gradient(references):
+    results = compare.fused_copy(attention(apart))(*inputs())
+    assert [y.requires_grad for y in results] == [True, False]

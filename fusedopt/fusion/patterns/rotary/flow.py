@@ -34,7 +34,7 @@ from fusedopt.fusion.patterns.rotary.purity import (
 # A helper with such a name is read even if it is not pure, so that the report can name the miss.
 _SUGGESTIVE = re.compile(r"rotary|rotate|rope|(^|_)rot(_|$)", re.IGNORECASE)
 _DEEPEST = 5  # helpers inside helpers
-_TWO = "two"  # the origin of that number
+_TWO, _LAST = "2", "-1"  # the origins of those numbers
 PAIRING, INDEX, ALIAS = "pairing", "index", "alias"  # a pairing is a reshape with a size of 2
 _FOLLOW_A_ROTATION = COPIES | RESHAPES | TRANSPOSES | {PAIRING, ALIAS}
 
@@ -178,7 +178,12 @@ class Flows:
             return self._joined(first)
         if name in ("mul", "add", "sub") and len(operands) == 2:
             return (self._product if name == "mul" else self._sum)(*operands)
-        if name in ("view_as_complex", "flip", "roll") and first.kind is Kind.PLAIN:
+        numbers = [
+            n.chains[0][0].operation for given in operands[1:] for n in given.parts or [given]
+        ]
+        # Along another dimension, these mix samples or tokens.
+        swaps = name in ("flip", "roll") and numbers[name == "roll" :] == [_LAST]
+        if (swaps or name == "view_as_complex") and first.kind is Kind.PLAIN:
             self.computing.add(self.at)
             whole, steps = _fork(first.chains[0], first.chains[0]) or ((), frozenset())
             return self._made(Kind.COMPLEX if "complex" in name else Kind.SWAPPED, [whole], steps)
@@ -188,8 +193,7 @@ class Flows:
                 return self._made(Kind.ROTATED, [whole], first.steps, steps)
         if name == "view_as_real" and first.kind is Kind.COMPLEX_PRODUCT:
             return self._made(Kind.ROTATED, first.chains, first.steps)
-        sizes = [size.chains[0][0] for given in operands[1:] for size in given.parts or [given]]
-        if name in ("view", "reshape", "unflatten") and _TWO in [s.operation for s in sizes[-2:]]:
+        if name in ("view", "reshape", "unflatten") and _TWO in numbers[-2:]:
             name = PAIRING
         moves = name in (*VIEWS, *COPIES, PAIRING, "neg")
         return self._moved(first, name) if moves else self._new()
@@ -199,7 +203,8 @@ class Flows:
             return self._value(node, variables, frame, depth)
 
         if operation := self.purity.operation(call, frame):
-            return self._operation(operation[0], list(map(value, operation[1])))
+            operands = *operation[1], *(keyword.value for keyword in call.keywords)
+            return self._operation(operation[0], list(map(value, operands)))
         given = {at: value(argument) for at, argument in enumerate(call.args)}
         helper = self.purity.helper(call.func, frame, Needs()) if depth < _DEEPEST else None
         if helper is None:
@@ -224,6 +229,8 @@ class Flows:
                 return variables.get(name) or variables.setdefault(name, self._new())
             case ast.Constant(2):
                 return self._new(_TWO)
+            case ast.UnaryOp(ast.USub(), ast.Constant(1)):
+                return self._new(_LAST)
             case ast.Tuple(elements) | ast.List(elements):
                 return replace(self._new(), parts=tuple(map(value, elements)))
             case ast.ListComp(element) | ast.GeneratorExp(element):

@@ -38,7 +38,8 @@ _OPERATIONS = {
     *("size", "dim", "numel", "is_complex", "is_floating_point"),
 }
 _ATTRIBUTES = {"shape", "dtype", "device", "ndim", "type", "real", "imag"}
-_READ_OR_CUT = {"shape", "size", "numel", "len", "narrow", "select", "tensor_split"}
+_ALONG_A_DIM = {"chunk", "split", "split_with_sizes", "flip", "roll"}
+_READ_OR_CUT = _ALONG_A_DIM | {"shape", "size", "numel", "len", "narrow", "select", "tensor_split"}
 _BUILTINS = {"len", "range", "enumerate", "zip", "tuple", "list", "int", "min", "max", "sum"}
 _BUILTINS |= {"isinstance", "ValueError", "RuntimeError", "NotImplementedError"}
 _SYNTAX = (
@@ -317,11 +318,16 @@ def _reads_lengths(statement: ast.AST) -> bool:
             case ast.Call(ast.Attribute(_, "view" | "reshape"), [first, *_]):
                 sizes = first.value if isinstance(first, ast.Starred) else first
                 allowed += [sizes, getattr(sizes, "value", None), getattr(sizes, "slice", None)]
+            case ast.Call(ast.Attribute(_, name) as read, [*_, dim], keywords) if (
+                name in _ALONG_A_DIM
+            ):
+                dims = [each.value for each in keywords if each.arg in ("dim", "dims")] or [dim]
+                allowed += [read] if _is_last(dims[0]) else []
             case ast.Subscript(_, ast.Tuple([ast.Constant(builtins.Ellipsis), last])):
                 allowed.append(last)
-        name = getattr(node, "attr", None) or dataflow.name_of(node)
+        word = getattr(node, "attr", None) or dataflow.name_of(node)
         bounded = isinstance(node, ast.Slice) and (node.lower or node.upper)
-        if (bounded or name in _READ_OR_CUT) and node not in allowed:
+        if (bounded or word in _READ_OR_CUT) and node not in allowed:
             return True
     return False
 

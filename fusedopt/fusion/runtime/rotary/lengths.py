@@ -14,12 +14,13 @@ from fusedopt.fusion.runtime.rotary.recipes import Recipe
 
 
 def sizes_of(tensors: Sequence[Tensor]) -> list[int]:
-    return [size for tensor in tensors for size in tensor.shape]
+    """Strides count too, since a table's offset may be a multiple of one."""
+    return [size for tensor in tensors for size in (*tensor.shape, *tensor.stride())]
 
 
 def family_of(tensors: Sequence[Tensor]) -> tuple[Any, ...]:
     """What layouts must share to share a recipe: how they broadcast, and their order in memory."""
-    sizes = [0, 1, *sizes_of(tensors)]
+    sizes = [0, 1, *(size for tensor in tensors for size in tensor.shape)]
     family: list[Any] = [*map(sizes.index, sizes)]
     for tensor in tensors:
         strides = tensor.stride()

@@ -241,7 +241,8 @@ class Builder:
             options, x, _ = self._prepared(memory)
             if x.memory.sources & self.rotations.keys() or x.memory in self.rotations:
                 return memory  # it may have to wait for the other
-            return options, self.rotations[memory][1:3], x.geometry.shape[-1]
+            # Of one call's results, either all need a gradient or none does.
+            return options, self.rotations[memory][1:3], x.geometry.shape[-1], memory.learned
 
         others = (other for other in self.readers if other is not memory)
         alike = (other for other in others if traits(other) == traits(memory))

@@ -103,6 +103,8 @@ class Recorder(torch_dispatch.DispatchMode):
         written = list(torch_dispatch.written_by(operator, args, kwargs))
         if written:
             _note_write(step)
+        elif _has_shape_by_values(step):
+            raise NoRotation("it depends on a tensor's values")
         result = operator(*args, **kwargs)
         self.steps.append(step)
         for position, tensor in enumerate(() if written else torch_dispatch.leaves(result)):
@@ -112,12 +114,20 @@ class Recorder(torch_dispatch.DispatchMode):
                 raise NoRotation("it depends on a tensor's values")
         return result
 
-    def norm(self, number: int, forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    def norm(
+        self, number: int, forward: Callable[[Tensor], Tensor], learned: bool, x: Tensor
+    ) -> Tensor:
         """Run a norm as a single step."""
         with torch_dispatch.without_modes():
             result = forward(x)
-        self.add(result, Step(NORM, number, (self.values_of(x),), {}), 0, learned=True)
+        self.add(result, Step(NORM, number, (self.values_of(x),), {}), 0, learned)
         return result
+
+
+def _has_shape_by_values(step: Step) -> bool:
+    if step.name == "index":
+        return any(each.dtype in (torch.bool, torch.uint8) for each in values_in(step.args[1]))
+    return torch.Tag.dynamic_output_shape in step.operator.tags
 
 
 def _fill(memory: Memory, read: Sequence[Memory]) -> None:

@@ -81,7 +81,19 @@ def _describe(values: Sequence[Any], tensors: list[Any], layouts: list[Any]) -> 
 
 
 def _describe_norm(norm: Norm | None) -> Any:
-    return norm and (type(norm.module), getattr(norm.weight, "dtype", None), *norm[4:])
+    return norm and (
+        type(norm.module),
+        getattr(norm.weight, "dtype", None),
+        _learns(norm),
+        *norm[4:],
+    )
+
+
+def _learns(norm: Norm) -> bool:
+    weight, bias = norm.weight, norm.bias
+    return (weight is not None and weight.requires_grad) or (
+        bias is not None and bias.requires_grad
+    )
 
 
 class Site:
@@ -159,14 +171,15 @@ class Site:
             warnings.warn_explicit(message, UserWarning, code.co_filename, code.co_firstlineno)
 
     def _record(self, norms: Sequence[Norm | None], args: Any) -> tuple[Recorder, Any]:
-        """Run the statements on stand-ins, which have a memory each and may be written to."""
+        """Run the statements on copies, which have a memory each and may be written to."""
         recorder, learns = Recorder(), torch.is_grad_enabled()
 
         def stand_in(like: Tensor) -> Tensor:
-            layout = like.shape, like.stride()
-            tensor = torch.empty_strided(*layout, dtype=like.dtype, device=like.device)
-            if not tensor.is_floating_point():  # it may be an index
-                tensor.as_strided([tensor.untyped_storage().nbytes() // like.itemsize], [1]).zero_()
+            # It has the real values, since they may become indices.
+            shape, strides = like.shape, like.stride()
+            span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+            memory = like.detach().as_strided([span if like.numel() else 0], [1]).clone()
+            tensor = memory.as_strided(shape, strides)
             recorder.add(tensor, None, len(recorder.memories), learns and like.requires_grad)
             return tensor
 
@@ -174,7 +187,7 @@ class Site:
             if norm is None:
                 return _unchanged
             forward = functools.partial(original_class(norm.module).forward, norm.module)
-            return functools.partial(recorder.norm, number, forward)
+            return functools.partial(recorder.norm, number, forward, learns and _learns(norm))
 
         # In inference mode, a dispatch mode would see `reshape` and the like undecomposed.
         with torch_dispatch.without_modes(), torch.inference_mode(False), torch.no_grad():
