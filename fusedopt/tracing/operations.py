@@ -171,7 +171,7 @@ def _shrunk(x: Any, bound: Any, outside: Any) -> Any:
 
 
 def _defined(reference: Function, definition: Function, **traits: bool) -> Operation:
-    return Operation(reference, definition, **traits)
+    return Operation(reference, definition, "", None, **traits)
 
 
 _DEFINED = {

@@ -10,6 +10,7 @@ from fusedopt.nn.pointwise import api as pointwise
 from fusedopt.nn.pointwise.operator import ACTIVATION, DROPOUT, PointwiseOptions
 from fusedopt.nn.row_norm import api as row_norm
 from fusedopt.nn.row_norm.operator import NORM, RowNormOptions
+from fusedopt.tracing.formula import normalized, trace
 from tests.gpu_compiler import assert_streams, compile_all, launches, meta
 
 F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
@@ -39,6 +40,13 @@ def gated(gate, up, activation="silu"):
     return ACTIVATION, PointwiseOptions(formula), gate, up
 
 
+def ada_layer_norm(batch, length, width):
+    formula = trace(lambda x, scale, shift: normalized(x) * (1 + scale) + shift, 3)
+    operands = meta(batch, length, width), *meta(batch, 1, 2 * width).chunk(2, -1)
+    return NORM, RowNormOptions(formula, (), True, 1e-6), *operands
+
+
+BIAS_RELU = trace(lambda x, bias: torch.dropout((x + bias).relu(), 0.1, True), 2)
 HOT = {
     "dropout, add and LayerNorm, 768": norm(768, p=0.1, residual=BF16),
     "dropout, add and LayerNorm, 4096": norm(4096, p=0.1, residual=BF16),
@@ -54,6 +62,8 @@ WARM = {
     "LayerNorm, 8192, fp32": norm(8192, dtype=F32),
     "LayerNorm, 262144": norm(262_144, p=0.1, residual=BF16, rows=64),
     "past 2^31 elements": dropout(0.001, "gelu", (2**16, 2**16)),
+    "a bias and a bit": (DROPOUT, PointwiseOptions(BIAS_RELU), meta(4096, 3072), meta(3072)),
+    "adaLN": ada_layer_norm(64, 256, 1024),
     "gated": gated(meta(4096, 11008), meta(4096, 11008), "gelu_tanh"),
 }
 # These need not have vectors or fit the registers.
@@ -136,6 +146,8 @@ def test_the_widest_rows_fill_the_registers_and_spill_at_most_four(width):
     [
         lambda rows: norm(1023, p=0.1, residual=BF16, rows=rows),
         lambda rows: norm(20000, rows=rows),
+        lambda rows: ada_layer_norm(rows, 7, 96),
+        lambda rows: ada_layer_norm(5, rows + 1, 96),
         lambda rows: dropout(0.1, shape=(rows, 301)),
     ],
 )

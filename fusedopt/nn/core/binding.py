@@ -259,7 +259,7 @@ class Binding:
             arguments = [values[arg] for arg in step.args]
             if self._bit is not None and bit is not None and index == self._bit[0]:
                 slopes = (branch.detail for branch in self._bit[1].args[1:])
-                value = arguments[0] * torch.where(bit, *slopes)
+                value: Any = arguments[0] * torch.where(bit, *slopes)
             elif step.op == "assign":
                 value = arguments[0]
             else:

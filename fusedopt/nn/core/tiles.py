@@ -66,7 +66,8 @@ class Tile(NamedTuple):
 @triton.jit
 def group_indices(group: tl.tensor, sizes: tl.tuple) -> tl.tuple:
     """A group's number taken apart. `sizes` lacks the outermost, and is None if that is all."""
-    rest, indices = tl.cast(group, tl.uint32), ()  # a 64-bit division is several times slower
+    rest = tl.cast(group, tl.uint32)  # a 64-bit division is several times slower
+    indices: tl.tuple = ()
     if sizes is not None:
         for level in tl.static_range(len(sizes)):
             size = tl.cast(sizes[level], tl.uint32)
@@ -162,7 +163,7 @@ def read_all(
 
     So a loop over rows can read the others once, and a norm can read its weight late.
     """
-    values = ()
+    values: tl.tuple = ()
     for i in tl.static_range(tl.constexpr(views.__len__())):
         if views[i].data is not None and (views[i].rows is not None) == BY_ROWS:
             values += (read(views[i], tile, VECTOR),)
@@ -202,7 +203,7 @@ def spread(value: tl.tensor, tile: Tile) -> tl.tensor:
 @triton.jit
 def no_sums(views: tl.tuple, ROWS: tl.constexpr, BLOCK: tl.constexpr) -> tl.tuple:
     """The start of `write_all`'s running sums. The compiler removes those that are not used."""
-    sums = ()
+    sums: tl.tuple = ()
     for _ in tl.static_range(tl.constexpr(views.__len__())):
         sums += (tl.zeros([ROWS, BLOCK], tl.float32),)
     return sums
@@ -219,7 +220,7 @@ def write_all(
     EARLY: tl.constexpr,
 ) -> tl.tuple:
     """Store or add up the early or the late results, or all if EARLY is None. Returns the sums."""
-    updated = ()
+    updated: tl.tuple = ()
     for i in tl.static_range(tl.constexpr(views.__len__())):
         total = 0.0 if sums is None else sums[i]
         if views[i].data is not None and (EARLY is None or CODE.early[i] == EARLY):

@@ -111,25 +111,26 @@ def new_gradients(
     order: Order,
     operands: Sequence[Any],
     grads: Sequence[Any],
-    contiguous: Sequence[Any] = (),
+    parameters: Sequence[Any] = (),
 ) -> tuple[list[Spec | None], list[Spec | None]]:
     """What the kernel writes, and each operand's gradient. Equal gradients are written once.
 
-    The operands listed in `contiguous` get contiguous gradients.
+    A norm's `parameters` may broadcast in a way of their own. Their gradients are contiguous.
     """
     written: list[Spec | None] = [None] * len(operands)
     results: list[Spec | None] = [None] * len(operands)
     for index, operand in enumerate(operands):
         if not code.present[index]:
             continue
-        equal = [results[i] for i in range(index) if code.same_as[i] == code.same_as[index]]
+        alike = (i for i in range(index) if (i in parameters) == (index in parameters))
+        equal = [results[i] for i in alike if code.same_as[i] == code.same_as[index]]
         if (output := code.passes[index]) is not None:
             equal.append(grads[output])
         fitting = (g for g in equal if g and g.dtype == operand.dtype and g.shape == operand.shape)
         if (found := next(fitting, None)) is None:
             strides = (
                 None
-                if index in contiguous
+                if index in parameters
                 else order.reachable(operand.shape, operand.dense_strides())
             )
             found = written[index] = run.empty(operand.shape, operand.dtype, strides)
@@ -173,7 +174,8 @@ class Grid:
             levels.insert(0, levels.pop(max(candidates, key=lambda at: levels[at][1])))
         self._levels = levels or [(None, 1)]
         self.rows = self._levels[0][1]
-        self.grouped = len(levels) > 1 or not all(map(self._is_plain, specs))
+        # Without groups a tile's offsets are 32-bit, and it may have several rows of any width.
+        self.grouped = len(levels) > 1 or self.width >= 2**26 or not all(map(self._is_plain, specs))
         if self.grouped:  # as many levels for a batch of one as for any other
             self._levels += [(None, 1)] * (min(3, max(2, len(shape) - 1)) - len(self._levels))
         self.groups = math.prod(size for _, size in self._levels[1:])

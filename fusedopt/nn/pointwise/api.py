@@ -1,5 +1,6 @@
 """Dropout and gated activations."""
 
+import functools
 from typing import Any
 
 import torch
@@ -13,9 +14,9 @@ from fusedopt.nn.core.activations import (
     activation_formula,
     left_to_compiler,
 )
-from fusedopt.nn.core.operator import torch_is_quicker
-from fusedopt.nn.pointwise.operator import apply
-from fusedopt.tracing.formula import Formula, cached, trace
+from fusedopt.nn.core.operator import Operator, torch_is_quicker
+from fusedopt.nn.pointwise.operator import PointwiseOptions, operator_for
+from fusedopt.tracing.formula import MOST_CACHED, Formula, cached, trace
 
 # Reasoned, not measured: below this an unfused dropout takes less time than its launch.
 SMALL_DROPOUT = 2**21
@@ -33,6 +34,21 @@ def dropout_formula(activation: Formula | None, p: float, adds: bool) -> Formula
 @cached
 def gated_formula(activation: Formula | None) -> Formula:
     return trace(lambda gate, up: activate(gate, activation) * up, 2)
+
+
+def _call(build: Any, activation: Any, *settings: Any) -> tuple[Operator, PointwiseOptions]:
+    formula = build(activation_formula(activation), *settings)
+    return operator_for(formula), PointwiseOptions(formula)
+
+
+_known_call = functools.lru_cache(MOST_CACHED)(_call)  # building it costs as much as a launch
+
+
+def _fused(x: Tensor, other: Any, build: Any, activation: Any, *settings: Any) -> Tensor:
+    named = activation if type(activation) is str else activation_formula(activation)
+    call = _call if torch.compiler.is_compiling() else _known_call
+    operator, options = call(build, named, *settings)
+    return operator(options, x, other)[0]
 
 
 def dropout(
@@ -89,8 +105,7 @@ def dropout(
     elif not p_now and not callable(activation) and (activation is None or residual is None):
         # One torch kernel does it.
         return activate(input, activation) if residual is None else residual + input
-    formula = dropout_formula(activation_formula(activation), p_now, residual is not None)
-    return apply(formula, input, residual)[0]
+    return _fused(input, residual, dropout_formula, activation, p_now, residual is not None)
 
 
 def gated_activation(gate: Tensor, up: Tensor, activation: Activation = "silu") -> Tensor:
@@ -122,7 +137,7 @@ def gated_activation(gate: Tensor, up: Tensor, activation: Activation = "silu") 
     """
     if left_to_compiler(activation):
         return activate(gate.clone(), activation) * up
-    return apply(gated_formula(activation_formula(activation)), gate, up)[0]
+    return _fused(gate, up, gated_formula, activation)
 
 
 class Dropout(torch.nn.Dropout):

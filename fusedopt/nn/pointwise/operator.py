@@ -39,10 +39,13 @@ class _Activation(_Dropout):
 DROPOUT, ACTIVATION = _Dropout(), _Activation()
 
 
+def operator_for(formula: Formula) -> FormulaOperator:
+    return DROPOUT if formula.p else ACTIVATION
+
+
 def apply(formula: Formula, *operands: Any) -> Sequence[Tensor]:
     """A formula's outputs, for any operands. Kernels serve only if the first is a tensor."""
-    operator = DROPOUT if formula.p else ACTIVATION
-    return operator(PointwiseOptions(formula), *operands)[: formula.outputs]
+    return operator_for(formula)(PointwiseOptions(formula), *operands)[: formula.outputs]
 
 
 @cached

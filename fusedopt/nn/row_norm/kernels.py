@@ -33,9 +33,9 @@ class Variant:
     block: int  # columns
     eighths: int | None  # of the block that a row reaches into; None if it is several blocks
     vector: int  # elements that divide the start of every row
-    stages: int = 1  # of the pipelined loop over rows; forward has no loop if this is 1
+    stages: int = 0  # of the pipelined loop over rows; 0 if a program has one tile
     rereads: int = 0  # columns at a time, if backward has no registers to keep a row as it sums it
-    prefetches: bool = False  # backward asks the cache for its next tile
+    prefetches: bool = False  # the loop asks the cache for its next tile
 
 
 @triton.jit
@@ -53,6 +53,18 @@ def _group_and_split(
     walker: tl.tensor, sizes: tl.tuple, splits: tl.tensor, GROUPED: tl.constexpr
 ) -> tuple[tl.tuple, tl.tensor]:
     return tiles.group_indices(walker // splits, sizes), walker % splits if GROUPED else walker
+
+
+@triton.jit
+def _prefetch_next(views: tl.tuple, tile: Tile, rows: tl.tensor, splits: tl.tensor) -> None:
+    """Ask the cache for a program's next tile. A loop of one stage has no other loads in flight."""
+    ROWS: tl.constexpr = tile.line.shape[0]
+    following = tl.minimum(tile.top + splits * ROWS, rows - 1)
+    start = following * tile.width + tile.left
+    count = tl.minimum(rows - following, ROWS).to(tl.int32) * tile.width - tile.left
+    for i in tl.static_range(tl.constexpr(views.__len__())):
+        if views[i].rows is not None and views[i].columns is not None and views[i].groups is None:
+            prefetch(views[i].data, start, count, ROWS * tile.column.shape[1])
 
 
 @triton.jit
@@ -167,12 +179,14 @@ def normalize(
     _promise_width(width, VARIANT.eighths, BLOCK)
     group, split = _group_and_split(tl.program_id(0), sizes, splits, GROUPED)
     start = tiles.tile_at(group, split, 0, rows, width, ROWS, BLOCK, VECTOR)
-    if VARIANT.stages == 1:
+    if VARIANT.stages == 0:
         _normalize_tile(operands, results, statistics, noise, None, eps, start, CODE, VARIANT)
     else:
         fixed = tiles.read_all(operands, None, start, VECTOR, False)
         for index in tl.range(split, (rows - 1) // ROWS + 1, splits, num_stages=VARIANT.stages):
             tile = tiles.tile_at(group, index, 0, rows, width, ROWS, BLOCK, VECTOR)
+            if VARIANT.prefetches:
+                _prefetch_next(operands, tile, rows, splits)
             _normalize_tile(operands, results, statistics, noise, fixed, eps, tile, CODE, VARIANT)
 
 
@@ -310,13 +324,6 @@ def wide_row_sums(
     tl.store(at + 1, weighted)
 
 
-@triton.jit
-def _prefetch_all(views: tl.tuple, start: tl.tensor, count: tl.tensor, MOST: tl.constexpr) -> None:
-    for i in tl.static_range(tl.constexpr(views.__len__())):
-        if views[i].rows is not None and views[i].columns is not None:
-            prefetch(views[i].data, start, count, MOST)
-
-
 @triton.jit(do_not_specialize=[*VARYING, "row_sums"])
 def input_grad(
     operands: tl.tuple,
@@ -335,8 +342,7 @@ def input_grad(
 ) -> None:
     """Backward. A program walks down one block of columns, and sums broadcast operands' gradients.
 
-    With `VARIANT.rereads` a row is read a second time, from the cache. A loop of one stage has no
-    loads in flight, so over contiguous tensors it may prefetch its next tile into the cache.
+    With `VARIANT.rereads` a row is read a second time, from the cache.
     """
     ROWS: tl.constexpr = VARIANT.rows
     BLOCK: tl.constexpr = VARIANT.block
@@ -352,11 +358,11 @@ def input_grad(
     sums = tiles.no_sums(results, ROWS, BLOCK)
     for index in tl.range(split, (rows - 1) // ROWS + 1, splits, num_stages=VARIANT.stages):
         tile = tiles.tile_at(group, index, left, rows, width, ROWS, BLOCK, VECTOR)
-        if VARIANT.prefetches and not GROUPED:
-            following = tl.minimum(tile.top + splits * ROWS, rows - 1)
-            count = tl.minimum(rows - following, ROWS).to(tl.int32) * width - left
-            _prefetch_all(operands, following * width + left, count, ROWS * BLOCK)
-            _prefetch_all(grads, following * width + left, count, ROWS * BLOCK)
+        if VARIANT.prefetches:
+            if VARIANT.eighths is None:  # no sum keeps the warps in step, and they share sectors
+                tl.debug_barrier()
+            _prefetch_next(operands, tile, rows, splits)
+            _prefetch_next(grads, tile, rows, splits)
         if VARIANT.rereads and CODE.needs_dz:
             # fmt: off
             plain, weighted = _row_sums(operands, grads, statistics, noise, group, index, width,

@@ -43,7 +43,7 @@ BYTES_IN_FLIGHT = 48 * 1024
 SPARE_SHARED_BYTES = 34 * 1024  # for reductions and changes of layout
 REGISTERS = 2**16  # of a multiprocessor
 WIDEST_BLOCK = 16384  # a wider row does not fit backward's registers, and is read twice
-WIDEST_WALKED = 8192  # in forward, by a program that also keeps the weights in registers
+WALKED_BYTES = 64 * 1024  # of weights, which a forward program can keep in registers beside a row
 LOOP_BLOCK = 4096
 # What a multiprocessor may move between a prefetch and its use: its share of half an H100's L2,
 # less a margin. Beyond that the data is evicted, and comes from memory twice.
@@ -72,10 +72,10 @@ def _tiling(kind: Any, width: int, vector: int, per_thread: int, widest: int, lo
     rows = max(1, (SMALLEST_TILE if vector == 8 else 32 * per_thread) // block)
     warps = min(16, rows * block // (32 * per_thread))
     eighths = None if wide else ceil_div(8 * width, block)
-    return Tiling(Variant(*kind, rows, block, eighths, vector), warps)
+    return Tiling(Variant(kind[0], kind[1], rows, block, eighths, vector), warps)
 
 
-def _walking(tiling: Tiling, traffic: Traffic, gpu: Gpu) -> Tiling:
+def _walking(tiling: Tiling, width: int, traffic: Traffic, gpu: Gpu) -> Tiling:
     """For programs that stay on their multiprocessor, and load their next tiles ahead."""
     variant, concurrent = tiling.variant, WARPS_PER_MULTIPROCESSOR // tiling.warps
     stage_bytes = concurrent * variant.rows * variant.block * max(1, traffic.read)
@@ -83,42 +83,44 @@ def _walking(tiling: Tiling, traffic: Traffic, gpu: Gpu) -> Tiling:
     ahead = min(wanted, (gpu.shared_bytes - SPARE_SHARED_BYTES) // stage_bytes)
     if variant.rereads or variant.vector != 8:  # 2-byte loads cannot be pipelined
         ahead = 0
+    held = concurrent * variant.rows * min(width, variant.block)
+    near = held * (2 * traffic.read + traffic.written) <= PREFETCH_REACH
+    prefetches = near and ahead == 0 and not variant.rereads
+    variant = replace(variant, stages=ahead + 1, prefetches=prefetches)
     registers = REGISTERS // (32 * WARPS_PER_MULTIPROCESSOR)
-    slots = gpu.multiprocessors * concurrent
-    return Tiling(replace(variant, stages=ahead + 1), tiling.warps, slots, registers)
+    return Tiling(variant, tiling.warps, gpu.multiprocessors * concurrent, registers)
 
 
 @functools.lru_cache(256)
 def forward_tiling(kind: Any, width: int, vector: int, traffic: Traffic, gpu: Gpu) -> Tiling:
     # Where weights would be much of what a row reads, a program keeps them for many rows.
-    if 2 * traffic.fixed > traffic.read + traffic.written and width <= WIDEST_WALKED:
+    fits = width * max(4, traffic.fixed) <= WALKED_BYTES and width <= _widest_walked(vector)
+    if fits and 2 * traffic.fixed > traffic.read + traffic.written:
         per_thread = 16 if traffic.fixed <= 4 else 8
-        tiling = _walking(_tiling(kind, width, vector, per_thread, width, 0), traffic, gpu)
-        if tiling.variant.stages > 1:
+        tiling = _walking(_tiling(kind, width, vector, per_thread, width, 0), width, traffic, gpu)
+        if tiling.variant.stages > 1 or tiling.variant.prefetches:
             return tiling
     # Scalar accesses need few registers each, and a longer share spreads a thread's reductions.
-    per_thread = 32 if vector < 8 and width > SMALLEST_TILE else 16
-    tiling = _tiling(
-        kind, width, vector, per_thread, WIDEST_BLOCK * (1 + (vector == 8)), LOOP_BLOCK
-    )
+    per_thread = 32 if vector < 8 and SMALLEST_TILE < width <= WIDEST_BLOCK else 16
+    widest = 2 * WIDEST_BLOCK if vector == 8 else WIDEST_BLOCK
+    tiling = _tiling(kind, width, vector, per_thread, widest, LOOP_BLOCK)
     if tiling.variant.block == WIDEST_BLOCK and vector == 8:
         # So that two programs fit, and one can load while the other computes.
         return tiling._replace(registers=REGISTERS // (2 * 32 * tiling.warps))
     return tiling
 
 
+def _widest_walked(vector: int) -> int:
+    """Beyond this, a program that keeps a row and its weights or sums spills many registers."""
+    return WIDEST_BLOCK if vector == 8 else WIDEST_BLOCK * 3 // 4
+
+
 @functools.lru_cache(256)
 def backward_tiling(kind: Any, width: int, vector: int, traffic: Traffic, gpu: Gpu) -> Tiling:
-    widest = WIDEST_BLOCK if vector == 8 else WIDEST_BLOCK // 2
-    variant, warps, *_ = _tiling(kind, width, vector, 8, widest, SMALLEST_TILE)
+    variant, warps, *_ = _tiling(kind, width, vector, 8, _widest_walked(vector), SMALLEST_TILE)
     if variant.block == WIDEST_BLOCK:
         variant = replace(variant, rereads=LOOP_BLOCK)
-    tiling = _walking(Tiling(variant, warps), traffic, gpu)
-    held = variant.rows * min(width, variant.block) * WARPS_PER_MULTIPROCESSOR // warps
-    near = not variant.rereads and held * (2 * traffic.read + traffic.written) <= PREFETCH_REACH
-    return tiling._replace(
-        variant=replace(tiling.variant, prefetches=near and tiling.variant.stages == 1)
-    )
+    return _walking(Tiling(variant, warps), width, traffic, gpu)
 
 
 def _traffic(grid: Grid, read: Sequence[Any], written: Sequence[Any]) -> Traffic:
