@@ -136,7 +136,8 @@ def test_threads_share_the_draws_of_a_row_that_starts_anywhere():
 def test_the_widest_rows_fill_the_registers_and_spill_at_most_four(width):
     """Whether these few spill depends on the version of ptxas."""
     forward, backward, _ = compile_all(*norm(width))
-    assert forward.registers <= 64  # two programs on a multiprocessor
+    assert "cp.async" in forward.ptx  # its one program on a multiprocessor loads ahead
+    assert compile_all(*norm(width, centered=False))[0].registers <= 64  # or two take turns
     for kernel in (forward, backward):
         assert kernel.widest("load") == kernel.widest("store") == 16 and kernel.spilled_bytes <= 16
 

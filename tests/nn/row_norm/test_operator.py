@@ -4,8 +4,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from fusedopt.nn import functional as fused
+from fusedopt.nn.core import operator
 from fusedopt.nn.core.formula_reference import evaluate
+from fusedopt.nn.pointwise.operator import ACTIVATION
+from fusedopt.nn.pointwise.operator import apply as pointwise_apply
 from fusedopt.nn.row_norm.operator import NORM, RowNorm, RowNormOptions, apply
+from fusedopt.runtime.replay.plan import Gpu
 from fusedopt.tracing.formula import normalized, trace
 from tests.nn import oracle
 from tests.nn.guarantees import Guarantees, Layer
@@ -43,13 +48,30 @@ class TestGuarantees(Guarantees):
     }
 
 
-@pytest.mark.parametrize(("rows", "width"), [(70, 24), (2, 16392)])
+@pytest.mark.parametrize(("rows", "width"), [(70, 24), (2, 32776)])
 def test_ada_layer_norm_matches_torch(bounds_checked, device, rows, width):
     def theirs(x, branch, bias, modulation):
         parts = modulation.chunk(3, -1)
         return ada_layer_norm(x, branch, bias, *parts, lambda x: F.layer_norm(x, (width,)))
 
     assert_matches(fused_ada, theirs, *ada_inputs(rows, device, width))
+
+
+@pytest.mark.parametrize("width", [24, 27])
+def test_programs_walk_down_many_tiles(bounds_checked, device, monkeypatch, width):
+    monkeypatch.setattr(operator, "gpu_of", lambda device: Gpu(1, 227 * 1024))
+    for each in (NORM, ACTIVATION):
+        monkeypatch.setattr(each, "calls", {})
+    x, _, weight, modulation = ada_inputs(700, device, width)
+    scaled = trace(lambda x, scale: F.silu(x * scale), 2)
+
+    def ours(x, weight, scale):
+        return pointwise_apply(scaled, fused.layer_norm(x, (width,), weight, weight), scale)
+
+    def theirs(x, weight, scale):
+        return F.silu(F.layer_norm(x, (width,), weight, weight) * scale)
+
+    assert_matches(ours, theirs, x, weight, modulation[..., :width])
 
 
 def test_backward_keeps_the_sum_and_not_its_terms(kernels, device):
