@@ -49,14 +49,11 @@ DROPOUT = _elementwise("dropout", functools.partial(torch.dropout, train=True))
 BIAS = _elementwise("bias", lambda x, bias: x + bias.to(x.dtype))
 
 REDUCTIONS = {
-    name: Operation(name, Kind.REDUCTION, function, saves)
-    for name, function, saves in [
-        ("mean", torch.mean, Saves.NOTHING),
-        ("sum", torch.sum, Saves.NOTHING),
-        ("var", torch.var, Saves.ARGUMENTS),
-        ("std", torch.std, Saves.ARGUMENTS),
-        ("norm", torch.linalg.vector_norm, Saves.ARGUMENTS),
-    ]
+    "mean": Operation("mean", Kind.REDUCTION, torch.mean),
+    "sum": Operation("sum", Kind.REDUCTION, torch.sum),
+    "var": Operation("var", Kind.REDUCTION, torch.var, Saves.ARGUMENTS),
+    "std": Operation("std", Kind.REDUCTION, torch.std, Saves.ARGUMENTS),
+    "norm": Operation("norm", Kind.REDUCTION, torch.linalg.vector_norm, Saves.ARGUMENTS),
 }
 LAYER_NORM = Operation("layer_norm", Kind.ROW_NORM, saves=Saves.ARGUMENTS)
 RMS_NORM = Operation("rms_norm", Kind.ROW_NORM, saves=Saves.ARGUMENTS)
@@ -103,10 +100,9 @@ PERMUTE = Operation("permute", Kind.VIEW, Tensor.permute)
 ALIGN = Operation("align", Kind.VIEW, lambda bias, place: bias.view(-1, *[1] * (place - 1)))
 
 
-@functools.cache
-def channel_norm_name(cls: type) -> str | None:
+def channel_norm_name(module: Any) -> str | None:
     kinds = {"batch_norm": BATCH_NORMS, "group_norm": nn.GroupNorm, "instance_norm": INSTANCE_NORMS}
-    return next((name for name, classes in kinds.items() if issubclass(cls, classes)), None)  # type: ignore[arg-type]
+    return next((name for name, classes in kinds.items() if isinstance(module, classes)), None)  # type: ignore[arg-type]
 
 
 def functions_named(name: str) -> list[Any]:

@@ -67,8 +67,9 @@ class Position:
 
     def extend(self, key: tuple[Any, ...]) -> "Position":
         if key[0] is INPUT:
-            node = Node(INPUT, (), None, (), *key[1:3], self.mode.device, *key[3:])
-            node.needs_grad &= self.mode.grad_enabled
+            node = Node(INPUT, device=self.mode.device)
+            _, node.ndim, node.dtype, needs_grad, node.is_parameter = key
+            node.needs_grad = needs_grad and self.mode.grad_enabled
             inputs = [node]
         else:
             operation, given, settings, whole, ndim = key

@@ -86,7 +86,7 @@ class Sketch:
         is_method, known = type(function) is str, self.knows(function)
         name = function if is_method else _NAMES.get(function) if known else None
         if name == "channel_norm":
-            name, args = operations.channel_norm_name(type(args[0])), args[1:]
+            name, args = operations.channel_norm_name(args[0]), args[1:]
         elif name == "addmm" and len(args) == 3:
             args = [*args[1:], args[0]]
         if "input" in kwargs:
@@ -197,8 +197,8 @@ class Sketch:
             dtype = x.dtype if operation.name in ("batch_norm", "instance_norm") else torch.float32
             weight = self.tensor(True, is_parameter=True)
             return self._add(operation, [self._node(x), weight.node], None, dtype)
-        weight, bias = [*rest, kwargs.get("bias"), None][:2]
-        if not isinstance(weight, Deferred) or self.is_pending(weight):
+        matrix, bias = [*rest, kwargs.get("bias"), None][:2]
+        if not isinstance(matrix, Deferred) or self.is_pending(matrix):
             return None
-        given = [self._node(x), weight.node, bias.node if isinstance(bias, Deferred) else None]
+        given = [self._node(x), matrix.node, bias.node if isinstance(bias, Deferred) else None]
         return self._add(operation, given, None, _AUTOCAST)

@@ -31,10 +31,10 @@ Live = tuple[Any, ...]
 _DATA = harmless.DATA
 _ROUTINES = frozenset({BuiltinFunctionType, FunctionType, type})
 _TUPLES = frozenset({tuple, Bundle})
-_CONTAINERS = (*_DATA, range, nn.ModuleList, nn.Sequential, nn.ParameterList)
-_CONTAINERS += tuple(type(each) for each in ({}.keys(), {}.values(), {}.items()))  # type: ignore[assignment]
-_INERT = {type(iter(each)) for each in ((), [], range(0), {}, {}.values(), {}.items(), set())}
-_INERT |= {reversed, type(reversed([]))}
+_EMPTY: Any = (), [], set(), range(0), {}, {}.keys(), {}.values(), {}.items()
+# Iterating over these runs no code of the model's, and these are the iterators that they give.
+_CONTAINERS: Any = (*_DATA, *map(type, _EMPTY), nn.ModuleList, nn.Sequential, nn.ParameterList)
+_INERT = {reversed, type(reversed([0])), *(type(iter(each)) for each in _EMPTY)}
 _NOTHING_LIVE: Live = ((),)
 
 

@@ -325,6 +325,13 @@ def picks_from_the_statistics(self, x, y):
     return self.bn(x), self.bn.running_var[[0, 1]]
 
 
+@case("bias + tanh + batch_norm + dropout + add")
+def an_unused_result_still_draws_and_updates(self, x, y):
+    out = self.conv(x).tanh()
+    self.drop(self.bn(out))
+    return out + y, torch.rand(())
+
+
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize("training", [True, False], ids=["train", "eval"])
 def test_fuses_only_what_is_safe(name, training, planned):

@@ -140,12 +140,19 @@ class _Builder:
             is_wanted = node in grouping.wanted
             # Backward must find a norm's argument as it was, whatever becomes of its terms.
             is_kept = node in grouping.fragile and any(node is n.args[0] for n in group.norms)
-            if readers or is_wanted or (is_kept and node.needs_grad and node.name != "cast"):
+            # A dropout or a norm that nothing reads must still draw, or update its statistics.
+            is_last = not grouping.consumers[node]
+            if (
+                readers
+                or is_wanted
+                or is_last
+                or (is_kept and node.needs_grad and node.name != "cast")
+            ):
                 outputs.append((node, None))
             if node.needs_grad and not self._is_exposed(node):
                 further = apart if is_wanted or apart != readers else apart[1:]
                 outputs += [(node, step) for step in further[: MOST_GRADIENTS - 1]]
-        return outputs or [(group.members[-1], None)]
+        return outputs
 
     def _is_exposed(self, node: Node) -> bool:
         views = [each for each in self.grouping.consumers[node] if each.kind is Kind.VIEW]

@@ -124,7 +124,7 @@ class NormFinder:
         (dim, size, correction), x = node.settings, self._uncast(node.args[0])
         if node.name in ("mean", "sum"):
             of = self._squared(x)
-            return of and Statistic(of, dim, factor=size or 1.0)
+            return Statistic(of, dim, factor=size or 1.0) if of else None
         if size <= correction:
             return None
         if node.name == "norm":

@@ -75,7 +75,7 @@ def _composed(node: Node, norm: Norm, copy_of: Any) -> list[Node]:
     chain.append(_after(chain[-1], operation, None, None, settings=settings))
     scale = [] if math.isclose(norm.factor, 1) else [(norm.factor, False)]
     for other, whole in scale + norm.multipliers:
-        wider = getattr(other, "dtype", None) == torch.float64 and other.ndim
+        wider = isinstance(other, Node) and other.dtype == torch.float64 and other.ndim
         dtype = torch.float64 if wider else chain[-1].dtype
         chain.append(_after(chain[-1], MUL, copy_of(other), whole=(True, whole), dtype=dtype))
     cast(node.dtype)
@@ -98,7 +98,8 @@ def _unbound_early(nodes: list[Node], wanted: Wanted) -> list[Node]:
 
     Backward then stacks their gradients in the tensor's own order, and need not copy them again.
     """
-    consumers, instead = consumers_of(nodes), {}
+    consumers = consumers_of(nodes)
+    instead: dict[Node, list[Node]] = {}
     for node in nodes:
         permuted = node.args[0]
         if node.name != "unbind" or not (node.settings and node.needs_grad) or permuted in wanted:

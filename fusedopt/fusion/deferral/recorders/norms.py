@@ -153,13 +153,15 @@ def _channel_function(name: str, tape: Any, input: Any, *args: Any, **kwargs: An
 
 
 def _channel_module(tape: Recording, module: Any, input: Any) -> Any:
-    if (name := operations.channel_norm_name(type(module))) is None:
+    if (name := operations.channel_norm_name(module)) is None:
         return NotImplemented
     return channel_norm(name, tape, input, module, vars(module)[torch_modules.BUFFERS].values())
 
 
-for _name, _recorder in {"mean": _mean, "sum": _mean, "var": _variance, "std": _variance}.items():
-    table.register(_name, functools.partial(_recorder, _name))
+for _name in ("mean", "sum"):
+    table.register(_name, functools.partial(_mean, _name))
+for _name in ("var", "std"):
+    table.register(_name, functools.partial(_variance, _name))
 table.FUNCTIONS[torch.linalg.vector_norm] = table.FUNCTIONS[torch.linalg.norm] = _length
 table.FUNCTIONS[fused.apply_channel_norm] = _channel_module
 for _name in operations.CHANNEL_NORMS:  # `torch.batch_norm` and the like take other arguments

@@ -74,10 +74,12 @@ class Expressions:
     def tape(self, method: str, live: Live, *arguments: Any) -> ast.Call:
         names = sorted(live)
         values = [load(shadow_of(name) if name in self.shadowed else name) for name in names]
-        usages: Any = ast.Constant(tuple(liveness.summary(live[name]) for name in names))
-        values += [load("self")] * any(usages.value)  # whose children the usages name
+        usages: Any = tuple(liveness.summary(live[name]) for name in names)
+        values += [load("self")] * any(usages)  # whose children the usages name
         function = ast.Attribute(load(TAPE), method, ast.Load())
-        return ast.Call(function, [ast.Tuple([*values, usages], ast.Load()), *arguments], [])
+        return ast.Call(
+            function, [ast.Tuple([*values, ast.Constant(usages)], ast.Load()), *arguments], []
+        )
 
     def may_defer(self, node: ast.AST) -> bool:
         """Whether the expression may give a stand-in."""
@@ -101,7 +103,7 @@ class Expressions:
     def narrow(self, body: Sequence[ast.stmt]) -> None:
         """Drop from `holders` the variables that only ever get real values, such as shapes."""
         nodes = [node for line in body for node in ast.walk(line)]
-        assigned = [n for n in nodes if isinstance(n, ast.Assign | ast.AnnAssign) and n.value]
+        assigned: Any = [n for n in nodes if isinstance(n, ast.Assign | ast.AnnAssign) and n.value]
         candidates = set(self.holders)
         parameters = {a.arg for a in ast.walk(self.source.tree.args) if isinstance(a, ast.arg)}
         updated = {dataflow.name_of(n.target) for n in nodes if isinstance(n, ast.AugAssign)}
@@ -166,7 +168,7 @@ class Expressions:
                 (left, *others), before = self.all_forced([left, *others], live)
                 return ast.Compare(left, ops, others), before
             case ast.Dict(keys, values):
-                parts = [part for pair in zip(keys, values, strict=True) for part in pair]
+                parts: Any = [part for pair in zip(keys, values, strict=True) for part in pair]
                 parts, before = self.all_forced(parts, live)
                 return ast.Dict(parts[::2], parts[1::2]), before
         if isinstance(node, _CONTAINERS):
@@ -253,7 +255,8 @@ class Expressions:
         return False
 
     def _call(self, node: ast.Call, live: Live) -> Rewritten:
-        function, count = node.func, len(node.args)
+        function: Any = node.func
+        count = len(node.args)
         given = [*node.args, *(keyword.value for keyword in node.keywords)]
         if self._is_native(function):
             if syntax.BOUND.get(dataflow.name_of(function) or "") in guards.TAKE_DEFERRED:
@@ -278,8 +281,7 @@ class Expressions:
         """What a call does with the object that it is called on, and with each argument."""
         places = [*range(len(node.args)), *(keyword.arg for keyword in node.keywords)]
         if called is not None and self.only_reads(called):
-            # A method of that name may also be a container's, such as `add`.
-            return [PRIVATE, *[EXPOSED if type(called) is str else PRIVATE] * len(places)]
+            return [PRIVATE] * (1 + len(places))
         match node.func:
             case ast.Attribute(ast.Name("self"), child) if (
                 self.source.parameters[:1] == ["self"]
