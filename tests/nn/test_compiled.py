@@ -99,6 +99,11 @@ def test_rare_variants_compile(name):
     assert len(compile_all(*RARE[name])) >= 2
 
 
+def test_lengths_in_the_last_dimension_share_a_few_kernels():
+    calls = (gated(meta(4, 64, length), meta(64, 1)) for length in range(17, 2000, 13))
+    assert len({launches(*call)[0].signature for call in calls}) <= 8
+
+
 @pytest.mark.parametrize("width", [4096, 8192])
 def test_pipelines_fit_a_consumer_gpus_shared_memory(width):
     assert compile_all(*norm(width, p=0.1, residual=F32), arch=86)

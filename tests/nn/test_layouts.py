@@ -135,9 +135,10 @@ def test_scattered_rows_match_torch_in_every_tiling(bounds_checked, device, view
 
 
 @pytest.mark.parametrize("adds", [False, True])
-def test_a_transposed_residual_stream_is_served_by_the_kernels(kernels, device, adds):
-    x = torch.randn(2, 24, 5, device=device).mT.requires_grad_()
-    noise = oracle.dropout_noise(x.contiguous(), 0.25)  # torch's dropout would draw another
+def test_a_transposed_residual_stream_keeps_its_strides_and_the_mask(kernels, device, adds):
+    stream = torch.randn(2, 24, 5, device=device).mT
+    x = (stream.contiguous() if adds else stream).clone().requires_grad_()
+    noise = oracle.dropout_noise(x, 0.25)  # torch's dropout would draw another
 
     def ours(x, residual):
         return fused.dropout_add_layer_norm(x, residual, p=0.25)
@@ -146,9 +147,9 @@ def test_a_transposed_residual_stream_is_served_by_the_kernels(kernels, device, 
         total = (x * noise).to(x.dtype) + (residual if adds else 0)
         return F.layer_norm(total, (24,)), total
 
-    residual = torch.randn_like(x).requires_grad_() if adds else None
+    residual = stream.requires_grad_() if adds else None
     y, total, *_ = oracle.assert_matches(ours, theirs, x, residual)
-    assert y.is_contiguous() and total.stride() == x.stride()
+    assert y.is_contiguous() and total.stride() == stream.stride()
 
 
 def test_tritons_own_launcher_takes_scattered_rows(launcher, device):

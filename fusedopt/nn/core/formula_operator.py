@@ -3,12 +3,14 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fusedopt.nn.core import binding, layouts
 from fusedopt.nn.core.autograd import Retrace
 from fusedopt.nn.core.formula_reference import evaluate
 from fusedopt.nn.core.operator import Operator
+from fusedopt.runtime.replay.record import specs_of
 from fusedopt.tracing.formula import Formula, cached, trace
 
 
@@ -54,6 +56,18 @@ class FormulaOperator(Operator):
     def accepts(self, options: Any, *operands: Any) -> bool:
         formula = options.formula
         return binding.supports(formula, operands) and layouts.has_one_shape(formula, operands)
+
+    def keeps_mask(self, options: Any, operands: Sequence[Any]) -> bool:
+        """Whether the kernels can number a dropout's elements as a lone dropout does.
+
+        A checkpoint may run one way and recompute the other. A compiled graph never does.
+        """
+        if not options.formula.p or torch.compiler.is_compiling():
+            return True
+        tensors = [each for each in operands if isinstance(each, Tensor)]
+        if getattr(options, "dim", None) is None and all(t.is_contiguous() for t in tensors):
+            return True
+        return self.host_functions.keeps_mask(options, specs_of(operands, symbolic=True))
 
     def dropout_p(self, options: Any) -> float:
         return options.formula.p

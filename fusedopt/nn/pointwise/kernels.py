@@ -120,7 +120,7 @@ def pointwise(
             )
 
 
-@triton.jit(do_not_specialize=VARYING)
+@triton.jit(do_not_specialize=[*VARYING, "width"])
 def pointwise_tiles(
     operands: tl.tuple,
     grads: tl.tuple,
@@ -138,6 +138,7 @@ def pointwise_tiles(
     STAGES: tl.constexpr,
 ) -> None:
     """Every `splits`-th tile of one group and one block of columns for each program."""
+    width = width // VECTOR * VECTOR  # all that is compiled in, since the width may be a length
     walker, left = tiles.walker_and_left(width, BLOCK)
     group, split = tiles.group_indices(walker // splits, sizes), walker % splits
     start = tiles.tile_at(group, split, left, rows, width, ROWS, BLOCK, VECTOR)

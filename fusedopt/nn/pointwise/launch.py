@@ -1,6 +1,5 @@
 """Host functions of the pointwise family."""
 
-import functools
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -14,7 +13,7 @@ from fusedopt.nn.core.formula_code import Code
 from fusedopt.nn.core.tiles import View
 from fusedopt.nn.core.tiling import Grid, Order
 from fusedopt.nn.pointwise import kernels
-from fusedopt.runtime.replay.plan import Run, Spec, ceil_div, next_power_of_2
+from fusedopt.runtime.replay.plan import Run, Spec, ceil_div
 from fusedopt.runtime.replay.record import Forward
 
 READS_ANY_LAYOUT = True
@@ -22,9 +21,9 @@ READS_ANY_LAYOUT = True
 # Two 16-byte accesses to each 16-bit tensor for each of 128 threads. Reasoned, not measured: one
 # access a thread already saturates memory in a plain copy, and two leave room for Philox.
 TILE = 2048
-# A program that sums keeps a tile for each sum in registers, so its tile is smaller. Its block is
-# narrow, since it leaves a partial sum for each column. From counts of registers and bytes.
-SUMMING_TILE, SUMMING_BLOCK = 1024, 128
+# A program that sums keeps a tile for each sum in registers, so its tile is smaller. From counts
+# of registers and bytes.
+SUMMING_TILE = 1024
 SUMMING_PROGRAMS, SUMMING_REGISTERS = 6, 80  # the programs on a multiprocessor fill its registers
 STAGES = 3
 
@@ -59,13 +58,20 @@ def unpacked(options: Any, operands: Sequence[Any], autocast: bool, bits: Tensor
     return flags.flatten().bool().as_strided(order.shape, order.dense(order.shape))
 
 
-@functools.lru_cache(256)
-def _block(width: int, widest: int) -> int:
-    """The most columns that waste at most an eighth of the lanes. 32 still fill two sectors."""
-    block = min(widest, max(8, next_power_of_2(width)))
-    while block > 32 and 8 * (-width % block) > width:
-        block //= 2
-    return block
+def _block(width: int) -> int:
+    """A tile's columns. There are few choices, since the width may be a sequence's length.
+
+    Narrow blocks spread the loads of a weight over many rows, and leave few partial sums. Very wide
+    tensors may have few rows. 32 columns, which still fill two sectors, waste fewer lanes.
+    """
+    if width >= 16384:
+        return 512
+    return 128 if 8 * (-width % 128) <= width else 32
+
+
+def keeps_mask(options: Any, operands: Sequence[Any]) -> bool:
+    known = _Layouts(options, operands, False)
+    return known.order.fits(known.order.shape, known.strides[options.formula.dropout])
 
 
 def _is_flat(order: Order, read: Sequence[Any], written: Sequence[Any]) -> bool:
@@ -104,7 +110,7 @@ def _launch(
         return
     grid = Grid(order, (*values, *grads, *results, noise, bits), widens=True)
     walks = grid.accumulates(results) > 0
-    block = _block(grid.width, SUMMING_BLOCK if walks else TILE // 4)
+    block = _block(grid.width)
     rows = (SUMMING_TILE if walks or grid.vector < 4 else TILE) // block
     slots = SUMMING_PROGRAMS * run.gpu.multiprocessors if walks else 0
     splits = grid.splits(rows, block, slots)

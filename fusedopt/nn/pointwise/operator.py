@@ -23,6 +23,9 @@ class _Dropout(FormulaOperator):
     host = "fusedopt.nn.pointwise.launch"
     options = PointwiseOptions
 
+    def accepts(self, options: PointwiseOptions, *operands: Any) -> bool:
+        return super().accepts(options, *operands) and self.keeps_mask(options, operands)
+
     def reference(self, options: PointwiseOptions, *operands: Any, **_: Any) -> Sequence[Tensor]:
         formula = options.formula
         alone = len(formula.steps) == formula.operands + 1

@@ -185,6 +185,11 @@ class _Layouts:
         return self.run.empty(shape, torch.float32, strides)
 
 
+def keeps_mask(options: RowNormOptions, operands: Sequence[Any]) -> bool:
+    known = _Layouts(Run(0, Gpu(0, 0)), options, operands)
+    return known.order.fits(known.order.shape, known.strides[options.formula.dropout or 0])
+
+
 def _first_field(spec: Spec | None) -> Spec | None:
     return spec and replace(spec, shape=spec.shape[:-1], strides=spec.strides[:-1])
 

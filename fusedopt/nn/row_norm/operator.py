@@ -151,7 +151,7 @@ class _RowNorm(FormulaOperator):
                 part = ((1,) * len(row) + own)[-len(row) :]
                 if part != row and any(size != 1 for size in part):
                     return False
-        return True
+        return self.keeps_mask(options, operands)
 
 
 class _AddNorm(_RowNorm):

@@ -33,7 +33,7 @@ class TestGuarantees(Guarantees):
 
 
 def assert_dropout_matches(x, residual, p, activation=None):
-    noise = oracle.dropout_noise(x if residual is None else residual, p)
+    noise = oracle.dropout_noise(x, p)
 
     def theirs(x, residual):
         y = (activate(x, activation) * noise).to(x.dtype)
