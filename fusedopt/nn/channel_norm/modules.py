@@ -96,7 +96,7 @@ def _stands_for_the_argument(formula: Formula, module: Any, operands: Sequence[A
         return False
     if isinstance(module, INSTANCE_NORMS) and x.dim() != _batched_rank(module):
         return False  # the other operands would broadcast against the batch that is added to it
-    return sources == (0,) or all(
+    return len(sources) == 1 or all(
         operands[at].dim() <= x.dim() for at in sources if isinstance(operands[at], Tensor)
     )
 

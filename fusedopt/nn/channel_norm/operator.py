@@ -79,11 +79,16 @@ def _by_reference(formula: Formula, norm: ChannelNorm, operands: Sequence[Any]) 
     """By torch's operators, around a norm that still runs on its kernels where it can."""
     if formula is ALONE:
         return (reference.normalize(norm, operands[0]),)
-    if not formula.has_norm or formula.parameters != (None, None):
+    if not _has_a_bare_norm(formula):
         raise ValueError("the formula needs a `normalized(value)` with no weight and no bias")
     if len(operands) > 1 and norm.running_mean is not None and norm.use_input_stats:
         _check_combinable(formula, operands)
     return evaluate(formula, operands, lambda value, *_: apply(ALONE, norm, value)[0], lone_dropout)
+
+
+def _has_a_bare_norm(formula: Formula) -> bool:
+    weight, bias = formula.parameters  # torch 2.11's Dynamo cannot compare the pair
+    return formula.has_norm and weight is None and bias is None
 
 
 def _check_combinable(formula: Formula, operands: Sequence[Any]) -> None:
@@ -120,6 +125,10 @@ def _have_the_kernels_layout(formula: Formula, kind: str, operands: Sequence[Any
         ):
             return False
     if formula.dropout is None:
+        return True
+    given = [operands[at] for at in formula.sources[formula.dropout]]
+    others = [each for each in given if is_whole(each, x.shape) and each.stride() != x.stride()]
+    if not others and (x.is_contiguous() or is_channels_last(x)):
         return True
     strides = kernel_strides(x)
     dropped = layouts.step_strides(formula, operands, x.shape, lambda _: strides)[formula.dropout]
@@ -176,7 +185,7 @@ class _ChannelNorm(FormulaOperator):
 
     def accepts(self, options: ChannelNormOptions, *inputs: Any) -> bool:
         formula, (norm, operands), x = options.formula, _split(options, inputs), inputs[0]
-        if not formula.has_norm or formula.parameters != (None, None):
+        if not _has_a_bare_norm(formula):
             return False
         statistics, counter = (norm.running_mean, norm.running_var), norm.num_batches_tracked
         floats = x, norm.weight, norm.bias, *statistics

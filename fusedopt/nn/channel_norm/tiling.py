@@ -27,12 +27,15 @@ RESIDENT_PASS_PROGRAMS = 8  # on each multiprocessor at once, at 64 registers a 
 FEWEST_PASS_STEPS = 4  # with two, L1 serves more requests for coefficients than for data
 MOST_PASS_STEPS = 8  # enough to hide the loading of each lane's coefficients
 MERGE_TILE = 1024  # on WARPS warps: eight loads in flight for each thread
+FEW_ITEMS, MANY_UNITS = 16, 8192  # from here the usual merge tile takes several waves, mostly empty
 
 # The capacities are what compiling for sm_90 fits in registers with few or no spills.
 SINGLE_PASS_CAPACITY = 8192  # elements, for any types and formula; lighter kernels hold more
 FULL_BLOCK_LANES = 8  # at most, in a block of a tile that fills the registers; 16 spill on sm_90
 SINGLE_PASS_LEAST_FILL = 55  # percent; with more padding, arithmetic costs more than a second read
 SINGLE_PASS_UNITS = 16  # the sums of several groups cost units x lanes operations
+# A batch norm's tile has room for this many samples or rows, so small batches share one kernel.
+LEAST_SAMPLES, LEAST_ROWS = 32, 512
 ODD_STEPS = 3, 5  # for maps such as 12 x 12, which one step would pad to the next power of two
 MOST_PIECES = 10  # held by such a program: compiling takes time in proportion to their square
 LAUNCH_BOUND = 2**20  # elements; up to here one launch beats three, whatever the padding
@@ -282,15 +285,17 @@ def merge_tile(units: int, items: int) -> tuple[int, int, int]:
     """
     if items > 2 * MERGE_TILE and units <= 128:
         return 1, 4 * MERGE_TILE, 4 * WARPS
-    side_by_side = max(MERGE_TILE // next_power_of_2(items), min(next_power_of_2(units) // 128, 8))
-    side_by_side = min(max(side_by_side, 1), 128)
+    if items <= FEW_ITEMS and units > MANY_UNITS:
+        return MERGE_TILE // FEW_ITEMS, FEW_ITEMS, WARPS
+    side_by_side = max(MERGE_TILE // next_power_of_2(items), next_power_of_2(units) // 128, 1)
+    side_by_side = min(side_by_side, 8)  # so one tile serves every batch of up to 128 samples
     return side_by_side, MERGE_TILE // side_by_side, WARPS
 
 
 def _all_held(geometry: Geometry, capacity: int, steps: int = 1) -> SinglePass | None:
     """The tiling that holds each statistic's elements in registers, if they fit."""
     if geometry.channels_last:
-        depth = next_power_of_2(_pooled(geometry)[1])
+        depth = next_power_of_2(max(_pooled(geometry)[1], 1 if geometry.groups else LEAST_ROWS))
         tiling, programs = _single_pass_rows(geometry, max(4 * TILE // depth, 2 * VECTOR), depth)
     else:
         tiling, programs = _single_pass_maps(geometry, steps)
@@ -420,7 +425,8 @@ def _single_pass_maps(geometry: Geometry, steps: int) -> tuple[Tiling, int]:
     """A program's lanes are the maps of some groups, or one channel's maps in every sample."""
     depth = next_power_of_2(max(ceil_div(geometry.positions // VECTOR, steps), 1))
     ragged = geometry.positions % VECTOR > 0
-    members = geometry.width if geometry.groups else geometry.samples
+    least = min(LEAST_SAMPLES, SINGLE_PASS_CAPACITY // (depth * VECTOR))
+    members = geometry.width if geometry.groups else max(geometry.samples, least)
     lanes, units = next_power_of_2(members), 1
     room = TILE // (max(depth, 8 if ragged else 2) * VECTOR)
     if geometry.groups and lanes < room:

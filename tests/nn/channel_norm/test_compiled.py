@@ -138,3 +138,9 @@ def test_a_new_batch_size_compiles_nothing_large(last):
         ]
 
     assert variants(128) == variants(97)
+
+
+@pytest.mark.parametrize(("norm", "last"), [("batch", False), ("batch", True), (4, False)])
+def test_small_batches_share_all_their_kernels(norm, last):
+    batches = [launches(*call(norm, (samples, 16, 4, 4), last)) for samples in (2, 5, 32)]
+    assert len({tuple(launch.signature for launch in found) for found in batches}) == 1

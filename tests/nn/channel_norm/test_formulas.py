@@ -35,6 +35,7 @@ def pre_activation(norm, x, branch):
 FORMULAS = {
     "two consumers": (lambda norm, x, r: twice(F.relu(norm(x) + r)), "w"),
     "convolution bias": (lambda norm, x, bias: F.hardswish(norm(x + bias)), "c"),
+    "activation first": (lambda norm, x, bias: norm(F.relu(x + bias)), "c"),
     "time embedding": (lambda norm, x, time: F.silu(norm(x + time)), "b"),
     "scale and shift": (lambda norm, x, scale, shift: F.silu(norm(x) * (1 + scale) + shift), "bb"),
     "layer scale": (lambda norm, x, gamma, mask, r: r + norm(x) * gamma * mask, "csw"),
@@ -129,7 +130,7 @@ class Case:
 PLANAR, ROWS = (3, 8, 7, 7), (3, 24, 2, 4)  # the first is ragged
 ONE_PASS = [
     Case("two consumers", "batch", ROWS, True),
-    Case("convolution bias", "instance", PLANAR),
+    Case("activation first", "instance", PLANAR),
     Case("time embedding", 2, PLANAR),
     Case("scale and shift", 3, ROWS, True),
     Case("layer scale", "batch", PLANAR),
@@ -140,7 +141,7 @@ ONE_PASS = [
 SEVERAL_PASSES = [
     Case("sum", "batch", ROWS, True),
     Case("two consumers", "batch", ROWS, True, BF16),
-    Case("convolution bias", "batch", PLANAR),
+    Case("activation first", "batch", PLANAR),
     Case("time embedding", 2, (3, 6, 5, 7), True),
     Case("layer scale", "batch", ROWS, True),
     Case("layer scale", "frozen", PLANAR),

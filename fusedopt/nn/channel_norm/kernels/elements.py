@@ -94,8 +94,9 @@ def saved_moments(norm: Norm, statistic: tl.tensor, live: tl.tensor) -> tuple[tl
 
 @triton.jit
 def _lane_value(
-    value: tl.tensor, lanes: Lanes, channels: tl.tensor, EXTENT: tl.constexpr
+    value: tl.tensor, lanes: Lanes, channels: tl.tensor, FUSED: tl.constexpr, AT: tl.constexpr
 ) -> tl.tensor:
+    EXTENT: tl.constexpr = FUSED.extents[AT]
     if value is None or EXTENT.whole:
         found = tl.full([], 0.0, tl.float32)
     elif EXTENT.number:
@@ -114,7 +115,7 @@ def lane_values(
     """The values that do not change along a lane, and zeros for the others."""
     found: tl.tuple = ()
     for at in tl.static_range(tl.constexpr(FUSED.value_count)):
-        found += (_lane_value(values[at], lanes, channels, tl.constexpr(FUSED.extents[at])),)
+        found += (_lane_value(values[at], lanes, channels, FUSED, at),)
     return found
 
 
