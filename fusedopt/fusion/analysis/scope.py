@@ -3,6 +3,7 @@
 import ast
 import functools
 import inspect
+import weakref
 from dataclasses import dataclass
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -125,7 +126,9 @@ class Scope:
         else:
             raise CannotFuse("its code is not a Python function")
         self._stored = _attributes_stored(self.source)
-        self.body = dataflow.Region(self.source, self.source.tree.body, self._decide)
+        # A cycle of references would keep a deleted model's memory until Python collects it.
+        decide = functools.partial(Scope._decide, weakref.proxy(self))
+        self.body = dataflow.Region(self.source, self.source.tree.body, decide)
 
     def _decide(self, test: ast.expr) -> bool | None:
         """The outcome of a test of nothing but the module's settings and children."""

@@ -127,7 +127,9 @@ class Sketch:
         tensors = [each for each in args if isinstance(each, Node)]
         large = [each for each in tensors if each not in self.small and not each.is_statistic]
         whole = tuple(each in (large or tensors) for each in args)
-        wide = any(each.dtype is torch.float32 for each in tensors)
+        # What is added to a batch norm's result has that result's type, whatever was assumed of it.
+        normed = [each for each in tensors if each.name in ("batch_norm", "instance_norm")]
+        wide = any(each.dtype is torch.float32 for each in normed or tensors)
         node = Node(operation, tuple(args), settings, whole, _RANK, origin=self.origin)
         node.dtype = dtype or (torch.float32 if wide else _AUTOCAST)
         node.needs_grad = any(each.needs_grad for each in tensors)

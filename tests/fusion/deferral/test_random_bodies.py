@@ -78,3 +78,12 @@ def test_a_body_keeps_its_meaning(seed, forwards, references):
     model, twin, inputs = twins(forwards[f"forward_{seed}"], seed)
     print(bodies.source(seed))
     assert_same_meaning(model.double(), twin.double(), inputs.double(), 1e-9)
+
+
+@pytest.mark.parametrize("seed", SEEDS[:2])
+def test_a_body_keeps_its_meaning_on_the_kernels(seed, forwards, device, kernels):
+    """Without dropout, whose masks are not torch's there."""
+    model, twin, inputs = twins(forwards[f"forward_{seed}"], seed)
+    for each in (model, twin):
+        each.to(device).eval().bn.train()
+    assert_same_meaning(model, twin, inputs.to(device), 2e-3)

@@ -9,10 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import fusedopt
 from fusedopt.fusion.deferral import recording
 from tests.fusion import compare
 from tests.fusion.blocks import block, formula, inputs
 from tests.fusion.deferral import bodies
+from tests.fusion.models import FAMILIES
 
 pytestmark = [pytest.mark.cpu_only, pytest.mark.usefixtures("references")]
 
@@ -183,3 +185,17 @@ def test_a_dropout_outside_the_fused_modules_draws_alike_with_and_without_a_hook
     model.append(nn.Dropout())
     model(*inputs()[:1])
     assert launched == {"row_norm": 1}
+
+
+@pytest.mark.parametrize("name", ["gpt2", "bert", "llama", "timm_vit", "torchvision_resnet"])
+def test_a_deleted_model_is_freed_without_the_collector(name):
+    model, given = FAMILIES[name].build(0.1), FAMILIES[name].inputs()
+    gc.disable()
+    try:
+        fusedopt.fuse(model, linear_loss=True)
+        compare.step(model, given)
+        weights = [weakref.ref(parameter) for parameter in model.parameters()]
+        del model
+        assert not any(weight() is not None for weight in weights)
+    finally:
+        gc.enable()
