@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+import fusedopt
 from bench.layers import Shape
 from fusedopt.nn import functional as fused
 
@@ -62,6 +63,27 @@ class SwiGlu(Block):
 
     def fused(self, gate: Tensor, up: Tensor) -> Tensor:
         return fused.gated_activation(gate, up)
+
+
+def scaled_branch(x: Tensor, bias: Tensor, scale: Tensor, residual: Tensor) -> Tensor:
+    """A user's own function: a bias, a squared ReLU and a LayerScale, added to a residual."""
+    return residual + scale * F.relu(x + bias).square()
+
+
+fused_scaled_branch = fusedopt.elementwise(scaled_branch)
+
+
+class ScaledBranch(Block):
+    operands = 2
+
+    def build(self, layers: Any, width: int, rows: int) -> None:
+        self.bias, self.scale = (nn.Parameter(torch.rand(width)) for _ in range(2))
+
+    def forward(self, x: Tensor, residual: Tensor) -> Tensor:
+        return scaled_branch(x, self.bias, self.scale, residual)
+
+    def fused(self, x: Tensor, residual: Tensor) -> Tensor:
+        return fused_scaled_branch(x, self.bias, self.scale, residual)
 
 
 class LayerNorm(Block):
@@ -128,6 +150,14 @@ class Mixup(CrossEntropy):
         return fused.cross_entropy(logits, self.target, label_smoothing=0.1, **mix)
 
 
+class CappedLoss(CrossEntropy):
+    def forward(self, logits: Tensor) -> Tensor:
+        return self.loss(30 * torch.tanh(logits / 30), self.target)
+
+    def fused(self, logits: Tensor) -> Tensor:
+        return fused.cross_entropy(logits, self.target, label_smoothing=0.1, softcap=30.0)
+
+
 class LinearLoss(Block):
     def build(self, layers: Any, width: int, rows: int) -> None:
         self.head = nn.Linear(width, 4 * width + 1, bias=False)
@@ -164,6 +194,10 @@ class Rotary(Block):
         q, k = q.view(self.shape).transpose(1, 2), k.view(self.shape).transpose(1, 2)
         q, k = rotated(q, k, cos, sin)
         return q, k
+
+    def fused(self, q: Tensor, k: Tensor) -> Any:
+        q, k = q.view(self.shape).transpose(1, 2), k.view(self.shape).transpose(1, 2)
+        return fused.rotary_embedding(q, k, *self.angles, heads_dim=1)
 
 
 class BatchNorm(Block):
@@ -219,6 +253,6 @@ class MaxPool(Block):
 
 BLOCKS: list[type[Block]] = [
     *(Dropout, GeluDropoutAdd, SwiGlu, LayerNorm, RmsNorm, AddLayerNorm, AddRmsNorm, Rotary),
-    *(CrossEntropy, Mixup, LinearLoss),
+    *(ScaledBranch, CrossEntropy, Mixup, CappedLoss, LinearLoss),
     *(BatchNorm, GroupNorm, InstanceNorm, BatchNormAddRelu, GroupNormSilu, MaxPool),
 ]

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import fusedopt
-from bench import models
+from bench import blocks, models
 from bench.counts import Contender, Counted
 from bench.layers import DTYPE, Layer, Shape, both_ways, leaves
 from bench.parameter_lists import shapes_of
@@ -133,6 +133,33 @@ def row_layers(shape: Shape) -> Iterator[Counted]:
         fused.gated_activation,
         lambda gate, up: F.silu(gate) * up,
     )
+    yield layer(
+        "`elementwise`: bias, squared ReLU, scale and add",
+        shape,
+        lambda: leaves(shape, width, width, shape),
+        blocks.fused_scaled_branch,
+        blocks.scaled_branch,
+    )
+
+
+def rotary(batch: int, length: int, heads: int, width: int) -> Counted:
+    shape = batch, length, heads, width
+
+    def inputs() -> list[Tensor]:
+        tables = torch.rand(2, 1, length, width, device=DEVICE, dtype=DTYPE)
+        return [*leaves(shape, shape, (width,), (width,)), *tables]
+
+    def eager(q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor, *tables: Tensor) -> Any:
+        q, k = F.rms_norm(q, (width,), q_weight, 1e-6), F.rms_norm(k, (width,), k_weight, 1e-6)
+        return blocks.rotated(q.transpose(1, 2), k.transpose(1, 2), *tables)
+
+    def ours(q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor, *tables: Tensor) -> Any:
+        q, k = q.transpose(1, 2), k.transpose(1, 2)
+        return fused.rotary_embedding(
+            q, k, *tables, heads_dim=1, norm="rms", q_weight=q_weight, k_weight=k_weight
+        )
+
+    return layer("RMSNorm of q and k + rotary embedding", shape, inputs, ours, eager)
 
 
 def batch_norm(shape: Shape) -> Counted:
@@ -210,6 +237,7 @@ def chosen(own_models: list[str], own_shapes: list[str], with_compiled: bool) ->
         *optimizers("gpt2"),
         *beyond_adamw(),
         *row_layers((8192, 4096)),
+        rotary(4, 1024, 16, 128),
         batch_norm((32, 256, 56, 56)),
         cross_entropy(2048, 50257),
         *(linear_loss(*sizes) for sizes in LINEAR_LOSSES),

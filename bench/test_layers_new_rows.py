@@ -1,4 +1,4 @@
-"""A new row count on every call: recording a plan each time, against Triton's own launcher."""
+"""A new row count on every call: filling in a plan each time, against Triton's own launcher."""
 
 from functools import partial
 from typing import Any

@@ -25,7 +25,7 @@ from fusedopt.selfcheck.compare import (
 )
 
 Function = Callable[..., Tensor]
-ROWS, WIDTH, CLASSES, CHANNELS, DROP = 37, 96, 1003, 8, 0.25
+ROWS, WIDTH, CLASSES, CHANNELS, DROP = 37, 96, 1027, 8, 0.25
 MATRIX, VECTOR = (ROWS, WIDTH), (WIDTH,)
 # A norm holds small maps in registers, and has other kernels that loop over large ones.
 SMALL_MAPS, LARGE_MAPS = (3, CHANNELS, 8, 8), (9, CHANNELS, 64, 64)
