@@ -129,8 +129,10 @@ def _method(name: str, tape: Any, x: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 def _goes_by_class(classes: Any) -> bool:
     """Whether `isinstance` looks only at the class. For `torch.FloatTensor` it does not."""
-    if type(classes) is tuple or type(classes) is UnionType:
-        return all(map(_goes_by_class, getattr(classes, "__args__", classes)))
+    if type(classes) is UnionType:
+        classes = classes.__args__
+    if type(classes) is tuple:
+        return all(map(_goes_by_class, classes))
     return type(classes) in _METACLASSES
 
 
