@@ -26,6 +26,7 @@ PASS_PROGRAMS = 32  # for each multiprocessor: four waves, so a part-empty last 
 RESIDENT_PASS_PROGRAMS = 8  # on each multiprocessor at once, at 64 registers a thread
 FEWEST_PASS_STEPS = 4  # with two, L1 serves more requests for coefficients than for data
 MOST_PASS_STEPS = 8  # enough to hide the loading of each lane's coefficients
+STORED_SWEEP_REGISTERS = 128  # with no limit, Triton 3.6's assembler aims for 64 and spills
 MERGE_TILE = 1024  # on WARPS warps: eight loads in flight for each thread
 FEW_ITEMS, MANY_UNITS = 16, 8192  # from here the usual merge tile takes several waves, mostly empty
 
@@ -43,6 +44,7 @@ LAUNCH_BOUND = 2**20  # elements; up to here one launch beats three, whatever th
 # A single-pass program that loops. An H100's L2 keeps about 190 kB for each multiprocessor, and the
 # registers hold 128 kB more, of the input and its gradient together.
 LOOPING_BYTES = 256 * 1024  # of a program's input; most of what is past this would be read twice
+LOOPING_MAPS_CAPACITY, LOOPING_ROWS_CAPACITY = 30720, 24576  # columns have more coefficients
 LOOPING_WARPS = 8  # the most that may have 255 registers a thread
 LOOPING_STEP = 4096  # elements: two vectors a thread
 LOOPING_BLOCKS = 5  # for the widths of diffusion models, which are 5 times a power of two
@@ -332,7 +334,7 @@ def _looping(geometry: Geometry, element_bytes: int, capacity: int) -> SinglePas
         programs, length = geometry.units, geometry.positions // VECTOR - ragged
     else:
         return None
-    most = (4 if tile.planar else 3) * SINGLE_PASS_CAPACITY  # columns have more coefficients
+    most = LOOPING_MAPS_CAPACITY if tile.planar else LOOPING_ROWS_CAPACITY
     fits = min(max(capacity, 2 * SINGLE_PASS_CAPACITY), most) // tile.elements
     # Only the count of held steps is compiled in. Powers of two keep the variants few.
     steps = min(fits, next_power_of_2(length // tile.depth + 1) // 2)

@@ -190,7 +190,10 @@ class _Backward:
     ) -> None:
         reads = *self.values, *self.upstream, also_reads
         tensors = self.values, self.upstream, *arguments
-        self.launcher.over_tensor(kernel, division, self.fused, reads, *tensors, bits=self.bits)
+        limit = {"maxnreg": tilings.STORED_SWEEP_REGISTERS} if also_reads else {}
+        self.launcher.over_tensor(
+            kernel, division, self.fused, reads, *tensors, bits=self.bits, **limit
+        )
 
     def _partials(self, division: Division) -> Spec:
         return self.run.empty((*division.partials, 2), torch.float32)
