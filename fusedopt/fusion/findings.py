@@ -24,5 +24,5 @@ class RunLabel(str):
 
 
 def is_excluded(module: nn.Module) -> bool:
-    """Whether `fuse` must neither edit the module nor run its work inside another's chain."""
+    """Whether `fuse` must neither edit the module nor run its work inside another's run."""
     return EXCLUDED in vars(module)

@@ -29,7 +29,7 @@ from fusedopt.runtime.compat import torch_modules
 
 @dataclass
 class RewritePlan:
-    """One module's edited methods by name, and the labels of their chains for the report."""
+    """One module's edited methods by name, and the labels of their runs for the report."""
 
     methods: dict[str, FunctionType] = field(default_factory=dict)
     labels: list[str] = field(default_factory=list)

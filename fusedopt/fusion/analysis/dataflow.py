@@ -17,7 +17,7 @@ from fusedopt.fusion.analysis.syntax import Statements, assign, expression
 from fusedopt.fusion.runtime.subclasses import PREFIX
 
 TEMPORARY = f"{PREFIX}t"  # such a name is written once and read once
-BRANCHES = ast.If, ast.For, ast.While, ast.With  # not `try`: a handler could see half a chain
+BRANCHES = ast.If, ast.For, ast.While, ast.With  # not `try`: a handler could see half a pattern
 _EXITS = ast.Return, ast.Break, ast.Continue
 Decide = Callable[[ast.expr], bool | None]
 

@@ -2,7 +2,6 @@
 
 import ast
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -11,7 +10,6 @@ from torch import nn
 import fusedopt.nn
 from fusedopt.fusion.analysis import dataflow, patches, probing
 from fusedopt.fusion.analysis.scope import Scope, is_called_plainly
-from fusedopt.fusion.analysis.syntax import expression
 from fusedopt.fusion.errors import CannotFuse
 from fusedopt.fusion.runtime import subclasses
 from fusedopt.fusion.runtime.calls import RowNormStyle
@@ -21,7 +19,7 @@ from fusedopt.runtime.compat import torch_modules
 
 @dataclass(frozen=True)
 class Layer:
-    kind: str  # "activation", "channel_norm", "dropout", "identity", "loss", "pool", "row_norm"
+    kind: str  # "activation", "channel_norm", "elementwise", "loss", "pool", "row_norm"
     label: str  # for the report; an activation's is its name in `fusedopt.nn.functional`
     conditions: tuple[ast.expr, ...] = ()  # guards, in which `self` is the layer
     style: RowNormStyle | None = None
@@ -29,10 +27,7 @@ class Layer:
     upcasts: bool = False  # one of those is `pow`, which autocast on a GPU runs in fp32
 
 
-def _activation(name: str, *conditions: ast.expr) -> Layer:
-    return Layer("activation", name, conditions)
-
-
+_ELEMENTWISE = Layer("elementwise", "elementwise")  # the tape records it
 _LAYER_NORM = Layer("row_norm", "layer_norm", style=RowNormStyle(centered=True))
 _BY_NAME = {
     "LayerNorm": _LAYER_NORM,
@@ -40,23 +35,21 @@ _BY_NAME = {
     "GroupNorm": Layer("channel_norm", "group_norm"),
     **{f"BatchNorm{n}d": Layer("channel_norm", "batch_norm") for n in (1, 2, 3)},
     **{f"InstanceNorm{n}d": Layer("channel_norm", "instance_norm") for n in (1, 2, 3)},
-    "Dropout": Layer("dropout", "dropout"),
+    "Dropout": _ELEMENTWISE,
     "CrossEntropyLoss": Layer("loss", "cross_entropy"),
 }
 # By exact class: a subclass may compute anything.
 _CLASSES: dict[type, Layer] = {
     **{getattr(home, name): v for name, v in _BY_NAME.items() for home in (nn, fusedopt.nn)},
     nn.MaxPool2d: Layer("pool", "max_pool"),
-    nn.Identity: Layer("identity", "identity"),
-    nn.ReLU: _activation("relu"),
-    nn.SiLU: _activation("silu"),
+    **dict.fromkeys((nn.Identity, nn.ReLU, nn.LeakyReLU, nn.SiLU, nn.GELU), _ELEMENTWISE),
 }
 _LAYER_NORM_ARGUMENTS = ["self.normalized_shape", "self.weight", "self.bias", "self.eps"]
 
 
 def is_listed(module: nn.Module) -> bool:
     """Whether the module is known by its class, and not by reading its code."""
-    return original_class(module) in (*_CLASSES, nn.GELU, nn.LeakyReLU)
+    return original_class(module) in _CLASSES
 
 
 def is_stock(module: nn.Module) -> bool:
@@ -65,19 +58,9 @@ def is_stock(module: nn.Module) -> bool:
     return own and patches.stock_layer(original_class(module)) is not None
 
 
-def _listed(module: Any) -> Layer | None:
-    cls = original_class(module)
-    if cls is nn.GELU and module.approximate in ("none", "tanh"):
-        name = "gelu" if module.approximate == "none" else "gelu_tanh"
-        return _activation(name, expression("self.approximate == {}", module.approximate))
-    if cls is nn.LeakyReLU and isinstance(slope := module.negative_slope, float) and slope == 0.01:
-        return _activation("leaky_relu", expression("self.negative_slope == 0.01"))
-    return _CLASSES.get(cls)
-
-
 def recognize(module: nn.Module) -> Layer | None:
     if is_listed(module):
-        layer = _listed(module) if is_stock(module) else None
+        layer = _CLASSES[original_class(module)] if is_stock(module) else None
         stock = patches.stock_layer(original_class(module)) or ()
         return layer and replace(layer, conditions=(*stock, *layer.conditions))
     if torch_modules.children(module) or not is_called_plainly(module):

@@ -216,13 +216,8 @@ def rms_norm(module: nn.Module, weight: str, eps: str) -> RowNormStyle | None:
     offset = next(filter(matches, (False, True)), None)
     if offset is None:
         return None
+    # Its result must have the input's type, or the one that the input and the weight promote to.
     pairs = list(itertools.product(FLOATS, FLOATS))
-    runs = [run(inputs[1].to(first), scale.to(second)) for first, second in pairs]
-    dtypes = [getattr(result, "dtype", None) for result, _ in runs]
-    promotes = dtypes == [torch.promote_types(*pair) for pair in pairs]
-    if not promotes and dtypes != [first for first, _ in pairs]:
-        return None
-    # Autocast on a GPU runs these in fp32, which would change a 16-bit result's type.
-    steps = [seen[name] for _, seen in runs for name in seen.keys() & {"mean", "pow", "rsqrt"}]
-    upcasts = set(steps) == {torch.float32}
-    return RowNormStyle(False, eps, weight, True, offset, promotes, upcasts)
+    dtypes = [getattr(run(inputs[1].to(a), scale.to(b))[0], "dtype", None) for a, b in pairs]
+    usual = [torch.promote_types(*pair) for pair in pairs], [first for first, _ in pairs]
+    return RowNormStyle(False, eps, weight, True, offset) if dtypes in usual else None

@@ -42,7 +42,7 @@ class Edits:
         self.absorbed: list[nn.Module] = []  # children whose work an edit does in their place
 
     def new_flag(self, label: str) -> str:
-        """A variable that is False until a chain's first step sets it."""
+        """A variable that is False until a pattern's first step sets it."""
         self.labels.append(label)
         flag = f"{PREFIX}f{len(self.labels)}"
         self.prologue += assign(flag, False)

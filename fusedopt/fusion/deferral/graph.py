@@ -1,7 +1,6 @@
 """The recorded operations, as a graph that holds types and ranks but no sizes."""
 
 import enum
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -32,7 +31,7 @@ class Saves(enum.Enum):
 class Operation:
     name: str
     kind: Kind
-    function: Callable[..., Any] = print  # inputs and norms have none
+    function: Any = None  # what computes it, unless it is an input or a norm
     saves: Saves = Saves.NOTHING
 
 
@@ -94,4 +93,4 @@ def alike(first: Any, second: Any) -> bool:
     return pure and same and all(map(alike, first.args, second.args))
 
 
-FLOATS = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
+DEFERRED_DTYPES = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})

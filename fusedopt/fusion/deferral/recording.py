@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fusedopt.fusion.deferral.graph import FLOATS, Constants, Kind, Node, Operation
+from fusedopt.fusion.deferral.graph import DEFERRED_DTYPES, Constants, Kind, Node, Operation
 from fusedopt.fusion.deferral.operations import CAST, DROPOUT, INPUT
 from fusedopt.fusion.deferral.programs import building
 from fusedopt.fusion.runtime.deferred import Bundle, Deferred
@@ -183,7 +183,7 @@ class Recording:
         if leaf := self.leaves.get(id(value)):
             return leaf
         dtype, needs_grad = value.dtype, value.requires_grad
-        if dtype not in FLOATS or value.layout is not torch.strided or value.is_nested:
+        if dtype not in DEFERRED_DTYPES or value.layout is not torch.strided or value.is_nested:
             return None
         if self.position is None:
             if not (value.is_cuda or forced_backend()):

@@ -24,10 +24,8 @@ class RowNormStyle(NamedTuple):
     centered: bool
     eps: str = "eps"  # the attribute's name
     weight: str = "weight"
-    decomposed: bool = False  # into several operations; the next fields apply only then
+    decomposed: bool = False  # into several operations; the next field applies only then
     offset: bool = False  # it multiplies by 1 + weight
-    promotes: bool = False  # the result's type takes the weight's into account
-    upcasts: bool = True  # 16-bit input is squared in fp32
 
 
 def matmul_dtype(x: Tensor) -> torch.dtype | None:

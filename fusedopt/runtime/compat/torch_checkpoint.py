@@ -1,6 +1,6 @@
 """Remembers which modules had hooks in a forward pass that `torch.utils.checkpoint` will repeat.
 
-Without `use_reentrant`, the repeat must save the same tensors. So a chain that a hook has turned
+Without `use_reentrant`, the repeat must save the same tensors. So a run that a hook has turned
 off must stay off there, although the hook may be gone by then.
 """
 

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from fusedopt.fusion.deferral import operations
-from fusedopt.fusion.deferral.graph import FLOATS, Constants, Operation
+from fusedopt.fusion.deferral.graph import DEFERRED_DTYPES, Constants, Operation
 from fusedopt.fusion.deferral.operations import CAST, COMMON_NUMBERS, DROPOUT
 from fusedopt.fusion.deferral.recorders import shapes, table
 from fusedopt.fusion.deferral.recorders.table import Recorder, is_number
@@ -64,7 +64,7 @@ def unary(operation: Operation, tape: Recording, input: Any, *args: Any, **kwarg
 def cast(tape: Recording, input: Any, *, dtype: torch.dtype) -> Any:
     if current(input).dtype is dtype:
         return input
-    if dtype not in FLOATS or id(input) in tape.tables or not (x := tape.operand(input)):
+    if dtype not in DEFERRED_DTYPES or id(input) in tape.tables or not (x := tape.operand(input)):
         return NotImplemented
     return tape.record((CAST, (x.node, dtype), None, _FIRST, len(x.shape)), x.shape)
 
