@@ -23,10 +23,11 @@ def fuse(
 ) -> Report:
     """Make a model run its norms, activations, dropouts and loss on fused kernels, in place.
 
-    It reads the source of each module's ``forward``, finds chains of layers such as
-    ``relu(norm(x) + residual)``, and runs each chain as one operator. The model computes what it
-    did, but for rounding and for dropout's random masks. Parameters, children, hooks and
-    ``state_dict`` keys stay as they are, and so does any module that cannot be fused safely.
+    It rewrites each module's ``forward``, so that a run of elementwise work and the norm beside it,
+    such as ``relu(norm(x) + residual)``, is one kernel each way. So is a rotary embedding. The
+    model computes what it did, but for rounding and for dropout's random masks, which
+    :func:`verify` checks. Parameters, children, hooks and ``state_dict`` keys stay as they are, and
+    so does any module that cannot be fused safely.
 
     Call it before ``torch.compile``, ``fully_shard`` and ``accelerator.prepare``, and again after
     you change the model's structure. On a CPU, torch's own layers keep running.

@@ -8,17 +8,14 @@ from pathlib import Path
 
 import pytest
 import torch
-from torch.profiler import ProfilerActivity, profile
 
 import fusedopt
+from fusedopt.fusion.verification.watching import Watcher
 from tests.fusion import compare
 from tests.fusion.models import FAMILIES
 
 DROPPING = [name for name in FAMILIES if "resnet" not in name and name not in ("llama", "gemma")]
 DROPPING.remove("timm_norm_act")
-# torch's own kernels for what the chains replace
-REPLACED = {"native_layer_norm", "native_batch_norm", "cudnn_batch_norm", "native_group_norm"}
-REPLACED |= {"_log_softmax", "tanh", "rsqrt", "max_pool2d"}
 
 
 @pytest.fixture(params=FAMILIES)
@@ -30,30 +27,26 @@ def built(family, device="cpu", p=0.0):
     return compare.shaken(family.build(p)).to(device), compare.moved(family.inputs(), device)
 
 
-def test_the_report_names_the_chains(family):
+def test_the_report_names_the_runs(family):
     model = family.build(0.1)
     report = fusedopt.fuse(model)
     assert family.chains <= {chain for found in report.fused.values() for chain in found}
-    assert set(report.left.values()) <= {"nothing to fuse"}
+    assert set(report.left.values()) <= {"nothing to fuse", "its parent only reads its probability"}
     assert report.fused.keys() | report.left.keys() == dict(model.named_modules()).keys()
-    assert all(chain in str(report) for chain in family.chains)
+    assert not report.missed
 
 
 @pytest.mark.parametrize("autocast", [None, torch.bfloat16], ids=["fp32", "autocast"])
 def test_kernels_give_the_outputs_gradients_and_buffers(
     family, autocast, device, kernels, launched
 ):
-    compare.assert_as_accurate(*built(family, device), autocast)
+    model, inputs = built(family, device)
+    twin = compare.fused_copy(model)
+    compare.assert_as_accurate(model, inputs, autocast, twin)
     assert family.operators <= launched.keys()
-
-
-def test_torchs_own_norms_and_loss_no_longer_run(family, device, kernels):
-    model, inputs = built(family, device, p=0.1)
-    fusedopt.fuse(model)
-    with profile(activities=[ProfilerActivity.CPU]) as trace:
-        compare.call(model, inputs)
-    ran = {event.key.removeprefix("aten::") for event in trace.key_averages()}
-    assert ran and not ran & REPLACED
+    with Watcher(twin) as watcher, torch.autocast(device.type, autocast, autocast is not None):
+        compare.call(twin, inputs)
+    assert watcher.kernels and not watcher.in_torch
 
 
 @pytest.mark.parametrize("name", DROPPING)
@@ -182,7 +175,7 @@ def test_compiles_whole_with_the_kernels_in_the_graph(name, device, kernels):
 
 
 @pytest.mark.parametrize("name", ["encoder_layer", "llama"])
-def test_by_default_row_chains_are_left_to_the_compiler(name, device):
+def test_by_default_runs_are_left_to_the_compiler(name, device):
     model, inputs = built(FAMILIES[name], device)
     got, operators = graph_targets(compare.fused_copy(model), inputs)
     torch.testing.assert_close(got, compare.step(model, inputs), rtol=1e-4, atol=1e-4)

@@ -93,7 +93,7 @@ def _locate(tile: tl.tensor, layout: Layout, TILE: tl.constexpr) -> tl.tuple:
     row = (tile * TILE.rows + tl.arange(0, TILE.rows)[:, None]).to(tl.uint32)
     present = row < (layout.rows // UNIT).to(tl.uint32)
     turns = present
-    x = tl.zeros([TILE.rows, 1], tl.int64)
+    x = tl.zeros(row.shape, tl.int64)
     y, x_grad, cos, sin = x, x, x, x
     for at in tl.static_range(len(layout.levels)):
         level = layout.levels[at]
@@ -126,7 +126,7 @@ def _load_pairs(
     if PAIR_STEP == 2 and SECOND == 1:
         lane = tl.arange(0, 2 * TILE.lanes)[None, :]
         both = load(row + lane, present & (lane < 2 * FORM.pairs))
-        first, second = tl.split(tl.reshape(both, [both.shape[0], TILE.lanes, 2]))
+        first, second = tl.split(tl.reshape(both, [both.shape[0], both.shape[1] // 2, 2]))
     else:
         lane = tl.arange(0, TILE.lanes)[None, :]
         inside = present & (lane < FORM.pairs)
@@ -168,7 +168,7 @@ def _store_row(
     first, second, rest = parts
     if INTERLEAVED:
         lane = tl.arange(0, 2 * TILE.lanes)[None, :]
-        both = tl.reshape(tl.join(first, second), [first.shape[0], 2 * TILE.lanes])
+        both = tl.reshape(tl.join(first, second), [first.shape[0], 2 * first.shape[1]])
         store(row + FORM.start + lane, both, present & (lane < 2 * FORM.pairs))
     else:
         lane = tl.arange(0, TILE.lanes)[None, :]
@@ -295,7 +295,7 @@ def rotate(
     program = tl.program_id(0)
     if program < q_programs:
         _rotate_side(program, q, q_layout, cos, sin, FORM, TILE)
-    elif k is not None:
+    elif k_layout is not None:  # Triton 3.6 cannot compare a group that holds a None
         _rotate_side(program - q_programs, k, k_layout, cos, sin, FORM, TILE)
 
 
@@ -311,6 +311,12 @@ def _store_sums(
 
 
 @triton.jit
+def _zeros(ROWS: tl.constexpr, LANES: tl.constexpr) -> tl.tensor:
+    """Triton 3.6 takes no field of a dataclass in a shape."""
+    return tl.zeros([ROWS, LANES], tl.float32)
+
+
+@triton.jit
 def _side_grads(
     program: tl.tensor,
     side: Side,
@@ -320,8 +326,8 @@ def _side_grads(
     FORM: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    zeros = tl.zeros([TILE.rows, TILE.lanes], tl.float32)
-    weight_sums = zeros, zeros, tl.zeros([TILE.rows, TILE.rest_lanes], tl.float32)
+    zeros = _zeros(TILE.rows, TILE.lanes)
+    weight_sums = zeros, zeros, _zeros(TILE.rows, TILE.rest_lanes)
     bias_sums = weight_sums
     for repeat in range(TILE.repeats):
         where = _locate(program * TILE.repeats + repeat, layout, TILE)
@@ -361,5 +367,5 @@ def rotate_grad(
     program = tl.program_id(0)
     if program < q_programs:
         _side_grads(program, q, q_layout, cos, sin, FORM, TILE)
-    elif k is not None:
+    elif k_layout is not None:  # Triton 3.6 cannot compare a group that holds a None
         _side_grads(program - q_programs, k, k_layout, cos, sin, FORM, TILE)

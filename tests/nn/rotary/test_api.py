@@ -1,6 +1,7 @@
 """The rotary embedding, against the formula as models write it."""
 
 import functools
+from unittest import mock
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ import torch.nn.functional as F
 
 from fusedopt.nn.functional import rotary_embedding
 from fusedopt.nn.rotary.operator import ROTARY, RotaryOptions
+from fusedopt.runtime.compat import triton_compiler
 from tests.nn import oracle
 from tests.nn.guarantees import Guarantees, Layer
 
@@ -82,16 +84,10 @@ def test_matches_the_formula(options, sizes, device, backend, own_allocations):
         oracle.assert_matches(projected(ours, **options), projected(theirs, **options), *given)
 
 
+@pytest.mark.gpu
 def test_every_order_in_memory_is_kept_and_no_length_compiles_again(device, kernels, monkeypatch):
-    from fusedopt.runtime.replay.plan import Run
-
-    launches, launch = [], Run.launch
-
-    def noting(run, *arguments, **constants):
-        launch(run, *arguments, **constants)
-        launches.append(run.launches[-1].signature)
-
-    monkeypatch.setattr(Run, "launch", noting)
+    compiler = mock.Mock(wraps=triton_compiler.compile_kernel)
+    monkeypatch.setattr(triton_compiler, "compile_kernel", compiler)
     for length, order in enumerate([(0, 1, 2, 3), (0, 2, 1, 3), (2, 0, 1, 3), (3, 2, 1, 0)], 14):
         q, k = (
             oracle.laid_out(torch.randn(2, n, length, 16, device=device), order) for n in (4, 2)
@@ -100,7 +96,8 @@ def test_every_order_in_memory_is_kept_and_no_length_compiles_again(device, kern
         got = rotary_embedding(q, k, cos, sin)
         torch.testing.assert_close(list(got), theirs(q, k, cos, sin))
         assert order[-1] != 3 or [y.stride() for y in got] == [q.stride(), k.stride()]
-    assert len(launches) == 4 and len(set(launches)) == 1
+        assert length == 14 or not compiler.called
+        compiler.reset_mock()
 
 
 @pytest.mark.parametrize("heads_dim", [1, 2, -2])
@@ -112,6 +109,7 @@ def test_tables_may_lack_the_heads(heads_dim, batch):
     torch.testing.assert_close([got], theirs(q, None, *whole, out_dtype=torch.float16))
 
 
+@pytest.mark.every_card
 def test_either_result_may_go_unused_and_angles_may_be_learned(device, kernels):
     qkv, cos, sin = inputs(5, device)
 
