@@ -26,7 +26,7 @@ PASS_PROGRAMS = 32  # for each multiprocessor: four waves, so a part-empty last 
 RESIDENT_PASS_PROGRAMS = 8  # on each multiprocessor at once, at 64 registers a thread
 FEWEST_PASS_STEPS = 4  # with two, L1 serves more requests for coefficients than for data
 MOST_PASS_STEPS = 8  # enough to hide the loading of each lane's coefficients
-STORED_SWEEP_REGISTERS = 128  # with no limit, Triton 3.6's assembler aims for 64 and spills
+PASS_REGISTERS = 128  # with no limit, Triton 3.6's assembler aims for 64 and spills
 MERGE_TILE = 1024  # on WARPS warps: eight loads in flight for each thread
 FEW_ITEMS, MANY_UNITS = 16, 8192  # from here the usual merge tile takes several waves, mostly empty
 
@@ -338,8 +338,9 @@ def _looping(geometry: Geometry, element_bytes: int, capacity: int) -> SinglePas
     fits = min(max(capacity, 2 * SINGLE_PASS_CAPACITY), most) // tile.elements
     # Only the count of held steps is compiled in. Powers of two keep the variants few.
     steps = min(fits, next_power_of_2(length // tile.depth + 1) // 2)
+    most_blocks = LOOPING_BLOCKS if capacity > SINGLE_PASS_CAPACITY else 3  # a heavy step spills
     too_long = geometry.elements // programs * element_bytes > LOOPING_BYTES
-    if steps == 0 or too_long or tile.blocks > LOOPING_BLOCKS or _slow_to_sum(tile):
+    if steps == 0 or too_long or tile.blocks > most_blocks or _slow_to_sum(tile):
         return None
     tiling = replace(tiling, tile=replace(tile, steps=steps, loops=True))
     return _single_pass(geometry, tiling, programs, LOOPING_WARPS)

@@ -13,7 +13,7 @@ from fusedopt.tracing.formula import normalized, trace
 from tests.gpu_compiler import assert_streams, compile_all, launches, meta
 
 F32, BF16 = torch.float32, torch.bfloat16
-SMALL_KERNELS = "count_batch", "merge_moments", "merge_grads", "track_instances"
+SMALL_KERNELS = "count_batch", "merge_moments", "merge_grads", "track_instances", "bytes_to_bits"
 
 
 def call(norm, shape, last=False, activation="relu", residual=False, dtype=BF16, p=0.0, **changes):
@@ -76,7 +76,6 @@ def test_bulk_kernels_use_coalesced_vectors_and_do_not_spill(name, arch):
         if kernel.name not in SMALL_KERNELS:
             assert_streams(kernel)
             assert "atom." not in kernel.ptx
-        if kernel.name not in (*SMALL_KERNELS, "bytes_to_bits"):  # which has no floats
             tiles = list(layouts_of_tiles(kernel, 2048))
             assert tiles and all(copies == 1 and along >= 8 for copies, along in tiles), kernel.name
             if kernel.name in ("normalize", "single_pass_forward", "single_pass_backward"):

@@ -190,10 +190,7 @@ class _Backward:
     ) -> None:
         reads = *self.values, *self.upstream, also_reads
         tensors = self.values, self.upstream, *arguments
-        limit = {"maxnreg": tilings.STORED_SWEEP_REGISTERS} if also_reads else {}
-        self.launcher.over_tensor(
-            kernel, division, self.fused, reads, *tensors, bits=self.bits, **limit
-        )
+        self.launcher.over_tensor(kernel, division, self.fused, reads, *tensors, bits=self.bits)
 
     def _partials(self, division: Division) -> Spec:
         return self.run.empty((*division.partials, 2), torch.float32)

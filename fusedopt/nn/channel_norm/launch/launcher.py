@@ -170,6 +170,8 @@ class Launcher:
             fused = replace(fused, stages=min(1 + PIPELINE_BYTES // max(step, 1), MOST_STAGES))
         if isinstance(division, SmallMaps):
             constants["maxnreg"] = tilings.SMALL_MAPS_REGISTERS
+        elif isinstance(division, MultiPass) and not division.sums:
+            constants["maxnreg"] = tilings.PASS_REGISTERS
         masks = Masks(bits, self.run.seed, self.dropout.scale)
         self.run.launch(
             kernel,
