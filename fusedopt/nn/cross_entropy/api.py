@@ -167,7 +167,7 @@ def cross_entropy(
         al., "PaLM", 2022, for the z-loss. Gemma Team, "Gemma 2", 2024, for the soft cap.
     """
     if logit_transform is not None and is_left_to_compiler(logit_transform):
-        input, logit_transform = logit_transform(input), None
+        input, logit_transform = logit_transform(input.clone()), None  # it may work in place
     prologue = prologue_for(logit_transform, logit_scale, softcap)
     plain = mix_target is None and mix_weight is None and out_dtype is None and z_loss == 0
     if plain and not (may_use_kernels(input) or return_accuracy or prologue.formula is not None):

@@ -285,6 +285,15 @@ def test_the_accuracy_is_that_of_the_transformed_logits_and_compiles(kernels, de
         assert_matches(way, lambda logits: F.cross_entropy(-logits, target) + 1, logits)
 
 
+@pytest.mark.cpu_only
+def test_a_compiled_transform_in_place_leaves_the_callers_logits():
+    logits, target = torch.ones(2, 3), torch.tensor([0, 1])
+    torch.compiler.reset()
+    compiled = torch.compile(fused.cross_entropy, fullgraph=True, backend="eager")
+    compiled(logits, target, logit_transform=lambda x: x.div_(2))
+    assert (logits == 1).all()
+
+
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [

@@ -37,6 +37,10 @@ FAMILIES = {
         lambda x, residual, weight: fused.dropout_add_layer_norm(x, residual, weight, p=0.25),
         lambda batch, length: [(batch, length, 24), (batch, length, 24), (24,)],
     ),
+    "channel norm": (
+        lambda x, weight: fused.batch_norm(x, None, None, weight, training=True, activation="relu"),
+        lambda batch, length: [(batch + length, 8, 4), (8,)],
+    ),
     "loss": (loss, lambda batch, length: [(batch * length, 24)]),
     "rotary": (rotated, lambda batch, length: [(batch, length, 2, 16), (16,)]),
 }
