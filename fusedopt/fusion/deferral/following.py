@@ -77,6 +77,17 @@ class Callee(NamedTuple):
     original: Any  # its `forward`
     code: Any
     shortcut: stock.Shortcut | None
+    variants: dict[Any, Variant | None]  # by a module's edited function; None if it has none
+
+    def variant(self, module: nn.Module, edited: Any) -> Variant | None:
+        """What a call runs, given the module's `Rewritten` forward or None."""
+        variant = self.variants.get(key := edited and edited.function)
+        if variant is None:
+            variant = variant_for(subclasses.method_to_run(module, self.forward), True)
+            self.variants[key] = variant
+        if variant and variant.checkpoints and transformers_models.is_checkpointing(module):
+            return None
+        return variant
 
 
 _CALLEES: dict[type, Callee] = {}
@@ -98,29 +109,28 @@ def callee_of(module: nn.Module) -> Callee | None:
         return None
     callee = _CALLEES.get(cls)
     if callee is not None:
-        forward, base, original, code, _ = callee
+        forward, base, original, code, _, _ = callee
         if cls.forward is forward and base.forward is original and original.__code__ is code:
             return callee
     base = subclasses.original_class(module)
     if not all(is_plain_method(each, "forward") for each in (cls, base)):
         return None
     shortcut = None if subclasses.is_patched(cls, "forward") else stock.shortcut_for(base)
-    callee = Callee(cls.forward, base, base.forward, base.forward.__code__, shortcut)
+    callee = Callee(cls.forward, base, base.forward, base.forward.__code__, shortcut, {})
     _CALLEES[cls] = callee
     return callee
 
 
 def forward_of(module: nn.Module) -> Variant | None:
     callee = callee_of(module) if no_global_hooks() else None
-    return callee and method_of(module, callee.forward)
+    return callee and callee.variant(module, vars(module).get(subclasses.EDITED_FORWARD))
 
 
 def method_of(owner: Any, function: Any) -> Variant | None:
     """For a method of a module's class, or the `__call__` of another object's."""
     variant = variant_for(subclasses.method_to_run(owner, function), True)
-    if variant and variant.checkpoints and transformers_models.is_checkpointing(owner):
-        return None
-    return variant
+    checkpoints = variant and variant.checkpoints and transformers_models.is_checkpointing(owner)
+    return None if checkpoints else variant
 
 
 def keeps_private(owner: nn.Module, children: Any, depth: int = 0) -> bool:

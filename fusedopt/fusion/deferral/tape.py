@@ -83,7 +83,8 @@ class Tape(Recording):
         if isinstance(function, nn.Module):
             self.is_unhooked = self.is_unhooked or no_global_hooks()
             if self.is_unhooked and (callee := following.callee_of(function)):
-                self.is_fused = EDITED_FORWARD in function.__dict__
+                edited = function.__dict__.get(EDITED_FORWARD)
+                self.is_fused = edited is not None
                 position = self.position
                 if callee.shortcut and not (kwargs or (position and position.is_full)):
                     try:
@@ -93,7 +94,7 @@ class Tape(Recording):
                     if result is not NotImplemented:
                         self.is_fused = is_fused
                         return result
-                if variant := following.method_of(function, callee.forward):
+                if variant := callee.variant(function, edited):
                     args = function, *args
         elif kind is FunctionType:
             if self.position or any(isinstance(each, Tensor | Deferred) for each in args):
