@@ -1,7 +1,8 @@
 // The allocations and kernel launches that fusedopt/runtime/replay/plan.py recorded, ready to repeat.
 // It includes no CUDA header: Python hands over the driver's entry points.
 #pragma once
-#include <ATen/ops/empty_strided.h>
+#include <ATen/EmptyTensor.h>
+#include <ATen/ops/empty.h>
 #include <c10/core/DeviceGuard.h>
 
 #include "layouts.h"
@@ -57,8 +58,10 @@ struct Buffer {
         dtype(dtype_of(spec)),
         source(integer(FIELD(spec, source))) {}
 
-  at::Tensor allocate(c10::Device device, const variable_list& slots, int inputs) const {
-    at::Tensor tensor = at::empty_strided(shape, strides, at::TensorOptions(device).dtype(dtype));
+  // On the current device. `at::empty_strided` would dispatch and set the device for each buffer.
+  at::Tensor allocate(c10::Allocator* allocator, const variable_list& slots, int inputs) const {
+    const c10::DispatchKeySet cuda(c10::DispatchKey::CUDA);
+    at::Tensor tensor = at::detail::empty_strided_generic(shape, strides, allocator, cuda, dtype);
     if (0 <= source && source < inputs) tensor.copy_(slots.at(source));
     // Drawn by a torch operator, so manual_seed, checkpointing and graph replay all hold.
     if (source == kRandom) tensor.random_(kSeeds);
@@ -122,6 +125,7 @@ class Plan {
         results_(sizes_of(plan[2])),
         mutated_(sizes_of(plan[3])),
         device_(device),
+        allocator_(at::empty({0}, at::TensorOptions(device)).storage().allocator()),
         context_(reinterpret_cast<void*>(context)) {
     const py::list buffers = plan[0], launches = plan[1];
     buffers_.reserve(buffers.size());
@@ -157,7 +161,7 @@ class Plan {
     for (int64_t slot : mutated_) torch::autograd::impl::bump_version(slots.at(slot));
     const at::AutoDispatchBelowADInplaceOrView without_autograd;
     const int inputs = slots.size();
-    for (const Buffer& buffer : buffers_) slots.push_back(buffer.allocate(device_, slots, inputs));
+    for (const Buffer& buffer : buffers_) slots.push_back(buffer.allocate(allocator_, slots, inputs));
     const ContextGuard in_context(context_);
     void* stream = nullptr;
     check(driver.get_stream(device_.index(), &stream), "finding the current stream");
@@ -179,6 +183,7 @@ class Plan {
   std::vector<Launch> launches_;
   Sizes results_, mutated_;
   c10::Device device_;
+  c10::Allocator* allocator_;  // torch's for this device, also where a user has replaced it
   void* context_;
 };
 
