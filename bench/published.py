@@ -90,9 +90,7 @@ TABLES: dict[str, Table] = {
         "BatchNorm + add + ReLU": _layer("BatchNormAddRelu-contiguous"),
         "BatchNorm, channels-last": _layer("BatchNorm-channels_last", LARGE_MEAN),
         "GroupNorm": _layer("GroupNorm-contiguous", LARGE_MEAN),
-        "InstanceNorm, channels-last": _layer(
-            "InstanceNorm-channels_last", "One copy keeps the layout, which torch does not."
-        ),
+        "InstanceNorm, channels-last": _layer("InstanceNorm-channels_last"),
     },
     "Training step": {
         "Tiny GPT-2": _model("tiny_gpt2"),

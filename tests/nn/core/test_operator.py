@@ -37,8 +37,14 @@ def torch_norm(x):
 def recorded():
     """Lists the plans as they are recorded, starting from empty caches."""
     NORM.calls.clear(), CROSS_ENTROPY.calls.clear()
-    with mock.patch.object(execute, "executable", wraps=execute.executable) as spy:
-        yield spy.call_args_list
+    plans, executable = [], execute.executable
+
+    def listing(plan, device, *of_a_template):
+        plans.extend([] if of_a_template else [plan])
+        return executable(plan, device, *of_a_template)
+
+    with mock.patch.object(execute, "executable", listing):
+        yield plans
 
 
 def test_each_direction_is_recorded_once_for_each_layout(launcher, recorded, device):
