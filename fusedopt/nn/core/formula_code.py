@@ -184,19 +184,17 @@ def backward(
     source += after.function("epilogue_grads(values, noise, normed, grads, bit)", *results)
 
     reads = {v.detail for v in used if v.op == "operand"} | {stored[v] for v in used if v in stored}
-    passes = tuple(g.detail if g is not None and g.op == "grad" else None for g in grads)
-    present = tuple(grad is not None for grad in grads)
-    facts = (
-        early,
-        present,
-        _firsts(grads),
-        True,
-        tuple(sorted(reads)),
-        passes,
-        reads_normed,
-        needs_dz,
-    )
-    is_dn = tuple(grad is not None and grad is normed_grad for grad in grads)
     late_values = [value for each in reached if NORM_GRAD in each for value in each]
-    late_reads = any(v is NORMED or v is bit or v.op == "grad" for v in late_values)
-    return _interned(source, *facts, is_dn, late_reads)
+    return _interned(
+        source,
+        early,
+        present=tuple(grad is not None for grad in grads),
+        same_as=_firsts(grads),
+        is_backward=True,
+        reads=tuple(sorted(reads)),
+        passes=tuple(g.detail if g is not None and g.op == "grad" else None for g in grads),
+        reads_normed=reads_normed,
+        needs_dz=needs_dz,
+        is_dn=tuple(grad is not None and grad is normed_grad for grad in grads),
+        late_reads_epilogue=any(v is NORMED or v is bit or v.op == "grad" for v in late_values),
+    )
