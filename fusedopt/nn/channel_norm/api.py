@@ -38,8 +38,7 @@ def with_epilogue(
     """`apply(formula, norm, ...)` for the public keywords, which are checked first."""
     if residual is None and activation is None and dropout_p == 0 and out_dtype is None:
         return apply(ALONE, norm, input)[0]
-    if out_dtype is not None and not getattr(out_dtype, "is_floating_point", False):
-        raise TypeError(f"out_dtype must be a floating-point torch.dtype, but got {out_dtype!r}")
+    references.check_out_dtype(out_dtype)
     p = references.active_p(dropout_p, True)
     if left_to_compiler(activation):
         y = with_epilogue(apply, norm, input, residual, None, 0.0, None)

@@ -180,7 +180,7 @@ class _ChannelNorm(FormulaOperator):
     # As in torch, which also saves the buffers: a bump would break an earlier call that it served.
     bumps_versions = False
 
-    def reference(self, options: ChannelNormOptions, *inputs: Any, **noise: Any) -> tuple[Any, ...]:
+    def reference(self, options: ChannelNormOptions, *inputs: Any) -> tuple[Any, ...]:
         return _by_reference(options.formula, *_split(options, inputs))
 
     def accepts(self, options: ChannelNormOptions, *inputs: Any) -> bool:
@@ -254,8 +254,7 @@ class _ChannelNorm(FormulaOperator):
 
 def _unpacked(bits: Tensor, x: Any) -> Tensor:
     """One bit for each element, in the kernels' memory order, as booleans shaped like `x`."""
-    shifts = torch.arange(8, dtype=torch.uint8, device=bits.device)
-    flat = (bits[:, None] >> shifts & 1).flatten()[: x.numel()].bool()
+    flat = references.unpacked(bits)[: x.numel()]
     if is_channels_last(x):
         return flat.view(x.shape[0], *x.shape[2:], x.shape[1]).movedim(-1, 1)
     return flat.view(x.shape)

@@ -69,8 +69,8 @@ class Operator:
         self.tensor_slots = {slot for slot, each in enumerate(declared) if "Tensor" in each}
         self.custom_op: Any = custom_ops.register(self)
 
-    def reference(self, options: Any, *inputs: Any, **noise: Any) -> Sequence[torch.Tensor]:
-        """The operator in PyTorch. It raises on bad input, and takes `noise=` if it has dropout."""
+    def reference(self, options: Any, *inputs: Any) -> Sequence[torch.Tensor]:
+        """The operator in PyTorch. It raises on bad input."""
         raise NotImplementedError
 
     def accepts(self, options: Any, *inputs: Any) -> bool:
@@ -78,8 +78,8 @@ class Operator:
         raise NotImplementedError
 
     def dropout_p(self, options: Any) -> float:
-        """The probability of dropping an element."""
-        return getattr(options, "p", 0.0)
+        """The probability of dropping an element. An operator with a dropout needs a `retrace`."""
+        return 0.0
 
     def output_places(self, options: Any) -> Sequence[int]:
         """The place of each output among the distinct ones, as one tensor may be listed twice."""
@@ -91,8 +91,7 @@ class Operator:
 
     def retrace(self, options: Any, call: Retrace) -> Sequence[torch.Tensor]:
         """A differentiable function with the forward's derivatives, from what the forward saved."""
-        noise = {} if call.noise is None else {"noise": call.noise}
-        return self.reference(options, *call.inputs, **noise)
+        return self.reference(options, *call.inputs)
 
     def __call__(self, options: Any, *inputs: Any) -> Sequence[torch.Tensor]:
         if not may_use_kernels(inputs[0]):

@@ -15,6 +15,17 @@ def dropout(x: torch.Tensor, p: float) -> torch.Tensor:
     return F.dropout(x, p) if p else x
 
 
+def check_out_dtype(dtype: object) -> None:
+    if dtype is not None and not getattr(dtype, "is_floating_point", False):
+        raise TypeError(f"out_dtype must be a floating-point torch.dtype, but got {dtype!r}")
+
+
+def unpacked(bits: torch.Tensor) -> torch.Tensor:
+    """Each byte as eight booleans, the lowest bit first."""
+    shifts = torch.arange(8, dtype=torch.uint8, device=bits.device)
+    return (bits[:, None] >> shifts & 1).flatten().bool()
+
+
 def cast(x: torch.Tensor, dtype: torch.dtype | None) -> torch.Tensor:
     return x if dtype is None else x.to(dtype)
 

@@ -78,7 +78,7 @@ class _Chunk(Operator):
         "Tensor? upstream, *operands"
     )
 
-    def reference(self, options: CrossEntropyOptions, *inputs: Any, **noise: Any) -> Any:
+    def reference(self, options: CrossEntropyOptions, *inputs: Any) -> Any:
         """With the gradient written by hand: autograd is off inside a `torch.library` operator."""
         padded, target, weight, mix_target, share, upstream, *numbers = inputs
         classes = padded.shape[1] - options.padding
@@ -126,7 +126,7 @@ class _OnePassChunk(_Chunk):
     host = "fusedopt.nn.cross_entropy.launch:OnePass"
     outputs = 2
 
-    def reference(self, options: CrossEntropyOptions, *inputs: Any, **noise: Any) -> Any:
+    def reference(self, options: CrossEntropyOptions, *inputs: Any) -> Any:
         losses, *hits = super().reference(options, *inputs)
         return losses, torch.ones_like(losses), *hits
 
@@ -144,7 +144,7 @@ class _Rescale(Operator):
     inputs = "Tensor values, Tensor factor"
     outputs = 0
 
-    def reference(self, options: Any, *inputs: Any, **noise: Any) -> Any:
+    def reference(self, options: Any, *inputs: Any) -> Any:
         values, factor = inputs
         if not (factor.is_cpu and factor == 1):
             values.mul_(factor)

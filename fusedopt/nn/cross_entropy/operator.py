@@ -148,7 +148,7 @@ class _CrossEntropy(Operator):
         "Tensor? share_tensor, float share, *operands"
     )
 
-    def reference(self, options: CrossEntropyOptions, *inputs: Any, **noise: Any) -> Any:
+    def reference(self, options: CrossEntropyOptions, *inputs: Any) -> Any:
         logits, target, weight, mix_target, share_tensor, share, *numbers = inputs
         share = share if share_tensor is None else share_tensor
         return reference(options, logits, target, weight, mix_target, share, numbers)

@@ -28,7 +28,7 @@ class _MaxPool(Operator):
     inputs = "Tensor x"
     inductor_matches = True
 
-    def reference(self, options: MaxPoolOptions, *inputs: Any, **noise: Any) -> tuple[Tensor]:
+    def reference(self, options: MaxPoolOptions, *inputs: Any) -> tuple[Tensor]:
         return (F.max_pool2d(inputs[0], *options),)
 
     def accepts(self, options: MaxPoolOptions, *inputs: Any) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedopt.nn.core import layouts, tiling
+from fusedopt.nn.core import layouts, references, tiling
 from fusedopt.nn.core.binding import Binding, bind
 from fusedopt.nn.core.formula_code import Code
 from fusedopt.nn.core.tiles import View
@@ -54,8 +54,7 @@ def bound(options: Any, operands: Sequence[Any], autocast: bool) -> Binding:
 def unpacked(options: Any, operands: Sequence[Any], autocast: bool, bits: Tensor) -> Tensor:
     """The saved bits as booleans of the full shape."""
     order = _Layouts(options, operands, autocast).order
-    flags = bits[:, None] >> torch.arange(8, dtype=torch.uint8, device=bits.device) & 1
-    return flags.flatten().bool().as_strided(order.shape, order.dense(order.shape))
+    return references.unpacked(bits).as_strided(order.shape, order.dense(order.shape))
 
 
 def _block(width: int) -> int:

@@ -26,7 +26,7 @@ class _Dropout(FormulaOperator):
     def accepts(self, options: PointwiseOptions, *operands: Any) -> bool:
         return super().accepts(options, *operands) and self.keeps_mask(options, operands)
 
-    def reference(self, options: PointwiseOptions, *operands: Any, **_: Any) -> Sequence[Tensor]:
+    def reference(self, options: PointwiseOptions, *operands: Any) -> Sequence[Tensor]:
         formula = options.formula
         alone = len(formula.steps) == formula.operands + 1
         return evaluate(formula, operands, None, F.dropout if alone else lone_dropout)

@@ -6,6 +6,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from fusedopt.nn.core import references
 from fusedopt.nn.rotary.operator import ROTARY, RotaryOptions
 
 
@@ -122,8 +123,7 @@ def _checked(
         if not described[0]:
             raise ValueError(f"`{name}` must have at least one dimension")
         shapes[name] = list(described[0])
-    if out_dtype is not None and not getattr(out_dtype, "is_floating_point", False):
-        raise TypeError(f"`out_dtype` must be a floating-point dtype, but got {out_dtype}")
+    references.check_out_dtype(out_dtype)
     width, columns = shapes["q"][-1], shapes["cos"][-1]
     rotated = width if rotary_dim is None else int(rotary_dim)
     if rotated % 2 or not 0 < rotated <= width:

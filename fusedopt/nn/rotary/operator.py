@@ -94,7 +94,7 @@ class _Rotary(Operator):
     )
     inductor_matches = True
 
-    def reference(self, options: RotaryOptions, *inputs: Any, **noise: Any) -> list[Tensor]:
+    def reference(self, options: RotaryOptions, *inputs: Any) -> list[Tensor]:
         q, k, cos, sin = inputs[:4]
         results = []
         for x, norm, order in ((q, inputs[4:7], options.q_order), (k, inputs[7:], options.k_order)):

@@ -52,6 +52,7 @@ def _call(
     dtype: torch.dtype | None,
     *given: bool,
 ) -> tuple[Operator, RowNormOptions]:
+    references.check_out_dtype(out_dtype)
     formula = norm_formula(activation_formula(activation), out_dtype, p, *given)
     upcasts = out_dtype is not None and out_dtype != dtype
     options = RowNormOptions(formula, _sizes(shape), centered, eps, upcasts=upcasts)

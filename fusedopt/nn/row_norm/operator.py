@@ -91,6 +91,8 @@ def _normalize(options: RowNormOptions, x: Tensor, weight: Any, bias: Any) -> Te
         return y if upcast_by_autocast(options, references.autocasting(x)) else y.to(x.dtype)
     shape = options.shape or x.shape[-1:]
     if options.centered:
+        if weight is None and isinstance(bias, Tensor):  # or torch's double backward drops the bias
+            weight = torch.ones_like(bias)
         return F.layer_norm(x, shape, weight, bias, options.eps)
     y = F.rms_norm(x, list(shape), weight, options.eps)
     return y if bias is None else (y + bias).to(y.dtype)
@@ -120,7 +122,7 @@ class _RowNorm(FormulaOperator):
     def norm(self, options: RowNormOptions) -> Callable[[Any, Any, Any], Any]:
         return functools.partial(_normalize, options)
 
-    def reference(self, options: RowNormOptions, *operands: Any, **_: Any) -> Sequence[Tensor]:
+    def reference(self, options: RowNormOptions, *operands: Any) -> Sequence[Tensor]:
         return evaluate(options.formula, operands, self.norm(options), lone_dropout)
 
     def accepts(self, options: RowNormOptions, *operands: Any) -> bool:

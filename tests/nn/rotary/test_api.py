@@ -135,7 +135,7 @@ BAD = {
     "must have shape": (X, X, TABLE, TABLE, {"norm": "rms", "k_weight": TABLE}),
     "`q` must be a floating-point": (X.long(), X, TABLE, TABLE, {}),
     "expected a tensor": (X, X, 1.0, 0.0, {}),
-    "`out_dtype` must": (X, X, TABLE, TABLE, {"out_dtype": torch.int32}),
+    "out_dtype must": (X, X, TABLE, TABLE, {"out_dtype": torch.int32}),
 }
 
 

@@ -329,3 +329,16 @@ def test_modules_stand_in_for_torchs(backend, device, name, affine):
     assert isinstance(ours, type(theirs)) and repr(ours) == repr(theirs)
     torch.testing.assert_close(ours(x), theirs(x))
     torch.testing.assert_close(torch.fx.symbolic_trace(ours)(x), theirs(x))
+
+
+def test_a_bias_with_no_weight_has_its_second_derivative(backend, device):
+    x, bias, upstream = (randn(*shape, device=device) for shape in [(1, 24), (24,), (1, 24)])
+    y, _ = fused.dropout_add_layer_norm(x, None, None, bias)
+    (grad,) = torch.autograd.grad(y, bias, upstream, create_graph=True)
+    torch.testing.assert_close(torch.autograd.grad(grad.square().sum(), upstream)[0], 2 * upstream)
+
+
+@pytest.mark.cpu_only
+def test_an_out_dtype_that_is_no_float_type_is_named():
+    with pytest.raises(TypeError, match="out_dtype must be"):
+        fused.layer_norm(torch.ones(4), (4,), out_dtype="bf16")
