@@ -198,7 +198,7 @@ def test_a_missing_compiler_is_named(missing, line, report, monkeypatch):
 
 @pytest.mark.gpu
 def test_slower_launches_are_named(device, monkeypatch):
-    monkeypatch.setattr(execute, "replayer", lambda: None)
+    monkeypatch.setattr(execute, "await_replayer", lambda: None)
     monkeypatch.setattr(build, "host_module", mock.Mock(side_effect=build.BuildError))
     monkeypatch.setattr(fallback, "REASONS", {"a private name": "it has gone"})
     replay, walk, other = machine.fallbacks(device)

@@ -25,7 +25,7 @@ from fusedopt.selfcheck.compare import (
 )
 
 Function = Callable[..., Tensor]
-ROWS, WIDTH, CLASSES, CHANNELS, DROP = 37, 96, 1027, 8, 0.25
+ROWS, WIDTH, CLASSES, CHANNELS, DROP = 37, 96, 1003, 8, 0.25
 MATRIX, VECTOR = (ROWS, WIDTH), (WIDTH,)
 # A norm holds small maps in registers, and has other kernels that loop over large ones.
 SMALL_MAPS, LARGE_MAPS = (3, CHANNELS, 8, 8), (9, CHANNELS, 64, 64)
@@ -133,6 +133,16 @@ def _capped_loss(logits: Tensor) -> Tensor:
     return F.cross_entropy(2 * torch.tanh(logits / 2), _labels(logits))
 
 
+def _linear_loss(operator: str, classes: int) -> Layer:
+    return Layer(
+        operator,
+        torch.bfloat16,
+        [MATRIX, (classes, WIDTH)],
+        lambda x, head: fused.linear_cross_entropy(x / 8, head, _labels(x), chunk_rows=16),
+        lambda x, head: F.cross_entropy(F.linear(x / 8, head), _labels(x)),
+    )
+
+
 AFFINE = (CHANNELS,), (CHANNELS,)
 CHECKS: dict[str, Check] = {
     "dropout": dropout,
@@ -211,13 +221,8 @@ CHECKS: dict[str, Check] = {
         lambda logits: fused.cross_entropy(logits, _labels(logits), softcap=2.0),
         _capped_loss,
     ),
-    "linear + cross-entropy": Layer(
-        "cross_entropy_chunk",
-        torch.bfloat16,
-        [MATRIX, (CLASSES, WIDTH)],
-        lambda x, head: fused.linear_cross_entropy(x / 8, head, _labels(x), chunk_rows=16),
-        lambda x, head: F.cross_entropy(F.linear(x / 8, head), _labels(x)),
-    ),
+    "linear + cross-entropy": _linear_loss("cross_entropy_chunk", CLASSES),
+    "linear + cross-entropy in one pass": _linear_loss("cross_entropy_one_pass_chunk", 1027),
     "rotary embedding": Layer(
         "rotary",
         torch.bfloat16,

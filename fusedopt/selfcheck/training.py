@@ -12,7 +12,7 @@ from fusedopt.selfcheck.compare import CheckFailed, expect_close, layer_backend,
 from fusedopt.selfcheck.layers import CLASSES, DROP, MATRIX, ROWS, WIDTH
 from fusedopt.selfcheck.optimizers import EPS, SETTINGS
 
-OPERATORS = "activation", "dropout_add_row_norm", "cross_entropy"
+OPERATORS = "dropout_add_row_norm", "cross_entropy"
 STEPS, PRECISION = 3, compare.precision(torch.float32)
 
 

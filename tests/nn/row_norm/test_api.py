@@ -59,7 +59,7 @@ def assert_norm_matches(x, weight, bias, centered, shape=None, **options):
 
 
 def assert_add_norm_matches(inputs, centered, p, used=slice(None), **options):
-    noise = oracle.dropout_noise(inputs[0].contiguous(), p) if p else 1
+    noise = oracle.dropout_noise(inputs[0], p) if p else 1
 
     def ours(x, residual, weight, bias):
         if centered:
