@@ -48,8 +48,8 @@ def change_layers(monkeypatch, change):
     call = Operator.__call__
 
     def changed(self, *arguments):
-        first, *others = call(self, *arguments)
-        return change(first), *others
+        outputs = call(self, *arguments)
+        return *map(change, outputs[:1]), *outputs[1:]
 
     monkeypatch.setattr(Operator, "__call__", changed)
 

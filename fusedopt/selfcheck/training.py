@@ -88,7 +88,9 @@ def cuda_graph(device: torch.device) -> str:
     for inputs, targets in batches:
         reference.zero_grad()
         exact(inputs.double(), targets).backward()
-        nn.utils.clip_grad_norm_(exact.parameters(), 1.0)
+        norm = nn.utils.clip_grad_norm_(exact.parameters(), 1.0)
         reference.step()
-    expect_close(model.state_dict(), exact.state_dict(), STEPS * PRECISION)
+    name = "the last gradients' norm"  # the clip hides a wrong scale from the weights
+    got, wanted = model.state_dict(), exact.state_dict()
+    expect_close(got | {name: optimizer.grad_norm}, wanted | {name: norm}, STEPS * PRECISION)
     return layer_backend(device)
