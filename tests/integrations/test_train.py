@@ -60,7 +60,7 @@ def assert_same_fall(output, least):
 def test_the_default_model_trains_on_the_kernels(run, launched, only_kernels):
     output = run("--steps 3 --length 60")
     assert_same_fall(output, 0.5)
-    a_step = {"row_norm": 5, "dropout_add_row_norm": 4, "rotary": 4, "activation": 4}
+    a_step = {"row_norm": 1, "dropout_add_row_norm": 8, "rotary": 4, "activation": 4}
     assert launched == {name: 3 * calls for name, calls in (a_step | {"cross_entropy": 1}).items()}
     simulated = torch.cuda.get_device_name().startswith("Simulated")
     assert ("not timed" in output, " ms" in output) == (simulated, not simulated)
@@ -72,7 +72,12 @@ def test_distilgpt2_trains_on_the_kernels(run, launched, only_kernels, monkeypat
     monkeypatch.setattr(train, "uses_bf16", lambda device: False)
     output = run(f"--model {fetch('distilgpt2')} --steps 2 --length 13")
     assert_same_fall(output, 0.5)
-    assert launched == {"dropout_add_row_norm": 12, "cross_entropy": 2}
+    assert launched == {
+        "row_norm": 2,
+        "dropout_add_row_norm": 24,
+        "activation": 12,
+        "cross_entropy": 2,
+    }
 
 
 @pytest.mark.cpu_only
