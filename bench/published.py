@@ -18,7 +18,6 @@ Table = dict[str, dict[str, Cell]]  # by row and column
 LISTS = {"MLP": "mlp", "ResNet-50": "resnet50"}
 
 MORE_CHECKS = "The operators are much the same as torch's, with more checks around them."
-MORE_CALLS = "Without the compiled loops, each tensor's norms take calls of their own."
 ARITHMETIC = "Decoding and rounding are bound by arithmetic."
 LARGE_MEAN = "It guards against a large mean, which torch's kernel gets wrong."
 
@@ -68,7 +67,7 @@ TABLES: dict[str, Table] = {
         "Muon on GPT-2's 48 matrices at a quarter of the width, against torch's": _beside(
             "muon[{}-gpt2_matrices/4]", "torch", "Both spend most of the time in matrix products."
         ),
-        "LAMB on the MLP, against timm's": _beside("beside_timm[{}-mlp-LAMB]", "timm", MORE_CALLS),
+        "LAMB on the MLP, against timm's": _beside("beside_timm[{}-mlp-LAMB]", "timm"),
         "LAMB on ResNet-50, against timm's": _beside("beside_timm[{}-resnet50-LAMB]", "timm"),
         "Lion on the MLP, against timm's": _beside("beside_timm[{}-mlp-Lion]", "timm"),
         "Lion on ResNet-50, against timm's": _beside("beside_timm[{}-resnet50-Lion]", "timm"),
@@ -87,7 +86,7 @@ TABLES: dict[str, Table] = {
         "RMSNorm": _layer("RmsNorm"),
         "SwiGLU": _layer("SwiGlu"),
         "Cross-entropy": _layer("CrossEntropy"),
-        "BatchNorm + add + ReLU": _layer("BatchNormAddRelu-contiguous"),
+        "BatchNorm + add + ReLU": _layer("BatchNormAddRelu-contiguous", MORE_CHECKS),
         "BatchNorm, channels-last": _layer("BatchNorm-channels_last", LARGE_MEAN),
         "GroupNorm": _layer("GroupNorm-contiguous", LARGE_MEAN),
         "InstanceNorm, channels-last": _layer("InstanceNorm-channels_last"),
