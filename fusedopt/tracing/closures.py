@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from fusedopt.tracing.formula import MOST_CACHED, Formula, trace
-from fusedopt.tracing.symbols import untraceable
+from fusedopt.tracing.stand_ins import StandIns, symbol_of
 
 CONSTANTS = frozenset([bool, int, float, str, type(None), torch.dtype])
 _LIBRARIES = frozenset(["torch", "fusedopt", "math", "operator", "_operator"])
@@ -27,8 +27,6 @@ _known: dict[Any, dict[Any, Any]] = {}
 @functools.lru_cache(MOST_CACHED)
 def _globals_read(code: types.CodeType) -> tuple[tuple[str, ...], bool]:
     """The globals that code reads, also in inner functions, and whether it reads no other state."""
-    for name in {"isinstance", "is_tensor"}.intersection(code.co_names):
-        raise untraceable(f"`{name}`")  # a traced value would take the wrong branch
     instructions = list(dis.get_instructions(code))
     names = [each.argval for each in instructions if each.opname == "LOAD_GLOBAL"]
     imports = any(each.opname == "IMPORT_NAME" for each in instructions)
@@ -46,10 +44,7 @@ def _in_library(module: str | None) -> bool:
 
 
 def _describe(value: Any, facts: list[Any]) -> bool:
-    """Add what decides how a value behaves in a trace. False if it can also change unseen.
-
-    It goes on after such a value, so that all the code that it can reach is checked.
-    """
+    """Add what decides how a value behaves in a trace. False if it can also change unseen."""
     kind = type(value)
     if kind in CONSTANTS:
         facts += kind, value or repr(value)  # 0.0 and -0.0 are equal
@@ -59,13 +54,9 @@ def _describe(value: Any, facts: list[Any]) -> bool:
         return _in_library(value.__name__ if kind is types.ModuleType else value.__module__)
     if kind is tuple:
         facts.append(len(value))
-        return all([_describe(member, facts) for member in value])  # noqa: C419
+        return all(_describe(member, facts) for member in value)
     if kind is functools.partial:
         return _describe((value.func, value.args, tuple(value.keywords.items())), facts)
-    if kind is types.MethodType:
-        _describe((value.__self__, value.__func__), facts)
-    elif isinstance(value, type) and issubclass(value, torch.autograd.Function):
-        raise untraceable(f"the autograd.Function `{value.__name__}`")  # its backward would be lost
     if kind is not types.FunctionType or len(facts) > _MOST_FACTS:
         return False
     if _in_library(value.__globals__.get("__name__")):
@@ -76,15 +67,13 @@ def _describe(value: Any, facts: list[Any]) -> bool:
     around = [cell.cell_contents for cell in value.__closure__ or ()]
     around += *map(value.__globals__.get, names), *vars(value).items()
     around += *(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()
-    return _describe(tuple(around), facts) and is_pure
+    return is_pure and _describe(tuple(around), facts)
 
 
 def traces_of(function: Any) -> dict[Any, Any]:
     """A cache for what is traced from a function. It is empty if that may now behave otherwise."""
     facts: list[Any] = [torch.is_autocast_enabled("cuda")]
     try:
-        if isinstance(function, torch.nn.Module):
-            _describe(tuple([module.forward for module in function.modules()]), facts)
         if not _describe(function, facts):
             return {}
     except ValueError:  # a variable that is not yet assigned
@@ -96,7 +85,13 @@ def traces_of(function: Any) -> dict[Any, Any]:
 
 def traced(function: Callable[[Any], Any]) -> Formula:
     """The formula of an activation. It gets a temporary, which it may change in place."""
+
+    def call(x: Any) -> Any:
+        tracer = StandIns()
+        returned = tracer.run(function, tracer.stand_in(x.clone()))
+        return list(map(symbol_of, returned if isinstance(returned, tuple | list) else [returned]))
+
     traces = traces_of(function)
     if "activation" not in traces:
-        traces["activation"] = trace(lambda x: function(x.clone()), 1)
+        traces["activation"] = trace(call, 1)
     return traces["activation"]

@@ -86,6 +86,11 @@ class DtypeOf:
     __eq__ = __ne__ = __hash__ = _refused("a test of a dtype")
     __getattr__ = _refused("an attribute of a dtype")
 
+    @classmethod
+    def __torch_function__(cls, *_: Any, **__: Any) -> Any:
+        """Lets a real tensor's `to` take it, and pass it on to the trace's mode."""
+        return NotImplemented
+
 
 class Symbol:
     """A traced tensor or number. Each operation on it records a node and computes nothing."""
@@ -161,7 +166,7 @@ class Symbol:
             raise AttributeError(name)
         if name == "where":  # the method takes the condition second
             return lambda condition, other: record("where", condition, self, other)
-        return functools.partial(_spelled(name), self)
+        return functools.partial(spelled(name), self)
 
     @classmethod
     def __torch_function__(
@@ -169,7 +174,7 @@ class Symbol:
     ) -> Symbol:
         if args and isinstance(args[0], torch.Tensor):
             value_of(args[0])
-        return _spelled(function.__name__)(*args, **kwargs or {})
+        return spelled(function.__name__)(*args, **kwargs or {})
 
 
 def _recorder(op: str) -> Function:
@@ -243,6 +248,11 @@ def _cast(dtype: torch.dtype) -> Function:
     return lambda input: _to(input, dtype)
 
 
+def _full_like(input: Symbol, fill_value: Any) -> Symbol:
+    """Nothing is less than itself, so `input` gives only its shape, strides and type."""
+    return _to(record("where", input < input, record("detach", input), fill_value), input)
+
+
 def _logical(op: str) -> Function:
     return lambda *arguments: record(op, *(argument.bool() for argument in arguments))
 
@@ -267,6 +277,10 @@ SPELLINGS: dict[str, Function] = {op: _recorder(op) for op in OPERATIONS} | {
     "dropout": _dropout,
     "clone": lambda input: Symbol(value_of(input)),
     "detach": lambda input: input.aliased_by(record("detach", input)),
+    "positive": lambda input: input,
+    "full_like": _full_like,
+    "zeros_like": lambda input: _full_like(input, 0),
+    "ones_like": lambda input: _full_like(input, 1),
     "to": _to,
     "type_as": lambda input, other: _to(input, other),
     "float": _cast(torch.float32),
@@ -299,7 +313,7 @@ _SYNONYMS = {
 SPELLINGS |= {synonym: SPELLINGS[name] for synonym, name in _SYNONYMS.items()}
 
 
-def _spelled(name: str) -> Function:
+def spelled(name: str) -> Function:
     """The function behind `torch.name(...)`, `F.name(...)` or `x.name(...)`."""
     function = SPELLINGS.get(name.removesuffix("_"))
     if function is None:

@@ -12,7 +12,8 @@ from fusedopt.nn.core.operator import may_use_kernels
 from fusedopt.nn.pointwise.operator import apply
 from fusedopt.tracing.closures import CONSTANTS, traces_of
 from fusedopt.tracing.formula import MOST_CACHED, Formula, trace
-from fusedopt.tracing.symbols import Symbol, untraceable
+from fusedopt.tracing.stand_ins import StandIns, is_stand_in, symbol_of
+from fusedopt.tracing.symbols import Symbol
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -42,15 +43,17 @@ def _trace(
 
     def call(*symbols: Symbol) -> list[Any]:
         given = dict(zip(places, symbols, strict=True))
-        values = [given.get(at, each) for at, each in enumerate(arguments)]
+        tracer, values = StandIns(), list(arguments)
+        for at, symbol in given.items():
+            values[at] = tracer.stand_in(symbol, isinstance(arguments[at], Tensor))
         positional = len(values) - len(names)
-        returned = function(
-            *values[:positional], **dict(zip(names, values[positional:], strict=True))
+        returned = tracer.run(
+            function, *values[:positional], **dict(zip(names, values[positional:], strict=True))
         )
         many = isinstance(returned, tuple | list)
         containers.append(getattr(returned, "_make", type(returned)) if many else None)
         outputs: list[Any] = []
-        for result in returned if many else [returned]:
+        for result in map(symbol_of, returned if many else [returned]):
             place = next((at for at, symbol in given.items() if symbol is result), None)
             if place is None and not any(result is output for output in outputs):
                 outputs.append(result)
@@ -60,9 +63,6 @@ def _trace(
 
     formula = trace(call, len(places))
     tensors = {slot for slot, at in enumerate(places) if isinstance(arguments[at], Tensor)}
-    for op, args, _ in formula.steps:
-        if op == "assign" and tensors.isdisjoint(formula.sources[args[1]]):
-            raise untraceable("`+=` on a float")  # Python makes a new one; it becomes a constant
     sources = enumerate(formula.differentiable_in(step) & tensors for step in formula.results)
     partial = {at: [places[slot] for slot in slots] for at, slots in sources if slots != tensors}
     return _Traced(formula, places, results, containers[0], partial)
@@ -145,7 +145,9 @@ def elementwise(function: _Function) -> _Function:
     def fused(*args: Any, **kwargs: Any) -> Any:
         arguments = *args, *kwargs.values()
         if torch.compiler.is_compiling() or not any(isinstance(a, Tensor) for a in arguments):
-            return function(*args, **kwargs)  # also inside another traced function
+            return function(*args, **kwargs)
+        if any(map(is_stand_in, arguments)):  # inside another traced function
+            return function(*args, **kwargs)
         formula, places, results, container, partial = _traced(function, arguments, tuple(kwargs))
         if not may_use_kernels(arguments[places[0]]) or max(results) < 0:
             return function(*args, **kwargs)

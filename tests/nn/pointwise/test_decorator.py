@@ -13,6 +13,8 @@ import fusedopt
 from fusedopt import elementwise
 from fusedopt.nn import functional as fused
 from fusedopt.nn.core.binding import bind
+from fusedopt.nn.core.formula_reference import evaluate
+from fusedopt.tracing.closures import traced
 from fusedopt.tracing.formula import trace
 from fusedopt.tracing.operations import OPERATIONS
 from tests.nn import oracle
@@ -232,9 +234,63 @@ class Reversed(torch.autograd.Function):
     backward = staticmethod(lambda ctx, grad: -grad)
 
 
-class ByType(torch.nn.Module):
-    def forward(self, x):
-        return x * isinstance(x, torch.Tensor)
+class ReversedInPlace(Reversed):
+    forward = staticmethod(lambda ctx, x: ctx.mark_dirty(x) or x)
+
+
+class ReversedWithGrad(Reversed):
+    forward = staticmethod(torch.enable_grad()(lambda ctx, x: 2 * x))
+
+
+def hidden(function):
+    """Reached only through an object in a closure."""
+    holder = SimpleNamespace(function=function)
+    return lambda *args: holder.function(*args)
+
+
+def hooked():
+    module = torch.nn.Tanh()
+    module.register_full_backward_hook(lambda module, grads, _: (-grads[0],))
+    return module
+
+
+def forgiving(x):
+    try:
+        return x - x.mean()
+    except TypeError:
+        return x
+
+
+def test_a_test_of_a_type_takes_the_branch_that_it_takes_in_torch(kernels, device):
+    def by_type(x, scale=2.0):
+        tests = isinstance(x, torch.Tensor), torch.is_tensor(scale * x), type(-x) is torch.Tensor
+        return x * scale if all(tests) and isinstance(1 - scale, float) else x
+
+    x = randn(8, device=device)
+    assert_matches(elementwise(hidden(by_type)), by_type, x, 3.0)
+    torch.testing.assert_close(fused.gated_activation(x, x, hidden(by_type)), 2 * x * x)
+
+
+@pytest.mark.cpu_only
+def test_operators_and_methods_on_stand_ins_mean_what_they_mean_in_torch():
+    def function(x):
+        y = (1 - x) / 3 + 2 / x + 2**x - abs(-x) ** 2 + (+x).where(~(x > 0) | (x == 1), x.exp())
+        y *= x.float().to(x.dtype)
+        y **= 2
+        return torch.where(True & (x < 1), y, torch.full_like(x, 0.1)) + torch.ones_like(x)
+
+    x = torch.tensor([-2, 0.5, 1, 3], dtype=torch.float64)
+    assert torch.equal(evaluate(traced(function), [x])[0], function(x))
+
+
+def test_a_filled_tensor_takes_no_value_and_no_gradient(kernels, device):
+    def function(x, fill):
+        return torch.where(x > 0, x, torch.full_like(x, fill)), torch.zeros_like(x)
+
+    x = torch.tensor([-torch.inf, torch.nan, -1, 2], device=device, requires_grad=True)
+    y, zeros = elementwise(function)(x, 0.5)
+    assert (y.tolist(), zeros.tolist()) == ([0.5, 0.5, 0.5, 2], [0] * 4)
+    assert torch.autograd.grad(y.sum(), x)[0].tolist() == [0, 0, 0, 1] and not zeros.requires_grad
 
 
 @pytest.mark.cpu_only
@@ -244,10 +300,12 @@ class ByType(torch.nn.Module):
         (lambda x: x.sum(), "`sum`"),
         (lambda x: torch.softmax(x, -1), "`softmax`"),
         (lambda x: x / x.shape[0], "`shape`"),
-        (lambda x: x * isinstance(x, torch.Tensor), "`isinstance`"),
-        (torch.nn.Sequential(ByType()), "`isinstance`"),
         (lambda x: x + torch.no_grad()(lambda: x.round() - x)(), "`no_grad`"),
-        (lambda x: 2 * Reversed.apply(x), "`Reversed`"),
+        (hidden(Reversed.apply), "autograd.Function"),
+        (hidden(lambda x: ReversedInPlace.apply(2 * x)), "autograd.Function"),
+        (hidden(ReversedWithGrad.apply), "autograd.Function"),
+        (hidden(hooked()), "`requires_grad`"),
+        (forgiving, "`mean`"),
         (lambda x: x[0], "indexing"),
         (lambda x: x if x > 0 else -x, "`if`"),
         (lambda x: x.max(0), "`max` over a dimension"),
