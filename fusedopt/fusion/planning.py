@@ -83,7 +83,7 @@ def _plan_runs(scope: Scope, edits: Edits) -> Edits:
         or edits.labels
         or (joins and scope.name == "forward")
     ):
-        runs.defer(edits)
+        runs.defer(module, edits)
     return edits
 
 
