@@ -4,8 +4,9 @@ import ast
 
 from torch import nn
 
+from fusedopt.fusion.analysis import patches
 from fusedopt.fusion.analysis.rewriting import Edits
-from fusedopt.fusion.analysis.syntax import call, statements, variable
+from fusedopt.fusion.analysis.syntax import SELF, all_of, call, expression, statements, variable
 from fusedopt.fusion.deferral import operations, tape
 from fusedopt.fusion.deferral.graph import Kind, Node
 from fusedopt.fusion.deferral.preview import preview
@@ -13,6 +14,8 @@ from fusedopt.fusion.deferral.programs.grouping import Group, Grouping
 from fusedopt.fusion.deferral.programs.simplifying import FOR_MATMULS
 from fusedopt.fusion.deferral.source.statements import variant_of
 from fusedopt.fusion.findings import NORM, Miss, RunLabel
+from fusedopt.fusion.runtime import guards
+from fusedopt.fusion.runtime.subclasses import original_class
 from fusedopt.nn.row_norm.operator import RowNorm
 from fusedopt.runtime.compat import torch_modules
 
@@ -34,6 +37,11 @@ def defer(module: nn.Module, edits: Edits) -> None:
         test = call(tape.is_worthwhile, given[0], first, int(max(widths, default=1)))
     run = call(tape.run, variant.body, *given)
     edits.entry = statements("if {}: return {}", test, run)
+    if original_class(module) is nn.Dropout:  # an idle one gives its input, and needs no tape
+        idle = expression("not {0}.training and 0 <= {0}.p <= 1", SELF)
+        stock = patches.stock_layer(nn.Dropout) or ()
+        test = all_of([call(guards.uses_kernels, first), idle, *stock])
+        edits.entry = statements("if {}: return {}", test, first) + edits.entry
     edits.shown = variant.tree
 
 

@@ -66,6 +66,14 @@ def test_a_decomposed_norm_is_recorded_at_any_size(taped):
     assert len(taped) == 1
 
 
+def test_an_idle_dropout_starts_no_tape_and_heeds_a_patch(taped, references, monkeypatch):
+    model, x = compare.fused_copy(nn.Dropout()), torch.ones(64)
+    assert model.eval()(x) is x and not taped
+    assert not model.train()(x).all()
+    monkeypatch.setattr(F, "dropout", lambda x, *settings: -x)
+    assert torch.equal(model.eval()(x), -x)
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize(
     ("mode", "tapes"), [(nullcontext, 1), (torch.no_grad, 1), (torch.inference_mode, 0)]
