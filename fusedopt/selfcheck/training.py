@@ -91,6 +91,7 @@ def cuda_graph(device: torch.device) -> str:
         norm = nn.utils.clip_grad_norm_(exact.parameters(), 1.0)
         reference.step()
     name = "the last gradients' norm"  # the clip hides a wrong scale from the weights
+    assert optimizer.grad_norm is not None
     got, wanted = model.state_dict(), exact.state_dict()
     expect_close(got | {name: optimizer.grad_norm}, wanted | {name: norm}, STEPS * PRECISION)
     return layer_backend(device)

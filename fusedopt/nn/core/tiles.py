@@ -20,7 +20,7 @@ import triton
 import triton.language as tl
 
 from fusedopt.nn.core.masks import keep_runs
-from fusedopt.nn.core.numerics import load, store
+from fusedopt.nn.core.numerics import INTERPRETED, load, store
 
 # Steps, sizes and row counts follow the batch and the sequence length, so no kernel may be compiled
 # for their values. Each kernel names these parameters in `do_not_specialize`.
@@ -142,7 +142,9 @@ def addresses(view: View, tile: Tile, VECTOR: tl.constexpr) -> tl.tensor:
 @triton.jit
 def read(view: View, tile: Tile, VECTOR: tl.constexpr) -> tl.tensor:
     """A view's part of a tile in fp32, with zeros where it is masked."""
-    if not view.data.dtype.is_ptr():
+    if INTERPRETED and isinstance(view.data, float):  # a compiled kernel gets it as a tensor
+        value = tl.full([], view.data, tl.float32)
+    elif not view.data.dtype.is_ptr():
         value = view.data.to(tl.float32)
     elif view.columns is not None:
         value = load(
