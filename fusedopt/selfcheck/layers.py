@@ -126,7 +126,7 @@ def _rotate_halves(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> list[Tenso
 
 
 def _modulated(x: Tensor, bias: Tensor, gate: Tensor) -> Tensor:
-    return F.hardswish(x + bias) * gate.tanh()
+    return F.elu(x + bias) * gate.tanh()
 
 
 def _capped_loss(logits: Tensor) -> Tensor:
@@ -202,7 +202,7 @@ CHECKS: dict[str, Check] = {
     ),
     "a traced function, with broadcasts": Layer(
         "activation",
-        torch.bfloat16,
+        torch.float32,  # on a CPU each step would round to 16 bits
         [(3, *MATRIX), VECTOR, (3, 1, WIDTH)],
         elementwise(_modulated),
         _modulated,
