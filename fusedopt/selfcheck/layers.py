@@ -133,10 +133,10 @@ def _capped_loss(logits: Tensor) -> Tensor:
     return F.cross_entropy(2 * torch.tanh(logits / 2), _labels(logits))
 
 
-def _linear_loss(operator: str, classes: int) -> Layer:
+def _linear_loss(operator: str, classes: int, dtype: torch.dtype) -> Layer:
     return Layer(
         operator,
-        torch.bfloat16,
+        dtype,
         [MATRIX, (classes, WIDTH)],
         lambda x, head: fused.linear_cross_entropy(x / 8, head, _labels(x), chunk_rows=16),
         lambda x, head: F.cross_entropy(F.linear(x / 8, head), _labels(x)),
@@ -221,8 +221,10 @@ CHECKS: dict[str, Check] = {
         lambda logits: fused.cross_entropy(logits, _labels(logits), softcap=2.0),
         _capped_loss,
     ),
-    "linear + cross-entropy": _linear_loss("cross_entropy_chunk", CLASSES),
-    "linear + cross-entropy in one pass": _linear_loss("cross_entropy_one_pass_chunk", 1027),
+    "linear + cross-entropy": _linear_loss("cross_entropy_chunk", CLASSES, torch.bfloat16),
+    "linear + cross-entropy in one pass": _linear_loss(
+        "cross_entropy_one_pass_chunk", 1027, torch.float32
+    ),
     "rotary embedding": Layer(
         "rotary",
         torch.bfloat16,

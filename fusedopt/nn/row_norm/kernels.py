@@ -35,6 +35,7 @@ class Variant:
     vector: int  # elements that divide the start of every row
     stages: int = 0  # of the pipelined loop over rows; 0 if a program has one tile
     rereads: int = 0  # columns at a time, if backward has no registers to keep a row as it sums it
+    reread_stages: int = 1  # of the loop over those columns
     prefetches: bool = False  # the loop asks the cache for its next tile
 
 
@@ -284,7 +285,7 @@ def _row_sums(
 ) -> tuple[tl.tensor, tl.tensor]:
     """A row's sums of `g` and `g * normed`, a block at a time."""
     VECTOR: tl.constexpr = VARIANT.vector
-    STAGES: tl.constexpr = 3 if VARIANT.rereads else 1
+    STAGES: tl.constexpr = VARIANT.reread_stages
     plain, weighted = tl.zeros([1, BLOCK], tl.float32), tl.zeros([1, BLOCK], tl.float32)
     for left in tl.range(0, width, BLOCK, num_stages=STAGES):
         tile = tiles.tile_at(group, row, left, 0, width, 1, BLOCK, VECTOR)

@@ -119,7 +119,9 @@ def _widest_walked(vector: int) -> int:
 def backward_tiling(kind: Any, width: int, vector: int, traffic: Traffic, gpu: Gpu) -> Tiling:
     variant, warps, *_ = _tiling(kind, width, vector, 8, _widest_walked(vector), SMALLEST_TILE)
     if variant.block == WIDEST_BLOCK:
-        variant = replace(variant, rereads=LOOP_BLOCK)
+        stage_bytes = LOOP_BLOCK * max(1, traffic.read + traffic.fixed)
+        ahead = min(2, (gpu.shared_bytes - SPARE_SHARED_BYTES) // stage_bytes)
+        variant = replace(variant, rereads=LOOP_BLOCK, reread_stages=ahead + 1)
     return _walking(Tiling(variant, warps), width, traffic, gpu)
 
 

@@ -7,8 +7,14 @@ std::function<u64(u64, u64)> combiner(const Instruction& op, const std::string& 
     if (type == "f32") return as<float>(a) < as<float>(b);
     return type[0] == 's' ? int64_t(a << spare) < int64_t(b << spare) : a << spare < b << spare;
   };
-  if (op.has("min")) return [=](u64 a, u64 b) { return less(a, b) ? a : b; };
-  if (op.has("max")) return [=](u64 a, u64 b) { return less(a, b) ? b : a; };
+  if (op.has("min") || op.has("max")) {
+    // A NaN loses unless the instruction says that it spreads, so Triton pads a maximum with NaN.
+    auto is_nan = [=](u64 a) { return type == "f32" && std::isnan(as<float>(a)); };
+    return [=, least = op.has("min"), nan_spreads = op.has("NaN")](u64 a, u64 b) {
+      if (is_nan(a) || is_nan(b)) return is_nan(a) == nan_spreads ? a : b;
+      return less(a, b) == least ? a : b;
+    };
+  }
   if (op.has("and")) return std::bit_and<u64>();
   if (op.has("or")) return std::bit_or<u64>();
   if (op.has("xor")) return std::bit_xor<u64>();
