@@ -60,6 +60,7 @@ def main() -> None:
         if step % 10 == 0 and dist.get_rank() == 0:
             print(f"step {step}: loss {loss.item():.3f}, norm {optimizer.grad_norm:.3f}")
     dcp.save(state(end), checkpoint_id=arguments.checkpoint)
+    dist.barrier()  # gloo may abort if the process ends while it still frees the last tensors
     dist.destroy_process_group()
 
 

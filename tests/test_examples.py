@@ -40,6 +40,7 @@ def test_example(name, tmp_path, monkeypatch, capsys):
     assert ("Saved" in output) == (tmp_path / f"{name}.png").exists()
 
 
+@pytest.mark.cpu_only
 def test_the_distributed_example_resumes_on_fewer_ranks(tmp_path):
     outputs = []
     for ranks in ("2", "1"):
