@@ -3,12 +3,14 @@
 import functools
 import itertools
 from collections.abc import Callable, Sequence
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fusedopt.engine.backends import cpu, cuda
+from fusedopt.engine.backends.compiling import Compiling
 from fusedopt.engine.backends.eager import backend as eager_backend
 from fusedopt.engine.backends.triton import backend as triton_backend
 from fusedopt.engine.rows import Row, Scratch, scalar_dtype
@@ -41,17 +43,8 @@ class BackendError(RuntimeError):
 class Work(NamedTuple):
     """Something to call in each step, with the step's `Live` or else with the current stream."""
 
-    call: Callable[[Any], object]
+    call: Any  # a `Compiling`, until `Device.finished` replaces it
     takes_live: bool
-
-
-def joined(work: Sequence[Work]) -> list[Work]:
-    """The same work, with each run of the CUDA back end's launches as one call."""
-    result: list[Work] = []
-    for packed, run in itertools.groupby(work, lambda item: type(item.call) is PackedLaunch):
-        items = list(run)
-        result += [Work(cuda.joined([item.call for item in items]), False)] if packed else items
-    return result
 
 
 class Job(NamedTuple):
@@ -87,6 +80,20 @@ class Device:
             return maker(*arguments)
         except Exception as error:  # compilers, loaders and disks each raise their own
             raise BackendError(self.backend, error) from error
+
+    def finished(self, work: Sequence[Work], module: ModuleType | None) -> list[Work]:
+        """The work, once its kernels have compiled. A module joins each run of CUDA launches."""
+        ready = [
+            Work(self._built(item.call.launcher), False) if type(item.call) is Compiling else item
+            for item in work
+        ]
+        result: list[Work] = []
+        for packed, run in itertools.groupby(ready, lambda item: type(item.call) is PackedLaunch):
+            if packed and module:
+                result.append(Work(cuda.joined([item.call for item in run], module), False))
+            else:
+                result += run
+        return result
 
     def uploads(self) -> list[Work]:
         """Sends the argument buffer to the device."""

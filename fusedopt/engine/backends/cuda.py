@@ -3,14 +3,16 @@
 import ctypes
 import functools
 from collections.abc import Sequence
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fusedopt.engine.backends import c_source
+from fusedopt.engine.backends.compiling import Compiling
 from fusedopt.engine.tables import THREADS, UPLOAD_WORDS, Argument, Launcher, Memory, vector_width
-from fusedopt.runtime import build, cuda_driver
+from fusedopt.runtime import cuda_driver
 from fusedopt.tracing.program import Program
 
 _GPU: dict[str, Any] = {"THREADS": THREADS, "ON_GPU": 1}
@@ -60,47 +62,48 @@ def upload_source() -> str:
     return c_source.source("upload.cu", UPLOAD_WORDS=UPLOAD_WORDS, **_GPU)
 
 
-def _launch(source: str, name: str, blocks: int, *args: Any) -> Launcher:
+def _launch(source: str, name: str, blocks: int, *args: Any) -> Compiling:
     device = args[0].device
     packed = [arg.data_ptr() if isinstance(arg, Tensor) else arg for arg in args]
-    return cuda_driver.PackedLaunch(
-        cuda_driver.load_function(source, name, device), device, blocks, THREADS, packed
-    )
+
+    def bind(function: int) -> Launcher:
+        return cuda_driver.PackedLaunch(function, device, blocks, THREADS, packed)
+
+    return Compiling(bind, cuda_driver.load_function, source, name, device)
 
 
-def joined(launches: Sequence[Any]) -> Launcher:
-    """One call that makes these launches, from C++ where it can."""
-    module, first = build.load("walk"), launches[0]
+def joined(launches: Sequence[Any], module: ModuleType) -> Launcher:
+    """One call that makes these launches from C++. The module is csrc/host/walk.cpp."""
     packed = [
         (each.shape[0].value, each.shape[1], THREADS, ctypes.addressof(each.pointers))
         for each in launches
     ]
-    native = module and module.Launches(cuda_driver.entry_points(), first.context, packed).run
+    native = module.Launches(cuda_driver.entry_points(), launches[0].context, packed).run
 
     def launch(stream: int) -> None:
-        if not (native and native(stream)):
+        if not native(stream):
             for each in launches:
                 each(stream)
 
     return launch
 
 
-def program_kernel(program: Program, name: str, blocks: int, *args: Argument) -> Launcher:
-    """A program's "prepare" or "update" kernel, ready to launch."""
+def program_kernel(program: Program, name: str, blocks: int, *args: Argument) -> Compiling:
+    """A program's "prepare" or "update" kernel."""
     return _launch(update_source(program), name, blocks, *args)
 
 
-def square_sums_kernel(dtype: torch.dtype, blocks: int, *args: Tensor | int) -> Launcher:
-    """The kernel that sums the squares of gradients of one dtype, ready to launch."""
+def square_sums_kernel(dtype: torch.dtype, blocks: int, *args: Tensor | int) -> Compiling:
+    """The kernel that sums the squares of gradients of one dtype."""
     return _launch(square_sums_source(dtype), "square_sums", blocks, *args)
 
 
-def totals_kernel(dtype: torch.dtype, blocks: int, *args: Tensor) -> Launcher:
-    """The kernel that adds partial sums of one dtype, ready to launch."""
+def totals_kernel(dtype: torch.dtype, blocks: int, *args: Tensor) -> Compiling:
+    """The kernel that adds partial sums of one dtype."""
     return _launch(totals_source(dtype), "totals", blocks, *args)
 
 
-def uploads(memory: Memory) -> list[Launcher]:
+def uploads(memory: Memory) -> list[Compiling]:
     """Send the argument buffer as kernel arguments: no pinned memory, and a graph keeps a copy."""
     source, buffer = upload_source(), memory.argument_buffer
     parts = [slice(start, start + UPLOAD_WORDS) for start in range(0, buffer.count, UPLOAD_WORDS)]

@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Sequence
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fusedopt.engine.change_detection import NO_SLOT, UNPLANNED, Walk, Watched, WeightAddresses
-from fusedopt.engine.dispatch import KERNELS, Device, Job, Work, joined
+from fusedopt.engine.dispatch import KERNELS, Device, Job, Work
 from fusedopt.engine.rows import ALWAYS, Live, Row, scalar_dtype
 from fusedopt.engine.tables import ArgumentBuffer
 from fusedopt.optim import options
@@ -18,7 +19,7 @@ from fusedopt.optim.features.skips import TALLY, SkipWatch
 from fusedopt.optim.options import Group
 from fusedopt.optim.state import sharding
 from fusedopt.optim.state.validation import STEP
-from fusedopt.optim.step import pipeline
+from fusedopt.optim.step import cold_start, pipeline
 from fusedopt.optim.step.batching import Batching
 from fusedopt.optim.step.rounds import Round, rounds
 from fusedopt.optim.step.routing import CPU
@@ -72,8 +73,11 @@ class _DevicePlan:
             self.updates += each.work(self.engine)
             if batching.has_idle_rows:
                 self.idle_updates += each.idle_work(self.engine)
+
+    def finish(self, module: ModuleType | None) -> None:
+        """Wait for the kernels to compile."""
         for work in (self.uploads, self.measures, self.updates, self.idle_updates):
-            work[:] = joined(work)
+            work[:] = self.engine.finished(work, module)
 
     def _add_clip_program(
         self, batching: Batching, backend: str, group: int, watch: SkipWatch | None
@@ -113,11 +117,17 @@ class StepPlan:
     """The launches and tables of a step, and the walk that says whether they still fit.
 
     Between steps it holds addresses and tiny tensors, but no parameter, gradient or moment.
-    A plan that clips reports its norm and its skips only if it is given a `watch`.
+    A plan that clips reports its norm and its skips only if it is given a `watch`. One for a first
+    step does not wait for the C++ module, and is `provisional` if it went without.
     """
 
     def __init__(
-        self, batching: Batching, groups: Sequence[Group], watch: SkipWatch | None, in_capture: bool
+        self,
+        batching: Batching,
+        groups: Sequence[Group],
+        watch: SkipWatch | None,
+        in_capture: bool = False,
+        first_step: bool = False,
     ) -> None:
         optimizer, batches = batching.optimizer, batching.batches
         rule, self.scope, self.watch = optimizer._fused_rule, batching.scope, watch
@@ -132,11 +142,16 @@ class StepPlan:
         buffer = self.argument_buffer = ArgumentBuffer(
             len(groups), len(rule.hyperparameters), [*on_kernels, ALWAYS]
         )
+        self.provisional = bool(on_kernels) and cold_start.is_building() and first_step
         watches: dict[torch.device, SkipWatch | None] = {watch.device: watch} if watch else {}
         devices = dict.fromkeys([*watches, *(batch.device for batch in batches)])
         self.devices = [
             _DevicePlan(d, batching, all_rounds, buffer, groups, watches.get(d)) for d in devices
         ]
+        # PyTorch's operators need no build.
+        module = build.load("walk") if on_kernels and not self.provisional else None
+        for plan in self.devices:
+            plan.finish(module)
         self.clips = batching.scaling.clips
         self.gpus = [plan for plan in self.devices if plan.device.type == "cuda"]
         self.size, self.delegated = len(batching.params), dict(batching.delegated)
@@ -183,7 +198,6 @@ class StepPlan:
             or any(b.backend in KERNELS or b.recipe.storage.has_noise for b in batches),
             unwrap=sharding.described,
         )
-        module = build.load("walk") if on_kernels else None  # PyTorch's operators need no build
         self.walk: Any = (module.Walk if module else Walk)(watched, groups, optimizer.state)
         work = [item for plan in self.devices for item in (*plan.measures, *plan.updates)]
         self.needs_live = not module or bool(self.delegated) or any(w.takes_live for w in work)

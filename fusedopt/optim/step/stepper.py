@@ -110,7 +110,7 @@ class Stepper:
         self.plan: StepPlan | None = None
         self.key: object = None  # what the plan was made for, or None if it must not run again
         self.watch: SkipWatch | None = None
-        self.swaps_gradients = False
+        self.swaps_gradients = self.has_stepped = False
         self.stepped: set[int] = set()  # the ordinals that the next plan should have
         self.latecomers = Latecomers()
 
@@ -145,7 +145,7 @@ class Stepper:
             try:
                 if not self._repeat(optimizer, groups, scaler):
                     raise RuntimeError(_CHANGED)
-                self.key = key
+                self.key, self.has_stepped = key, True
             finally:
                 if plan.made_in_capture:  # its tables are filled only when the graph replays
                     self.plan = self.key = None
@@ -159,7 +159,7 @@ class Stepper:
         capturing = bool(plan.gpus) and cuda_driver.capturing()
         if capturing:
             _check_capture(plan, groups)
-        elif plan.gpus and not plan.on_its_streams():
+        elif (plan.provisional and self.has_stepped) or (plan.gpus and not plan.on_its_streams()):
             return False
         if late.states is not None and late.states != len(optimizer.state):
             return False
@@ -199,7 +199,7 @@ class Stepper:
 
         def make() -> StepPlan:
             batching = Batching(optimizer, part, scaling, positions, (), plan.scope)
-            return StepPlan(batching, part, watch=None, in_capture=False)
+            return StepPlan(batching, part, watch=None)
 
         with routing.usable_gradients(optimizer, part, scaling):
             second = _built(optimizer, make)
@@ -227,7 +227,8 @@ class Stepper:
                 home = optimizer._clipping.move_beside(batching.params)
                 if self.watch is None or self.watch.device != home:
                     self.watch = SkipWatch(home)
-            return StepPlan(batching, groups, self.watch if scaling.clips else None, in_capture)
+            watch = self.watch if scaling.clips else None
+            return StepPlan(batching, groups, watch, in_capture, first_step=not self.has_stepped)
 
         self.plan = self.key = None
         plan = self.plan = _built(optimizer, make)
