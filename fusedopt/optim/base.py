@@ -135,7 +135,9 @@ class FusedOptimizer(OptimizerCore):
 
     @torch_optim.hooked_step
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Update every parameter that has a gradient. It never waits for the GPU.
+        """Update every parameter that has a gradient. It does not wait for the GPU.
+
+        Only :class:`Muon` under ``DistributedDataParallel`` does, to compare the ranks.
 
         The order is: unscale, clip, negate for ``maximize``, add L2 and L1 to the gradient, the
         rule, decoupled decay, the L1 threshold, rounding, the average.

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
@@ -85,8 +85,10 @@ class Muon(FusedOptimizer, torch.optim.Muon):
         adamw_eps: Their default ``eps``.
         adamw_weight_decay: Their default ``weight_decay``. None means ``weight_decay``.
         split_across_replicas: Under ``DistributedDataParallel``, let each rank orthogonalize some
-            of the matrices and send the others its results. Turn it off if the links between the
-            ranks are slow.
+            of the matrices and send the others its results. Each step then waits to see that the
+            ranks hold the same matrices. ``"unchecked"`` waits for nothing and also divides the
+            work in a CUDA graph, but all ranks must take every step, with the same gradients and
+            state. Turn it off if the links between the ranks are slow.
         <options>
         <last options>
 
@@ -126,7 +128,7 @@ class Muon(FusedOptimizer, torch.optim.Muon):
         adamw_betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
         adamw_eps: float = 1e-8,
         adamw_weight_decay: float | None = None,
-        split_across_replicas: bool = True,
+        split_across_replicas: bool | Literal["unchecked"] = True,
         maximize: bool = False,
         fused: bool | None = None,
         capturable: bool = False,
@@ -149,6 +151,11 @@ class Muon(FusedOptimizer, torch.optim.Muon):
         self._adamw_defaults = {name: value for name, value in given.items() if value is not None}
         options.check_rule(self._adamw_defaults, prefix="adamw_")
         self._split_across_replicas = arguments.pop("split_across_replicas")
+        if split_across_replicas not in (True, False, None, "unchecked"):
+            raise ValueError(
+                f"Invalid split_across_replicas value: {split_across_replicas!r}. It must be True, "
+                "False or 'unchecked'."
+            )
         super().__init__(**arguments)
         self._find_replicas()
 
@@ -163,7 +170,7 @@ class Muon(FusedOptimizer, torch.optim.Muon):
     def _find_replicas(self) -> None:
         several = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
         if several and self._split_across_replicas and not self._under_zero:
-            self._replicas = Replicas()
+            self._replicas = Replicas(checks=self._split_across_replicas != "unchecked")
 
     @functools.cached_property
     def _roles(self) -> Mapping[Tensor, Role | None]:
@@ -256,7 +263,7 @@ class Muon(FusedOptimizer, torch.optim.Muon):
             self._find_replicas()  # for later steps, if the ranks have started since
             return super()._update()
         with self._stepper.lock:
-            self._replicas.begin_step(self.param_groups)
+            self._replicas.begin_step(self.param_groups, self.state)
             try:
                 super()._update()
             finally:
@@ -279,5 +286,3 @@ class Muon(FusedOptimizer, torch.optim.Muon):
         super().__setstate__(state)
         if "_split_across_replicas" in state:  # a copy, and not load_state_dict
             self._find_replicas()
-        elif self._replicas:
-            self._replicas.doubt()  # each rank may have loaded another checkpoint

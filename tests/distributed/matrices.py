@@ -92,7 +92,7 @@ def ddp_ranks_divide_the_matrices_and_stay_identical(folder):
         wrapper = DistributedDataParallel(model if optimizer_first else perceptron())
         if not optimizer_first:
             wrapper.register_comm_hook(None, default_hooks.allreduce_hook)
-        optimizer = optimizer or Muon(wrapper)
+        optimizer = optimizer or Muon(wrapper, split_across_replicas="unchecked")
         for steps in (1, 2):
             optimizer.state.clear()
             both = wrapper, optimizer, functools.partial(backward, wrapper)
@@ -101,7 +101,7 @@ def ddp_ranks_divide_the_matrices_and_stay_identical(folder):
 
 
 @muon_scenario
-def ddp_steps_wait_for_checksums_only_at_first_and_after_loading(folder):
+def ddp_ranks_share_past_a_skip_until_they_load_different_state(folder):
     wrapper = DistributedDataParallel(perceptron())
     optimizer = Muon(wrapper, max_grad_norm=1.0)
     for step in range(4):
@@ -111,7 +111,6 @@ def ddp_steps_wait_for_checksums_only_at_first_and_after_loading(folder):
             warnings.filterwarnings("ignore", "the optimizer skipped")
             optimizer.step()
         assert_divided(shapes, 4)
-        assert optimizer._replicas._waits == (step < 2)  # a skipped step compares only zeros
     assert optimizer.skipped_steps == 1
     saved = copy.deepcopy(optimizer.state_dict())
     saved["state"][0]["momentum_buffer"] += dist.get_rank()
@@ -135,6 +134,9 @@ def ranks_whose_gradients_differ_are_not_mixed(folder):
         backward(wrapper, seed)
         wrapper.module[2].weight.grad.mul_(1 - 2 * dist.get_rank())
 
+    def edited_late(wrapper, seed):
+        (edited if seed % 10 == 2 else backward)(wrapper, seed)
+
     def local_at_first(wrapper, seed):  # this parts the momenta, though not the later gradients
         (backward if seed % 10 else unsynchronized)(wrapper, seed)
 
@@ -152,7 +154,8 @@ def ranks_whose_gradients_differ_are_not_mixed(folder):
         if dist.get_rank():
             wrapper.module[2].weight.grad = None
 
-    for way in (unsynchronized, bypassed, edited, local_at_first, hooked, thawed, dropped):
+    ways = unsynchronized, bypassed, edited, edited_late, local_at_first, hooked, thawed, dropped
+    for way in ways:
         model = perceptron()
         model[2].weight.requires_grad_(way is not thawed)
         wrapper = DistributedDataParallel(model)
@@ -175,20 +178,32 @@ def a_parameter_outside_the_wrapper_ends_the_sharing(folder):
 
 
 @muon_scenario
-def gradients_that_begin_to_differ_end_the_sharing(folder):
-    wrapper = DistributedDataParallel(perceptron())
-    optimizer = Muon(wrapper)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for step in range(3):
+def a_rank_that_leaves_out_a_step_ends_the_sharing(folder):
+    wrapper, rank = DistributedDataParallel(perceptron()), dist.get_rank()
+    optimizer, leaves_out = Muon(wrapper), {2} if rank else set()
+    for step in range(2):
+        backward(wrapper, step), optimizer.step()
+    with (
+        mock.patch.object(replicas, "MEETING_SECONDS", 0.05),
+        pytest.warns(UserWarning, match="did not join"),
+    ):
+        for step in range(2, 5):
             backward(wrapper, step)
-            wrapper.module[2].weight.grad.add_(min(step, 1) * dist.get_rank())
-            with counting_matrices() as shapes:
-                optimizer.step()
-            torch.get_device_module(h.DEVICE).synchronize()
-    # A CPU knows at once. A GPU tells the next step, and that one warns.
-    assert any("begun to differ" in str(w.message) for w in caught) == (h.DEVICE.type == "cuda")
-    assert len(shapes) == 4
+            if step not in leaves_out:
+                with counting_matrices() as shapes:
+                    optimizer.step()
+                assert len(shapes) == 4
+
+
+@scenario(backends=["cuda"])
+def a_graph_divides_the_matrices_only_if_unchecked(folder):
+    wrapper = DistributedDataParallel(perceptron())
+    checked, unchecked = (replicas.Replicas(checks) for checks in (True, False))
+    backward(wrapper, 0)
+    with mock.patch.object(replicas.cuda_driver, "capturing", lambda: True):
+        for each in (checked, unchecked):
+            each.begin_step([{"params": list(wrapper.parameters())}], {})
+    assert checked.group is None and unchecked.group is wrapper.process_group
 
 
 @scenario(backends=["torch"])

@@ -4,24 +4,24 @@ They may only if all take the step, and with the same matrices. Plain tensors sa
 
 1. Every step needs a pass through the wrapper that averaged the gradients. That is a collective,
    so all ranks have made it.
-2. Once, the ranks show in their store that each has the same optimizer. One that never comes
-   costs the others a time-out there, where a collective would hang.
-3. Every step compares checksums of the matrices. A GPU is waited for only while there is a doubt,
-   as at a parameter's first gradient. Its other verdicts are read as they arrive.
+2. The ranks meet in their store, once to show that each has the same optimizer, and then at every
+   step. One that never comes costs the others a time-out there, where a collective would hang.
+3. Every step compares checksums of the matrices, and waits for the verdict. The host launches the
+   products, so a later verdict would leave some steps with another rank's results.
 
-A late verdict leaves a few steps with another rank's results. Only a wait could avoid that, since
-the host launches the products. To drop those results on the device would be further from the truth:
-the ranks still have most of their momentum in common.
+After one failure each rank does its own work for good. A user who vouches for the ranks gets only
+the first meeting.
 """
 
 import collections
+import contextlib
+import datetime
 import functools
 import hashlib
-import time
 import warnings
 import weakref
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -49,6 +49,7 @@ def _note_forward(wrapper: Any, *_: object) -> None:
         averages = averages and not torch_distributed.may_have_uneven_inputs(wrapper)
         for replicas in _watchers:
             replicas.passes[wrapper] = averages
+            replicas.pass_count += averages
 
 
 def _watch(module: nn.Module, *_: object) -> None:
@@ -65,16 +66,33 @@ def _watch_all_wrappers() -> None:
         _watch(wrapper)
 
 
-def _all_come(group: Any, description: str) -> bool:
-    """Whether every rank of a group calls this with the same text. All that do get one answer."""
-    digest = hashlib.sha256(f"{group.group_name} {description}".encode()).hexdigest()
-    _meetings[digest] += 1
-    store, key = group.get_group_store(), f"fusedopt/{digest}/{_meetings[digest]}"
-    is_last = store.add(f"{key}/arrived", 1) == group.size()
-    deadline = time.monotonic() + MEETING_SECONDS
-    while not (is_last or store.check([key])) and time.monotonic() < deadline:
-        time.sleep(0.005)
-    return bool(store.compare_set(key, "", "all" if is_last else "some") == b"all")
+class _Party(NamedTuple):
+    """Ranks that have the same optimizer."""
+
+    group: Any
+    key: str  # the start of their keys in the store
+
+
+def _digest(description: object) -> str:
+    return hashlib.sha256(repr(description).encode()).hexdigest()[:32]
+
+
+def _all_come(group: Any, key: str, spent_key: str | None = None) -> bool:
+    """Whether every rank of a group calls this with the key. All that do get one answer.
+
+    If so, all are past the earlier meeting at `spent_key`, which is deleted.
+    """
+    store = group.get_group_store()
+    try:
+        if is_last := store.add(f"{key}/arrived", 1) == group.size():
+            for each in (spent_key, f"{spent_key}/arrived") if spent_key else ():
+                store.delete_key(each)
+        else:
+            with contextlib.suppress(RuntimeError):  # a time-out
+                store.wait([key], datetime.timedelta(seconds=MEETING_SECONDS))
+        return bool(store.compare_set(key, "", "all" if is_last else "some") == b"all")
+    except RuntimeError:  # the rank that hosts the store has ended
+        return False
 
 
 def _checksums(buffer: Tensor) -> Tensor:
@@ -87,59 +105,62 @@ def _checksums(buffer: Tensor) -> Tensor:
 class Replicas:
     """One optimizer's view of its data-parallel ranks. `group` is theirs in a step they share."""
 
-    def __init__(self) -> None:
+    def __init__(self, checks: bool) -> None:
+        self.checks = checks
         self.group: Any = None
         # For each wrapper that has run since the last step, whether its last pass averaged.
         self.passes: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
-        self._groups: dict[tuple[Any, ...], Any] = {}  # what `_meet` has found
-        self._confirmed = False  # whether a step has waited for its checksums, and they agreed
-        self._seen: set[int] = set()  # the places of the parameters that have had a gradient
-        self._waits = True  # whether this step does
-        self._has_differed = False
-        self._retired = False  # whether all ranks have stopped sharing
-        self._alarms: dict[torch.device, tuple[Tensor, Tensor]] = {}  # there, and on the host
+        self.pass_count = 0  # of those that averaged. It tells a step from one that was left out.
+        self._parties: dict[tuple[Any, ...], _Party | None] = {}  # what `_meet` has found
+        self._step_count = 0
+        self._last_key: str | None = None
+        self._retired = False
         _watch_all_wrappers()
         _watchers.add(self)
 
-    def begin_step(self, groups: Sequence[Group]) -> None:
+    def begin_step(self, groups: Sequence[Group], state: Mapping[Tensor, Any]) -> None:
         """Choose `group` for this step, which `end_step` ends."""
         if not self.passes or self._retired:
-            return self.doubt()  # a step alone may part the moments
+            return
         wrappers = [wrapper for wrapper, averaged in self.passes.items() if averaged]
         self.passes.clear()
-        params = (param for group in groups for param in group["params"])
-        running = {place for place, param in enumerate(params) if param.grad is not None}
-        if not running <= self._seen:  # DDP does not average one that was frozen as it wrapped
-            self._seen |= running
-            self.doubt()
+        if self.checks and torch.cuda.is_initialized() and cuda_driver.capturing():
+            return  # no replay could act on a verdict
         key = *map(weakref.ref, wrappers), *(len(group["params"]) for group in groups)
-        if key not in self._groups:
-            self._groups[key] = self._meet(wrappers, groups)
-        self.group = self._groups[key]
-        if any(on_host.item() for _, on_host in self._alarms.values()):
-            self._note_mixing()
-        self._confirmed &= self.group is not None
-        self._waits = self._has_differed or not self._confirmed
+        if key not in self._parties:
+            self._parties[key] = self._meet(wrappers, groups)
+        party = self._parties[key]
+        if party and (not self.checks or self._all_step(party, groups, state)):
+            self.group = party.group
 
-    def _note_mixing(self) -> None:
-        if not self._has_differed:
-            self._has_differed = True
+    def _all_step(
+        self, party: _Party, groups: Sequence[Group], state: Mapping[Tensor, Any]
+    ) -> bool:
+        """Whether every rank takes this step, and will make the same collectives in it."""
+        settings = [[group.get(name) for name in _SETTINGS] for group in groups]
+        rows = bytes(
+            param.requires_grad + 2 * (param.grad is None) + 4 * bool(state.get(param))
+            for group in groups
+            for param in group["params"]
+        )
+        self._step_count += 1
+        key = f"{party.key}/{self.pass_count}/{self._step_count}/{_digest((settings, rows))}"
+        self._retired = not _all_come(party.group, key, self._last_key)
+        self._last_key = key
+        if self._retired:
             warnings.warn(
-                "Muon's matrices have begun to differ between the ranks of DistributedDataParallel,"
-                " so in the last few steps each rank applied some updates of the others. If you "
-                "change gradients or state on single ranks, pass split_across_replicas=False.",
+                "some rank of DistributedDataParallel did not join this step of Muon within "
+                f"{MEETING_SECONDS:g} seconds, so from now on each rank orthogonalizes all its "
+                "matrices. If ranks step differently on purpose, pass split_across_replicas=False.",
                 stacklevel=2,
             )
-
-    def doubt(self) -> None:
-        """Make the next shared step wait for its checksums, as the first one does."""
-        self._confirmed = False
+        return not self._retired
 
     def end_step(self) -> None:
         self.group = None
 
-    def _meet(self, wrappers: Sequence[Any], groups: Sequence[Group]) -> Any:
-        """The process group that averages all gradients, if its ranks all have this optimizer.
+    def _meet(self, wrappers: Sequence[Any], groups: Sequence[Group]) -> _Party | None:
+        """The ranks that average all gradients, if they all have this optimizer.
 
         AdamW's count too. Through a clip or an overflow, one that differs could at any step give
         its rank other matrices, or make it leave the step out.
@@ -158,32 +179,19 @@ class Replicas:
                 description.append([index, param.shape, param.device.type, param.grad is None])
         if len(process_groups) != 1 or (found := process_groups.pop()) is None:
             return None
-        return found if found.size() > 1 and _all_come(found, repr(description)) else None
+        digest = _digest((found.group_name, description))
+        _meetings[digest] += 1
+        party = _Party(found, f"fusedopt/{digest}/{_meetings[digest]}")
+        return party if found.size() > 1 and _all_come(*party) else None
 
     def agree(self, buffer: Tensor) -> bool:
         """Whether the ranks go on to share this buffer. They all ask, and get one answer."""
-        if buffer.is_cuda and cuda_driver.capturing():  # no replay could act on a verdict
-            return not self._waits
-        waits = self._waits or not buffer.is_cuda
-        sums = _checksums(buffer)
-        # If any two ranks differ, each finds a maximum that is not its own.
-        mine = torch.cat([sums, ~sums, sums.new_full((1,), not waits)])
-        largest = mine.clone()
-        dist.all_reduce(largest, dist.ReduceOp.MAX, self.group)
-        differ = (largest[:-1] != mine[:-1]).any()
-        if not waits:
-            self._report_later(differ)
-        elif not differ:
-            self._confirmed |= bool(sums.any())  # a skipped step leaves zeros, and shows nothing
-        elif not largest[-1]:  # every rank has waited, so all know that they stop here
-            self._retired, self.group = True, None
-        else:
-            self._note_mixing()
+        if self.checks:
+            sums = _checksums(buffer)
+            # If any two ranks differ, each finds a maximum that is not its own.
+            mine = torch.cat([sums, ~sums])
+            largest = mine.clone()
+            dist.all_reduce(largest, dist.ReduceOp.MAX, self.group)
+            if not torch.equal(largest, mine):
+                self._retired, self.group = True, None
         return not self._retired
-
-    def _report_later(self, differ: Tensor) -> None:
-        if differ.device not in self._alarms:
-            on_host = torch.zeros((), dtype=torch.bool, device="cpu", pin_memory=True)
-            self._alarms[differ.device] = torch.zeros_like(differ), on_host
-        on_device, on_host = self._alarms[differ.device]
-        on_host.copy_(on_device.logical_or_(differ), non_blocking=True)
