@@ -63,10 +63,16 @@ def weights_replaced(adamw: Any, params: list[Tensor]) -> Work:
     return work
 
 
-def checkpoint(adamw: Any, params: list[Tensor]) -> Work:
+def saving(adamw: Any, params: list[Tensor]) -> Work:
     optimizer = adamw(params)
     optimizer.step()
-    return lambda: optimizer.load_state_dict(optimizer.state_dict())
+    return optimizer.state_dict
+
+
+def loading(adamw: Any, params: list[Tensor]) -> Work:
+    optimizer = adamw(params)
+    optimizer.step()
+    return functools.partial(optimizer.load_state_dict, optimizer.state_dict())
 
 
 def noisy_weights(adamw: Any, params: list[Tensor]) -> Work:
@@ -90,7 +96,7 @@ def noisy_weights(adamw: Any, params: list[Tensor]) -> Work:
 
 HABITS: list[Habit] = [
     *(first_step, scheduled, scaled, gradients_come_and_go),
-    *(weights_replaced, checkpoint, noisy_weights),
+    *(weights_replaced, saving, loading, noisy_weights),
 ]
 
 
@@ -105,7 +111,9 @@ def test_habit(race: Race, backend: None, habit: Habit, model: str) -> None:
         work()
     torch.testing.assert_close(*lists[:2])
     peers = {DEFAULT: default, FUSED: fused}
-    targets = {DEFAULT: 0.9 if habit is checkpoint else 1.0}  # ours checks every tensor first
+    targets = {
+        DEFAULT: 0.9 if habit in (saving, loading) else 1.0
+    }  # ours checks every tensor first
     feature = habit.__name__.replace("_", " ")
     race(Case(feature, size_of(model), mine, peers, speedup_targets=targets))
 

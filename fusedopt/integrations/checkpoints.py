@@ -108,7 +108,7 @@ def translated(saved: Mapping[str, Any], target: type) -> dict[str, Any] | None:
     """
     groups, states = saved["param_groups"], saved["state"]
     stepped = ((g, states[key]) for g in groups for key in g["params"] if states.get(key))
-    if (first := next(stepped, None)) is None:
+    if not states or (first := next(stepped, None)) is None:
         return None
     group, entries = first
     if isinstance(entries.get("use_muon"), bool):

@@ -4,6 +4,7 @@ Lightning's wrappers forward attributes themselves. On Accelerate's and on ZeRO'
 `wrapper.max_grad_norm = 1.0` would make a new attribute that nothing reads.
 """
 
+import sys
 from typing import Any
 
 from fusedopt.integrations.parallelism import imported, instances
@@ -11,11 +12,11 @@ from fusedopt.integrations.parallelism import imported, instances
 _CLIPPING = ("max_grad_norm", "grad_norm", "skipped_steps")
 _METHODS = ("ema_weights", "ema_state_dict", "master_weight", "explain")
 _WRAPPERS = {
-    ("accelerate.optimizer", "AcceleratedOptimizer"): (*_CLIPPING, *_METHODS),
-    ("torch.distributed.optim", "ZeroRedundancyOptimizer"): _CLIPPING,
+    "accelerate.optimizer": ("AcceleratedOptimizer", (*_CLIPPING, *_METHODS)),
+    "torch.distributed.optim": ("ZeroRedundancyOptimizer", _CLIPPING),
 }
 
-_forwarding: set[type] = set()  # the wrapper classes that have their attributes
+_waiting = tuple(_WRAPPERS)  # the modules whose wrapper class has yet to get its attributes
 
 
 def wrapped(wrapper: Any, ours: type) -> Any:
@@ -51,10 +52,11 @@ def forward_attributes(ours: type, late: bool = False) -> None:
 
     If that is `late`, a wrapper may already hold values of its own, and they are passed on.
     """
-    for place, names in _WRAPPERS.items():
-        if (cls := imported(*place)) and cls not in _forwarding:
-            _forwarding.add(cls)
-            missing = set(names) - set(dir(cls))
+    global _waiting
+    for module in _waiting:
+        if module in sys.modules and (cls := imported(module, _WRAPPERS[module][0])):
+            _waiting = tuple(other for other in _waiting if other != module)
+            missing = set(_WRAPPERS[module][1]) - set(dir(cls))
             for name in missing:
                 setattr(cls, name, _Forwarded(name, ours))
             for wrapper in instances(cls) if late else ():

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import functools
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -17,7 +16,7 @@ from fusedopt.optim.features import averaging, buffers
 from fusedopt.optim.features.clipping import Clipping
 from fusedopt.optim.features.explain import Explanation, explain
 from fusedopt.optim.features.in_backward import StepInBackward
-from fusedopt.optim.state import checkpoint, layouts, sharding, validation
+from fusedopt.optim.state import checkpoint, layouts, sharding, unread_options, validation
 from fusedopt.optim.state.checkpoint import StateDict
 from fusedopt.optim.step import cold_start
 from fusedopt.optim.step.stepper import Stepper
@@ -90,6 +89,7 @@ class FusedOptimizer(OptimizerCore):
         self._in_backward: StepInBackward | None = None
         self._transient = checkpoint.Transient()
         self._norms_nearby = buffers.NormsNearby()
+        unread_options.optimizers.add(self)
         wrappers.forward_attributes(FusedOptimizer)
 
     def _admit(self, group: dict[str, Any]) -> None:
@@ -347,6 +347,7 @@ class FusedOptimizer(OptimizerCore):
         self._in_backward = StepInBackward(self, bucket_bytes, self._after_backward)
         return self._in_backward
 
+    @torch_optim.never_compiled
     def state_dict(self) -> StateDict:
         """The state and the groups, as in torch. It loads with ``weights_only=True``.
 
@@ -354,10 +355,12 @@ class FusedOptimizer(OptimizerCore):
         """
         # Accelerate, which may be imported after the constructor ran, calls this as it wraps.
         wrappers.forward_attributes(FusedOptimizer, late=True)
-        hook = functools.partial(checkpoint.prepare_for_saving, loans=self._transient.loans)
-        with self._transient.lock, self.register_state_dict_post_hook(hook, prepend=True):  # type: ignore[arg-type]
-            self._fit_buffer_average()
-            return super().state_dict()
+        transient = self._transient
+        transient.saved_at = unread_options.watch()
+        with transient.lock:
+            if self._buffer_average:
+                self._fit_buffer_average()
+            return checkpoint.save(self, super().state_dict, transient.loans)
 
     def export_state_dict(self) -> StateDict:
         """A checkpoint for the same optimizer in ``torch.optim``, whatever the storage options.
@@ -372,6 +375,7 @@ class FusedOptimizer(OptimizerCore):
         """
         return checkpoint.exported(self)
 
+    @torch_optim.never_compiled
     def load_state_dict(self, state_dict: StateDict) -> None:
         """Load a checkpoint of any storage mode, or of torch's. On an error nothing changes.
 
@@ -389,15 +393,10 @@ class FusedOptimizer(OptimizerCore):
             >>> optimizer.param_groups[0]["state_dtype"]
             torch.int8
         """
-        loading = checkpoint.Loading(self._choices, self._transient)
-        # Our hooks run between the user's, so that those see the whole state.
-        with (
-            self._transient.lock,
-            self.register_load_state_dict_pre_hook(loading.take),  # type: ignore[arg-type]
-            self.register_load_state_dict_post_hook(loading.put, prepend=True),  # type: ignore[arg-type]
-        ):
+        with self._transient.lock:
             try:
-                super().load_state_dict(state_dict)
+                loading = checkpoint.Loading(self._choices, self._transient)
+                loading.run(self, super().load_state_dict, state_dict)
             except Exception as error:
                 self._name_parameter(error)
                 raise

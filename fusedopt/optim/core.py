@@ -46,15 +46,21 @@ class OptimizerCore(torch.optim.Optimizer):
         """The options that the torch class has too."""
         return frozenset(options.torch_defaults(cls._torch_class()))
 
+    @classmethod
+    @functools.cache
+    def _unread_options(cls) -> Mapping[str, Any]:
+        """The options of the torch class that the fused step would ignore, with their defaults."""
+        rule = cls._fused_rule
+        of_moments = (name for m in rule.moments.values() for name in (m.initial, m.when) if name)
+        read = {*_ALWAYS_READ, *options.DEFAULTS, *rule.options, *of_moments}
+        defaults = options.torch_defaults(cls._torch_class())
+        return {name: default for name, default in defaults.items() if name not in read}
+
     def _refuse_unread(self, group: Group) -> None:
-        """Raise if a group uses an option of the torch class that the fused step would ignore."""
-        if not group.get("differentiable"):  # that runs torch's own code
-            rule = self._fused_rule
-            of_moments = (
-                name for m in rule.moments.values() for name in (m.initial, m.when) if name
-            )
-            read = {*_ALWAYS_READ, *options.DEFAULTS, *rule.options, *of_moments}
-            options.refuse_unread(group, self._torch_class(), read)
+        """Raise if a group uses one of those."""
+        # `differentiable` runs torch's own code.
+        if (unread := self._unread_options()) and not group.get("differentiable"):
+            options.refuse_unread(group, unread)
 
     def _check_group(self, group: Group) -> None:
         """Raise if a group's options do not go together. Each new step plan asks again."""

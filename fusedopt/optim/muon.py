@@ -218,9 +218,11 @@ class Muon(FusedOptimizer, torch.optim.Muon):
     def _check_group(self, group: Group) -> None:
         super()._check_group(group)
         keys = _MUON_KEYS if _uses_muon(group) else _ADAMW_KEYS
-        if missing := [key for key in keys if key not in group]:
-            raise ValueError(f"a group that {self._rule_name(group)} updates needs {missing[0]!r}")
-        options.check_rule({key: group[key] for key in keys})
+        try:
+            own = {key: group[key] for key in keys}
+        except KeyError as key:
+            raise ValueError(f"a group that {self._rule_name(group)} updates needs {key}") from None
+        options.check_rule(own)
         if group.get("adjust_lr_fn") not in (None, *rules.LR_ADJUSTMENTS):
             raise ValueError(
                 f"Invalid adjust_lr_fn value: {group['adjust_lr_fn']!r}. It must be None or one "

@@ -4,7 +4,7 @@ import functools
 import inspect
 import math
 import numbers
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Literal, TypeVar, cast
 
 import torch
@@ -17,6 +17,7 @@ Rounding = Literal["stochastic", "nearest"]
 _Constructor = TypeVar("_Constructor", bound=Callable[..., None])
 _Checks = dict[str, tuple[Callable[[Any], bool], str]]  # by option: a test, and what it wants
 _OMITTED = object()
+_REAL = float, numbers.Real  # the first is quick to test
 
 FOR_ALL_GROUPS = ("model", "max_grad_norm", "process_group")  # the others can differ by group
 # An option at its default adds no key to the groups, so they match torch's.
@@ -69,7 +70,7 @@ def given_arguments(scope: Mapping[str, Any], rest: str = "newer_torch_options")
 def _number(test: Callable[[Any], bool], optional: bool = True) -> Callable[[Any], bool]:
     def check(value: Any) -> bool:
         one = isinstance(value, torch.Tensor) and value.numel() == 1
-        number = one or (isinstance(value, numbers.Real) and not isinstance(value, bool))
+        number = one or (isinstance(value, _REAL) and not isinstance(value, bool))
         return optional if value is None else number and bool(test(value))
 
     return check
@@ -110,7 +111,8 @@ def _each(length: int, check: Callable[[Any], bool]) -> Callable[[Any], bool]:
 
 def _on_host(test: Callable[[Any], bool]) -> Callable[[Any], bool]:
     """Any number on a device passes, since reading it would wait."""
-    return _number(lambda value: off_host(value) or test(value), optional=False)
+    check = _number(lambda value: off_host(value) or test(value), optional=False)
+    return lambda value: test(value) if type(value) is float else check(value)
 
 
 _RULE_CHECKS: _Checks = {
@@ -118,7 +120,7 @@ _RULE_CHECKS: _Checks = {
         ("lr", "eps", "weight_decay"), (_on_host(lambda value: value >= 0), "a number from 0 up")
     ),
     "betas": (_each(2, _on_host(lambda value: 0 <= value < 1)), "two numbers from 0 to below 1"),
-    "ns_coefficients": (_each(3, lambda value: isinstance(value, numbers.Real)), "three numbers"),
+    "ns_coefficients": (_each(3, lambda value: isinstance(value, _REAL)), "three numbers"),
     "ns_steps": (lambda value: value in range(100), "a whole number from 0 to 99"),
 }
 
@@ -140,16 +142,14 @@ def torch_defaults(torch_class: type | None) -> Mapping[str, Any]:
     return {n: p.default for base in bases for n, p in inspect.signature(base).parameters.items()}
 
 
-def refuse_unread(
-    options: Mapping[str, Any], torch_class: type | None, read: Collection[str]
-) -> None:
-    """Raise if an option that a newer torch has added is in use, since no step here reads it.
+def refuse_unread(options: Mapping[str, Any], unread: Mapping[str, Any]) -> None:
+    """Raise if one of these options, which a newer torch has added, is not at its default.
 
     Keys that torch does not know either, such as a group's name, are the user's own.
     """
-    for name, default in torch_defaults(torch_class).items():
+    for name, default in unread.items():
         value = options.get(name, default)
-        if name not in read and (torch.is_tensor(value) or value != default):
+        if torch.is_tensor(value) or value != default:
             raise UnreadOptionError(
                 f"torch {torch.__version__} has the option {name!r}, which this release of "
                 f"fusedopt does not implement. Leave it at {default!r}, or use torch.optim."
@@ -162,9 +162,14 @@ def changed(options: Mapping[str, Any]) -> dict[str, Any]:
     return {n: v for n, v in given.items() if torch.is_tensor(v) or v != DEFAULTS[n]}
 
 
+def has_own_formats(group: Group) -> bool:
+    """Whether a group's state may hold more than floating-point moments and averages."""
+    return group.get("state_dtype") is torch.int8 or bool(group.get("master_weights"))
+
+
 def stamp(group: dict[str, Any]) -> None:
     """Record the version of our own storage formats in a group that uses one."""
-    if group.get("master_weights") or group.get("state_dtype") is torch.int8:
+    if has_own_formats(group):
         group[VERSION] = formats.VERSION
     else:
         group.pop(VERSION, None)

@@ -94,12 +94,8 @@ class Rule:
         self.switches = tuple(
             name for name, p in self.options.items() if _is_switch(p) or name in fixed
         )
-        numbers = [
-            (name, item)
-            for name, p in self.options.items()
-            if name not in self.switches
-            for item in _items(p)
-        ]
+        self.numbers = [name for name in self.options if name not in self.switches]
+        numbers = [(name, item) for name in self.numbers for item in _items(self.options[name])]
         numbers += [(name, None) for name in _STAGE_NUMBERS if name not in self.options]
         self.hyperparameters = tuple(
             Hyperparameter(name, item, slot) for slot, (name, item) in enumerate(numbers)

@@ -19,6 +19,7 @@ class RuleByGroup(Rule):
         self.key, self.on, self.off = key, on, off
         self.options, self.moments = on.options | off.options, on.moments | off.moments
         self.switches = tuple(dict.fromkeys((key, *on.switches, *off.switches)))
+        self.numbers = [name for name in self.options if name not in self.switches]
         numbers = {(h.key, h.item): h for h in (*on.hyperparameters, *off.hyperparameters)}
         self.hyperparameters = on.hyperparameters = off.hyperparameters = tuple(
             dataclasses.replace(number, slot=slot) for slot, number in enumerate(numbers.values())

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import fusedopt
+from fusedopt.optim.core import OptimizerCore
 from tests.optim import harness as h
 
 
@@ -69,6 +70,8 @@ def newer_torch(monkeypatch):
     monkeypatch.setattr(torch.optim.Adam, "__init__", with_keyword)
     uncached = fusedopt.optim.options.torch_defaults.__wrapped__
     monkeypatch.setattr("fusedopt.optim.options.torch_defaults", uncached)
+    unread = classmethod(OptimizerCore._unread_options.__wrapped__)
+    monkeypatch.setattr(OptimizerCore, "_unread_options", unread)
 
 
 def test_an_option_of_a_newer_torch_is_refused_wherever_it_comes_in(newer_torch):

@@ -33,7 +33,10 @@ def _is_averaged(buffer: Tensor) -> bool:
 
 def averaging_group(groups: Sequence[dict[str, Any]]) -> dict[str, Any] | None:
     """The group whose `ema_decay` the buffers follow: the first that has one."""
-    return next((group for group in groups if group.get("ema_decay") is not None), None)
+    for group in groups:
+        if group.get("ema_decay") is not None:
+            return group
+    return None
 
 
 class BufferAverage:

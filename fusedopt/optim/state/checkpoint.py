@@ -2,13 +2,14 @@
 
 import copy
 import dataclasses
+import functools
+import itertools
 import operator
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from fusedopt.integrations import checkpoints
@@ -22,10 +23,11 @@ from fusedopt.optim.state.exact_fit import ExactFit
 from fusedopt.optim.state.formats import Format, Plain
 from fusedopt.optim.state.layouts import EMA
 from fusedopt.optim.state.validation import MASTER_KEYS, STEP, UNWRITTEN, step_device
-from fusedopt.runtime.compat import torch_distributed
+from fusedopt.runtime.compat import torch_distributed, torch_state_dicts
 
 StateDict = dict[str, Any]
 _IS_CPU = operator.attrgetter("is_cpu")
+_NO_TENSORS = frozenset([bool, int, float, str, type(None), tuple, list])
 
 
 @dataclasses.dataclass
@@ -37,23 +39,25 @@ class Choices:
 
     def made(self, index: int, group: Group) -> set[str]:
         """Those that the constructor was given, or that were written into this group."""
-        adopted = self.adopted.get(index, {})
-        held = {name for name in options.CHOICES if name in group}
-        # torch's classes fill these two in, whether or not they are given.
-        held -= {
-            name for name in ("fused", "capturable") if group.get(name) is options.DEFAULTS[name]
-        }
-        return {n for n in held if n not in adopted or adopted[n] != group[n]} | self.given
+        made, adopted = {*self.given}, self.adopted.get(index, {})
+        for name in options.CHOICES:
+            if name not in group or (name in adopted and adopted[name] == group[name]):
+                continue
+            # torch's classes fill in `fused` and `capturable`, whether or not they are given.
+            if name in options.STORAGE or group[name] is not options.DEFAULTS[name]:
+                made.add(name)
+        return made
 
 
 @dataclasses.dataclass
 class Transient:
     """What saving and loading need to know that no copy of the optimizer inherits."""
 
-    # torch offers no other way into its methods than hooks, which all threads share.
+    # Beside a user's hooks, saving and loading run as hooks too, which all threads share.
     lock: Any = dataclasses.field(default_factory=threading.RLock)
     loans: in_place.Loans = dataclasses.field(default_factory=in_place.Loans)
     captured: bool = False  # whether a CUDA graph has the state's addresses
+    saved_at: int = 0  # when it last gave out a state dict, by the clock in `unread_options`
 
 
 def _members(optimizer: OptimizerCore, saved: StateDict) -> Iterable[tuple[Any, Tensor, int]]:
@@ -90,29 +94,27 @@ def _for_fsdp1(optimizer: OptimizerCore, entries: StateDict, param: Tensor) -> S
     return entries | {key: entries[key].to(wide) for key in held}
 
 
-def _without_marks(rule: Rule, live: Mapping[str, Any]) -> StateDict:
-    """The state without the attribute `UNWRITTEN`, and without moments that no step has written."""
-    entries = dict(live)
-    for key, first in live.items():
+def _drop_marks(rule: Rule, entries: StateDict) -> None:
+    """Take the attribute `UNWRITTEN` out of a copied state, and the moments that it holds for."""
+    for key, first in list(entries.items()):
         if (unwritten := getattr(first, UNWRITTEN, None)) is None:
             continue
-        entries[key] = first.detach()  # a new tensor object has no attributes
         if unwritten.item():
-            stored = filter(None, (layouts.stored_format(rule, n, live) for n in rule.moments))
-            for column in (c for f in stored if f.columns[0].key == key for c in f.columns):
+            stored = [layouts.stored_format(rule, name, entries) for name in rule.moments]
+            for column in (c for f in stored if f and f.columns[0].key == key for c in f.columns):
                 del entries[column.key]
-    return entries
+        elif first.is_cpu:  # only a CUDA graph's state can become unwritten again
+            delattr(first, UNWRITTEN)
+        else:
+            entries[key] = first.detach()  # a new tensor object has no attributes
 
 
-def _is_plain(group: Group) -> bool:
-    """Whether a group's state tensors are saved as they are. It spares a call for each."""
-    params = group["params"]
-    if group.get("master_weights") or group.get("state_dtype") is torch.int8:
-        return False
-    distributed = dist.is_available() and dist.is_initialized()
-    return all(map(_IS_CPU, params)) and not (
-        distributed and any(map(torch_distributed.is_fsdp1_shard, params))
-    )
+def _has_marks(states: Iterable[StateDict]) -> bool:
+    for entries in states:
+        for value in entries.values():
+            if hasattr(value, UNWRITTEN):
+                return True
+    return False
 
 
 @torch.no_grad()
@@ -130,20 +132,49 @@ def _convert_for_saving(optimizer: OptimizerCore, saved: StateDict, loans: in_pl
         group.update({name: loans.lend(value, alias=True) for name, value in group.items()})
 
 
-def prepare_for_saving(optimizer: OptimizerCore, saved: StateDict, loans: in_place.Loans) -> None:
-    """Make torch's packed state look as torch's own would, without touching the live state."""
-    rule, states = optimizer._fused_rule, saved["state"]
-    has_marks = "first" in rule.supplied
-    for key, live in list(states.items()):
-        if type(key) is int:  # a parameter's. Any other key is the user's own.
-            entries = states[key] = _without_marks(rule, live) if has_marks else live.copy()
-            if live and not entries:
-                del states[key]
-    if not all(map(_is_plain, optimizer.param_groups)):
+def _prepare(optimizer: OptimizerCore, saved: StateDict, loans: in_place.Loans) -> None:
+    """Make packed state look as torch's own would. Each parameter's dict in it must be a copy."""
+    rule, states, is_plain = optimizer._fused_rule, saved["state"], True
+    if "first" in rule.supplied and _has_marks(states.values()):
+        for key, entries in list(states.items()):
+            if entries:
+                _drop_marks(rule, entries)
+                if not entries:
+                    del states[key]
+    for group in optimizer.param_groups:  # whether all is saved as it is spares a call for each
+        params = group["params"]
+        if (
+            options.has_own_formats(group)
+            or not all(map(_IS_CPU, params))
+            or torch_distributed.has_fsdp1_shard(params)
+        ):
+            is_plain = False
+    if not is_plain:
         _convert_for_saving(optimizer, saved, loans)
     for group in saved["param_groups"]:
-        if isinstance(group.get("state_dtype"), torch.dtype):  # `full_state_dict` takes no dtype
+        if type(group.get("state_dtype")) is torch.dtype:  # `full_state_dict` takes no dtype
             group["state_dtype"] = str(group["state_dtype"]).removeprefix("torch.")
+
+
+def _prepare_as_hook(loans: in_place.Loans, optimizer: OptimizerCore, saved: StateDict) -> None:
+    """torch has packed the live dicts, and whatever the user keeps under keys of their own."""
+    states = saved["state"]
+    own = {key: states.pop(key) for key in list(states) if type(key) is not int}
+    states.update({key: live.copy() for key, live in states.items()})
+    _prepare(optimizer, saved, loans)
+    states.update(own)
+
+
+def save(
+    optimizer: OptimizerCore, inherited: Callable[[], StateDict], loans: in_place.Loans
+) -> StateDict:
+    """The optimizer's state dict. `inherited` is the method of torch's class."""
+    if (saved := torch_state_dicts.packed(optimizer, inherited)) is not None:
+        _prepare(optimizer, saved, loans)
+        return saved
+    hook: Any = functools.partial(_prepare_as_hook, loans)
+    with optimizer.register_state_dict_post_hook(hook, prepend=True):
+        return inherited()
 
 
 def _from_another_library(optimizer: OptimizerCore, translated: StateDict) -> StateDict:
@@ -160,6 +191,13 @@ def _from_another_library(optimizer: OptimizerCore, translated: StateDict) -> St
     return {**translated, "param_groups": groups}
 
 
+@functools.cache
+def _lasting_keys(cls: Any) -> frozenset[str]:
+    """The keys that a group keeps if a checkpoint lacks them."""
+    ours = options.DEFAULTS.keys() - cls._torch_options() - set(options.CHOICES)
+    return frozenset([*ours, *cls._optional_keys])
+
+
 def _merged_group(
     optimizer: OptimizerCore, saved: Group, live: Group, chosen: set[str]
 ) -> dict[str, Any]:
@@ -170,19 +208,24 @@ def _merged_group(
             f"only version {formats.VERSION}. Upgrade fusedopt."
         )
     optimizer._check_saved_group(saved, live)
-    saved = {**{name: live[name] for name in optimizer._optional_keys if name in live}, **saved}
-    rule, theirs = optimizer._fused_rule.for_group(saved), optimizer._torch_options()
-    missing = [name for name in rule.options if name not in (*saved, *rule.switches, "momentum")]
-    if missing:
-        name = type(optimizer).__name__
-        raise ValueError(f"this is no checkpoint of {name}: its groups lack {missing[0]!r}")
-    lasting = options.DEFAULTS.keys() - theirs - set(options.CHOICES)
-    group = {name: value for name, value in live.items() if name in lasting}
-    group |= {name: value for name, value in saved.items() if name not in chosen}
-    group |= {name: value for name, value in live.items() if name in chosen}
-    for name, value in group.items():  # a graph can follow a learning rate only on its GPU
-        if isinstance(value, Tensor) and isinstance(live.get(name), Tensor) and live[name].is_cuda:
-            group[name] = value.to(live[name].device)
+    # The checkpoint's options stand, but for those that were chosen. Ours stay where it has none.
+    group = {**saved}
+    for name in _lasting_keys(type(optimizer)).intersection(live):
+        group.setdefault(name, live[name])
+    for name in optimizer._fused_rule.for_group(group).numbers:
+        if name not in group and name != "momentum":
+            raise ValueError(
+                f"this is no checkpoint of {type(optimizer).__name__}: its groups lack {name!r}"
+            )
+    for name in chosen:
+        if name in live:
+            group[name] = live[name]
+        else:
+            group.pop(name, None)
+    if not _NO_TENSORS.issuperset(map(type, live.values())):
+        for name, value in live.items():  # a graph can follow a learning rate only on its GPU
+            if isinstance(value, Tensor) and value.is_cuda and isinstance(group.get(name), Tensor):
+                group[name] = group[name].to(value.device)
     options.check(group)
     optimizer._refuse_unread(group)
     optimizer._check_group(group)
@@ -193,8 +236,8 @@ def _merged_group(
 def _fit_buffer_average(optimizer: OptimizerCore, groups: list[dict[str, Any]]) -> None:
     """The average of the buffers needs the model that they belong to."""
     saved = [group.pop(EMA_BUFFERS) for group in groups if EMA_BUFFERS in group]
-    group, average = buffers.averaging_group(groups), optimizer._buffer_average
-    if group is None or average is None:
+    average = optimizer._buffer_average
+    if average is None or (group := buffers.averaging_group(groups)) is None:
         return
     blank = average.blank()
     sizes = [0 if each is None else len(each) for each in (*saved[:1], blank)]
@@ -240,34 +283,56 @@ def _fitted_state(
     return entries
 
 
+def _sizes(groups: Iterable[Group]) -> list[int]:
+    return [len(group["params"]) for group in groups]
+
+
 class Loading:
-    """One call of `load_state_dict`, as hooks around torch's. `take` changes nothing."""
+    """One call of `load_state_dict`: `take`, which changes nothing, torch's part, then `put`."""
 
     def __init__(self, choices: Choices, transient: Transient) -> None:
         self.choices, self.transient = choices, transient
         self.states: dict[Tensor, dict[str, Any]] = {}
 
+    def run(
+        self, optimizer: OptimizerCore, inherited: Callable[[StateDict], None], saved: StateDict
+    ) -> None:
+        """Load a checkpoint. `inherited` is the method of torch's class."""
+        if not torch_state_dicts.loads_unobserved(optimizer, inherited):
+            # Our hooks run between the user's, so that those see the whole state.
+            with (
+                optimizer.register_load_state_dict_pre_hook(self.take),  # type: ignore[arg-type]
+                optimizer.register_load_state_dict_post_hook(self.put, prepend=True),  # type: ignore[arg-type]
+            ):
+                return inherited(saved)
+        rest = self.take(optimizer, saved)
+        if rest is saved or rest["state"]:
+            inherited(rest)
+        else:
+            torch_state_dicts.load_groups(optimizer, rest["param_groups"])
+        self.put(optimizer)
+
     def take(self, optimizer: OptimizerCore, saved: StateDict) -> StateDict:
         """Fit the checkpoint, and keep back from torch the state that it must not cast."""
         self.old_state, self.old_groups = optimizer.state, optimizer.param_groups
-        self.chosen = [self.choices.made(*pair) for pair in enumerate(self.old_groups)]
+        self.chosen = [*map(self.choices.made, itertools.count(), self.old_groups)]
         translated = checkpoints.translated(saved, type(optimizer))  # its errors say more
-        both = saved["param_groups"], self.old_groups
-        sizes = ([len(group["params"]) for group in groups] for groups in both)
-        if next(sizes) != next(sizes) or optimizer.defaults.get("differentiable"):
+        fits = _sizes(saved["param_groups"]) == _sizes(self.old_groups)
+        if not fits or optimizer.defaults.get("differentiable"):
             return saved  # torch loads it, or raises its own error for a wrong size
         if translated is not None:
             saved = _from_another_library(optimizer, translated)
-        triples = zip(saved["param_groups"], self.old_groups, self.chosen, strict=True)
-        groups = [_merged_group(optimizer, *each) for each in triples]
+        triples = saved["param_groups"], self.old_groups, self.chosen
+        groups = [*map(_merged_group, itertools.repeat(optimizer), *triples)]
         _fit_buffer_average(optimizer, groups)
-        rest = dict(saved["state"])
-        fits = [ExactFit(optimizer._fused_rule.for_group(group), group) for group in groups]
-        for key, param, index in _members(optimizer, saved):
-            if fits[index].holds(rest[key], param):
-                self.states[param] = dict(rest.pop(key))
-            elif layouts.has_formats(param):
-                self.states[param] = _fitted_state(optimizer, groups[index], rest.pop(key), param)
+        if rest := dict(saved["state"]):
+            exact = [ExactFit(optimizer._fused_rule.for_group(group), group) for group in groups]
+            for key, param, index in _members(optimizer, saved):
+                if exact[index].holds(rest[key], param):
+                    self.states[param] = dict(rest.pop(key))
+                elif layouts.has_formats(param):
+                    fitted = _fitted_state(optimizer, groups[index], rest.pop(key), param)
+                    self.states[param] = fitted
         if self.transient.captured:  # a replay goes on to use state that the checkpoint may lack
             for group, old in zip(groups, self.old_groups, strict=True):
                 for param in old["params"]:
@@ -287,8 +352,10 @@ class Loading:
         if optimizer._buffer_average:
             optimizer._buffer_average.loaded()
         for index, group in enumerate(optimizer.param_groups):
-            followed = group.keys() & (set(options.CHOICES) - self.chosen[index])
-            self.choices.adopted[index] = {name: group[name] for name in followed}
+            adopted = self.choices.adopted[index] = {}
+            for name in options.CHOICES:
+                if name in group and name not in self.chosen[index]:
+                    adopted[name] = group[name]
         if optimizer._clipping.on:
             optimizer._clipping.move_beside(
                 [p for g in optimizer.param_groups for p in g["params"]]

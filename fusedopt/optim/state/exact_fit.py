@@ -1,5 +1,6 @@
 """Recognizes saved state that needs no conversion, in a tenth of the time that fitting it takes."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,6 +14,15 @@ from fusedopt.optim.state import layouts
 from fusedopt.optim.state.validation import STEP
 
 _STRIDED = torch.strided
+_Wanted = tuple[list[tuple[str, torch.dtype]], bool]  # each tensor's key and dtype; whether `step`
+
+
+@functools.cache
+def _wanted(rule: Rule, settings: tuple[tuple[str, Any], ...], dtype: torch.dtype) -> _Wanted:
+    param = torch.empty(0, dtype=dtype, device="cpu")
+    layout = layouts.storage_for(rule, dict(settings), param)
+    columns = [(column.key, layouts.dtype_of(column, param)) for column in layout.columns]
+    return columns, layout.counts_steps
 
 
 def _is_step_count(value: Any) -> bool:
@@ -25,9 +35,9 @@ class ExactFit:
     """For one group on a CPU. Whatever it does not recognize is fitted and checked in full."""
 
     def __init__(self, rule: Rule, group: Group) -> None:
-        self.rule, self.group = rule, group
+        self.rule, self.settings = rule, layouts.format_settings(rule, group)
         self.coded = group.get("state_dtype") is torch.int8  # then the formats vary with the size
-        self.wanted: dict[torch.dtype, tuple[list[tuple[str, torch.dtype]], bool]] = {}
+        self.wanted: dict[torch.dtype, _Wanted] = {}
 
     def holds(self, saved: Mapping[str, Any], param: Tensor) -> bool:
         """Whether this state has just the keys that a step needs, each laid out like the weight."""
@@ -36,9 +46,7 @@ class ExactFit:
         if (wanted := self.wanted.get(param.dtype)) is None:
             if not layouts.has_formats(param):
                 return False
-            layout = layouts.storage_for(self.rule, self.group, param)
-            columns = [(column.key, layouts.dtype_of(column, param)) for column in layout.columns]
-            wanted = self.wanted[param.dtype] = columns, layout.counts_steps
+            wanted = self.wanted[param.dtype] = _wanted(self.rule, self.settings, param.dtype)
         columns, counts_steps = wanted
         if len(saved) != len(columns) + counts_steps or param.layout is not _STRIDED:
             return False

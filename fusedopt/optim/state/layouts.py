@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fusedopt.engine.backends.eager.backend import run_once
 from fusedopt.engine.rows import memory_order
-from fusedopt.optim.rule import Rule
+from fusedopt.optim.rule import Rule, is_on
 from fusedopt.optim.state import formats, sharding
 from fusedopt.optim.state.formats import Coded, CodedRatio, CodedSigned, CodedSquares, Format, Plain
 from fusedopt.runtime.replay.plan import ceil_div
@@ -97,6 +97,17 @@ def has_formats(param: Tensor) -> bool:
     """Whether a parameter's state is ours to make. Frozen quantized weights are among the rest."""
     floating = (param.is_floating_point() or param.is_complex()) and param.dtype.itemsize > 1
     return floating and not sharding.is_foreign(param)
+
+
+def format_settings(rule: Rule, group: Mapping[str, Any]) -> tuple[tuple[str, Any], ...]:
+    """The items of a group with the same `storage_for`, unless its state is in 8 bits."""
+    return (
+        ("rounding", group.get("rounding")),
+        ("master_weights", bool(group.get("master_weights"))),
+        ("state_dtype", group.get("state_dtype")),
+        ("ema_decay", None if group.get("ema_decay") is None else 0),
+        *[(m.when, is_on(group.get(m.when))) for m in rule.moments.values() if m.when],
+    )
 
 
 def storage_for(rule: Rule, group: Mapping[str, Any], param: Tensor) -> Storage:

@@ -1,10 +1,14 @@
 """The optimizers' uses of private names in DTensor, device meshes, DDP, FSDP and pipelining."""
 
+import itertools
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor, nn
+
+_FSDP1_MARK = "_fsdp_flattened"
 
 
 def local_shard(tensor: Any) -> Tensor:
@@ -103,7 +107,14 @@ def composable_modules() -> Any:
 
 def is_fsdp1_shard(param: Tensor) -> bool:
     """Whether FSDP1 has flattened this parameter."""
-    return hasattr(param, "_fsdp_flattened")
+    return hasattr(param, _FSDP1_MARK)
+
+
+def has_fsdp1_shard(params: Sequence[Tensor]) -> bool:
+    """Whether FSDP1 has flattened any of these. It needs a process group, which is quick to test."""
+    return "torch.distributed.fsdp" in sys.modules and (
+        dist.is_initialized() and any(map(hasattr, params, itertools.repeat(_FSDP1_MARK)))
+    )
 
 
 def belongs_to_fsdp1(param: Tensor) -> bool:

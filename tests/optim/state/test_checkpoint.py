@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from torch.distributed.checkpoint import CheckpointException, load, save
 from torch.distributed.checkpoint import state_dict as dcp
 
 import fusedopt
@@ -277,6 +278,70 @@ def test_distributed_checkpoints_carry_every_kind_of_state(name, flatten):
     dcp.set_optimizer_state_dict(twin, target, saved, options=options)
     h.train(source, target, steps=[2])
     h.assert_identical(h.snapshot(target), h.snapshot(source))
+
+
+@pytest.mark.cpu_only
+@pytest.mark.filterwarnings("ignore:torch.distributed is (disabled|unavailable)")
+@pytest.mark.parametrize("flatten", [False, True])
+@pytest.mark.parametrize(
+    "mode", [MODES["master"], MODES["fp32 state"], {"ema_decay": 0.9, "l1_decay": 0.1}], ids=str
+)
+def test_a_distributed_load_drops_no_option_unless_told_to(mode, flatten, tmp_path):
+    def state(optimizer):
+        model = torch.nn.ParameterList(h.held(optimizer))
+        options = dcp.StateDictOptions(flatten_optimizer_state_dict=flatten)
+        return {"optimizer": dcp.get_optimizer_state_dict(model, optimizer, options=options)}
+
+    save(state(trained(**mode)), checkpoint_id=tmp_path)
+    plain = h.ours("AdamW", h.parameters(h.CODED_SHAPES, torch.bfloat16))
+    template, before = state(plain), h.snapshot(plain)
+    with pytest.raises(CheckpointException, match=f"has {' and '.join(mode)}, and"):
+        load(template, checkpoint_id=tmp_path)
+    h.assert_identical(h.snapshot(plain), before)
+    for told in (mode, {name: DEFAULT_STORAGE.get(name, mode[name]) for name in mode}):
+        target = h.ours("AdamW", h.copies(h.held(plain)), **told)
+        load(state(target), checkpoint_id=tmp_path)
+        assert target.state[h.held(target)[0]]["step"] == 2
+
+
+@pytest.mark.parametrize("name", ["SGD", "Momentum", "Adagrad", "AdamW"])
+def test_saving_and_loading_give_the_same_with_a_hook_and_without(name):
+    def resumed(hooked):
+        lr, (first, *rest) = torch.tensor(0.1), zip("abcd", h.parameters(), strict=True)
+        groups = [{"params": [first], "notes": [1]}, {"params": rest}]
+        optimizer = h.ours(name, groups, lr=lr)
+        h.train(optimizer)
+        if hooked:
+            optimizer.register_state_dict_pre_hook(lambda _: None)
+            optimizer.register_load_state_dict_pre_hook(lambda *_: None)
+        saved = optimizer.state_dict()
+        assert not any(vars(t) for entries in saved["state"].values() for t in entries.values())
+        del saved["param_groups"][1]["param_names"]
+        optimizer.load_state_dict(saved)
+        one, other = optimizer.param_groups
+        assert one["lr"] is other["lr"] is not lr and one["notes"] is not groups[0]["notes"]
+        assert saved["param_groups"][1]["params"] == [1, 2, 3]
+        h.train(optimizer)
+        return h.snapshot(optimizer), optimizer.state_dict()["param_groups"]
+
+    quick, hooked = map(resumed, (False, True))
+    h.assert_identical(quick[0], hooked[0])
+    assert quick[1] == hooked[1]
+
+
+def test_a_class_behind_ours_and_a_users_own_state_are_saved():
+    class Tagging(torch.optim.Optimizer):
+        def state_dict(self):
+            return super().state_dict() | {"tag": 1}
+
+    class Tagged(fusedopt.AdamW, Tagging):
+        pass
+
+    assert Tagged(h.parameters()).state_dict()["tag"] == 1
+    optimizer = trained("Momentum")
+    optimizer.state["epoch"] = 3
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert optimizer.state["epoch"] == 3
 
 
 def test_version_1_bytes_keep_their_meaning():
