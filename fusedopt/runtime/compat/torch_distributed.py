@@ -111,7 +111,7 @@ def is_fsdp1_shard(param: Tensor) -> bool:
 
 
 def has_fsdp1_shard(params: Sequence[Tensor]) -> bool:
-    """Whether FSDP1 has flattened any of these. It needs a process group, which is quick to test."""
+    """Whether FSDP1 has flattened any of these. It cannot without a process group."""
     return "torch.distributed.fsdp" in sys.modules and (
         dist.is_initialized() and any(map(hasattr, params, itertools.repeat(_FSDP1_MARK)))
     )
