@@ -2,13 +2,14 @@
 #pragma once
 #include <torch/csrc/utils/pybind.h>
 
-// An attribute by a name that is interned once. A new string each time is slow, and stays in
-// Python's cache of attributes.
-#define FIELD(owner, name)                                                \
-  [](py::handle from) -> py::object {                                     \
+// A name that is interned once. A new string each time is slow, and stays in Python's cache of
+// attributes.
+#define NAME(name)                                                        \
+  [] {                                                                    \
     static const py::handle interned = PyUnicode_InternFromString(#name); \
-    return from.attr(interned);                                           \
-  }(owner)
+    return interned;                                                      \
+  }()
+#define FIELD(owner, name) py::object(py::handle(owner).attr(NAME(name)))
 
 inline int64_t integer(py::handle number) {
   const int64_t value = PyLong_AsLongLong(number.ptr());

@@ -1,6 +1,5 @@
 // Describes a call's tensors: as the key of its plan, and as the specs that record one.
 #pragma once
-#include <ATen/autocast_mode.h>
 #include <torch/csrc/autograd/python_variable.h>
 
 #include <bit>
@@ -13,6 +12,24 @@ namespace fusedopt {
 using torch::autograd::variable_list;
 using Sizes = c10::SmallVector<int64_t, 6>;
 using Key = c10::SmallVector<int64_t, 96>;
+
+constexpr size_t kSpareSlots = 8;  // room for a plan's buffers after its inputs
+
+static py::object steal(PyObject* made) {
+  if (!made) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(made);
+}
+
+static PyObject* list_of(const variable_list& tensors) {
+  py::list list(tensors.size());
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    PyList_SET_ITEM(list.ptr(), i, steal(THPVariable_Wrap(tensors[i])).release().ptr());
+  }
+  return list.release().ptr();
+}
+
+// As `at::autocast::is_autocast_enabled`, whose header declares all of torch's operators.
+static bool autocasts(c10::DispatchKey key) { return !c10::impl::tls_is_dispatch_key_excluded(key); }
 
 static bool is_number(py::handle value) {
   return PyFloat_CheckExact(value.ptr()) || PyLong_CheckExact(value.ptr());
@@ -27,11 +44,16 @@ struct Values {
       : tensors(std::move(given)), scalars(std::move(floats)) {}
 
   explicit Values(const py::tuple& inputs) {
-    tensors.reserve(inputs.size() + 8);
+    tensors.reserve(inputs.size() + kSpareSlots);
     for (py::handle value : inputs) {
-      const bool number = is_number(value);
-      if (number) scalars.push_back(value.cast<double>());
-      tensors.push_back(number || value.is_none() ? at::Tensor() : value.cast<at::Tensor>());
+      if (is_number(value)) {
+        scalars.push_back(value.cast<double>());
+      } else if (!value.is_none()) {
+        TORCH_CHECK_TYPE(THPVariable_Check(value.ptr()), "expected a tensor, a number or None");
+        tensors.push_back(THPVariable_Unpack(value.ptr()));
+        continue;
+      }
+      tensors.emplace_back();
     }
   }
 };
@@ -109,42 +131,56 @@ static bool intercepted() {
   return c10::impl::tls_local_dispatch_key_set().included_.has_any(keys);
 }
 
-// Adds all that a plan may depend on. False if the tensor is more than the memory it points to.
+// False if the tensor is more than the memory that it points to.
+static bool holds_its_values(const at::Tensor& tensor) {
+  const auto keys = tensor.key_set() - c10::autograd_dispatch_keyset_with_ADInplaceOrView -
+                    c10::autocast_dispatch_keyset;
+  return keys.highestFunctionalityKey() == c10::DispatchKey::Dense && !tensor.is_meta() &&
+         !tensor._fw_grad(0).defined();
+}
+
+static PyObject* bytes_of(const Key& key) {
+  return PyBytes_FromStringAndSize(reinterpret_cast<const char*>(key.data()), key.size_in_bytes());
+}
+
+// The rank, the dtype and the device, in one integer.
+static int64_t kind_of(const at::Tensor& tensor) {
+  const c10::Device device = tensor.device();
+  return tensor.dim() << 32 | int64_t(tensor.scalar_type()) << 24 | int64_t(device.type()) << 16 |
+         uint16_t(device.index());
+}
+
+// Adds all that a plan may depend on. False unless the tensor `holds_its_values`.
 static bool describe(const at::Tensor& tensor, Key& key) {
   if (!tensor.defined()) {
     key.push_back(-1);
     return true;
   }
-  const auto keys = tensor.key_set() - c10::autograd_dispatch_keyset_with_ADInplaceOrView -
-                    c10::autocast_dispatch_keyset;
-  if (keys.highestFunctionalityKey() != c10::DispatchKey::Dense || tensor.is_meta() ||
-      tensor._fw_grad(0).defined()) {
-    return false;
-  }
-  const c10::Device device = tensor.device();
-  key.append({tensor.dim(), static_cast<int64_t>(tensor.scalar_type()),
-              static_cast<int64_t>(device.type()), device.index(), is_aligned(tensor)});
+  if (!holds_its_values(tensor)) return false;
+  key.push_back(kind_of(tensor) << 1 | is_aligned(tensor));
   key.append(tensor.sizes().begin(), tensor.sizes().end());
   key.append(tensor.strides().begin(), tensor.strides().end());
   return true;
 }
 
-static py::object layout_key(const py::tuple& inputs) {
-  if (intercepted()) return py::none();
+static PyObject* layout_key(PyObject* /*module*/, PyObject* inputs) {
+  HANDLE_TH_ERRORS
+  if (intercepted()) Py_RETURN_NONE;
   Key key;
   const bool grad_mode = at::GradMode::is_enabled();
-  for (py::handle value : inputs) {
+  for (py::handle value : py::tuple(py::reinterpret_borrow<py::object>(inputs))) {
     if (value.is_none() || is_number(value)) {
       key.push_back(value.is_none() ? -1 : PyFloat_CheckExact(value.ptr()) ? -2 : -3);
     } else if (THPVariable_CheckExact(value.ptr()) && describe(THPVariable_Unpack(value.ptr()), key)) {
       key.push_back(grad_mode && THPVariable_Unpack(value.ptr()).requires_grad());
     } else {
-      return py::none();
+      Py_RETURN_NONE;
     }
   }
-  key.push_back(at::autocast::is_autocast_enabled(at::kCUDA));
+  key.push_back(autocasts(c10::DispatchKey::AutocastCUDA));
   key.push_back(static_cast<int64_t>(c10::get_default_dtype_as_scalartype()));
-  return py::bytes(reinterpret_cast<const char*>(key.data()), key.size_in_bytes());
+  return bytes_of(key);
+  END_HANDLE_TH_ERRORS
 }
 
 }  // namespace fusedopt

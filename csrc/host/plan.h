@@ -2,6 +2,7 @@
 // It includes no CUDA header: Python hands over the driver's entry points.
 #pragma once
 #include <ATen/EmptyTensor.h>
+#include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/ops/empty.h>
 #include <c10/core/DeviceGuard.h>
 
@@ -151,7 +152,8 @@ class Plan {
     return plan;
   }
 
-  variable_list run(Values values) const {
+  // The buffers are appended to `values`.
+  variable_list run(Values& values) const {
     const c10::DeviceGuard on_device(device_);
     variable_list& slots = values.tensors;
     for (const at::Tensor& tensor : slots) {  // a saved weight may have moved since forward

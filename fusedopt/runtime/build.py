@@ -28,7 +28,8 @@ _PACKAGE = Path(__file__).parents[1]
 CSRC = _PACKAGE / "csrc" if (_PACKAGE / "csrc").is_dir() else _PACKAGE.parent / "csrc"
 HOST, OPTIMIZER = CSRC / "host", CSRC / "optimizer"
 # Without NDEBUG, which torch is built with too, pybind11 checks the GIL at every reference count.
-_HOST_FLAGS = "-O2", "-DNDEBUG", "-fvisibility=hidden"
+# The last flag keeps torch's headers from declaring all of its operators, which takes seconds.
+_HOST_FLAGS = "-O2", "-DNDEBUG", "-fvisibility=hidden", "-DAT_PER_OPERATOR_HEADERS"
 
 
 class BuildError(RuntimeError):

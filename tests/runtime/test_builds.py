@@ -28,7 +28,10 @@ assert (weight == 0.5).all()
 print(optimizer.explain()[0].backend)
 """
 # The host modules take the same way as the loops, and many times as long to build.
-LOOPS_ONLY = "from fusedopt.runtime import build; build.load = lambda name: None" + STEP
+LOOPS_ONLY = f"""
+from fusedopt.optim.step import cold_start
+from fusedopt.runtime import build
+build.load, cold_start.is_over = lambda name: None, True{STEP}"""
 
 
 def start(folder, script=LOOPS_ONLY, **environment):

@@ -14,12 +14,12 @@ from fusedopt.fusion.deferral.source.statements import Variant, variant_of
 from fusedopt.fusion.findings import EXCLUDED
 from fusedopt.fusion.runtime import guards, subclasses
 from fusedopt.integrations import transformers_models
-from fusedopt.runtime.compat.torch_modules import is_plain, is_surely_plain, no_global_hooks
+from fusedopt.runtime.compat.torch_modules import is_plain, no_global_hooks
 
 # Bytes of bytecode, about forty lines. A longer function is rarely a part of a layer, and each
 # followed line costs about a microsecond.
 LONGEST_HELPER = 900
-_MODULE_CALL = nn.Module.__call__ if guards.defined_by_torch(nn.Module.__call__) else None
+MODULE_CALL = nn.Module.__call__ if guards.defined_by_torch(nn.Module.__call__) else None
 # Patterns that need no module. They edit a function that is only reached by following a call.
 EDITORS: list[Callable[[Source], rewriting.Edits | None]] = []
 _UNSEEN = None, None, None
@@ -70,7 +70,10 @@ def _made(function: FunctionType, is_method: bool) -> Variant | None:
 
 
 class Callee(NamedTuple):
-    """What a class's `forward` comes down to, for as long as the first four stay as they are."""
+    """What a class's `forward` comes down to, for as long as the first four stay as they are.
+
+    csrc/host/tape.h reads the fields by position.
+    """
 
     forward: Any
     base: Any  # the class, or the one that a fused class stands for
@@ -90,7 +93,7 @@ class Callee(NamedTuple):
         return variant
 
 
-_CALLEES: dict[type, Callee] = {}
+CALLEES: dict[type, Callee] = {}
 
 
 def is_plain_method(cls: type, name: str) -> bool:
@@ -104,10 +107,9 @@ def is_plain_method(cls: type, name: str) -> bool:
 def callee_of(module: nn.Module) -> Callee | None:
     """None if the module has a hook, or is not called as torch does it."""
     cls, state = type(module), module.__dict__
-    plain = is_surely_plain(state) or is_plain(module, cls)
-    if not plain or cls.__call__ is not _MODULE_CALL or EXCLUDED in state:
+    if not is_plain(module, cls) or cls.__call__ is not MODULE_CALL or EXCLUDED in state:
         return None
-    callee = _CALLEES.get(cls)
+    callee = CALLEES.get(cls)
     if callee is not None:
         forward, base, original, code, _, _ = callee
         if cls.forward is forward and base.forward is original and original.__code__ is code:
@@ -117,7 +119,7 @@ def callee_of(module: nn.Module) -> Callee | None:
         return None
     shortcut = None if subclasses.is_patched(cls, "forward") else stock.shortcut_for(base)
     callee = Callee(cls.forward, base, base.forward, base.forward.__code__, shortcut, {})
-    _CALLEES[cls] = callee
+    CALLEES[cls] = callee
     return callee
 
 

@@ -20,7 +20,8 @@ from fusedopt.runtime.compat import torch_autograd, torch_modes
 from fusedopt.runtime.compat.torch_autograd import PLAIN_TYPES
 from fusedopt.runtime.compat.torch_modules import is_parameter
 
-# The tree starts again beyond this, at about 1 kB each. A model needs a few thousand.
+# The tree starts again beyond this, at about 1 kB each. A model needs a few thousand, and about
+# a hundred more for each batch size or length.
 MOST_POSITIONS = 2**16
 # Operations. It bounds the time for which the GPU may wait, and the cost of a loop of any length.
 LONGEST = 512
@@ -54,8 +55,11 @@ class Mode(NamedTuple):
 class Position:
     """A sequence of operations, by its last one."""
 
-    __slots__ = "following", "inputs", "is_full", "length", "mode", "node", "previous", "programs"
-    count = 0
+    __slots__ = (
+        *("following", "inputs", "is_full", "length", "mode"),
+        *("node", "previous", "programs", "steps"),
+    )
+    count = 0  # of all positions and steps
 
     def __init__(self, mode: Mode, previous: "Position | None", node: Any, inputs: Any) -> None:
         self.mode, self.previous, self.node, self.inputs = mode, previous, node, inputs
@@ -63,7 +67,8 @@ class Position:
         self.is_full = self.length >= LONGEST
         self.following: dict[Any, Position] = {}
         self.programs: dict[Any, building.Program] = {}
-        Position.count += 1
+        self.steps: dict[bytes, Any] = {}  # see steps.py
+        count_growth()
 
     def extend(self, key: tuple[Any, ...]) -> "Position":
         if key[0] is INPUT:
@@ -102,7 +107,14 @@ class Position:
 
 _new = object.__new__
 _PROBES = (), (0,), (1, 2)  # by rank. A variance warns of an empty tensor.
-_ROOTS: dict[Any, Position] = {}
+_ROOTS: dict[Any, Any] = {}  # the empty sequence of each mode, and the steps that start from none
+
+
+def count_growth() -> None:
+    Position.count += 1
+    if Position.count > MOST_POSITIONS:
+        Position.count = 0
+        _ROOTS.clear()
 
 
 def _dtype_of(node: Node, mode: Mode) -> torch.dtype:
@@ -275,7 +287,4 @@ def _overlap(tensors: Any, buffers: Any) -> bool:
 
 def _root_for(tensor: Tensor) -> Position:
     key = tensor.device, references.autocast_dtype(tensor), torch.is_grad_enabled()
-    if Position.count > MOST_POSITIONS:
-        Position.count = 0
-        _ROOTS.clear()
     return _ROOTS.get(key) or _ROOTS.setdefault(key, Position(Mode(*key), None, None, ()))

@@ -2,18 +2,19 @@
 
 import functools
 import operator
-from types import BuiltinFunctionType, FunctionType, MethodType
+import sys
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
-from fusedopt.fusion.deferral import following
+from fusedopt.fusion.deferral import following, recording, steps
 from fusedopt.fusion.deferral.recorders import harmless, table
 from fusedopt.fusion.deferral.recording import Recording
 from fusedopt.fusion.deferral.source.expressions import TAPE
-from fusedopt.fusion.findings import is_excluded
+from fusedopt.fusion.findings import EXCLUDED, is_excluded
 from fusedopt.fusion.runtime.deferred import (
     STAND_INS,
     Bundle,
@@ -23,10 +24,12 @@ from fusedopt.fusion.runtime.deferred import (
     real,
 )
 from fusedopt.fusion.runtime.subclasses import EDITED_FORWARD
+from fusedopt.runtime import backend
 from fusedopt.runtime.backend import forced_backend
 from fusedopt.runtime.compat.torch_autograd import PLAIN_TYPES, transforming
-from fusedopt.runtime.compat.torch_checkpoint import is_inference
-from fusedopt.runtime.compat.torch_modules import no_global_hooks
+from fusedopt.runtime.compat.torch_checkpoint import HOOKED, is_inference
+from fusedopt.runtime.compat.torch_modules import HOOK_TABLES, REPLACEMENTS, no_global_hooks
+from fusedopt.runtime.replay import execute
 
 Live = tuple[Any, ...]
 _DATA = harmless.DATA
@@ -83,7 +86,7 @@ def is_worthwhile(module: nn.Module, first: Any, width: int) -> bool:
 
 def run(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Call a rewritten function from code that is not rewritten."""
-    kwargs[TAPE] = tape = Tape()
+    kwargs[TAPE] = tape = _tape_class(execute.loaded)()
     result = function(*args, **kwargs)
     tape.compute(_NOTHING_LIVE, result)
     return real(result)
@@ -111,11 +114,10 @@ class Tape(Recording):
                 edited = function.__dict__.get(EDITED_FORWARD)
                 self.is_fused = edited is not None
                 position = self.position
-                if callee.shortcut and not (kwargs or (position and position.is_full)):
-                    try:
-                        result = callee.shortcut(self, function, *args)
-                    except (TypeError, KeyError):
-                        result = NotImplemented
+                usual = len(args) == 1 and not (kwargs or (position and position.is_full))
+                shortcut = callee.shortcut
+                if usual and shortcut and (given := shortcut.arguments(function)) is not None:
+                    result = steps.attempt(self, shortcut.recorders, (*args, *given), {})
                     if result is not NotImplemented:
                         self.is_fused = is_fused
                         return result
@@ -179,13 +181,9 @@ class Tape(Recording):
         """Record the call or run it at once. `function` may be the name of a tensor's method."""
         position = self.position
         if position is None or not position.is_full:
-            for recorder in recorders:
-                try:
-                    result = recorder(self, *args, **kwargs)
-                except TypeError:
-                    continue
-                if result is not NotImplemented:
-                    return result
+            result = steps.attempt(self, recorders, args, kwargs)
+            if result is not NotImplemented:
+                return result
         self.compute(live, *args, *kwargs.values())
         args, kwargs = tuple(map(real, args)), {name: real(each) for name, each in kwargs.items()}
         if position:  # what was pending may have been all that prevented it
@@ -245,3 +243,34 @@ class Tape(Recording):
                 self.compute(live, *given)
             for name in keywords or ():
                 keywords[name] = real(keywords[name])
+
+
+@functools.cache
+def _tape_class(host_module: ModuleType | None) -> type[Tape]:
+    """With the host module, a subclass that takes the commonest calls in csrc/host/tape.h."""
+    if host_module is None:
+        return Tape
+    cls = type("QuickTape", (Tape,), {"__slots__": ()})
+    host_module.quicken_tape(
+        cls,
+        slow_tape=Tape,
+        deferred_class=Deferred,
+        bundle_class=Bundle,
+        position_class=recording.Position,
+        step_class=steps.Step,
+        runs_at_once=steps.RUNS_AT_ONCE,
+        learn=steps.learn,
+        recording=vars(recording),
+        backend=vars(backend),
+        functions=_FUNCTIONS,
+        methods=_METHODS,
+        callees=following.CALLEES,
+        module_call=following.MODULE_CALL,
+        hooked=HOOKED,
+        no_global_hooks=no_global_hooks,
+        hook_tables=HOOK_TABLES,
+        absent_names=(*REPLACEMENTS, EXCLUDED),
+        edited_forward=EDITED_FORWARD,
+        tape_keyword=(sys.intern(TAPE),),
+    )
+    return cls

@@ -108,11 +108,11 @@ class Call:
             return Recording(self.request, specs).plan
 
         forward = templates.executable(self.operator, self.request, self.specs, record, self.device)
-        if not any(self.request.needs):
-            return forward.run
         module = execute.replayer()
         if module and type(forward) is module.Plan:
-            return module.Call(forward, self)
+            return module.entry(forward, self)
+        if not any(self.request.needs):
+            return forward.run
         return lambda values: _PythonNode.apply(self, forward, *values)
 
     def record_backward(self, given: Sequence[Input], needs: Sequence[bool]) -> Any:

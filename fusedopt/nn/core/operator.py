@@ -98,9 +98,11 @@ class Operator:
             return self.reference(options, *inputs)
         if torch.compiler.is_compiling():
             return self._traced(options, inputs)
-        if not _has_kernels_cached(inputs[0].device, forced_backend()):
+        values, forced = (*inputs, None), forced_backend()  # with no seed, the plan draws one
+        if self.calls and (call := self.calls.get((options, forced, execute.layout_key(values)))):
+            return call(values)
+        if not _has_kernels_cached(inputs[0].device, forced):
             return self.reference(options, *inputs)
-        values = (*inputs, None)  # no seed is given, so the plan draws one
         layouts = execute.layout_key(values)
         if layouts is None:
             return (
@@ -108,10 +110,7 @@ class Operator:
                 if _watched(inputs)
                 else self.reference(options, *inputs)
             )
-        call = self.calls.get((options, layouts))
-        if call is None:
-            call = self.remember((options, layouts), self._record(options, values))
-        return call(values)
+        return self.remember((options, forced, layouts), self._record(options, values))(values)
 
     def remember(self, key: Any, entry: Any) -> Any:
         """Put a recorded call in the cache, and return it."""

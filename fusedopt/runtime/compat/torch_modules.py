@@ -20,6 +20,9 @@ PARAMETERS, BUFFERS = "_parameters", "_buffers"
 DIAGNOSTICS = tuple(
     filter(None, [getattr(torch, "_assert", None), getattr(torch._C, "_log_api_usage_once", None)])
 )
+# What `is_plain` looks at in a module's `__dict__`, for csrc/host/tape.h.
+HOOK_TABLES = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+REPLACEMENTS = "forward", "_compiled_call_impl"
 _HOOKS = "forward_hook", "forward_pre_hook", "full_backward_hook", "full_backward_pre_hook"
 
 
@@ -87,19 +90,6 @@ def is_plain(module: Any, cls: type[Any]) -> bool:
         note_hook(module)
         return False
     return not (HOOKED and was_hooked(module))
-
-
-def is_surely_plain(state: dict[str, Any]) -> bool:
-    """A quicker `is_plain`, from the module's `__dict__`. If it says no, ask that."""
-    return not (
-        state["_forward_hooks"]
-        or state["_forward_pre_hooks"]
-        or state["_backward_hooks"]
-        or state["_backward_pre_hooks"]
-        or "forward" in state
-        or "_compiled_call_impl" in state
-        or HOOKED
-    )
 
 
 def is_plain_matmul(module: Any, cls: type[Any]) -> bool:

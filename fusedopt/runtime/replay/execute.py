@@ -30,6 +30,7 @@ from fusedopt.runtime.replay.plan import (
 )
 
 Value = torch.Tensor | float | None  # an operator's input
+loaded: ModuleType | None = None  # `replayer()`, once a kernel has needed it
 _known_handles: dict[Any, Any] = {}
 
 
@@ -79,9 +80,10 @@ def replayer() -> ModuleType | None:
         build.start_all()  # an optimizer is about to need the other
         cold_start.is_building = True
         return None
-    if module := build.load("replay"):
-        module.bind(entries.launch_kernel, entries.get_context, entries.set_context, get_stream)
-    return module
+    global loaded
+    if loaded := build.load("replay"):
+        loaded.bind(entries.launch_kernel, entries.get_context, entries.set_context, get_stream)
+    return loaded
 
 
 def _compiled(signature: KernelSignature, device: torch.device) -> Any:

@@ -112,7 +112,7 @@ def _with_inplace_argument(recorder: Recorder, position: int) -> Recorder:
 
 
 @table.records("dropout")
-def _dropout(
+def dropout(
     tape: Any, input: Any, p: Any = 0.5, training: Any = True, inplace: Any = False, **options: Any
 ) -> Any:
     usual = type(input) in _TENSORS and is_number(p) and 0 <= p <= 1 and type(training) is bool
@@ -123,8 +123,8 @@ def _dropout(
     if inplace:
         # Which of the two draws must not depend on whether a hook has had the input computed.
         if _is_writable(input):
-            return in_place(_dropout, tape, input, p)
-        if tape.position or (dropped := _dropout(tape, input, p)) is NotImplemented:
+            return in_place(dropout, tape, input, p)
+        if tape.position or (dropped := dropout(tape, input, p)) is NotImplemented:
             return NotImplemented
         tape.compute(((),), dropped)
         return current(input).copy_(dropped.value)

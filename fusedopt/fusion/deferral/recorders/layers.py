@@ -50,7 +50,7 @@ def _matmul(
 
 
 @table.records("linear")
-def _linear(tape: Recording, input: Any, weight: Any, bias: Any = None) -> Any:
+def linear(tape: Recording, input: Any, weight: Any, bias: Any = None) -> Any:
     if type(weight) not in PLAIN_TYPES or not (x := tape.operand(input)):
         return NotImplemented
     return _matmul(operations.LINEAR, tape, x, shapes.linear(x.shape, *weight.shape), weight, bias)

@@ -104,7 +104,7 @@ def _row_norm(
 
 
 @table.records("layer_norm")
-def _layer_norm(
+def layer_norm(
     tape: Recording,
     input: Any,
     normalized_shape: Any,

@@ -5,116 +5,100 @@ wherever one of these declines, as for a pruned weight or a patched function.
 """
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch.nn.functional as F
 from torch import nn
 
 from fusedopt.fusion.analysis import patches
 from fusedopt.fusion.deferral import operations
+from fusedopt.fusion.deferral.graph import Operation
 from fusedopt.fusion.deferral.recorders import elementwise, layers, norms, table
 from fusedopt.fusion.deferral.recording import Recording
 from fusedopt.runtime.compat.torch_modules import BUFFERS, PARAMETERS
 
-# It takes the tape, the layer and the input. A missing parameter is a `KeyError`.
-Shortcut = Callable[[Recording, Any, Any], Any]
+_AFFINE = "weight", "bias"
+
+
+class Shortcut(NamedTuple):
+    """How to record a layer's call. csrc/host/tape.h reads the fields by position."""
+
+    recorders: tuple[table.Recorder]
+    # What `forward` calls, as (owner, name, function). Nobody may have replaced any of it.
+    stock: tuple[tuple[Any, str, Any], ...]
+    # After the input, the recorder takes these parameters, these attributes, and maybe the layer.
+    parameters: tuple[str, ...] = ()
+    settings: tuple[str, ...] = ()
+    takes_layer: bool = False  # then it may update the layer's buffers
+
+    def arguments(self, layer: nn.Module) -> list[Any] | None:
+        """Those that follow the input. None if the layer has been changed."""
+        state = layer.__dict__
+        for owner, name, function in self.stock:
+            if name in state or getattr(owner, name) is not function:
+                return None
+        try:
+            found = [state[PARAMETERS][name] for name in self.parameters]
+            return found + [state[name] for name in self.settings] + [layer] * self.takes_layer
+        except KeyError:
+            return None
+
+
+def _convolution(operation: Operation, tape: Recording, *arguments: Any) -> Any:
+    *given, padding_mode = arguments
+    return layers.convolution(operation, tape, *given) if padding_mode == "zeros" else NotImplemented
+
+
+def _layer_norm(tape: Recording, x: Any, weight: Any, bias: Any, shape: Any, eps: Any) -> Any:
+    return norms.layer_norm(tape, x, shape, weight, bias, eps)
+
+
+def _channel_norm(name: str, tape: Any, x: Any, layer: Any) -> Any:
+    buffers = layer.__dict__[BUFFERS].values()
+    return norms.channel_norm(name, tape, x, layer, buffers) if tape.is_fused else NotImplemented
+
+
+def _dropout(tape: Recording, x: Any, p: Any, training: Any, inplace: Any) -> Any:
+    return NotImplemented if inplace else elementwise.dropout(tape, x, p, training)
+
+
+def _activation(operation: Operation, tape: Recording, x: Any, inplace: Any) -> Any:
+    record = functools.partial(elementwise.unary, operation)
+    return elementwise.in_place(record, tape, x) if inplace else record(tape, x)
+
+
+def _shortcut(cls: Any) -> Shortcut | None:
+    def calls(name: str, *methods: str) -> Any:
+        own = [(cls, method, getattr(cls, method)) for method in methods]
+        return (F, name, getattr(F, name)), *own
+
+    name = cls.__name__.lower()
+    match cls:
+        case nn.Identity:
+            return Shortcut((lambda tape, x: x,), ())
+        case nn.Linear:
+            return Shortcut((layers.linear,), calls(name), _AFFINE)
+        case nn.Conv1d | nn.Conv2d | nn.Conv3d:
+            record = functools.partial(_convolution, operations.CONVOLUTIONS[name])
+            settings = "stride", "padding", "dilation", "groups", "padding_mode"
+            return Shortcut((record,), calls(name, "_conv_forward"), _AFFINE, settings)
+        case nn.LayerNorm:
+            return Shortcut((_layer_norm,), calls("layer_norm"), _AFFINE, ("normalized_shape", "eps"))
+        case nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d:
+            record = functools.partial(_channel_norm, "batch_norm")
+            return Shortcut((record,), calls("batch_norm", "_check_input_dim"), takes_layer=True)
+        case nn.GroupNorm:
+            record = functools.partial(_channel_norm, "group_norm")
+            return Shortcut((record,), calls("group_norm"), takes_layer=True)
+        case nn.Dropout:
+            return Shortcut((_dropout,), calls(name), (), ("p", "training", "inplace"))
+        case nn.ReLU | nn.SiLU | nn.Hardswish:
+            record = functools.partial(_activation, operations.UNARY[name])
+            return Shortcut((record,), calls(name), (), ("inplace",))
+    return None
 
 
 def shortcut_for(cls: type) -> Shortcut | None:
     """It stands for the `forward` that the class has now."""
-    make = _MAKERS.get(cls)
-    return make(cls) if make and patches.stock_layer(cls) is not None else None
-
-
-def _function(name: str) -> tuple[Any, Any]:
-    function = getattr(F, name)
-    return function, table.FUNCTIONS.get(function, lambda *_: NotImplemented)
-
-
-def _linear(cls: type) -> Shortcut:
-    function, record = _function("linear")
-
-    def shortcut(tape: Recording, layer: Any, x: Any) -> Any:
-        given = layer.__dict__[PARAMETERS]
-        stock = F.linear is function
-        return record(tape, x, given["weight"], given["bias"]) if stock else NotImplemented
-
-    return shortcut
-
-
-def _convolution(cls: Any) -> Shortcut:
-    name, helper = cls.__name__.lower(), cls._conv_forward
-    function, operation, functions = getattr(F, name), operations.CONVOLUTIONS[name], vars(F)
-
-    def shortcut(tape: Recording, layer: Any, x: Any) -> Any:
-        state = layer.__dict__
-        stock = functions[name] is function and cls._conv_forward is helper
-        if not stock or state["padding_mode"] != "zeros" or "_conv_forward" in state:
-            return NotImplemented
-        given, steps = state[PARAMETERS], (state["stride"], state["padding"], state["dilation"])
-        weight, bias = given["weight"], given["bias"]
-        return layers.convolution(operation, tape, x, weight, bias, *steps, state["groups"])
-
-    return shortcut
-
-
-def _layer_norm(cls: type) -> Shortcut:
-    function, record = _function("layer_norm")
-
-    def shortcut(tape: Recording, layer: Any, x: Any) -> Any:
-        if F.layer_norm is not function:
-            return NotImplemented
-        state = layer.__dict__
-        weight, bias = state[PARAMETERS]["weight"], state[PARAMETERS]["bias"]
-        return record(tape, x, state["normalized_shape"], weight, bias, state["eps"])
-
-    return shortcut
-
-
-def _batch_norm(cls: Any) -> Shortcut:
-    function, helper = F.batch_norm, cls._check_input_dim
-
-    def shortcut(tape: Any, layer: Any, x: Any) -> Any:
-        state = layer.__dict__
-        stock = F.batch_norm is function and cls._check_input_dim is helper
-        if not (stock and tape.is_fused) or "_check_input_dim" in state:
-            return NotImplemented
-        return norms.channel_norm("batch_norm", tape, x, layer, state[BUFFERS].values())
-
-    return shortcut
-
-
-def _dropout(cls: type) -> Shortcut:
-    function, record = _function("dropout")
-
-    def shortcut(tape: Recording, layer: Any, x: Any) -> Any:
-        state = layer.__dict__
-        if F.dropout is not function or state["inplace"]:
-            return NotImplemented
-        return record(tape, x, state["p"], state["training"])
-
-    return shortcut
-
-
-def _activation(cls: type) -> Shortcut:
-    name, functions = cls.__name__.lower(), vars(F)
-    function, plain = functions[name], functools.partial(elementwise.unary, operations.UNARY[name])
-    in_place = functools.partial(elementwise.in_place, plain)
-
-    def shortcut(tape: Recording, layer: Any, x: Any) -> Any:
-        record = in_place if layer.__dict__["inplace"] else plain
-        return record(tape, x) if functions[name] is function else NotImplemented
-
-    return shortcut
-
-
-_MAKERS: dict[type, Callable[[Any], Shortcut]] = {
-    nn.Linear: _linear,
-    nn.LayerNorm: _layer_norm,
-    nn.Dropout: _dropout,
-    nn.Identity: lambda cls: lambda tape, layer, x: x,
-    **dict.fromkeys((nn.Conv1d, nn.Conv2d, nn.Conv3d), _convolution),
-    **dict.fromkeys((nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d), _batch_norm),
-    **dict.fromkeys((nn.ReLU, nn.SiLU, nn.Hardswish), _activation),
-}
+    shortcut = _shortcut(cls)
+    return shortcut if shortcut and patches.stock_layer(cls) is not None else None

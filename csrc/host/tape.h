@@ -1,0 +1,198 @@
+// The commonest cases of `call`, `method` and `binary` in fusedopt/fusion/deferral/tape.py: a call
+// that the tape has recorded before, and a plain module. Every other case goes to those methods.
+#pragma once
+#include "steps.h"
+
+namespace fusedopt::tape {
+
+// From Python, and never released. See `_tape_class` there.
+static py::handle slow_tape, functions, methods, callees, hooked, module_call, no_global_hooks, learn;
+static py::handle hook_tables, absent_names, edited_forward, tape_keyword;
+using Objects = c10::SmallVector<PyObject*, 12>;
+
+static py::object hold(py::handle value) { return py::reinterpret_borrow<py::object>(value); }
+
+// Calls a function with `first` before the arguments.
+static py::object call_with(py::handle function, Objects first, const Arguments& given) {
+  const size_t positional = first.size() + given.positional();
+  first.append(given.values.begin(), given.values.end());
+  return steal(PyObject_Vectorcall(function.ptr(), first.data(), positional, given.names));
+}
+
+// `function` may be the name of a tensor's method.
+static py::object run_at_once(py::handle tape, py::handle function, const Arguments& given) {
+  Objects real;
+  for (PyObject* value : given.values) real.push_back(current(value));
+  of_tape.scratch.set(tape, Py_None);
+  const auto call = PyUnicode_CheckExact(function.ptr()) ? PyObject_VectorcallMethod : PyObject_Vectorcall;
+  return steal(call(function.ptr(), real.data(), given.positional(), given.names));
+}
+
+// What the recorders give, or null if Python must ask them. A `layer` is a norm with statistics.
+static py::object record(py::handle tape, py::handle recorders, py::handle function, const Arguments& given,
+                         py::handle layer = {}) {
+  PyObject* position = of_tape.position(tape);
+  if (position != Py_None && of_position.is_full(position) == Py_True) return {};
+  const py::object key = key_of(tape, recorders, given, layer);
+  if (!key) return {};
+  const py::object steps = hold(position == Py_None ? find(recording, NAME(_ROOTS)) : of_position.steps(position));
+  const py::object step = hold(find(steps, key));
+  if (!step) {
+    const py::object result = call_with(learn, {tape.ptr(), steps.ptr(), key.ptr(), recorders.ptr(), function.ptr()}, given);
+    return result.ptr() == Py_NotImplemented ? py::object() : result;
+  }
+  if (step.is_none()) return {};
+  if (of_step.result(step) != runs_at_once.ptr()) return repeat(tape, step, given, layer);
+  return PyDict_GET_SIZE(of_tape.written(tape)) ? py::object() : run_at_once(tape, function, given);
+}
+
+static bool has(py::handle owner, py::handle name, py::handle value) {
+  return steal(PyObject_GetAttr(owner.ptr(), name.ptr())).is(value);
+}
+
+// The fields of `following.Callee` and of `stock.Shortcut`.
+enum { kForward, kBase, kOriginal, kCode, kShortcut, kVariants };
+enum { kRecorders, kStock, kParameters, kSettings, kTakesLayer };
+
+// Whether `following.callee_of` would surely give this callee.
+static bool is_current(py::handle callee, py::handle cls, py::handle state) {
+  for (PyObject* name : items(hook_tables)) {
+    PyObject* table = find(state, name);
+    if (!table || succeeded(PyObject_IsTrue(table))) return false;
+  }
+  for (PyObject* name : items(absent_names)) {
+    if (find(state, name)) return false;
+  }
+  return !PyDict_GET_SIZE(hooked.ptr()) && has(cls, NAME(__call__), module_call) &&
+         has(cls, NAME(forward), item(callee, kForward)) && has(item(callee, kBase), NAME(forward), item(callee, kOriginal)) &&
+         has(item(callee, kOriginal), NAME(__code__), item(callee, kCode));
+}
+
+// As `Shortcut.arguments`, and then `record`.
+static py::object take_shortcut(py::handle tape, py::handle shortcut, py::handle layer, py::handle state, PyObject* x) {
+  for (PyObject* stock : items(item(shortcut, kStock))) {
+    if (find(state, item(stock, 1)) || !has(item(stock, 0), item(stock, 1), item(stock, 2))) return {};
+  }
+  PyObject* parameters = find(state, NAME(_parameters));
+  if (!parameters || !PyDict_Check(parameters)) return {};
+  Objects values{x};
+  for (PyObject* name : items(item(shortcut, kParameters))) values.push_back(find(parameters, name));
+  for (PyObject* name : items(item(shortcut, kSettings))) values.push_back(find(state, name));
+  if (std::ranges::count(values, nullptr)) return {};
+  const bool takes_layer = item(shortcut, kTakesLayer) == Py_True;
+  if (takes_layer) values.push_back(layer.ptr());
+  return record(tape, item(shortcut, kRecorders), Py_None, {values}, takes_layer ? layer : py::handle());
+}
+
+// Sets one of the tape's slots for as long as it lives.
+class Setting {
+ public:
+  Setting(py::handle tape, const Slot& slot, py::handle value) : tape_(tape), slot_(slot), before_(hold(slot(tape))) {
+    slot.set(tape, value);
+  }
+  ~Setting() { slot_.set(tape_, before_); }
+
+ private:
+  py::handle tape_;
+  const Slot& slot_;
+  py::object before_;
+};
+
+static py::object follow(py::handle tape, py::handle live, py::handle function, py::handle module, const Arguments& given) {
+  const Setting callers(tape, of_tape.callers, steal(PyTuple_Pack(2, live.ptr(), of_tape.callers(tape))));
+  const py::object names = given.names ? steal(PySequence_Concat(given.names, tape_keyword.ptr())) : hold(tape_keyword);
+  Objects values(given.values.begin(), given.values.end());
+  values.push_back(tape.ptr());
+  return call_with(function, {module.ptr()}, {values, names.ptr()});
+}
+
+static py::object call_module(py::handle tape, py::handle live, py::handle module, const Arguments& given) {
+  const py::handle cls = py::type::handle_of(module);
+  const py::object callee = hold(find(callees, cls));
+  if (!callee) return {};
+  if (of_tape.is_unhooked(tape) != Py_True) {
+    of_tape.is_unhooked.set(tape, steal(PyObject_CallNoArgs(no_global_hooks.ptr())));
+  }
+  const py::object state = steal(PyObject_GenericGetDict(module.ptr(), nullptr));
+  if (of_tape.is_unhooked(tape) != Py_True || !is_current(callee, cls, state)) return {};
+  PyObject* edited = find(state, edited_forward);
+  const bool is_fused = edited && edited != Py_None;
+  const Setting fused(tape, of_tape.is_fused, is_fused ? Py_True : Py_False);
+  if (PyObject* shortcut = item(callee, kShortcut); shortcut != Py_None) {
+    const bool usual = given.values.size() == 1 && !given.names;
+    return usual ? take_shortcut(tape, shortcut, module, state, given.values[0]) : py::object();
+  }
+  PyObject* variant = find(item(callee, kVariants), is_fused ? FIELD(edited, function) : py::none());
+  if (!variant || variant == Py_None || FIELD(variant, checkpoints).ptr() != Py_False) return {};
+  return follow(tape, live, FIELD(variant, decorated), module, given);
+}
+
+// Each of these takes `live` and at least `kLeast` further arguments, and gives null for Python's case.
+struct CallMethod {
+  static constexpr size_t kLeast = 1;
+  static py::handle name() { return NAME(call); }
+  static py::object run(py::handle tape, py::handle live, const Arguments& given) {
+    PyObject* function = given.values[0];
+    const Arguments rest{given.values.subspan(1), given.names};
+    if (!PyCFunction_CheckExact(function) && !PyFunction_Check(function)) return call_module(tape, live, function, rest);
+    PyObject* recorders = find(functions, function);
+    return recorders ? record(tape, recorders, function, rest) : py::object();
+  }
+};
+
+struct MethodMethod {
+  static constexpr size_t kLeast = 2;
+  static py::handle name() { return NAME(method); }
+  static py::object run(py::handle tape, py::handle /*live*/, const Arguments& given) {
+    PyObject* recorders = is_tensor(given.values[0]) ? find(methods, given.values[1]) : nullptr;
+    if (!recorders) return {};
+    Objects values{current(given.values[0])};
+    values.append(given.values.begin() + 2, given.values.end());
+    return record(tape, recorders, given.values[1], {values, given.names});
+  }
+};
+
+struct BinaryMethod : CallMethod {
+  static py::handle name() { return NAME(binary); }
+};
+
+template <typename Method>
+static PyObject* entry(PyObject* tape, PyObject* const* values, Py_ssize_t positional, PyObject* names) {
+  HANDLE_TH_ERRORS
+  if (names && !PyTuple_GET_SIZE(names)) names = nullptr;
+  const Arguments all{{values, static_cast<size_t>(positional + (names ? PyTuple_GET_SIZE(names) : 0))}, names};
+  py::object result;
+  if (all.positional() > Method::kLeast) result = Method::run(tape, values[0], {all.values.subspan(1), names});
+  if (!result) result = call_with(slow_tape.attr(Method::name()), {tape}, all);
+  return result.release().ptr();
+  END_HANDLE_TH_ERRORS
+}
+
+template <typename Method>
+static void install(py::handle cls) {
+  static PyMethodDef method = {PyUnicode_AsUTF8(Method::name().ptr()),
+                               reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(entry<Method>)),
+                               METH_FASTCALL | METH_KEYWORDS, nullptr};
+  py::setattr(cls, Method::name(), steal(PyDescr_NewMethod(reinterpret_cast<PyTypeObject*>(cls.ptr()), &method)));
+}
+
+// Gives these methods to a subclass of `Tape`. `given` has the Python objects that they use.
+static void quicken(py::handle cls, const py::kwargs& given) {
+  const auto keep = [&](const char* name) { return py::object(given[name]).release(); };
+#define KEEP(name) name = keep(#name)
+  KEEP(deferred_class), KEEP(bundle_class), KEEP(runs_at_once), KEEP(recording), KEEP(backend), KEEP(slow_tape);
+  KEEP(functions), KEEP(methods), KEEP(callees), KEEP(hooked), KEEP(module_call), KEEP(no_global_hooks), KEEP(learn);
+  KEEP(hook_tables), KEEP(absent_names), KEEP(edited_forward), KEEP(tape_keyword);
+#define BIND(slots, cls, name) slots.name.bind(cls, #name)
+#define TAPE(name) BIND(of_tape, cls, name)
+  TAPE(callers), TAPE(draws), TAPE(inputs), TAPE(is_fused), TAPE(is_unhooked), TAPE(leaves), TAPE(position);
+  TAPE(read), TAPE(scratch), TAPE(tables), TAPE(written);
+#define DEFERRED(name) BIND(of_deferred, deferred_class, name)
+  DEFERRED(node), DEFERRED(shape), DEFERRED(shares_memory), DEFERRED(value);
+  BIND(of_position, given["position_class"], is_full), BIND(of_position, given["position_class"], steps);
+#define STEP(name) BIND(of_step, given["step_class"], name)
+  STEP(changed), STEP(draws), STEP(inputs), STEP(leaves), STEP(position), STEP(reads), STEP(result), STEP(returned);
+  install<CallMethod>(cls), install<MethodMethod>(cls), install<BinaryMethod>(cls);
+}
+
+}  // namespace fusedopt::tape
