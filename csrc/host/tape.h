@@ -7,7 +7,7 @@ namespace fusedopt::tape {
 
 // From Python, and never released. See `_tape_class` there.
 static py::handle slow_tape, functions, methods, callees, hooked, module_call, no_global_hooks, learn;
-static py::handle hook_tables, absent_names, edited_forward, tape_keyword;
+static py::handle module_getattr, member_tables, hook_tables, absent_names, edited_forward, tape_keyword;
 using Objects = c10::SmallVector<PyObject*, 12>;
 
 static py::object hold(py::handle value) { return py::reinterpret_borrow<py::object>(value); }
@@ -168,12 +168,37 @@ static PyObject* entry(PyObject* tape, PyObject* const* values, Py_ssize_t posit
   END_HANDLE_TH_ERRORS
 }
 
-template <typename Method>
-static void install(py::handle cls) {
-  static PyMethodDef method = {PyUnicode_AsUTF8(Method::name().ptr()),
-                               reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(entry<Method>)),
+// What `Module.__getattr__` would find, without the `AttributeError` that leads to it. Or null.
+static PyObject* member(PyObject* owner, PyObject* name) {
+  PyTypeObject* cls = Py_TYPE(owner);
+  const auto in_class = [&](py::handle wanted) { return _PyType_Lookup(cls, wanted.ptr()); };
+  if (in_class(NAME(__getattr__)) != module_getattr.ptr() || in_class(name) ||
+      in_class(NAME(__getattribute__)) != _PyType_Lookup(&PyBaseObject_Type, NAME(__getattribute__).ptr())) {
+    return nullptr;
+  }
+  const py::object state = steal(PyObject_GenericGetDict(owner, nullptr));
+  if (PyObject* own = find(state, name)) return own;
+  for (PyObject* table_name : items(member_tables)) {
+    PyObject* table = find(state, table_name);
+    if (!table || !(PyDict_CheckExact(table) || PyODict_CheckExact(table))) break;
+    if (PyObject* found = find(table, name)) return found;
+  }
+  return nullptr;
+}
+
+static PyObject* attribute(PyObject* /*tape*/, PyObject* const* values, Py_ssize_t count, PyObject* names) {
+  HANDLE_TH_ERRORS
+  TORCH_CHECK_TYPE(count == 2 && !names && PyUnicode_CheckExact(values[1]), "expected an object and a name");
+  PyObject* found = member(values[0], values[1]);
+  return found ? Py_NewRef(found) : PyObject_GetAttr(values[0], values[1]);
+  END_HANDLE_TH_ERRORS
+}
+
+template <auto function>
+static void install(py::handle cls, const char* name) {
+  static PyMethodDef method = {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(function)),
                                METH_FASTCALL | METH_KEYWORDS, nullptr};
-  py::setattr(cls, Method::name(), steal(PyDescr_NewMethod(reinterpret_cast<PyTypeObject*>(cls.ptr()), &method)));
+  py::setattr(cls, name, steal(PyDescr_NewMethod(reinterpret_cast<PyTypeObject*>(cls.ptr()), &method)));
 }
 
 // Gives these methods to a subclass of `Tape`. `given` has the Python objects that they use.
@@ -182,6 +207,7 @@ static void quicken(py::handle cls, const py::kwargs& given) {
 #define KEEP(name) name = keep(#name)
   KEEP(deferred_class), KEEP(bundle_class), KEEP(runs_at_once), KEEP(recording), KEEP(backend), KEEP(slow_tape);
   KEEP(functions), KEEP(methods), KEEP(callees), KEEP(hooked), KEEP(module_call), KEEP(no_global_hooks), KEEP(learn);
+  KEEP(module_getattr), KEEP(member_tables);
   KEEP(hook_tables), KEEP(absent_names), KEEP(edited_forward), KEEP(tape_keyword);
 #define BIND(slots, cls, name) slots.name.bind(cls, #name)
 #define TAPE(name) BIND(of_tape, cls, name)
@@ -192,7 +218,8 @@ static void quicken(py::handle cls, const py::kwargs& given) {
   BIND(of_position, given["position_class"], is_full), BIND(of_position, given["position_class"], steps);
 #define STEP(name) BIND(of_step, given["step_class"], name)
   STEP(changed), STEP(draws), STEP(inputs), STEP(leaves), STEP(position), STEP(reads), STEP(result), STEP(returned);
-  install<CallMethod>(cls), install<MethodMethod>(cls), install<BinaryMethod>(cls);
+  install<entry<CallMethod>>(cls, "call"), install<entry<MethodMethod>>(cls, "method");
+  install<entry<BinaryMethod>>(cls, "binary"), install<attribute>(cls, "attribute");
 }
 
 }  // namespace fusedopt::tape

@@ -23,12 +23,13 @@ from fusedopt.fusion.runtime.deferred import (
     pack,
     real,
 )
+from fusedopt.fusion.runtime.guards import defined_by_torch
 from fusedopt.fusion.runtime.subclasses import EDITED_FORWARD
 from fusedopt.runtime import backend
 from fusedopt.runtime.backend import forced_backend
 from fusedopt.runtime.compat.torch_autograd import PLAIN_TYPES, transforming
 from fusedopt.runtime.compat.torch_checkpoint import HOOKED, is_inference
-from fusedopt.runtime.compat.torch_modules import HOOK_TABLES, REPLACEMENTS, no_global_hooks
+from fusedopt.runtime.compat.torch_modules import HOOK_TABLES, MEMBER_TABLES, REPLACEMENTS, no_global_hooks
 from fusedopt.runtime.replay import execute
 
 Live = tuple[Any, ...]
@@ -52,6 +53,7 @@ def _either(*tables: dict[Any, table.Recorder]) -> dict[Any, tuple[table.Recorde
 
 _FUNCTIONS = _either(table.FUNCTIONS, harmless.FUNCTIONS)
 _METHODS = _either(table.METHODS, harmless.METHODS)
+_MODULE_GETATTR = defined_by_torch(nn.Module.__getattr__) and nn.Module.__getattr__
 _JOINS = operator.add, operator.iadd
 
 
@@ -97,6 +99,7 @@ class Tape(Recording):
 
     __slots__ = ("is_fused",)
     is_private = staticmethod(following.keeps_private)
+    attribute = staticmethod(getattr)  # C++ finds a module's member in a tenth of the time
 
     def __init__(self) -> None:
         super().__init__()
@@ -266,6 +269,8 @@ def _tape_class(host_module: ModuleType | None) -> type[Tape]:
         methods=_METHODS,
         callees=following.CALLEES,
         module_call=following.MODULE_CALL,
+        module_getattr=_MODULE_GETATTR,
+        member_tables=MEMBER_TABLES,
         hooked=HOOKED,
         no_global_hooks=no_global_hooks,
         hook_tables=HOOK_TABLES,

@@ -18,8 +18,8 @@ from fusedopt.nn.core.operator import Operator, torch_is_quicker
 from fusedopt.nn.pointwise.operator import PointwiseOptions, operator_for
 from fusedopt.tracing.formula import MOST_CACHED, Formula, cached, trace
 
-# Reasoned, not measured: below this an unfused dropout takes less time than its launch.
-SMALL_DROPOUT = 2**21
+# Estimated: around here torch's two passes take an H100 the 30 us that the host needs for them.
+SMALL_DROPOUT = 2**22
 
 
 @cached

@@ -16,6 +16,7 @@ from fusedopt.runtime.compat.torch_checkpoint import HOOKED, note_hook, was_hook
 
 CHILDREN = "_modules"  # the attribute that maps names to children, for use in generated code
 PARAMETERS, BUFFERS = "_parameters", "_buffers"
+MEMBER_TABLES = PARAMETERS, BUFFERS, CHILDREN  # in the order in which `Module.__getattr__` looks
 # Private functions that models call in `forward`, and that only check or log.
 DIAGNOSTICS = tuple(
     filter(None, [getattr(torch, "_assert", None), getattr(torch._C, "_log_api_usage_once", None)])

@@ -4,8 +4,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-_BUFFERS = "running_mean", "running_var", "num_batches_tracked"
-_GONE = False  # no table holds this
+_TRACKING = "weight", "bias", "running_mean", "running_var", "num_batches_tracked"
 
 
 def allows_unusual_rank(module: nn.Module, input: Tensor) -> bool:
@@ -23,9 +22,8 @@ def tracking_tensors(module: Any) -> list[Any]:
     is parametrized, pruned or sharded has left its table.
     """
     parameters, buffers = module._parameters, module._buffers
-    found = [parameters.get("weight", _GONE), parameters.get("bias", _GONE)]
-    found += [buffers.get(name, _GONE) for name in _BUFFERS]
-    for tensor in found:
-        if tensor is _GONE:
-            return [getattr(module, name, None) for name in ("weight", "bias", *_BUFFERS)]
-    return found
+    try:
+        mean, variance = buffers["running_mean"], buffers["running_var"]
+        return [parameters["weight"], parameters["bias"], mean, variance, buffers[_TRACKING[4]]]
+    except KeyError:
+        return [getattr(module, name, None) for name in _TRACKING]

@@ -22,7 +22,8 @@ _CHEAP_POWERS = -2, -0.5, 4  # as constants, these need no logarithm
 class Call(NamedTuple):
     function: Callable[..., Any]
     arguments: Callable[[list[Any]], Any]  # picks them from the list of values
-    results: int | slice
+    place: int  # of its result
+    count: int | None  # for an operator: how many of its outputs are the formula's
     spent: list[int]  # the values that no later call reads
 
 
@@ -35,8 +36,11 @@ class Program(NamedTuple):
 
     def run(self, values: list[Any]) -> Any:
         values += self.rest
-        for function, arguments, results, spent in self.calls:
-            values[results] = function(*arguments(values))
+        for function, arguments, place, count, spent in self.calls:
+            if count is None:
+                values[place] = function(*arguments(values))
+            else:
+                values[place : place + count] = function(*arguments(values))[:count]
             for index in spent:
                 values[index] = None
         return self.results(values)
@@ -87,7 +91,7 @@ class _Builder:
     def __init__(self, inputs: list[Node], grouping: Grouping) -> None:
         self.grouping, self.count = grouping, len(inputs)
         self.rest: list[Any] = []
-        self.calls: list[tuple[Any, list[int], int | slice]] = []
+        self.calls: list[tuple[Any, list[int], int, int | None]] = []
         self.places: dict[Any, int] = {node: index for index, node in enumerate(inputs)}
         self.step_of: dict[Node, Any] = {
             node: step for step in grouping.steps for node in getattr(step, "members", [step])
@@ -107,12 +111,12 @@ class _Builder:
                 args = args[::-1] if step.operation.function is operator.call else args
                 arguments = [self._place(each, step) for each in args]
                 self.places[step] = self._room(None)
-                self.calls.append((_function_of(step), arguments, self.places[step]))
+                self.calls.append((_function_of(step), arguments, self.places[step], None))
         results = [self.places[node] for node in self.grouping.wanted]
         calls, later = [], set(results)
-        for function, arguments, written in reversed(self.calls):
+        for function, arguments, place, count in reversed(self.calls):
             spent = [index for index in arguments if index not in later]
-            calls.append(Call(function, _picker(arguments), written, spent))
+            calls.append(Call(function, _picker(arguments), place, count, spent))
             later.update(arguments)
         return Program(self.rest, calls[::-1], _picker(results))
 
@@ -181,16 +185,18 @@ class _Builder:
             return [values[node] for node, _ in outputs]
 
         formula = trace(function, len(operands))
+        apply: Any
         if norm is None:
-            apply = functools.partial(pointwise.apply, formula)
+            apply = functools.partial(pointwise.operator_for(formula), pointwise.PointwiseOptions(formula))
         elif layer:
             apply = functools.partial(
                 (channel_modules if norm.settings else channel_norm).apply, formula
             )
         else:
-            apply = functools.partial(row_norm.apply, formula, norm.settings)
+            options = row_norm.RowNormOptions(formula, *norm.settings)
+            apply = functools.partial(row_norm.operator_for(formula), options)
         arguments = [self._place(each, group) for each in (*layer, *operands)]
         places = [self._room(None) for _ in outputs]
         for (node, reader), place in zip(outputs, places, strict=True):
             self.places[node if reader is None else (node, reader)] = place
-        self.calls.append((apply, arguments, slice(places[0], places[-1] + 1)))
+        self.calls.append((apply, arguments, places[0], len(places)))

@@ -132,6 +132,9 @@ class Expressions:
             case ast.UnaryOp(ast.USub(), operand) if self.may_defer(node):
                 operand, before = self.rewrite(operand, live, PRIVATE)
                 return self.tape("call", live, bound(operator.neg), operand), before
+            case ast.Attribute(ast.Name("self") as owner, name) if self._may_be_member(node):
+                finder = ast.Attribute(load(TAPE), "attribute", ast.Load())
+                return ast.Call(finder, [owner, ast.Constant(name)], []), live
             case ast.Attribute(owner, name):
                 is_metadata = name in deferred.METADATA
                 new, before = self.rewrite(owner, live, PRIVATE if is_metadata else EXPOSED)
@@ -234,6 +237,10 @@ class Expressions:
     def unwrapped(self, node: Any) -> Any:
         """A copy of code that is not rewritten, which reads tensors and not their stand-ins."""
         return _Unwrapper(self.holders).visit(copy.deepcopy(node))
+
+    def _may_be_member(self, node: ast.Attribute) -> bool:
+        """Whether `self.name` may be a module's child, parameter or buffer."""
+        return not (self.may_defer(node.value) or node.attr.startswith("_"))
 
     def _is_inert(self, node: ast.AST) -> bool:
         """Whether evaluating the expression cannot compute what is pending."""
