@@ -26,7 +26,9 @@ EXAMPLES = {
 }
 
 
-@pytest.mark.parametrize("name", EXAMPLES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.cpu_only] * (n != "cuda_graph")) for n in EXAMPLES]
+)
 def test_example(name, tmp_path, monkeypatch, capsys):
     arguments, pattern = EXAMPLES[name]
     monkeypatch.chdir(tmp_path)

@@ -14,7 +14,6 @@ from fusedopt.runtime import backend, build, fallback
 from fusedopt.runtime.replay import execute
 from fusedopt.selfcheck import layers, machine, optimizers, run, training
 
-pytestmark = pytest.mark.xdist_group("main")  # the tests share their compiled kernels
 GRAPH = "a training step in a CUDA graph"
 ON_LAYERS = [*layers.CHECKS, "fuse", GRAPH]
 

@@ -11,7 +11,7 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 SHIPPED = ["csrc", "fusedopt", "LICENSE", "README.md", "pyproject.toml", "setup.py"]
-pytestmark = [pytest.mark.cpu_only, pytest.mark.xdist_group("packaging")]
+pytestmark = pytest.mark.cpu_only
 
 
 def run(*command, **options):

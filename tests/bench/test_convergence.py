@@ -7,7 +7,6 @@ import pytest
 from bench import convergence
 
 STEPS = 120
-pytestmark = pytest.mark.xdist_group("convergence")
 MODES = [
     mode for mode in convergence.MODES if mode != convergence.REFERENCE and "nearest" not in mode
 ]

@@ -10,10 +10,7 @@ import pytest
 from bench import targets
 from tests import simulator
 
-pytestmark = [
-    pytest.mark.skipif(not simulator.active(), reason="the simulated GPU is not in use"),
-    pytest.mark.xdist_group("counts"),
-]
+pytestmark = pytest.mark.skipif(not simulator.active(), reason="the simulated GPU is not in use")
 PARAMETERS = 300 * 512 + 4096
 LOGITS = 128 * 1024
 

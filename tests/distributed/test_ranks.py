@@ -15,7 +15,6 @@ CASES = [
     for backend in BACKENDS
     for name in ranks.scenarios(size, backend)
 ]
-pytestmark = pytest.mark.xdist_group("ranks")
 
 
 @pytest.fixture(scope="module")
