@@ -108,14 +108,10 @@ WEAK_SPOTS = {
     "bf16 AdamW on the MLP with no C++ compiler, against torch's default": Cell(
         "on_torchs_operators[bf16-mlp]", "torch", "Rounding takes dozens of PyTorch calls."
     ),
-    "AdamW's `state_dict` and `load_state_dict` on ResNet-50": Cell(
-        "habit[default-checkpoint-resnet50]", "torch"
-    ),
-    "AdamW's `state_dict` and `load_state_dict` on the MLP": Cell(
-        "habit[default-checkpoint-mlp]",
-        "torch",
-        "Checking the options has a fixed cost, which shows beside six tensors.",
-    ),
+    "AdamW's `state_dict` on ResNet-50": Cell("habit[default-saving-resnet50]", "torch"),
+    "AdamW's `state_dict` on the MLP": Cell("habit[default-saving-mlp]", "torch"),
+    "AdamW's `load_state_dict` on ResNet-50": Cell("habit[default-loading-resnet50]", "torch"),
+    "AdamW's `load_state_dict` on the MLP": Cell("habit[default-loading-mlp]", "torch"),
     "Making AdamW and its first step on the MLP, against torch's default": Cell(
         "habit[default-first_step-mlp]", "torch", "It makes the plan that later steps reuse."
     ),

@@ -48,7 +48,14 @@ def attempt(tape: Recording, recorders: Any, args: Any, kwargs: Any) -> Any:
 
 
 def learn(
-    tape: Recording, steps: Any, key: bytes, recorders: Any, function: Any, /, *args: Any, **kwargs: Any
+    tape: Recording,
+    steps: Any,
+    key: bytes,
+    recorders: Any,
+    function: Any,
+    /,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
     """As `attempt`, and `steps[key]` becomes the step, or None if it cannot be repeated.
 

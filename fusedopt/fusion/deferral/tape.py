@@ -29,7 +29,12 @@ from fusedopt.runtime import backend
 from fusedopt.runtime.backend import forced_backend
 from fusedopt.runtime.compat.torch_autograd import PLAIN_TYPES, transforming
 from fusedopt.runtime.compat.torch_checkpoint import HOOKED, is_inference
-from fusedopt.runtime.compat.torch_modules import HOOK_TABLES, MEMBER_TABLES, REPLACEMENTS, no_global_hooks
+from fusedopt.runtime.compat.torch_modules import (
+    HOOK_TABLES,
+    MEMBER_TABLES,
+    REPLACEMENTS,
+    no_global_hooks,
+)
 from fusedopt.runtime.replay import execute
 
 Live = tuple[Any, ...]

@@ -169,6 +169,9 @@ def operator_for(formula: Formula) -> FormulaOperator:
     return ADD_NORM if formula.p or len(formula.prologue_operands) > 1 else NORM
 
 
-def apply(formula: Formula, norm: RowNorm, *operands: Any) -> Sequence[Tensor]:
-    """A formula's outputs, for any operands. Kernels serve only if the first is a tensor."""
-    return operator_for(formula)(RowNormOptions(formula, *norm), *operands)[: formula.outputs]
+def bound(formula: Formula, norm: RowNorm) -> Callable[..., Sequence[Tensor]]:
+    """The function from any operands to the formula's outputs, which further ones may follow.
+
+    Kernels serve only if the first operand is a tensor.
+    """
+    return functools.partial(operator_for(formula), RowNormOptions(formula, *norm))

@@ -9,6 +9,8 @@ import torch
 from torch.utils import _pytree as pytree
 
 import fusedopt
+from fusedopt.runtime import build
+from fusedopt.runtime.replay import execute
 from tests.fusion import compare
 from tests.fusion.deferral import bodies
 
@@ -74,10 +76,14 @@ def assert_same_meaning(model, twin, inputs, tolerance):
 
 @pytest.mark.cpu_only
 @pytest.mark.parametrize("seed", SEEDS)
-def test_a_body_keeps_its_meaning(seed, forwards, references):
+def test_a_body_keeps_its_meaning(seed, forwards, references, monkeypatch):
+    """On the tape in Python, and twice with its part in C++, which learns and then repeats."""
     model, twin, inputs = twins(forwards[f"forward_{seed}"], seed)
     print(bodies.source(seed))
-    assert_same_meaning(model.double(), twin.double(), inputs.double(), 1e-9)
+    for host_module in (None, *[build.host_module("replay")] * 2):
+        monkeypatch.setattr(execute, "loaded", host_module)
+        copies = [copy.deepcopy(each).double() for each in (model, twin)]
+        assert_same_meaning(*copies, inputs.double(), 1e-9)
 
 
 @pytest.mark.parametrize("seed", SEEDS[:2])

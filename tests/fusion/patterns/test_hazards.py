@@ -441,8 +441,8 @@ def test_scheduled_bounds_slopes_and_exponents_share_a_formula(monkeypatch):
         gate = self.norm(x).sigmoid() ** self.number
         return F.leaky_relu(y, self.number).clamp(max=self.number) * gate
 
-    texts, apply = set(), row_norm.apply
-    monkeypatch.setattr(row_norm, "apply", lambda f, *a: texts.add(f.text) or apply(f, *a))
+    texts, bound = set(), row_norm.bound
+    monkeypatch.setattr(row_norm, "bound", lambda f, norm: texts.add(f.text) or bound(f, norm))
     model = block(forward)
     twin = compare.fused_copy(model)
     for number in (0.3, 0.4):

@@ -9,7 +9,7 @@ from fusedopt.nn.core import operator
 from fusedopt.nn.core.formula_reference import evaluate
 from fusedopt.nn.pointwise.operator import ACTIVATION
 from fusedopt.nn.pointwise.operator import apply as pointwise_apply
-from fusedopt.nn.row_norm.operator import NORM, RowNorm, RowNormOptions, apply
+from fusedopt.nn.row_norm.operator import NORM, RowNorm, RowNormOptions, bound
 from fusedopt.runtime.replay.plan import Gpu
 from fusedopt.tracing.formula import normalized, trace
 from tests.nn import oracle
@@ -17,6 +17,10 @@ from tests.nn.guarantees import Guarantees, Layer
 from tests.nn.oracle import assert_matches, randn, strides_that_matter
 
 LAYER_NORM = RowNorm((), True, 1e-5)
+
+
+def apply(formula, norm, *operands):
+    return bound(formula, norm)(*operands)[: formula.outputs]
 
 
 def ada_layer_norm(x, branch, bias, gate, scale, shift, norm=normalized):

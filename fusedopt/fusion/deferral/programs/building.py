@@ -187,14 +187,15 @@ class _Builder:
         formula = trace(function, len(operands))
         apply: Any
         if norm is None:
-            apply = functools.partial(pointwise.operator_for(formula), pointwise.PointwiseOptions(formula))
+            apply = functools.partial(
+                pointwise.operator_for(formula), pointwise.PointwiseOptions(formula)
+            )
         elif layer:
             apply = functools.partial(
                 (channel_modules if norm.settings else channel_norm).apply, formula
             )
         else:
-            options = row_norm.RowNormOptions(formula, *norm.settings)
-            apply = functools.partial(row_norm.operator_for(formula), options)
+            apply = row_norm.bound(formula, norm.settings)
         arguments = [self._place(each, group) for each in (*layer, *operands)]
         places = [self._room(None) for _ in outputs]
         for (node, reader), place in zip(outputs, places, strict=True):

@@ -46,7 +46,9 @@ class Shortcut(NamedTuple):
 
 def _convolution(operation: Operation, tape: Recording, *arguments: Any) -> Any:
     *given, padding_mode = arguments
-    return layers.convolution(operation, tape, *given) if padding_mode == "zeros" else NotImplemented
+    return (
+        layers.convolution(operation, tape, *given) if padding_mode == "zeros" else NotImplemented
+    )
 
 
 def _layer_norm(tape: Recording, x: Any, weight: Any, bias: Any, shape: Any, eps: Any) -> Any:
@@ -83,7 +85,9 @@ def _shortcut(cls: Any) -> Shortcut | None:
             settings = "stride", "padding", "dilation", "groups", "padding_mode"
             return Shortcut((record,), calls(name, "_conv_forward"), _AFFINE, settings)
         case nn.LayerNorm:
-            return Shortcut((_layer_norm,), calls("layer_norm"), _AFFINE, ("normalized_shape", "eps"))
+            return Shortcut(
+                (_layer_norm,), calls("layer_norm"), _AFFINE, ("normalized_shape", "eps")
+            )
         case nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d:
             record = functools.partial(_channel_norm, "batch_norm")
             return Shortcut((record,), calls("batch_norm", "_check_input_dim"), takes_layer=True)
