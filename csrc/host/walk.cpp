@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cstring>
 #include <vector>
 
 #include "fields.h"
@@ -12,6 +13,59 @@ namespace {
 
 constexpr int64_t UNPLANNED = -2;
 using Description = std::vector<int64_t>;
+
+// A walk hands each word of a description to one of these two: the first time, and then in each step.
+struct Recorder {
+  static constexpr bool records = true;
+  Description& words;
+  void add(int64_t word) { words.push_back(word); }
+};
+
+struct Comparer {
+  static constexpr bool records = false;
+  const int64_t *next, *end;
+  int64_t differences = 0;
+  void add(int64_t word) { differences |= next == end ? 1 : *next++ ^ word; }
+  bool found_same() const { return !differences && next == end; }
+};
+
+// Calls a function with the address of each cache line of an object.
+template <class Function>
+void for_each_line(const void* object, size_t bytes, Function function) {
+  const uintptr_t start = reinterpret_cast<uintptr_t>(object);
+  if (object)
+    for (uintptr_t line = start & -64; line < start + bytes; line += 64) function(line);
+}
+
+void prefetch_line(uintptr_t line) {
+  __builtin_prefetch(reinterpret_cast<const void*>(line));
+  asm volatile("");  // or GCC finds that a function which only prefetches has no effect, and drops its calls
+}
+
+// Training pushes the objects that describe a tensor out of the caches, so the walk waits mostly for memory. It
+// prefetches them from where they were when the plan was made. A prefetch of freed memory is harmless.
+class Trail {
+ public:
+  void add(const void* object, size_t bytes) {
+    for_each_line(object, bytes, [&](uintptr_t line) { lines_.push_back(line); });
+  }
+
+  void end_parameter() { ends_.push_back(lines_.size()); }
+
+  void prefetch(size_t ordinal) const {
+    if (ordinal + 1 < ends_.size())
+      for (size_t i = ends_[ordinal], end = ends_[ordinal + 1]; i < end; ++i) prefetch_line(lines_[i]);
+  }
+
+ private:
+  std::vector<uintptr_t> lines_;
+  std::vector<size_t> ends_{0};
+};
+
+// How many parameters a prefetch runs ahead. One takes about 200 ns on an AMD EPYC, so this covers a trip to memory.
+constexpr size_t LEAD = 3;
+// The bytes that the walk reads at the start of a small dict's keys, a StorageImpl and an AutogradMeta.
+constexpr size_t KEYS_BYTES = 104, STORAGE_BYTES = 64, META_BYTES = 136;
 
 class Walk {
  public:
@@ -24,44 +78,30 @@ class Walk {
         argument_buffer_(reinterpret_cast<int64_t*>(FIELD(FIELD(FIELD(watched, argument_buffer), ctypes), data).cast<uintptr_t>())) {
     for (py::handle hyperparameter : FIELD(watched, hyperparameters))
       hyperparameters_.push_back({FIELD(hyperparameter, key), FIELD(hyperparameter, item).cast<std::optional<int>>()});
-    visit(groups, state);
-    expected_ = found_;
+    Recorder recorder{expected_};
+    visit(groups, state, recorder);
     expected_switches_ = std::move(found_switches_);
     // A gradient that is missing now must, when it comes, be laid out like its parameter.
-    for (const py::object& param : params_) {
-      Description& layout = grads_.emplace_back();
-      const at::Tensor& grad = THPVariable_Unpack(param.ptr()).grad();
-      if (planned(grads_.size() - 1)) describe(grad.defined() ? grad : THPVariable_Unpack(param.ptr()), layout);
+    Recorder layouts{grad_layouts_};
+    for (size_t i = 0; i < params_.size(); ++i) {
+      if (planned(i)) describe(grad(i).defined() ? grad(i) : THPVariable_Unpack(params_[i].ptr()), layouts);
+      grad_starts_.push_back(grad_layouts_.size());
     }
     release();
   }
 
   std::optional<std::vector<size_t>> read(py::handle groups, py::handle state, py::handle /* live */) {
-    visit(groups, state);
-    if (found_ != expected_ || params_.size() != places_.size()) return {};
+    Comparer comparer{expected_.data(), expected_.data() + expected_.size()};
+    unplanned_.clear(), written_.clear();
+    idle = false, grads_fit_ = true;
+    visit(groups, state, comparer);
+    if (!comparer.found_same() || params_.size() != places_.size()) return {};
+    for (size_t i = params_.size() - std::min(params_.size(), LEAD); i < params_.size(); ++i) read_gradient(i);
+    if (!grads_fit_) return {};
     for (size_t i = 0; i < found_switches_.size(); ++i)
       if (!found_switches_[i].is(expected_switches_[i]) && !found_switches_[i].equal(expected_switches_[i])) return {};
-    std::vector<size_t> unplanned;
-    idle = false;
-    for (size_t i = 0; i < params_.size(); ++i) {
-      const at::Tensor& grad = THPVariable_Unpack(params_[i].ptr()).grad();
-      int64_t address = 0;
-      if (!planned(i)) {
-        if (grad.defined()) unplanned.push_back(i);
-      } else if (grad.defined()) {
-        layout_.clear();
-        address = std::max<int64_t>(describe(grad, layout_, /*holds=*/true), 16);  // 0 means no gradient
-        if (layout_ != grads_[i]) return {};
-      } else {
-        idle = true;
-      }
-      if (places_[i] >= 0) argument_buffer_[places_[i]] = address;
-    }
-    for (size_t i = 0; i < params_.size(); ++i) {
-      const at::Tensor& tensor = THPVariable_Unpack(params_[i].ptr());
-      if (planned(i) && tensor.grad().defined() && !tensor.is_inference()) tensor.unsafeGetTensorImpl()->bump_version();
-    }
-    return unplanned;
+    for (size_t i : written_) THPVariable_Unpack(params_[i].ptr()).unsafeGetTensorImpl()->bump_version();
+    return unplanned_;
   }
 
   void release() { params_.clear(), held_.clear(); }
@@ -79,6 +119,10 @@ class Walk {
   };
 
   bool planned(size_t ordinal) const { return ordinal < places_.size() && places_[ordinal] != UNPLANNED; }
+
+  const at::Tensor& grad(size_t ordinal) const { return THPVariable_Unpack(params_[ordinal].ptr()).grad(); }
+
+  static const void* storage_of(const at::Tensor& tensor) { return tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl(); }
 
   static py::object get(py::handle mapping, py::handle key) {
     if (!PyDict_Check(mapping.ptr())) return FIELD(mapping, get)(key);
@@ -98,10 +142,11 @@ class Walk {
 
   // Appends everything but the address, which it returns. It holds the memory if asked to, and
   // always on a CPU, whose loops run for long without the GIL.
-  int64_t describe(const at::Tensor& outer, Description& out, bool holds = false) {
+  template <class Sink>
+  int64_t describe(const at::Tensor& outer, Sink& out, bool holds = false) {
     if (!outer.key_set().has(c10::DispatchKey::Python)) return describe_plain(outer, out, holds);
     const auto [inner, tag] = unwrap_(outer).cast<std::pair<at::Tensor, int64_t>>();
-    out.push_back(tag);
+    out.add(tag);
     return inner.key_set().has(c10::DispatchKey::Python) ? 0 : describe_plain(inner, out, holds);
   }
 
@@ -113,81 +158,124 @@ class Walk {
     return last + 1;
   }
 
-  int64_t describe_plain(const at::Tensor& tensor, Description& out, bool holds) {
+  template <class Sink>
+  int64_t describe_plain(const at::Tensor& tensor, Sink& sink, bool holds) {
     const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
     const bool strided = impl.layout() == at::kStrided && impl.has_storage();
     const int64_t start = strided ? impl.storage_offset() * impl.itemsize() : 0;
     const bool fits = strided && start + span(impl) * impl.itemsize() <= impl.storage().nbytes();
     const c10::Device device = impl.device();
     // The small facts share one integer.
-    out.push_back(int64_t(tensor.scalar_type()) | int64_t(device.type()) << 8 | int64_t(uint8_t(device.index())) << 16 |
-                  int64_t(impl.layout()) << 24 | impl.dim() << 32 | int64_t(fits) << 48 | int64_t(impl.is_neg()) << 49 |
-                  int64_t(impl.is_conj()) << 50);
-    for (int64_t size : impl.sizes()) out.push_back(size);
+    sink.add(int64_t(tensor.scalar_type()) | int64_t(device.type()) << 8 | int64_t(uint8_t(device.index())) << 16 |
+             int64_t(impl.layout()) << 24 | impl.dim() << 32 | int64_t(fits) << 48 | int64_t(impl.is_neg()) << 49 |
+             int64_t(impl.is_conj()) << 50);
+    for (int64_t size : impl.sizes()) sink.add(size);
     if (!strided) return 0;
     if (holds || device.is_cpu()) held_.push_back(impl.storage());
-    for (int64_t stride : impl.strides()) out.push_back(stride);
+    for (int64_t stride : impl.strides()) sink.add(stride);
     return impl.numel() ? reinterpret_cast<int64_t>(impl.storage().data()) + start : 0;
   }
 
-  // The walk waits mostly for memory, so it prefetches where a later tensor was when the plan was made.
-  // A prefetch of freed memory is harmless.
-  void look_ahead(const at::Tensor& tensor) {
-    const c10::TensorImpl* impl = tensor.unsafeGetTensorImpl();
-    if (expected_.empty()) {
-      trail_.push_back({reinterpret_cast<const char*>(impl), impl->unsafe_storage().unsafeGetStorageImpl()});
-    } else if (++ahead_ < trail_.size()) {
-      for (size_t offset = 0; offset < sizeof(c10::TensorImpl); offset += 64) __builtin_prefetch(trail_[ahead_].first + offset);
-      __builtin_prefetch(trail_[ahead_].second);
+  // Compares a gradient with the plan's, and puts its address in the argument buffer.
+  void read_gradient(size_t ordinal) {
+    const at::Tensor& tensor = grad(ordinal);
+    int64_t address = 0;
+    if (!planned(ordinal)) {
+      if (tensor.defined()) unplanned_.push_back(ordinal);
+      return;
     }
+    if (tensor.defined()) {
+      Comparer layout{grad_layouts_.data() + grad_starts_[ordinal], grad_layouts_.data() + grad_starts_[ordinal + 1]};
+      address = std::max<int64_t>(describe(tensor, layout, /*holds=*/true), 16);  // 0 means no gradient
+      grads_fit_ &= layout.found_same();
+      if (!THPVariable_Unpack(params_[ordinal].ptr()).is_inference()) written_.push_back(ordinal);
+    } else {
+      idle = true;
+    }
+    if (places_[ordinal] >= 0) argument_buffer_[places_[ordinal]] = address;
   }
 
-  void visit_value(py::handle value) {
-    if (THPVariable_Check(value.ptr())) look_ahead(THPVariable_Unpack(value.ptr()));
+  // Gradients are new in each step, so no trail leads to them. Each is found, then its storage, and then it is read.
+  void advance_gradients(size_t ordinal) {
+    for_each_line(grad(ordinal).unsafeGetTensorImpl(), sizeof(c10::TensorImpl), prefetch_line);
+    if (ordinal >= LEAD - 1) for_each_line(storage_of(grad(ordinal - (LEAD - 1))), STORAGE_BYTES, prefetch_line);
+    if (ordinal >= LEAD) read_gradient(ordinal - LEAD);
+  }
+
+  template <class Sink>
+  void visit_value(py::handle value, Sink& sink) {
     // Anything but a tensor is known by its type.
-    const int64_t address = THPVariable_Check(value.ptr()) ? describe(THPVariable_Unpack(value.ptr()), found_)
-                                                           : reinterpret_cast<int64_t>(Py_TYPE(value.ptr()));
-    found_.push_back(address);
+    if (!THPVariable_Check(value.ptr())) return sink.add(reinterpret_cast<int64_t>(Py_TYPE(value.ptr())));
+    const at::Tensor& tensor = THPVariable_Unpack(value.ptr());
+    if constexpr (Sink::records) {
+      trail_.add(value.ptr(), sizeof(PyObject) + sizeof(at::Tensor));
+      trail_.add(tensor.unsafeGetTensorImpl(), sizeof(c10::TensorImpl));
+      trail_.add(storage_of(tensor), STORAGE_BYTES);
+    }
+    sink.add(describe(tensor, sink));
+  }
+
+  // What the walk reads of a parameter beside its tensors.
+  void extend_trail(py::handle param, py::handle entries) {
+    const c10::TensorImpl& impl = *THPVariable_Unpack(param.ptr()).unsafeGetTensorImpl();
+    trail_.add(impl.autograd_meta(), META_BYTES);
+    const void* counter;  // a VariableVersion is a pointer to it
+    std::memcpy(&counter, &impl.version_counter(), sizeof(counter));
+    trail_.add(counter, 24);
+    if (!PyDict_Check(entries.ptr())) return;
+    trail_.add(entries.ptr(), sizeof(PyDictObject));
+    trail_.add(reinterpret_cast<PyDictObject*>(entries.ptr())->ma_keys, KEYS_BYTES);
   }
 
   // Returns the number, and describes its kind: zero (0), not zero (1), None (2) or a device tensor (3).
-  double visit_hyperparameter(py::handle group, const Hyperparameter& hyperparameter) {
+  template <class Sink>
+  double visit_hyperparameter(py::handle group, const Hyperparameter& hyperparameter, Sink& sink) {
     py::object value = get(group, hyperparameter.key);
     if (hyperparameter.item && !value.is_none()) value = value[py::int_(*hyperparameter.item)];
     if (value.is_none() || (!PyFloat_Check(value.ptr()) && THPVariable_Check(value.ptr()) && !THPVariable_Unpack(value.ptr()).is_cpu())) {
-      found_.push_back(value.is_none() ? 2 : 3);
+      sink.add(value.is_none() ? 2 : 3);
       return 0;
     }
     const double number = PyFloat_AsDouble(value.ptr());
     if (number == -1 && PyErr_Occurred()) throw py::error_already_set();
-    found_.push_back(number != 0);
+    sink.add(number != 0);
     return number;
   }
 
-  void visit(py::handle groups, py::handle state) {
-    found_.clear(), found_switches_.clear(), release();
-    ahead_ = 8;  // about two parameters with their state
-    const size_t count = py::len(groups);
-    found_.push_back(count);
-    if (!expected_.empty() && expected_[0] != found_[0]) return;  // the argument buffer has room for no more
+  template <class Sink>
+  void visit_parameter(py::handle param, py::handle state, Py_ssize_t& cursor, Sink& sink) {
+    visit_value(param, sink);
+    if constexpr (Sink::records) address_places_.emplace_back(params_.size() - 1, expected_.size() - 1);
+    const py::object entries = state_keys_.empty() ? py::object(py::none()) : state_of(state, param, cursor);
+    if constexpr (Sink::records) extend_trail(param, entries);
+    const int64_t size = entries.is_none() ? 0 : py::len(entries);
+    sink.add(2 * size + THPVariable_Unpack(param.ptr()).requires_grad());
+    if (size)
+      for (const py::object& key : state_keys_) visit_value(get(entries, key), sink);
+  }
+
+  template <class Sink>
+  void visit(py::handle groups, py::handle state, Sink& sink) {
+    found_switches_.clear(), release();
+    for (size_t ordinal = 0; ordinal < LEAD; ++ordinal) trail_.prefetch(ordinal);
+    const int64_t count = py::len(groups);
+    sink.add(count);
+    if (count != expected_[0]) return;  // the argument buffer has room for no more
     double* numbers = reinterpret_cast<double*>(argument_buffer_);
     Py_ssize_t cursor = 0;
     for (py::handle group : groups) {
       for (const py::object& key : switches_) found_switches_.push_back(get(group, key));
-      for (const Hyperparameter& hyperparameter : hyperparameters_) *numbers++ = visit_hyperparameter(group, hyperparameter);
+      for (const Hyperparameter& hyperparameter : hyperparameters_) *numbers++ = visit_hyperparameter(group, hyperparameter, sink);
       const py::object params = get(group, params_key_);
-      found_.push_back(py::len(params));
+      sink.add(py::len(params));
       for (py::handle param : params) {
+        const size_t ordinal = params_.size();
+        trail_.prefetch(ordinal + LEAD);
         if (!THPVariable_Check(param.ptr())) throw py::type_error("an optimizer can only optimize Tensors");
         params_.push_back(py::reinterpret_borrow<py::object>(param));
-        if (!planned(params_.size() - 1)) continue;
-        visit_value(param);
-        if (expected_.empty()) address_places_.emplace_back(params_.size() - 1, found_.size() - 1);
-        const py::object entries = state_keys_.empty() ? py::object(py::none()) : state_of(state, param, cursor);
-        const int64_t size = entries.is_none() ? 0 : py::len(entries);
-        found_.push_back(2 * size + THPVariable_Unpack(param.ptr()).requires_grad());
-        if (size)
-          for (const py::object& key : state_keys_) visit_value(get(entries, key));
+        if (planned(ordinal)) visit_parameter(param, state, cursor, sink);
+        if constexpr (Sink::records) trail_.end_parameter();
+        else advance_gradients(ordinal);
       }
     }
   }
@@ -198,12 +286,13 @@ class Walk {
   std::vector<int64_t> places_;
   std::vector<std::pair<size_t, size_t>> address_places_;  // a parameter's ordinal, and its place in a description
   std::vector<c10::Storage> held_;
-  std::vector<std::pair<const char*, const void*>> trail_;
-  size_t ahead_ = 0;
+  Trail trail_;
   int64_t* argument_buffer_;
   std::vector<Hyperparameter> hyperparameters_;
-  Description expected_, found_, layout_;
-  std::vector<Description> grads_;
+  Description expected_, grad_layouts_;
+  std::vector<size_t> grad_starts_{0};  // each parameter's part of `grad_layouts_`
+  std::vector<size_t> unplanned_, written_;  // ordinals
+  bool grads_fit_ = true;
   std::vector<py::object> expected_switches_, found_switches_, params_;
 };
 
