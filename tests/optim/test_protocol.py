@@ -119,7 +119,9 @@ def test_changes_between_steps_are_seen(walker, name, change):
 def plans(monkeypatch):
     """Counts the plans that get made."""
     made, plain = [], StepPlan.__init__
-    monkeypatch.setattr(StepPlan, "__init__", lambda *args: (made.append(1), plain(*args))[1])
+    monkeypatch.setattr(
+        StepPlan, "__init__", lambda *args, **k: (made.append(1), plain(*args, **k))[1]
+    )
     return made
 
 
