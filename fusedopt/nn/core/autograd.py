@@ -10,6 +10,7 @@ import torch
 from fusedopt.runtime import fallback
 from fusedopt.runtime.compat import torch_autograd
 from fusedopt.runtime.replay import execute, templates
+from fusedopt.runtime.replay.binaries import KernelError
 from fusedopt.runtime.replay.plan import NUMBERS, LaunchPlan, Run, Scalar, Spec, gpu_of
 from fusedopt.runtime.replay.record import Input, Recording, Request, specs_of
 
@@ -125,7 +126,7 @@ class Call:
         key, specs = (self.request, tuple(needs)), [*self.specs, *given]
         try:
             return templates.executable(self.operator, key, specs, record, self.device)
-        except execute.KernelError as error:
+        except KernelError as error:
             fallback.note(f"its {self.operator.name} kernels", error)
             return None
 

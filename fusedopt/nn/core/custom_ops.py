@@ -16,6 +16,7 @@ from fusedopt.nn.core import references
 from fusedopt.nn.core.autograd import Call, Differentiable, must_retrace
 from fusedopt.runtime import fallback
 from fusedopt.runtime.replay import execute, templates
+from fusedopt.runtime.replay.binaries import KernelError
 from fusedopt.runtime.replay.plan import SEEDS, LaunchPlan, Scalar, Spec
 from fusedopt.runtime.replay.record import Input, Recording, Request, specs_of
 from fusedopt.tracing.formula import Formula
@@ -227,7 +228,7 @@ class _Operators:
             try:
                 made = self.backward_op(*arguments) if _made(plan, len(given)) else ()
                 found = _results(plan, given, made)
-            except execute.KernelError as error:
+            except KernelError as error:
                 fallback.note(f"its {self.operator.name} kernels", error)
                 found = ctx.call.retraced_backward(given, ctx.scalars, needs)
         of_tensors = [grad for grad, kind in zip(found, ctx.kinds, strict=True) if kind == "t"]

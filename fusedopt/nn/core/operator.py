@@ -14,6 +14,7 @@ from fusedopt.runtime.backend import forced_backend
 from fusedopt.runtime.compat import torch_autograd
 from fusedopt.runtime.compat.torch_autograd import PLAIN_TYPES
 from fusedopt.runtime.replay import execute
+from fusedopt.runtime.replay.binaries import KernelError
 from fusedopt.runtime.replay.plan import NUMBERS, gpu_of
 from fusedopt.runtime.replay.record import Request, specs_of
 
@@ -164,7 +165,7 @@ class Operator:
         specs = module.specs_of(values) if module else specs_of(values)
         try:
             return Call(self, request, specs, device).entry()
-        except execute.KernelError as error:
+        except KernelError as error:
             fallback.note(f"its {self.name} kernels", error)
             return by_reference
 
@@ -183,7 +184,7 @@ class Operator:
             return self.reference(options, *inputs)
         try:
             return custom_ops.call(self, options, inputs)
-        except execute.KernelError as error:  # under a dispatch mode; a compiled graph raises later
+        except KernelError as error:  # under a dispatch mode; a compiled graph raises later
             fallback.note(f"its {self.name} kernels", error)
             return self.reference(options, *inputs)
 

@@ -1,6 +1,6 @@
 """Every use of Triton's private API. Triton itself is imported only when a kernel compiles.
 
-Any of it may raise under a new Triton. `replay/execute.py` then uses Triton's public launcher.
+Any of it may raise under a new Triton. Plans then run through Triton's public launcher.
 """
 
 import functools

@@ -1,41 +1,26 @@
-"""Carries out plans: from C++ where it can, and through Triton's public launcher elsewhere."""
+"""Chooses what carries out plans: C++ where it can, and Python elsewhere and while C++ builds."""
 
 import ctypes
 import functools
-from collections.abc import Callable, Sequence
-from concurrent.futures import wait
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
 import torch
 
-from fusedopt.runtime import backend, build, cache, cuda_driver, fallback, progress
-from fusedopt.runtime.compat import torch_autograd, triton_compiler
-from fusedopt.runtime.compat.triton_compiler import (
-    KernelSignature,
-    Variable,
-    flattened,
-    map_members,
-)
+from fusedopt.runtime import backend, build, cuda_driver, fallback
+from fusedopt.runtime.compat import torch_autograd
+from fusedopt.runtime.replay import binaries
 from fusedopt.runtime.replay.plan import (
     NUMBERS,
-    RANDOM,
-    SEEDS,
     VECTOR_BYTES,
-    KernelLaunch,
     LaunchPlan,
-    Scalar,
-    Spec,
 )
+from fusedopt.runtime.replay.python_plans import ColdPlan, PythonPlan
 
 Value = torch.Tensor | float | None  # an operator's input
 loaded: ModuleType | None = None  # `replayer()`, once a kernel has needed it
-_known_handles: dict[Any, Any] = {}
-
-
-class KernelError(RuntimeError):
-    """Triton cannot compile or load a kernel for this GPU."""
 
 
 def _stream_getter() -> int:
@@ -55,8 +40,20 @@ class ColdStart:
     is_building: bool = False
     saw_backward: bool = False
 
+    def note_launch(self, plan: LaunchPlan) -> None:
+        if plan.is_backward:
+            self.saw_backward = True
+        elif self.saw_backward or build.started("replay").done():
+            await_replayer()
+
 
 cold_start = ColdStart()
+
+
+def prepare(tensors: Iterable[torch.Tensor]) -> None:
+    """Start the builds early, if kernels will run on these tensors."""
+    if backend.forced_backend() != "torch" and any(tensor.is_cuda for tensor in tensors):
+        build.start_all()
 
 
 def await_replayer() -> ModuleType | None:
@@ -84,55 +81,6 @@ def replayer() -> ModuleType | None:
     if loaded := build.load("replay"):
         loaded.bind(entries.launch_kernel, entries.get_context, entries.set_context, get_stream)
     return loaded
-
-
-def _compiled(signature: KernelSignature, device: torch.device) -> Any:
-    with torch.cuda.device(device):
-        return triton_compiler.compile_kernel(signature)
-
-
-@cache.once
-def _handle(signature: KernelSignature, device: torch.device) -> tuple[Any, ...] | None:
-    """A kernel as csrc/host/plan.h takes it, or None if only Triton can launch it."""
-    try:
-        binary = triton_compiler.plain_binary(_compiled(signature, device), signature)
-        function = cuda_driver.load_cubin(binary.cubin, binary.name, device, binary.shared_bytes)
-    except Exception as error:  # a private interface can change in any way
-        fallback.note("its C++ launcher", error)
-        return None
-    kinds = flattened(signature.kinds)
-    passed = [position for position, kind in enumerate(kinds) if type(kind) is Variable]
-    return function, binary.threads, binary.shared_bytes, passed
-
-
-def _example(kind: Any, device: torch.device) -> Any:
-    """An argument of this kind, for which Triton's launcher compiles the variant in question."""
-    if type(kind) is not Variable:
-        return kind
-    name, divisor = kind.type, kind.divisor
-    if isinstance(name, torch.dtype):
-        return torch.empty(2, dtype=name, device=device)[int(divisor < VECTOR_BYTES) :]
-    return 1.0 if name == "fp32" else 3 * divisor + 2**40 * (name == "i64")
-
-
-def _examples(signature: KernelSignature, device: torch.device) -> list[Any]:
-    return [map_members(lambda kind: _example(kind, device), each) for each in signature.kinds]
-
-
-@cache.once
-def _keywords(signature: KernelSignature, device: torch.device) -> dict[str, Any] | KernelError:
-    """What Triton's launcher takes by name, once the kernel is known to compile and load."""
-    keywords = dict(signature.constants)
-    if backend.interpreting():
-        return keywords
-    keywords |= triton_compiler.OPTIONS | {"num_warps": signature.warps}
-    examples = _examples(signature, device)
-    try:
-        with torch.cuda.device(device):
-            signature.kernel.warmup(*examples, grid=(1,), **keywords)[1, 1, 1]  # indexing loads it
-    except Exception as error:  # the compiler, ptxas and the driver each have their own
-        return KernelError(f"Triton failed on the kernel {signature.kernel.__name__}: {error}")
-    return keywords
 
 
 def _layout(tensor: torch.Tensor) -> tuple[Any, ...]:
@@ -170,91 +118,6 @@ def strict_layout_key(inputs: tuple[Any, ...]) -> Any:
     )
 
 
-class PythonPlan:
-    """A plan that runs without C++, with the interface of the one in csrc/host/plan.h."""
-
-    def __init__(self, plan: LaunchPlan, device: torch.device) -> None:
-        self.plan, self.device, self.outputs = plan, device, plan.outputs
-        self.keywords: list[Any] = [_keywords(each.signature, device) for each in plan.launches]
-        for error in self.keywords:
-            if isinstance(error, KernelError):
-                raise KernelError(*error.args)
-
-    def _allocate(self, buffer: Spec, inputs: Sequence[Any]) -> torch.Tensor:
-        tensor = torch.empty_strided(
-            buffer.shape, buffer.strides, dtype=buffer.dtype, device=self.device
-        )
-        if buffer.source == RANDOM:
-            return tensor.random_(SEEDS)
-        return (
-            tensor.copy_(inputs[buffer.source].detach())
-            if 0 <= buffer.source < len(inputs)
-            else tensor
-        )
-
-    def _launch(self, resolve: Callable[[Any], Any]) -> None:
-        for each, keywords in zip(self.plan.launches, self.keywords, strict=True):
-            each.kernel[each.grid](*map(resolve, each.parameters), **keywords)
-
-    def run(self, inputs: Sequence[Any]) -> list[Any]:
-        """The plan's results. Numbers among the inputs are its scalars."""
-        scalars = [float(value) for value in inputs if type(value) in NUMBERS]
-        slots = [*inputs, *(self._allocate(buffer, inputs) for buffer in self.plan.buffers)]
-        for slot in self.plan.mutated:
-            torch.autograd.graph.increment_version(slots[slot])
-
-        def resolve(argument: Any) -> Any:
-            if type(argument) is Spec:
-                return slots[argument.slot]  # type: ignore[index]
-            if isinstance(argument, tuple):  # a group
-                return map_members(resolve, argument)
-            return scalars[argument.index] if type(argument) is Scalar else argument
-
-        with torch.cuda.device(self.device if self.device.type == "cuda" else -1):
-            self._launch(resolve)
-        for slot, buffer in enumerate(self.plan.buffers, len(inputs)):
-            if buffer.source >= len(inputs):
-                slots[slot].copy_(slots[buffer.source])
-        return [slots[slot] if slot >= 0 else None for slot in self.plan.results]
-
-
-def _bits(argument: Any) -> int:
-    if isinstance(argument, float):
-        return int(torch.tensor(argument, dtype=torch.float32, device="cpu").view(torch.int32))
-    return argument.data_ptr() if isinstance(argument, torch.Tensor) else argument
-
-
-class _ColdPlan(PythonPlan):
-    """Launches the binaries that C++ will, so that none compiles twice and results are the same."""
-
-    def __init__(self, plan: LaunchPlan, device: torch.device, handles: Sequence[Any]) -> None:
-        self.plan, self.device, self.outputs, self.handles = plan, device, plan.outputs, handles
-
-    def _launch(self, resolve: Callable[[Any], Any]) -> None:
-        stream = torch.cuda.current_stream().cuda_stream
-        for each, handle in zip(self.plan.launches, self.handles, strict=True):
-            function, threads, shared_bytes, passed = handle
-            words = [_bits(resolve(each.arguments[position])) for position in passed]
-            words += [0] * triton_compiler.SCRATCH_POINTERS
-            given = function, self.device, each.grid, threads, words, shared_bytes
-            cuda_driver.PackedLaunch(*given)(stream)
-        if not self.outputs:
-            cold_start.saw_backward = True
-        elif cold_start.saw_backward or build.started("replay").done():
-            await_replayer()
-
-
-def _handles(launches: Sequence[KernelLaunch], device: torch.device) -> list[Any]:
-    """Each launch's `_handle`. Kernels that are new compile side by side."""
-    signatures = [launch.signature for launch in launches]
-    if new := [each for each in dict.fromkeys(signatures) if (each, device) not in _known_handles]:
-        with progress.waiting_for(f"compiling the kernel `{new[0].kernel.__name__}`"):
-            if len(new) > 1:  # this fills Triton's disk cache, and leaves any error for below
-                wait([build.in_background(_compiled, each, device) for each in new])
-            _known_handles.update({(each, device): _handle(each, device) for each in new})
-    return [_known_handles[each, device] for each in signatures]
-
-
 def executable(plan: LaunchPlan, device: torch.device, kernels_of: LaunchPlan | None = None) -> Any:
     """An object whose `run(inputs)` carries out the plan, with its own kernels or another plan's.
 
@@ -262,9 +125,9 @@ def executable(plan: LaunchPlan, device: torch.device, kernels_of: LaunchPlan | 
     """
     module = replayer()
     if module or cold_start.is_building:
-        handles = _handles((kernels_of or plan).launches, device)
+        handles = binaries.handles_for((kernels_of or plan).launches, device)
         if None not in handles and module:
             return module.Plan(plan, handles, device, cuda_driver.primary_context(device.index))
         if None not in handles:
-            return _ColdPlan(plan, device, handles)
+            return ColdPlan(plan, device, handles, cold_start.note_launch)
     return PythonPlan(plan, device)

@@ -252,3 +252,8 @@ class LaunchPlan(NamedTuple):
     results: list[int]  # slots, with -1 for None
     mutated: Sequence[int] = ()  # slots of the inputs that the launches write to
     outputs: int = 0  # how many of a forward's results are outputs; the others are saved
+
+    @property
+    def is_backward(self) -> bool:
+        """Every forward has an output, and gradients count as none."""
+        return self.outputs == 0

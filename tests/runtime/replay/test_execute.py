@@ -17,7 +17,7 @@ from fusedopt.nn.row_norm import api
 from fusedopt.nn.row_norm import operator as row_norm
 from fusedopt.runtime import build, cache, cuda_driver, fallback
 from fusedopt.runtime.compat import triton_compiler
-from fusedopt.runtime.replay import execute, plan
+from fusedopt.runtime.replay import binaries, execute, plan, python_plans
 from fusedopt.runtime.replay.record import Recording, specs_of
 from tests.nn.oracle import assert_matches, randn
 
@@ -46,19 +46,17 @@ def norm_plan(rows=6):
 def first_use(monkeypatch):
     """As in a new process, nothing has been loaded, recorded or warned about."""
     monkeypatch.setattr(execute, "replayer", functools.cache(execute.replayer.__wrapped__))
-    for name in ("_handle", "_keywords"):
-        monkeypatch.setattr(
-            execute, name, cache.once(getattr(execute, name).__wrapped__.__wrapped__)
-        )
-    monkeypatch.setattr(execute, "_known_handles", {})
+    keywords_for = cache.once(binaries.keywords_for.__wrapped__.__wrapped__)
+    monkeypatch.setattr(python_plans, "keywords_for", keywords_for)
+    monkeypatch.setattr(binaries, "HANDLES", {})
     monkeypatch.setattr(row_norm.NORM, "calls", {})
     monkeypatch.setattr(fallback, "REASONS", {})
 
 
 def test_a_plan_compiles_what_tritons_own_launcher_would():
     signature = norm_plan().launches[0].signature
-    examples = execute._examples(signature, GPU)
-    theirs = signature.kernel.warmup(*examples, grid=(1,), **execute._keywords(signature, GPU))
+    examples = binaries._examples(signature, GPU)
+    theirs = signature.kernel.warmup(*examples, grid=(1,), **binaries.keywords_for(signature, GPU))
     assert triton_compiler.compile_kernel(signature).asm["ttgir"] == theirs.asm["ttgir"]
 
 
@@ -85,7 +83,7 @@ def test_the_example_of_a_kind_has_that_kind():
     specs = [plan.Spec(0, (), (), dtype, aligned) for dtype in dtypes for aligned in (True, False)]
     for value in [*numbers, *specs, None, 1.0, plan.Scalar(0)]:
         kind = plan._kind(value, False)
-        example = execute._example(kind, GPU)
+        example = binaries._example(kind, GPU)
         example = specs_of([example])[0] if torch.is_tensor(example) else example
         assert plan._kind(example, False) == kind
 
@@ -110,7 +108,7 @@ def test_a_first_step_does_not_wait_for_the_cpp_build(first_use, monkeypatch, tr
     building, x = Future(), randn(3, 16, device=GPU)
     monkeypatch.setattr(build, "started", lambda name: building)
     monkeypatch.setattr(execute, "cold_start", execute.ColdStart())
-    with mock.patch.object(execute, "_keywords", pytest.fail):  # no kernel compiles twice
+    with mock.patch.object(python_plans, "keywords_for", pytest.fail):  # no kernel compiles twice
         early = [norm(x), norm(x)]
         assert "PythonNode" in early[1].grad_fn.name()
         if trains:

@@ -23,7 +23,7 @@ class Call(NamedTuple):
     function: Callable[..., Any]
     arguments: Callable[[list[Any]], Any]  # picks them from the list of values
     place: int  # of its result
-    count: int | None  # for an operator: how many of its outputs are the formula's
+    outputs: int | None  # for an operator: how many of its outputs are the formula's
     spent: list[int]  # the values that no later call reads
 
 
@@ -36,11 +36,11 @@ class Program(NamedTuple):
 
     def run(self, values: list[Any]) -> Any:
         values += self.rest
-        for function, arguments, place, count, spent in self.calls:
-            if count is None:
+        for function, arguments, place, outputs, spent in self.calls:
+            if outputs is None:
                 values[place] = function(*arguments(values))
             else:
-                values[place : place + count] = function(*arguments(values))[:count]
+                values[place : place + outputs] = function(*arguments(values))[:outputs]
             for index in spent:
                 values[index] = None
         return self.results(values)
@@ -114,9 +114,9 @@ class _Builder:
                 self.calls.append((_function_of(step), arguments, self.places[step], None))
         results = [self.places[node] for node in self.grouping.wanted]
         calls, later = [], set(results)
-        for function, arguments, place, count in reversed(self.calls):
+        for function, arguments, place, outputs in reversed(self.calls):
             spent = [index for index in arguments if index not in later]
-            calls.append(Call(function, _picker(arguments), place, count, spent))
+            calls.append(Call(function, _picker(arguments), place, outputs, spent))
             later.update(arguments)
         return Program(self.rest, calls[::-1], _picker(results))
 
