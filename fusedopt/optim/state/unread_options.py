@@ -12,14 +12,13 @@ import functools
 import itertools
 import sys
 import weakref
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from typing import Any
 
 from fusedopt.optim import options
 
 _PLANNERS = "torch.distributed.checkpoint.default_planner"
 _OPTIONS = frozenset(options.DEFAULTS) - {"fused", "capturable"}  # those two change no result
-_PARAMETER_KEYS = {"params", "param_names"}  # a flattened state dict has other forms of them
 optimizers: weakref.WeakSet[Any] = weakref.WeakSet()  # all of ours
 _clock = itertools.count(1)
 
@@ -46,16 +45,17 @@ def _hook_planner() -> None:
     DefaultLoadPlanner.create_local_plan = checked  # type: ignore[method-assign,assignment]
 
 
-def _choices(path: str, wanted: Collection[str]) -> Iterator[set[str]]:
-    """The options that the user has chosen, for each group that has the keys of this path.
+def _owner(path: str, wanted: Collection[str]) -> Any:
+    """The optimizer whose group is at this path of a state dict, or None if it is not ours.
 
-    Nothing in a state dict says whose it is, so the optimizer that gave out the last comes first.
+    Nothing in a state dict says whose it is. This takes the last to save of those whose keys fit.
     """
     savers = (each for each in optimizers if each._transient.saved_at)
     for optimizer in sorted(savers, key=lambda each: -each._transient.saved_at):
-        for index, group in enumerate(optimizer.param_groups):
-            if all(f"{path}.{name}" in wanted for name in group.keys() - _PARAMETER_KEYS):
-                yield optimizer._choices.made(index, group)
+        keys = set(optimizer.defaults).intersection(*optimizer.param_groups)
+        if all(f"{path}.{name}" in wanted for name in keys):
+            return optimizer
+    return None
 
 
 def _check(saved: Collection[str], wanted: Collection[str]) -> None:
@@ -64,8 +64,8 @@ def _check(saved: Collection[str], wanted: Collection[str]) -> None:
     for key in saved:
         path, _, name = key.rpartition(".")
         if name in _OPTIONS and key not in wanted and "param_groups." in path:
-            chosen = next(_choices(path, wanted), None)
-            if chosen is not None and name not in chosen:
+            owner = _owner(path, wanted)
+            if owner is not None and name not in owner._choices.given:
                 unread.add(name)
     if unread:
         raise ValueError(
