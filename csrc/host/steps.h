@@ -36,11 +36,12 @@ class Slot {
 
 static struct { Slot callers, draws, inputs, is_fused, is_unhooked, leaves, position, read, scratch, tables, written; } of_tape;
 static struct { Slot node, shape, shares_memory, value; } of_deferred;
-static struct { Slot is_full, steps; } of_position;
+static struct { Slot is_full, programs, steps; } of_position;
 static struct { Slot changed, draws, inputs, leaves, position, reads, result, returned; } of_step;
 // These are never released. The last two are the globals of Python modules.
 static py::handle deferred_class, bundle_class, runs_at_once, recording, backend;
 
+static py::object hold(py::handle value) { return py::reinterpret_borrow<py::object>(value); }
 static bool is_a(py::handle value, py::handle cls) { return py::type::handle_of(value).is(cls); }
 static int64_t identity(py::handle value) { return reinterpret_cast<int64_t>(value.ptr()); }
 static PyObject* item(py::handle tuple, size_t index) { return PyTuple_GET_ITEM(tuple.ptr(), index); }
@@ -180,7 +181,7 @@ static py::object copy_of(py::handle result) {
     for (PyObject* piece : items(result)) pieces.append(copy_of(piece));
     return bundle_class(pieces);
   }
-  if (!is_a(result, deferred_class)) return py::reinterpret_borrow<py::object>(result);
+  if (!is_a(result, deferred_class)) return hold(result);
   const py::object copy = steal(Py_TYPE(result.ptr())->tp_alloc(Py_TYPE(result.ptr()), 0));
   for (const Slot& slot : {of_deferred.node, of_deferred.shape, of_deferred.shares_memory, of_deferred.value}) {
     slot.set(copy, slot(result));
@@ -209,7 +210,7 @@ static py::object repeat(py::handle tape, py::handle step, const Arguments& give
   of_tape.draws.set(tape, of_step.draws(step));
   of_tape.position.set(tape, of_step.position(step));
   PyObject* returned = of_step.returned(step);
-  return returned == Py_None ? copy_of(of_step.result(step)) : py::reinterpret_borrow<py::object>(argument(returned));
+  return returned == Py_None ? copy_of(of_step.result(step)) : hold(argument(returned));
 }
 
 }  // namespace fusedopt::tape

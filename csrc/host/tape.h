@@ -1,16 +1,14 @@
-// The commonest cases of `call`, `method` and `binary` in fusedopt/fusion/deferral/tape.py: a call
-// that the tape has recorded before, and a plain module. Every other case goes to those methods.
+// The commonest cases of the methods in fusedopt/fusion/deferral/tape.py: a call that the tape has
+// recorded before, a plain module and a plain function. Every other case goes to those methods.
 #pragma once
-#include "steps.h"
+#include "compute.h"
 
 namespace fusedopt::tape {
 
 // From Python, and never released. See `_tape_class` there.
-static py::handle slow_tape, functions, methods, callees, hooked, module_call, no_global_hooks, learn;
+static py::handle slow_tape, functions, methods, callees, variants, hooked, module_call, no_global_hooks, learn;
 static py::handle module_getattr, member_tables, hook_tables, absent_names, edited_forward, tape_keyword;
 using Objects = c10::SmallVector<PyObject*, 12>;
-
-static py::object hold(py::handle value) { return py::reinterpret_borrow<py::object>(value); }
 
 // Calls a function with `first` before the arguments.
 static py::object call_with(py::handle function, Objects first, const Arguments& given) {
@@ -20,10 +18,9 @@ static py::object call_with(py::handle function, Objects first, const Arguments&
 }
 
 // `function` may be the name of a tensor's method.
-static py::object run_at_once(py::handle tape, py::handle function, const Arguments& given) {
+static py::object call_on_tensors(py::handle function, const Arguments& given) {
   Objects real;
   for (PyObject* value : given.values) real.push_back(current(value));
-  of_tape.scratch.set(tape, Py_None);
   const auto call = PyUnicode_CheckExact(function.ptr()) ? PyObject_VectorcallMethod : PyObject_Vectorcall;
   return steal(call(function.ptr(), real.data(), given.positional(), given.names));
 }
@@ -43,7 +40,15 @@ static py::object record(py::handle tape, py::handle recorders, py::handle funct
   }
   if (step.is_none()) return {};
   if (of_step.result(step) != runs_at_once.ptr()) return repeat(tape, step, given, layer);
-  return PyDict_GET_SIZE(of_tape.written(tape)) ? py::object() : run_at_once(tape, function, given);
+  if (PyDict_GET_SIZE(of_tape.written(tape))) return {};
+  of_tape.scratch.set(tape, Py_None);
+  return call_on_tensors(function, given);
+}
+
+static py::object call_unknown(py::handle tape, py::handle live, py::handle function, const Arguments& given) {
+  if (std::ranges::any_of(given.values, [](PyObject* value) { return is_a(value, bundle_class); })) return {};
+  compute(tape, live, given.values);
+  return call_on_tensors(function, given);
 }
 
 static bool has(py::handle owner, py::handle name, py::handle value) {
@@ -98,12 +103,12 @@ class Setting {
   py::object before_;
 };
 
-static py::object follow(py::handle tape, py::handle live, py::handle function, py::handle module, const Arguments& given) {
+static py::object follow(py::handle tape, py::handle live, py::handle variant, Objects first, const Arguments& given) {
   const Setting callers(tape, of_tape.callers, steal(PyTuple_Pack(2, live.ptr(), of_tape.callers(tape))));
   const py::object names = given.names ? steal(PySequence_Concat(given.names, tape_keyword.ptr())) : hold(tape_keyword);
   Objects values(given.values.begin(), given.values.end());
   values.push_back(tape.ptr());
-  return call_with(function, {module.ptr()}, {values, names.ptr()});
+  return call_with(FIELD(variant, decorated), std::move(first), {values, names.ptr()});
 }
 
 static py::object call_module(py::handle tape, py::handle live, py::handle module, const Arguments& given) {
@@ -124,7 +129,16 @@ static py::object call_module(py::handle tape, py::handle live, py::handle modul
   }
   PyObject* variant = find(item(callee, kVariants), is_fused ? FIELD(edited, function) : py::none());
   if (!variant || variant == Py_None || FIELD(variant, checkpoints).ptr() != Py_False) return {};
-  return follow(tape, live, FIELD(variant, decorated), module, given);
+  return follow(tape, live, variant, {module.ptr()}, given);
+}
+
+// A Python function, if `following.variant_for` has its answer ready.
+static py::object call_function(py::handle tape, py::handle live, py::handle function, const Arguments& given) {
+  const py::object known = hold(find(variants, function));
+  if (!known || !has(function, NAME(__code__), item(known, 0)) || !has(function, NAME(__defaults__), item(known, 1))) return {};
+  if (item(known, 2) == Py_None) return call_unknown(tape, live, function, given);
+  const bool follows = of_tape.position(tape) != Py_None || std::ranges::any_of(given.values, is_tensor);
+  return follows ? follow(tape, live, item(known, 2), {}, given) : py::object();
 }
 
 // Each of these takes `live` and at least `kLeast` further arguments, and gives null for Python's case.
@@ -135,8 +149,10 @@ struct CallMethod {
     PyObject* function = given.values[0];
     const Arguments rest{given.values.subspan(1), given.names};
     if (!PyCFunction_CheckExact(function) && !PyFunction_Check(function)) return call_module(tape, live, function, rest);
-    PyObject* recorders = find(functions, function);
-    return recorders ? record(tape, recorders, function, rest) : py::object();
+    if (PyObject* recorders = find(functions, function)) return record(tape, recorders, function, rest);
+    if (PyFunction_Check(function)) return call_function(tape, live, function, rest);
+    PyObject* owner = PyCFunction_GET_SELF(function);
+    return !owner || PyModule_Check(owner) ? call_unknown(tape, live, function, rest) : py::object();
   }
 };
 
@@ -152,8 +168,22 @@ struct MethodMethod {
   }
 };
 
-struct BinaryMethod : CallMethod {
+struct BinaryMethod {
+  static constexpr size_t kLeast = 3;
   static py::handle name() { return NAME(binary); }
+  static py::object run(py::handle tape, py::handle /*live*/, const Arguments& given) {
+    PyObject* recorders = find(functions, given.values[0]);
+    return recorders ? record(tape, recorders, given.values[0], {given.values.subspan(1)}) : py::object();
+  }
+};
+
+struct ComputeMethod {
+  static constexpr size_t kLeast = 0;
+  static py::handle name() { return NAME(compute); }
+  static py::object run(py::handle tape, py::handle live, const Arguments& given) {
+    compute(tape, live, given.values);
+    return py::none();
+  }
 };
 
 template <typename Method>
@@ -206,7 +236,7 @@ static void quicken(py::handle cls, const py::kwargs& given) {
   const auto keep = [&](const char* name) { return py::object(given[name]).release(); };
 #define KEEP(name) name = keep(#name)
   KEEP(deferred_class), KEEP(bundle_class), KEEP(runs_at_once), KEEP(recording), KEEP(backend), KEEP(slow_tape);
-  KEEP(functions), KEEP(methods), KEEP(callees), KEEP(hooked), KEEP(module_call), KEEP(no_global_hooks), KEEP(learn);
+  KEEP(functions), KEEP(methods), KEEP(callees), KEEP(variants), KEEP(hooked), KEEP(module_call), KEEP(no_global_hooks), KEEP(learn);
   KEEP(module_getattr), KEEP(member_tables);
   KEEP(hook_tables), KEEP(absent_names), KEEP(edited_forward), KEEP(tape_keyword);
 #define BIND(slots, cls, name) slots.name.bind(cls, #name)
@@ -215,11 +245,13 @@ static void quicken(py::handle cls, const py::kwargs& given) {
   TAPE(read), TAPE(scratch), TAPE(tables), TAPE(written);
 #define DEFERRED(name) BIND(of_deferred, deferred_class, name)
   DEFERRED(node), DEFERRED(shape), DEFERRED(shares_memory), DEFERRED(value);
-  BIND(of_position, given["position_class"], is_full), BIND(of_position, given["position_class"], steps);
+#define POSITION(name) BIND(of_position, given["position_class"], name)
+  POSITION(is_full), POSITION(programs), POSITION(steps);
 #define STEP(name) BIND(of_step, given["step_class"], name)
   STEP(changed), STEP(draws), STEP(inputs), STEP(leaves), STEP(position), STEP(reads), STEP(result), STEP(returned);
   install<entry<CallMethod>>(cls, "call"), install<entry<MethodMethod>>(cls, "method");
-  install<entry<BinaryMethod>>(cls, "binary"), install<attribute>(cls, "attribute");
+  install<entry<BinaryMethod>>(cls, "binary"), install<entry<ComputeMethod>>(cls, "compute");
+  install<attribute>(cls, "attribute");
 }
 
 }  // namespace fusedopt::tape

@@ -1,6 +1,7 @@
 """What `fuse` returns."""
 
 import ast
+import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -112,4 +113,8 @@ def _readable(tree: ast.FunctionDef) -> str:
         shown = repr(value) if plain else f"<{type(value).__name__}>"
         return ast.Name(getattr(value, "__name__", shown), node.ctx)
 
-    return ast.unparse(ast.fix_missing_locations(syntax.copied(tree, renamed))).replace(PREFIX, "_")
+    text = ast.unparse(ast.fix_missing_locations(syntax.copied(tree, renamed)))
+    # The tape's `attribute` is only a quicker `getattr`.
+    return re.sub(rf"{PREFIX}tape\.attribute\(self, '(\w+)'\)", r"self.\1", text).replace(
+        PREFIX, "_"
+    )

@@ -23,7 +23,8 @@ MODULE_CALL = nn.Module.__call__ if guards.defined_by_torch(nn.Module.__call__) 
 # Patterns that need no module. They edit a function that is only reached by following a call.
 EDITORS: list[Callable[[Source], rewriting.Edits | None]] = []
 _UNSEEN = None, None, None
-_VARIANTS: dict[FunctionType, tuple[Any, Any, Variant | None]] = {}
+# With the code and the defaults that each was made from. csrc/host/tape.h reads it too.
+VARIANTS: dict[FunctionType, tuple[Any, Any, Variant | None]] = {}
 
 
 def is_worth_following(function: FunctionType, is_method: bool) -> bool:
@@ -41,7 +42,7 @@ def variant_for(function: Any, is_method: bool) -> Variant | None:
     """None if the function must be called as it is."""
     if type(function) is not FunctionType:
         return None
-    code, defaults, variant = _VARIANTS.get(function, _UNSEEN)
+    code, defaults, variant = VARIANTS.get(function, _UNSEEN)
     # IPython's autoreload swaps a function's code and defaults in place.
     if code is not function.__code__ or defaults is not function.__defaults__:
         if "<locals>" in function.__code__.co_qualname and not (
@@ -49,7 +50,7 @@ def variant_for(function: Any, is_method: bool) -> Variant | None:
         ):
             return None  # there may be a new one on each call
         variant = _made(function, is_method)
-        _VARIANTS[function] = function.__code__, function.__defaults__, variant
+        VARIANTS[function] = function.__code__, function.__defaults__, variant
     return variant
 
 

@@ -273,6 +273,7 @@ def _tape_class(host_module: ModuleType | None) -> type[Tape]:
         functions=_FUNCTIONS,
         methods=_METHODS,
         callees=following.CALLEES,
+        variants=following.VARIANTS,
         module_call=following.MODULE_CALL,
         module_getattr=_MODULE_GETATTR,
         member_tables=MEMBER_TABLES,
