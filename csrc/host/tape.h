@@ -34,7 +34,7 @@ static py::object record(py::handle tape, py::handle recorders, py::handle funct
   if (!key) return {};
   const py::object steps = hold(position == Py_None ? find(recording, NAME(_ROOTS)) : of_position.steps(position));
   const py::object step = hold(find(steps, key));
-  if (!step) {
+  if (!step || step.ptr() == Py_Ellipsis) {
     const py::object result = call_with(learn, {tape.ptr(), steps.ptr(), key.ptr(), recorders.ptr(), function.ptr()}, given);
     return result.ptr() == Py_NotImplemented ? py::object() : result;
   }

@@ -37,7 +37,6 @@ class Edits:
         self.prologue: list[ast.stmt] = []
         self.entry: Statements = ()  # runs first, and is no part of `body`
         self.shown: ast.FunctionDef | None = None  # the code that the entry leads to
-        self.has_decomposed_norm = False  # in its own code
         self.labels: list[str] = []
         self.misses: list[Miss] = []
         self.absorbed: list[nn.Module] = []  # children whose work an edit does in their place

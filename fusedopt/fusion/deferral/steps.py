@@ -59,13 +59,17 @@ def learn(
 ) -> Any:
     """As `attempt`, and `steps[key]` becomes the step, or None if it cannot be repeated.
 
-    `function` is what the recorders stand for, or None if that is a layer.
+    `function` is what the recorders stand for, or None if that is a layer. Learning takes longer
+    than recording, and a shape may never come again. So at first the key is only marked as seen.
     """
+    if key not in steps:
+        steps[key] = ...
+        count_growth()
+        return attempt(tape, recorders, args, kwargs)
     given = [*args, *kwargs.values()]
     inputs, count, leaves = tape.inputs, len(tape.inputs), len(tape.leaves)
     before, tables, guarded = tape.position, len(tape.tables), bool(tape.written)
     result = attempt(tape, recorders, args, kwargs)
-    count_growth()
     steps[key] = None
     if result is NotImplemented or tape.inputs is not inputs or len(tape.tables) != tables:
         return result

@@ -28,7 +28,7 @@ from fusedopt.fusion.runtime.subclasses import EDITED_FORWARD
 from fusedopt.runtime import backend
 from fusedopt.runtime.backend import forced_backend
 from fusedopt.runtime.compat.torch_autograd import PLAIN_TYPES, transforming
-from fusedopt.runtime.compat.torch_checkpoint import HOOKED, is_inference
+from fusedopt.runtime.compat.torch_checkpoint import HOOKED
 from fusedopt.runtime.compat.torch_modules import (
     HOOK_TABLES,
     MEMBER_TABLES,
@@ -46,9 +46,6 @@ _EMPTY: Any = (), [], set(), range(0), {}, {}.keys(), {}.values(), {}.items()
 _CONTAINERS: Any = (*_DATA, *map(type, _EMPTY), nn.ModuleList, nn.Sequential, nn.ParameterList)
 _INERT = {reversed, type(reversed([0])), *(type(iter(each)) for each in _EMPTY)}
 _NOTHING_LIVE: Live = ((),)
-_SEQUENCES = frozenset({tuple, list})
-# Estimated, not measured: a GPU passes over fewer elements sooner than the host launches a kernel.
-SMALL_INFERENCE = 2**21
 
 
 def _either(*tables: dict[Any, table.Recorder]) -> dict[Any, tuple[table.Recorder, ...]]:
@@ -68,27 +65,6 @@ def can_defer(first: Any) -> bool:
         return False
     on_gpu = first.is_cuda if isinstance(first, Tensor) else torch.cuda.is_initialized()
     return bool(on_gpu or forced_backend()) and not (transforming() or torch.jit.is_tracing())
-
-
-def is_worthwhile(module: nn.Module, first: Any, width: int) -> bool:
-    """`can_defer`, but small inference is left to torch, since the host's time is all its cost.
-
-    The module's children then decide for themselves, as they do if `first` tells no size. `width`
-    is how many elements an integer may stand for, as a token does. Earlier calls play no part, so
-    the same call always rounds alike.
-    """
-    if is_compiling():
-        return False
-    if not (module.training or torch.is_grad_enabled() or forced_backend()):
-        x = first[0] if type(first) in _SEQUENCES and first else first
-        size = x.numel() if type(x) in PLAIN_TYPES else 0
-        if type(size) is not int:  # it is being traced
-            return can_defer(first)
-        if width > 1 and size and not x.is_floating_point():
-            size *= width
-        if size < SMALL_INFERENCE and is_inference():
-            return False
-    return can_defer(first)
 
 
 def run(function: Any, /, *args: Any, **kwargs: Any) -> Any:

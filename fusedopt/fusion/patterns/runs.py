@@ -16,7 +16,6 @@ from fusedopt.fusion.deferral.source.statements import variant_of
 from fusedopt.fusion.findings import NORM, Miss, RunLabel
 from fusedopt.fusion.runtime import guards
 from fusedopt.fusion.runtime.subclasses import original_class
-from fusedopt.nn.row_norm.operator import RowNorm
 from fusedopt.runtime.compat import torch_modules
 
 _ARITHMETIC = {*operations.BINARY, "cast", "neg", "abs", "pow", "exp", "log", "sin", "cos", "clamp"}
@@ -30,13 +29,8 @@ def defer(module: nn.Module, edits: Edits) -> None:
     given: list[ast.AST] = [*map(variable, names), *_further_arguments(signature)]
     name = names[1] if names[1:] else signature.vararg and signature.vararg.arg
     first = variable(name) if name else None
-    if edits.has_decomposed_norm:  # one launch for about eight pays at any size
-        test = call(tape.can_defer, first)
-    else:
-        widths = [each.embedding_dim for each in module.modules() if isinstance(each, nn.Embedding)]
-        test = call(tape.is_worthwhile, given[0], first, int(max(widths, default=1)))
     run = call(tape.run, variant.body, *given)
-    edits.entry = statements("if {}: return {}", test, run)
+    edits.entry = statements("if {}: return {}", call(tape.can_defer, first), run)
     if original_class(module) is nn.Dropout:  # an idle one gives its input, and needs no tape
         idle = expression("not {0}.training and 0 <= {0}.p <= 1", SELF)
         stock = patches.stock_layer(nn.Dropout) or ()
@@ -66,7 +60,6 @@ def describe(module: nn.Module, edits: Edits) -> bool:
             if len(children) == 1 and children != {()}:
                 continue  # it is in that child's own report
             found |= isinstance(step, Group)
-            edits.has_decomposed_norm |= any(map(_is_own_decomposed_norm, nodes))
             if isinstance(step, Group) and _is_on_activations(step, grouping):
                 edits.labels.append(label := RunLabel(label_of(step)))
                 label.operations = frozenset(
@@ -78,10 +71,6 @@ def describe(module: nn.Module, edits: Edits) -> bool:
             elif isinstance(step, Node) and _is_deviation(step):
                 edits.misses.append(Miss(NORM, "its formula is no layer norm and no RMS norm"))
     return found
-
-
-def _is_own_decomposed_norm(node: Node) -> bool:
-    return isinstance(node.settings, RowNorm) and node.settings.decomposed and not node.origin[1:]
 
 
 def _is_on_activations(group: Group, grouping: Grouping) -> bool:

@@ -1,4 +1,4 @@
-"""Tells whether a checkpoint may repeat a forward pass, and which modules had hooks in it.
+"""Tells which modules had hooks in a forward pass that a checkpoint repeats.
 
 Without `use_reentrant`, the repeat must save the same tensors. So a run that a hook has turned
 off must stay off there, although the hook may be gone by then.
@@ -11,23 +11,6 @@ import torch
 
 # For the id of a module, or of None for hooks on all modules: the ids of checkpoint's frames.
 HOOKED: dict[int, set[int]] = {}
-
-
-def is_inference() -> bool:
-    """Whether the grad mode, which must be off, is so for inference and not for a checkpoint.
-
-    Both passes of a checkpoint get the same answer. A reentrant one, torch's or a library's, runs
-    first in an `autograd.Function`, which also turns forward-mode gradients off, and then in
-    backward. The other kind has hooks on saved tensors both times.
-    """
-    try:
-        return torch.is_inference_mode_enabled() or (
-            torch._C._is_fwd_grad_enabled()
-            and torch._C._current_graph_task_id() == -1
-            and torch._C._autograd._top_saved_tensors_default_hooks(False) is None
-        )
-    except (AttributeError, TypeError):
-        return False
 
 
 def _frame(variable: str) -> Any:

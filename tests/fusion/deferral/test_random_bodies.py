@@ -77,10 +77,10 @@ def assert_same_meaning(model, twin, inputs, tolerance):
 @pytest.mark.cpu_only
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_body_keeps_its_meaning(seed, forwards, references, monkeypatch):
-    """On the tape in Python, and twice with its part in C++, which learns and then repeats."""
+    """On the tape in Python, and with its part in C++, which sees, learns and then repeats."""
     model, twin, inputs = twins(forwards[f"forward_{seed}"], seed)
     print(bodies.source(seed))
-    for host_module in (None, *[build.host_module("replay")] * 2):
+    for host_module in (None, *[build.host_module("replay")] * 3):
         monkeypatch.setattr(execute, "loaded", host_module)
         copies = [copy.deepcopy(each).double() for each in (model, twin)]
         assert_same_meaning(*copies, inputs.double(), 1e-9)

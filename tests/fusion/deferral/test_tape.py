@@ -3,6 +3,7 @@
 import functools
 import gc
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import fusedopt
-from fusedopt.fusion.deferral import recording
+from fusedopt.fusion.deferral import recording, tape
 from tests.fusion import compare
 from tests.fusion.blocks import block, formula, inputs
 from tests.fusion.deferral import bodies
@@ -199,3 +200,12 @@ def test_a_deleted_model_is_freed_without_the_collector(name):
         assert not any(weight() is not None for weight in weights)
     finally:
         gc.enable()
+
+
+def test_an_idle_dropout_starts_no_tape_and_heeds_a_patch(references, monkeypatch):
+    model, x = compare.fused_copy(nn.Dropout()), torch.ones(64)
+    assert not model.train()(x).all()
+    with mock.patch.object(tape.Tape, "__init__", pytest.fail):
+        assert model.eval()(x) is x
+    monkeypatch.setattr(F, "dropout", lambda x, *settings: -x)
+    assert torch.equal(model.eval()(x), -x)
