@@ -1,5 +1,5 @@
 // The per-step walk over an optimizer's parameters. fusedopt/engine/change_detection.py says what it is for,
-// and does the same on machines with no compiler. The step's launches are here too, to spare a second build.
+// and does the same on machines with no compiler. The step's launches and zero_grad are here too, to spare a second build.
 #include <torch/csrc/autograd/python_variable.h>
 
 #include <algorithm>
@@ -326,6 +326,21 @@ class Launches {
   std::vector<std::array<uintptr_t, 4>> launches_;
 };
 
+// `param.grad = None` for all parameters. Python would first make an object for each gradient.
+void drop_gradients(py::handle groups) {
+  std::vector<at::Tensor> unlinked;  // freed last: that may release the GIL, while another thread steps
+  for (py::handle group : groups)
+    for (py::handle param : py::object(group[(NAME(params))])) {
+      if (THPVariable_CheckExact(param.ptr())) {
+        const at::Tensor& tensor = THPVariable_Unpack(param.ptr());
+        if (tensor.grad().defined()) unlinked.push_back(std::move(tensor.mutable_grad()));
+      } else {  // a subclass may have its own idea of the attribute
+        const py::object held = FIELD(param, grad);
+        py::setattr(param, NAME(grad), py::none());
+      }
+    }
+}
+
 }  // namespace
 
 PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
@@ -335,6 +350,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
       .def("release", &Walk::release)
       .def("expect", &Walk::expect)
       .def_readonly("idle", &Walk::idle);
+  module.def("drop_gradients", &drop_gradients);
   py::class_<Launches>(module, "Launches", py::module_local())
       .def(py::init<py::handle, uintptr_t, const std::vector<std::array<uintptr_t, 4>>&>())
       .def("run", &Launches::operator());

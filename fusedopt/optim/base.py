@@ -190,6 +190,8 @@ class FusedOptimizer(OptimizerCore):
         """
         if not set_to_none:
             return super().zero_grad(set_to_none)
+        if (plan := self._stepper.plan) and plan.module:
+            return plan.module.drop_gradients(self.param_groups)
         for group in self.param_groups:
             for param in group["params"]:
                 # Hold it until it is unlinked: torch would free it first, without the GIL.

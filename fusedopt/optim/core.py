@@ -48,6 +48,13 @@ class OptimizerCore(torch.optim.Optimizer):
 
     @classmethod
     @functools.cache
+    def _lasting_keys(cls) -> frozenset[str]:
+        """All keys that a group keeps if a checkpoint lacks them."""
+        ours = options.DEFAULTS.keys() - cls._torch_options() - set(options.CHOICES)
+        return frozenset([*ours, *cls._optional_keys])
+
+    @classmethod
+    @functools.cache
     def _unread_options(cls) -> Mapping[str, Any]:
         """The options of the torch class that the fused step would ignore, with their defaults."""
         rule = cls._fused_rule

@@ -49,7 +49,7 @@ def _note_forward(wrapper: Any, *_: object) -> None:
         averages = averages and not torch_distributed.may_have_uneven_inputs(wrapper)
         for replicas in _watchers:
             replicas.passes[wrapper] = averages
-            replicas.pass_count += averages
+            replicas.pass_counts[wrapper.process_group.group_name] += averages
 
 
 def _watch(module: nn.Module, *_: object) -> None:
@@ -71,28 +71,38 @@ class _Party(NamedTuple):
 
     group: Any
     key: str  # the start of their keys in the store
+    device: torch.device  # on which this rank averages its gradients
 
 
 def _digest(description: object) -> str:
     return hashlib.sha256(repr(description).encode()).hexdigest()[:32]
 
 
-def _all_come(group: Any, key: str, spent_key: str | None = None) -> bool:
-    """Whether every rank of a group calls this with the key. All that do get one answer.
+def _await_backward(device: torch.device) -> None:
+    """Wait until the gradients are averaged, and so until every rank is about to step.
+
+    The host runs ahead. Another rank may still be a long way back, as when it writes a checkpoint.
+    """
+    if device.type != "cpu" and not (device.type == "cuda" and cuda_driver.capturing()):
+        torch.accelerator.current_stream(device).synchronize()
+
+
+def _all_come(party: _Party, key: str, spent_key: str | None = None) -> bool:
+    """Whether every rank calls this with the key. All that do get one answer.
 
     If so, all are past the earlier meeting at `spent_key`, which is deleted.
     """
-    store = group.get_group_store()
-    try:
-        if is_last := store.add(f"{key}/arrived", 1) == group.size():
+    store = party.group.get_group_store()
+    with contextlib.suppress(RuntimeError):  # the rank that hosts the store has ended
+        if is_last := store.add(f"{key}/arrived", 1) == party.group.size():
             for each in (spent_key, f"{spent_key}/arrived") if spent_key else ():
                 store.delete_key(each)
         else:
+            _await_backward(party.device)
             with contextlib.suppress(RuntimeError):  # a time-out
                 store.wait([key], datetime.timedelta(seconds=MEETING_SECONDS))
         return bool(store.compare_set(key, "", "all" if is_last else "some") == b"all")
-    except RuntimeError:  # the rank that hosts the store has ended
-        return False
+    return False
 
 
 def _checksums(buffer: Tensor) -> Tensor:
@@ -110,7 +120,8 @@ class Replicas:
         self.group: Any = None
         # For each wrapper that has run since the last step, whether its last pass averaged.
         self.passes: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
-        self.pass_count = 0  # of those that averaged. It tells a step from one that was left out.
+        # By process group, all passes that averaged. They tell a step from one that was left out.
+        self.pass_counts: collections.Counter[str] = collections.Counter()
         self._parties: dict[tuple[Any, ...], _Party | None] = {}  # what `_meet` has found
         self._step_count = 0
         self._last_key: str | None = None
@@ -144,8 +155,9 @@ class Replicas:
             for param in group["params"]
         )
         self._step_count += 1
-        key = f"{party.key}/{self.pass_count}/{self._step_count}/{_digest((settings, rows))}"
-        self._retired = not _all_come(party.group, key, self._last_key)
+        counts = self.pass_counts[party.group.group_name], self._step_count
+        key = f"{party.key}/{_digest((counts, settings, rows))}"
+        self._retired = not _all_come(party, key, self._last_key)
         self._last_key = key
         if self._retired:
             warnings.warn(
@@ -179,10 +191,11 @@ class Replicas:
                 description.append([index, param.shape, param.device.type, param.grad is None])
         if len(process_groups) != 1 or (found := process_groups.pop()) is None:
             return None
+        device = next(param.device for param, place in places.items() if place[0] is found)
         digest = _digest((found.group_name, description))
         _meetings[digest] += 1
-        party = _Party(found, f"fusedopt/{digest}/{_meetings[digest]}")
-        return party if found.size() > 1 and _all_come(*party) else None
+        party = _Party(found, f"fusedopt/{digest}/{_meetings[digest]}", device)
+        return party if found.size() > 1 and _all_come(party, party.key) else None
 
     def agree(self, buffer: Tensor) -> bool:
         """Whether the ranks go on to share this buffer. They all ask, and get one answer."""

@@ -191,13 +191,6 @@ def _from_another_library(optimizer: OptimizerCore, translated: StateDict) -> St
     return {**translated, "param_groups": groups}
 
 
-@functools.cache
-def _lasting_keys(cls: Any) -> frozenset[str]:
-    """The keys that a group keeps if a checkpoint lacks them."""
-    ours = options.DEFAULTS.keys() - cls._torch_options() - set(options.CHOICES)
-    return frozenset([*ours, *cls._optional_keys])
-
-
 def _merged_group(
     optimizer: OptimizerCore, saved: Group, live: Group, chosen: set[str]
 ) -> dict[str, Any]:
@@ -210,7 +203,7 @@ def _merged_group(
     optimizer._check_saved_group(saved, live)
     # The checkpoint's options stand, but for those that were chosen. Ours stay where it has none.
     group = {**saved}
-    for name in _lasting_keys(type(optimizer)).intersection(live):
+    for name in optimizer._lasting_keys().intersection(live):
         group.setdefault(name, live[name])
     for name in optimizer._fused_rule.for_group(group).numbers:
         if name not in group and name != "momentum":

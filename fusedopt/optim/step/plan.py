@@ -150,6 +150,7 @@ class StepPlan:
         ]
         # PyTorch's operators need no build.
         module = build.load("walk") if on_kernels and not self.provisional else None
+        self.module = module
         for plan in self.devices:
             plan.finish(module)
         self.clips = batching.scaling.clips

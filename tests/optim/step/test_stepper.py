@@ -112,12 +112,19 @@ def test_a_step_holds_what_another_thread_may_free(backend, monkeypatch):
     assert [reference() for reference in memory] == [None, None]
 
 
-def test_zero_grad_unlinks_a_gradient_before_it_frees_it():
-    weight, seen = torch.zeros(3), []
-    weight.grad = torch.ones(3)
+class Tagged(torch.nn.Parameter):
+    pass
+
+
+@pytest.mark.parametrize("cls", [torch.nn.Parameter, Tagged])
+def test_zero_grad_unlinks_a_gradient_before_it_frees_it(walker, cls):
+    weight, idle = (cls(torch.zeros(3, device=h.DEVICE)) for _ in range(2))
+    weight.grad, seen = torch.ones_like(weight), []
+    optimizer = fusedopt.SGD([{"params": idle}, {"params": weight}])
+    optimizer.step()
     weakref.finalize(weight.grad.untyped_storage(), lambda: seen.append(weight.grad))
-    fusedopt.SGD([weight]).zero_grad()
-    assert seen == [None]
+    optimizer.zero_grad()
+    assert seen == [None] and idle.grad is None
 
 
 def test_threads_take_their_steps_in_turn():
