@@ -22,7 +22,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import astuple, dataclass
 from typing import Any
 
-from fusedopt.runtime import cache
+from fusedopt.runtime import backend, cache
 from fusedopt.tracing.derivatives import NORM_GRAD, NORMED, ZERO, Gradients
 from fusedopt.tracing.language import Kind, Value
 from fusedopt.tracing.operations import OPERATIONS
@@ -118,7 +118,11 @@ class _Writer:
         conditions = len(args) if op.startswith("bitwise") else int(op == "where")
         kinds = [Kind.BOOL] * conditions + [Kind.REAL] * (len(args) - conditions)
         used = args[: OPERATIONS[op].code.count("{}")]
-        return OPERATIONS[op].code.format(*map(self.text, used, kinds))
+        text = OPERATIONS[op].code.format(*map(self.text, used, kinds))
+        if value.kind is Kind.BOOL and backend.interpreting():
+            # The interpreter gives a comparison its operands' type, and broadcasts it as that.
+            return f"tl.where({text}, True, False)"
+        return text
 
     def listed(self, values: Sequence[Value | None]) -> str:
         return f"({''.join(self.text(ZERO if v is None else v) + ', ' for v in values)})"
