@@ -10,9 +10,11 @@ from fusedopt.nn.core.autograd import Retrace
 from fusedopt.nn.core.layouts import suggests_channels_last
 from fusedopt.nn.core.operator import FLOATS, Operator, torch_is_quicker
 
-# Reasoned, not measured: below this torch's kernels finish before the host has issued the next.
+# Below this torch's kernels finish before the host, at 30 us a call, has issued the next. They move
+# 11 bytes for each 16-bit element, both ways together, and are taken to reach a third of an H100's
+# memory limit, as its LayerNorm was measured to.
 SMALL_POOL = 2**21
-LARGEST_WINDOW = 5  # the kernels unroll a window
+LARGEST_WINDOW = 5  # the kernels unroll a window, and a stride
 
 
 class MaxPoolOptions(NamedTuple):
@@ -39,7 +41,7 @@ class _MaxPool(Operator):
             and suggests_channels_last(x.shape, x.stride())
             and 0 < window <= LARGEST_WINDOW
             and 0 <= 2 * padding <= window
-            and stride > 0
+            and 0 < stride <= LARGEST_WINDOW
             and x.shape[2] + 2 * padding >= window
             and x.shape[3] + 2 * padding >= window
             and x.shape[0] * (x.shape[2] + 1) * (x.shape[3] + 1) < 2**30  # pixels are int32

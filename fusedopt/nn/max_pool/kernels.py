@@ -4,9 +4,10 @@ Forward, for each output pixel:
 1. Load every place of its window, and keep the largest value.
 2. Store that value, and as one byte its place in the window: the `winners`.
 
-Backward gathers, so it needs neither atomics nor a zeroed result. For each input pixel:
-1. Visit the windows that cover it: at most `ceil(WINDOW / STRIDE)` along each side.
-2. Add up the gradients of those that it won, and store the sum.
+Backward gathers, so it needs neither atomics nor a zeroed result. It cuts the padded input into
+cells of STRIDE by STRIDE pixels, which lie under the same windows. For each cell:
+1. Load those windows' winners and gradients: `ceil(WINDOW / STRIDE)` along each side.
+2. For each pixel, add up the gradients of the windows that it won, and store the sum.
 """
 
 import triton
@@ -63,12 +64,12 @@ def pool(
         tl.store(winners + at, winner.to(tl.uint8), inside)
 
 
-@triton.jit(do_not_specialize=["pixels", "height", "width", "out_height", "out_width"])
+@triton.jit(do_not_specialize=["cells", "height", "width", "out_height", "out_width"])
 def unpool(
     grad: tl.tensor,
     x_grad: tl.tensor,
     winners: tl.tensor,
-    pixels: tl.tensor,
+    cells: tl.tensor,
     channels: tl.tensor,
     height: tl.tensor,
     width: tl.tensor,
@@ -80,19 +81,31 @@ def unpool(
     LANES: tl.constexpr,
     PIXELS: tl.constexpr,
 ) -> None:
-    pixel, channel, inside = _tile(pixels, channels, LANES, PIXELS)
-    image, column = pixel // width // height, pixel % width + PADDING
-    row = pixel // width % height + PADDING
-    total = tl.zeros([PIXELS, LANES], tl.float32)
-    last = (image * out_height + row // STRIDE) * out_width + column // STRIDE
-    last = last.to(tl.int64) * channels + channel
+    cell, channel, inside = _tile(cells, channels, LANES, PIXELS)
+    FIRST: tl.constexpr = PADDING // STRIDE  # the cells before it have only padding
+    down = (height + PADDING - 1) // STRIDE + 1 - FIRST
+    across = (width + PADDING - 1) // STRIDE + 1 - FIRST
+    image, top, left = cell // across // down, cell // across % down + FIRST, cell % across + FIRST
+    last = ((image * out_height + top) * out_width + left).to(tl.int64) * channels + channel
     REACH: tl.constexpr = (WINDOW + STRIDE - 1) // STRIDE  # windows over a pixel, along one side
+    places: tl.tuple = ()
+    grads: tl.tuple = ()
     for back in tl.static_range(REACH * REACH):
-        out_row, out_column = row // STRIDE - back // REACH, column // STRIDE - back % REACH
-        down, along = row - out_row * STRIDE, column - out_column * STRIDE
-        covers = (down < WINDOW) & (along < WINDOW) & (out_row >= 0) & (out_column >= 0)
-        real = inside & covers & (out_row < out_height) & (out_column < out_width)
+        out_row, out_column = top - back // REACH, left - back % REACH
+        real = inside & (out_row >= 0) & (out_column >= 0)
+        real &= (out_row < out_height) & (out_column < out_width)
         away = -(back // REACH * out_width + back % REACH).to(tl.int64) * channels
-        won = tl.load(winners + last + away, real, 0) == (down * WINDOW + along).to(tl.uint8)
-        total = tl.where(won, total + load(grad + last + away, real), total)
-    store(x_grad + pixel.to(tl.int64) * channels + channel, total, inside)
+        places += (tl.load(winners + last + away, real, 0),)
+        grads += (load(grad + last + away, real),)
+    for pixel in tl.static_range(STRIDE * STRIDE):
+        total = tl.zeros([PIXELS, LANES], tl.float32)
+        for up in tl.static_range((WINDOW - pixel // STRIDE + STRIDE - 1) // STRIDE):
+            for aside in tl.static_range((WINDOW - pixel % STRIDE + STRIDE - 1) // STRIDE):
+                place = (up * STRIDE + pixel // STRIDE) * WINDOW + aside * STRIDE + pixel % STRIDE
+                won = places[up * REACH + aside] == place
+                total = tl.where(won, total + grads[up * REACH + aside], total)
+        row = top * STRIDE + pixel // STRIDE - PADDING
+        column = left * STRIDE + pixel % STRIDE - PADDING
+        real = inside & (row >= 0) & (row < height) & (column >= 0) & (column < width)
+        at = ((image * height + row) * width + column).to(tl.int64) * channels + channel
+        store(x_grad + at, total, real)

@@ -16,16 +16,24 @@ from fusedopt.runtime.replay.plan import (
 )
 from fusedopt.runtime.replay.record import Forward
 
-# Reasoned, not measured: one 16-byte access a thread to each place in the window, all in flight.
+# One 16-byte access a thread to each place in the window, all in flight. By estimates for an H100,
+# half the tile is 7% slower forward, and twice the tile is no quicker. More lanes are wasted where
+# they do not divide the channels, and fewer fill no cache line.
 TILE, MOST_LANES = 1024, 64
 
 
 def _launch(
-    run: Run, kernel: Any, options: Any, x_shape: Shape, out_shape: Shape, *tensors: Any
+    run: Run,
+    kernel: Any,
+    options: Any,
+    sides: Sequence[int],
+    x_shape: Shape,
+    out_shape: Shape,
+    *tensors: Any,
 ) -> None:
-    """Launch either kernel over the pixels of the tensor that it writes, which is the second."""
-    channels = x_shape[1]
-    pixels, lanes = tensors[1].numel() // channels, min(MOST_LANES, next_power_of_2(channels))
+    """Launch either kernel over the pixels or cells, of which an image has these `sides`."""
+    batch, channels = x_shape[:2]
+    pixels, lanes = batch * sides[0] * sides[1], min(MOST_LANES, next_power_of_2(channels))
     run.launch(
         kernel,
         ceil_div(pixels, TILE // lanes) * ceil_div(channels, lanes),
@@ -47,7 +55,7 @@ def forward(run: Run, options: Any, x: Spec) -> Forward:
     winners = run.empty(shape, torch.uint8, out.strides) if run.needs_backward else None
     if not run.shapes_only:
         x = run.with_strides(x, channels_last_strides(x.shape))
-        _launch(run, kernels.pool, options, x.shape, shape, x, out, winners)
+        _launch(run, kernels.pool, options, shape[2:], x.shape, shape, x, out, winners)
     return Forward((out,), (winners,))
 
 
@@ -59,5 +67,7 @@ def backward(
         return ()
     x_grad = run.empty(x.shape, x.dtype, channels_last_strides(x.shape))
     if not run.shapes_only:
-        _launch(run, kernels.unpool, options, x.shape, grad.shape, grad, x_grad, winners)
+        _, stride, padding = options
+        cells = [ceil_div(side + padding, stride) - padding // stride for side in x.shape[2:]]
+        _launch(run, kernels.unpool, options, cells, x.shape, grad.shape, grad, x_grad, winners)
     return (x_grad,)
