@@ -25,7 +25,7 @@ from fusedopt.nn.cross_entropy.elements import (
     transform,
     transform_grad,
 )
-from fusedopt.nn.cross_entropy.kernels import locate, offsets
+from fusedopt.nn.cross_entropy.kernels import SIZES, locate, offsets
 
 
 class Saved(NamedTuple):
@@ -124,7 +124,7 @@ def _grads(
     return transform_grad(exps * exp_factor + rest, logits, operands, CODE)
 
 
-@triton.jit(do_not_specialize=["positions", "ignore_index"])
+@triton.jit(do_not_specialize=SIZES)
 def logit_grads(
     inputs: Inputs,
     operands: tl.tuple,
@@ -145,6 +145,10 @@ def logit_grads(
 
     RUN is at most the width. STRADDLES says that it does not divide the width.
     """
+    if not STRADDLES:
+        width = width // RUN * RUN
+    if not PADDED:
+        classes = width
     # Last rows first: forward has just left them in cache.
     base = (tl.num_programs(0) - 1 - tl.program_id(0)).to(tl.int64) * (RUNS * RUN)
     size, scales = positions.to(tl.int64) * width, _scales(inputs, saved)
@@ -188,7 +192,7 @@ def logit_grads(
             store(logits_grad + end, rest, left)
 
 
-@triton.jit(do_not_specialize=["ignore_index"])
+@triton.jit(do_not_specialize=SIZES)
 def strided_logit_grads(
     inputs: Inputs,
     operands: tl.tuple,
@@ -200,9 +204,11 @@ def strided_logit_grads(
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
     SPAN: tl.constexpr,
+    UNIT: tl.constexpr,
     CODE: tl.constexpr,
 ) -> None:
-    """ROWS positions by SPAN classes, BLOCK of those at a time."""
+    """ROWS positions by SPAN classes, BLOCK of those at a time. UNIT divides `class_stride`."""
+    class_stride = class_stride // UNIT * UNIT
     program, spans = tl.num_programs(0) - 1 - tl.program_id(0), tl.cdiv(classes, SPAN)
     row, present, first, lines = locate(program // spans, 0, classes, 1, class_stride, ROWS)
     terms = _row_terms(

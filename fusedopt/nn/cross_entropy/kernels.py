@@ -30,6 +30,9 @@ from fusedopt.nn.cross_entropy.elements import (
     transform,
 )
 
+# Each may follow the batch or a length: a contrastive loss has as many classes as samples.
+SIZES = ["positions", "classes", "width", "position_stride", "class_stride", "ignore_index"]
+
 
 class Results(NamedTuple):
     """What `row_losses` writes, where it is not None."""
@@ -135,7 +138,7 @@ def _picked(
     return transform(load(inputs.logits + at, counts), operands, CODE)
 
 
-@triton.jit(do_not_specialize=["positions", "ignore_index"], debug=True)
+@triton.jit(do_not_specialize=SIZES, debug=True)
 def row_losses(
     inputs: Inputs,
     operands: tl.tuple,
@@ -149,12 +152,18 @@ def row_losses(
     LANES: tl.constexpr,
     VECTOR: tl.constexpr,
     ALIGNMENT: tl.constexpr,
+    UNIT: tl.constexpr,
     CODE: tl.constexpr,
 ) -> None:
     """ROWS rows, each by LANES lanes that read VECTOR classes at a time.
 
     Rows that are no whole vectors are read from a multiple of ALIGNMENT. For others it is None.
+    UNIT divides the dimension that lies last.
     """
+    if class_stride is None:
+        classes, position_stride = classes // UNIT * UNIT, position_stride // UNIT * UNIT
+    else:
+        class_stride, position_stride = class_stride // UNIT * UNIT, 1
     tile = tl.program_id(0)
     row, present, first, lines = locate(
         tile, positions, classes, position_stride, class_stride, ROWS
@@ -178,6 +187,7 @@ def row_losses(
         length = tl.where(present, tl.minimum(classes, vectors.to(tl.int32) * VECTOR - starts), 0)
         reach = (head + length + VECTOR - 1) // VECTOR * VECTOR
         span = tl.max(reach)
+        certain = 0 if tile == tl.num_programs(0) - 1 else classes  # a length that all rows have
     zero, zeros = tl.zeros([ROWS, 1], tl.float32), tl.zeros([ROWS, LANES], tl.float32)
     sums = zeros + LOWEST, zeros, zeros, zeros, zeros.to(tl.int32)
     within = tl.arange(0, VECTOR)[None, None, :]
@@ -193,8 +203,14 @@ def row_losses(
             valid = column < classes
             readable = present[:, :, None] & valid
         count = tl.maximum(tl.minimum(high, VECTOR) - tl.maximum(low, 0), 0)
-        place = at, column, readable, valid, count
-        sums = _absorb(sums, inputs, operands, place, classes, label, picked, CODE)
+        # Most of a row has none of its neighbours' classes, and the masks are a third of the work.
+        if ALIGNMENT is not None and (start >= ALIGNMENT) & (start + LANES * VECTOR <= certain):
+            every = tl.full([1, 1, 1], True, tl.int1)
+            inner = at, column, every, every, VECTOR
+            sums = _absorb(sums, inputs, operands, inner, classes, label, picked, CODE)
+        else:
+            place = at, column, readable, valid, count
+            sums = _absorb(sums, inputs, operands, place, classes, label, picked, CODE)
     totals = _merged(sums)
     if ALIGNMENT is not None:
         left_over = (positions.to(tl.int64) * position_stride % VECTOR).to(tl.int32)

@@ -76,14 +76,14 @@ class _Problem:
     def launch_losses(self, run: Run, saved: Saved, loss: Spec, hits: Spec | None) -> None:
         options, inputs = self.options, self.inputs
         if self.class_stride is None:
-            tile = tiling.row_tile(self.classes, self.logits.element_size())
+            tile = tiling.row_tile(self.classes, self.width, self.logits.element_size())
         else:
             tile = tiling.strided_tiles(self.classes, self.class_stride)[0]
         tiles, labels = self.tiles(tile.ROWS), 2 if inputs.mix_labels else 1
         each = options.reduction == "none"
         partials = None if each else run.empty((tiles, labels, 2), torch.float32)
         results = kernels.Results(*saved[:2], loss if each else None, partials, hits)
-        strides = (1 if self.class_stride else self.width), self.class_stride
+        strides = self.width, self.class_stride
         run.launch(
             kernels.row_losses,
             tiles,
@@ -122,7 +122,7 @@ class _Problem:
                 CODE=self.code,
             )
         else:
-            rows, block = tiling.strided_tiles(self.classes, self.class_stride)[1]
+            tile, (rows, block) = tiling.strided_tiles(self.classes, self.class_stride)
             run.launch(
                 grad_kernels.strided_logit_grads,
                 self.tiles(rows) * ceil_div(self.classes, tiling.GRAD_SPAN),
@@ -130,6 +130,7 @@ class _Problem:
                 ROWS=rows,
                 BLOCK=block,
                 SPAN=tiling.GRAD_SPAN,
+                UNIT=tile.UNIT,
                 CODE=self.code,
             )
 

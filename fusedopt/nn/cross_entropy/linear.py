@@ -17,9 +17,9 @@ from fusedopt.nn.cross_entropy.prologue import Prologue, prologue_for
 from fusedopt.runtime.backend import forced_backend
 from fusedopt.runtime.compat import torch_autograd
 
-# Reasoned, not measured. Each chunk reads and writes the whole fp32 weight gradient, which costs
-# under a tenth of its three products from about 3,000 rows up. A CPU's chunks are small, to stay
-# near its caches.
+# Each chunk reads and writes the whole fp32 weight gradient. At an H100's 3 TB/s and 700 TFLOP/s,
+# that is estimated to add 15% to its three products with 2,048 rows, 7.5% with 4,096, and 4% with
+# 8,192 and twice the memory. A CPU's chunks are small, to stay near its caches.
 MOST_ROWS, MOST_LOGITS, MOST_CPU_LOGITS = 4096, 2**28, 2**22
 FEW_LOGITS = 2**24  # up to here the unfused layers cost the host less, and little memory
 FEW_BYTES = 2**20  # up to here a forced back end works in chunks, so that small checks do too

@@ -33,7 +33,8 @@ class RowTile(NamedTuple):
     ROWS: int
     LANES: int
     VECTOR: int
-    ALIGNMENT: int | None = None
+    ALIGNMENT: int | None
+    UNIT: int
 
 
 def vector_for(width: int, item_bytes: int) -> int:
@@ -41,17 +42,20 @@ def vector_for(width: int, item_bytes: int) -> int:
     return min(VECTOR_BYTES // item_bytes, next_power_of_2(width + 1) // 2)
 
 
-def row_tile(classes: int, item_bytes: int) -> RowTile:
-    """For logits whose classes lie last."""
+def row_tile(classes: int, width: int, item_bytes: int) -> RowTile:
+    """For logits whose classes lie last, in rows of `width` elements."""
     halves = classes * item_bytes // 2  # the table is for 16 bits
     rows, lanes = next((entry[1:] for entry in _BY_WIDTH if halves < entry[0]), _WIDEST)
     vector = vector_for(classes, item_bytes)
     alignment = _CACHE_LINE // item_bytes if lanes > 32 else vector
-    return RowTile(rows, lanes, vector, alignment if classes % vector else None)
+    if classes % vector or width % vector:
+        return RowTile(rows, lanes, vector, alignment, 1)
+    return RowTile(rows, lanes, vector, None, vector)
 
 
 def strided_tiles(classes: int, positions: int) -> tuple[RowTile, tuple[int, int]]:
     """For logits with this many positions last: the tile forward, and rows by classes backward."""
+    unit = 1 if positions % 8 else 8  # a part of a vector gains too little for a kernel of its own
     if positions >= _MANY_POSITIONS and classes <= _FEW_CLASSES:
-        return RowTile(1024, 1, 2), (1024, 1)
-    return RowTile(128, 8, 2), (128, 16)
+        return RowTile(1024, 1, 2, None, unit), (1024, 1)
+    return RowTile(128, 8, 2, None, unit), (128, 16)
