@@ -11,7 +11,7 @@ from bench.race import GPU, Case, Race
 from bench.test_layers import fused_add_norm
 from fusedopt.nn.row_norm.api import norm_formula
 from fusedopt.nn.row_norm.operator import ADD_NORM, RowNormOptions
-from fusedopt.runtime.replay import execute
+from fusedopt.runtime.replay import binaries
 from fusedopt.runtime.replay.plan import SEEDS
 from fusedopt.runtime.replay.record import Recording, specs_of
 
@@ -46,8 +46,8 @@ def by_tritons_launcher() -> Layer:
     def whole(tensor: Tensor) -> View:
         return View(tensor, 0, 0, None)
 
-    def by_columns(tensor: Tensor) -> View:
-        return View(tensor, 0, None, None)
+    def by_columns(tensor: Tensor, start: int | None = None) -> View:
+        return View(tensor, 0, None, None, start)
 
     def recomputed(statistics: Tensor, seed: Tensor) -> tuple[View, Noise]:
         return View(statistics, None, 2, None), Noise(whole(seed), *dropout_of(0.1)[:2], None)
@@ -68,16 +68,17 @@ def by_tritons_launcher() -> Layer:
         def backward(ctx: Any, y_grad: Tensor, total_grad: Tensor) -> Any:
             total, weight, statistics, seed = ctx.saved_tensors
             rows, grads = len(total), [torch.empty_like(t) for t in (total, total, weight, weight)]
-            partials = [statistics.new_empty(rows, WIDTH) for _ in grads[2:]]
+            partials, starts = statistics.new_empty(2, rows, WIDTH), (0, rows * WIDTH)
             saved = ABSENT, ABSENT, by_columns(weight), ABSENT, ABSENT, whole(total)
-            results = *map(whole, grads[:2]), *map(by_columns, partials)
+            results = *map(whole, grads[:2]), *(by_columns(partials, at // 8) for at in starts)
             tensors = saved, (whole(y_grad), whole(total_grad)), results
             input_grad(
                 rows, *tensors, *recomputed(statistics, seed), ABSENT, rows, None, rows, WIDTH
             )
             dims = (Dim(WIDTH, 1, 1),), (Dim(rows, WIDTH, 0),)
             sums = [
-                Sum(*pair, *dims, WIDTH, rows) for pair in zip(partials, grads[2:], strict=True)
+                Sum(partials, grad, *dims, WIDTH, rows, start, 0)
+                for grad, start in zip(grads[2:], starts, strict=True)
             ]
             column_sums(2 * WIDTH // 32, tuple(sums))
             return tuple(grads)
@@ -98,12 +99,12 @@ def test_a_new_row_count_on_every_call(race: Race) -> None:
     upstream = [torch.randn_like(t) for each in inputs for t in each[:2]]
     peer = by_tritons_launcher()
     ragged_batch(fused_add_norm, inputs[:1], upstream[:2])
-    compiles, results = execute._handle.cache_info().misses, []
+    compiles, results = len(binaries.HANDLES), []
     for layer in (fused_add_norm, peer):
         torch.manual_seed(1)
         results.append(ragged_batch(layer, inputs, upstream))
     torch.testing.assert_close(*results, rtol=2e-2, atol=1e-3)
-    assert execute._handle.cache_info().misses == compiles
+    assert len(binaries.HANDLES) == compiles
     case = Case(
         "a new row count on every call",
         FIRST_ROWS * WIDTH,

@@ -80,7 +80,7 @@ def assert_all_stream(call, arch):
     for kernel in compile_all(*call, arch=arch):
         if kernel.name not in SMALL_KERNELS:
             assert_streams(kernel)
-            assert kernel.widest("store") == 16 or kernel.name in ("row_losses", "wide_row_sums")
+            assert kernel.widest("store") == 16 or kernel.name == "wide_input_grad"
 
 
 @pytest.mark.parametrize("arch", [80, 90, 100])
@@ -100,11 +100,6 @@ def test_their_variants_do_too(name):
 @pytest.mark.parametrize("name", RARE)
 def test_rare_variants_compile(name):
     assert len(compile_all(*RARE[name])) >= 2
-
-
-def test_lengths_in_the_last_dimension_share_a_few_kernels():
-    calls = (gated(meta(4, 64, length), meta(64, 1)) for length in range(17, 2000, 13))
-    assert len({launches(*call)[0].signature for call in calls}) <= 8
 
 
 @pytest.mark.parametrize("width", [4096, 8192])
@@ -135,7 +130,9 @@ def test_rows_and_weights_are_read_as_widely_as_the_width_allows():
 
 def test_threads_share_the_draws_of_a_row_that_starts_anywhere():
     def draws(width):
-        return [k.ptx.count("mul.hi.u32") for k in compile_all(*norm(width, p=0.1, residual=BF16))]
+        call = norm(width, p=0.1, residual=BF16)
+        pairs = zip(launches(*call), compile_all(*call), strict=True)
+        return [launch.warps * kernel.ptx.count("mul.hi.u32") for launch, kernel in pairs]
 
     assert 0 < sum(draws(1023)) <= 2.5 * sum(draws(1024))
 
@@ -150,16 +147,10 @@ def test_the_widest_rows_fill_the_registers_and_spill_at_most_four(width):
         assert kernel.widest("load") == kernel.widest("store") == 16 and kernel.spilled_bytes <= 16
 
 
-@pytest.mark.parametrize(
-    "call",
-    [
-        lambda rows: norm(1023, p=0.1, residual=BF16, rows=rows),
-        lambda rows: norm(20000, rows=rows),
-        lambda rows: ada_layer_norm(rows, 7, 96),
-        lambda rows: ada_layer_norm(5, rows + 1, 96),
-        lambda rows: dropout(0.1, shape=(rows, 301)),
-    ],
-)
-def test_a_new_row_count_needs_no_new_kernel(call):
-    kernels = {tuple(each.signature for each in launches(*call(rows))) for rows in (1, 2, 48, 1001)}
-    assert len(kernels) == 1
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("name", ["LayerNorm, 64", "adaLN", "LayerNorm, 262144"])
+def test_all_of_a_backwards_sums_share_one_buffer(name):
+    *_, backward, finish = launches(*(HOT | WARM)[name])
+    jobs, row_sums = finish.parameters[0], backward.parameters[5].data
+    slots = {job.partials.slot for job in jobs} | ({row_sums.slot} if row_sums else set())
+    assert len(jobs) == 2 and len(slots) == 1

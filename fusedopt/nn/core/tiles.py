@@ -22,9 +22,12 @@ import triton.language as tl
 from fusedopt.nn.core.masks import keep_runs
 from fusedopt.nn.core.numerics import INTERPRETED, load, store
 
-# Steps, sizes and row counts follow the batch and the sequence length, so no kernel may be compiled
+# Steps, sizes and widths follow the batch and the sequence length, so no kernel may be compiled
 # for their values. Each kernel names these parameters in `do_not_specialize`.
-VARYING = ["operands", "grads", "results", "statistics", "noise", "bits", "rows", "sizes", "splits"]
+VARYING = [
+    *("operands", "grads", "results", "statistics", "noise", "bits"),
+    *("rows", "sizes", "splits", "width"),
+]
 
 
 class View(NamedTuple):
@@ -34,6 +37,7 @@ class View(NamedTuple):
     columns: tl.tensor  # only a flag, since columns are contiguous
     rows: tl.tensor  # the step: in vectors if there are columns, and else in elements
     groups: tl.tuple  # the steps, innermost first. With no groups, rows of columns have no gaps.
+    start: tl.tensor = None  # of a part of a larger buffer, in the unit of the steps
 
 
 class Noise(NamedTuple):
@@ -101,7 +105,9 @@ def tile_at(
     count = 1 if ROWS == 1 else tl.minimum(rows - top, ROWS).to(tl.int32)
     # Without this hint Triton takes its layout from a weight, which is always aligned. It then
     # gives each thread eight neighbouring elements of an unaligned row, and reads them uncoalesced.
-    lane = tl.multiple_of(tl.max_contiguous(tl.arange(0, BLOCK), VECTOR), VECTOR)
+    # In a short row two neighbours still share the cache lines, and halve the shuffles of a sum.
+    RUN: tl.constexpr = 2 if VECTOR == 1 and BLOCK <= 32 else VECTOR
+    lane = tl.multiple_of(tl.max_contiguous(tl.arange(0, BLOCK), RUN), RUN)
     column, present = left + lane[None, :], line[:, None] < count
     in_row, inside = column < width, present & (column < width)
     start = left + tl.zeros([], tl.int32)
@@ -113,12 +119,14 @@ def row_starts(view: View, tile: Tile, VECTOR: tl.constexpr) -> tuple[tl.tensor,
     """The offset of a tile's first row, and from there that of each row."""
     UNIT: tl.constexpr = 1 if view.columns is None else VECTOR
     first, starts = tl.zeros([], tl.int64), tl.zeros_like(tile.line)
+    if view.start is not None:
+        first += tl.cast(view.start, tl.int64) * UNIT
     if view.groups is not None:
         for level in tl.static_range(len(view.groups)):
             first += tile.group[level] * view.groups[level] * UNIT
     if view.rows is not None:
         if view.groups is None and view.columns is not None:
-            first, starts = tile.top * tile.width, tile.line * tile.width
+            first, starts = first + tile.top * tile.width, tile.line * tile.width
         else:
             first += tile.top * view.rows * UNIT
             starts = tile.line.to(tl.int64) * view.rows * UNIT
@@ -240,14 +248,23 @@ def write_all(
 
 
 @triton.jit
-def write_sums(views: tl.tuple, sums: tl.tuple, walker: tl.tensor, tile: Tile) -> None:
-    """Store a program's sums. `walker` numbers the programs of one block of columns."""
+def write_sums(
+    views: tl.tuple,
+    sums: tl.tuple,
+    walker: tl.tensor,
+    columns: tl.tensor,
+    tile: Tile,
+    VECTOR: tl.constexpr,
+) -> None:
+    """Store a program's sums. `walker` numbers the programs of one block of the `columns`."""
+    BLOCK: tl.constexpr = tile.column.shape[1]
     for i in tl.static_range(tl.constexpr(views.__len__())):
         if views[i].data is not None and views[i].rows is None:
+            start = tl.cast(views[i].start, tl.int64)
             if views[i].columns is None:
-                at = walker.to(tl.int64) * tl.cdiv(tile.width, tile.column.shape[1])
-                total = tl.sum(tl.where(tile.in_row, sums[i], 0.0))
-                tl.store(views[i].data + at + tile.left // tile.column.shape[1], total)
+                at = start + walker.to(tl.int64) * tl.cdiv(columns, BLOCK) + tile.left // BLOCK
+                tl.store(views[i].data + at, tl.sum(tl.where(tile.in_row, sums[i], 0.0)))
             else:
-                pointers = views[i].data + walker.to(tl.int64) * tile.width + tile.column
-                tl.store(pointers, tl.sum(sums[i], 0, keep_dims=True), tile.in_row)
+                at = start * VECTOR + walker.to(tl.int64) * columns
+                totals = tl.sum(sums[i], 0, keep_dims=True)
+                tl.store(views[i].data + at + tile.column, totals, tile.in_row)

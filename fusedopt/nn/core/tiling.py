@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fusedopt.nn.core import sums
 from fusedopt.nn.core.formula_code import Code
 from fusedopt.nn.core.layouts import broadcast_strides
 from fusedopt.nn.core.masks import dropout_of
+from fusedopt.nn.core.sums import Scratch
 from fusedopt.nn.core.tiles import ABSENT, NO_NOISE, Noise, View
 from fusedopt.runtime.replay.plan import Run, Shape, Spec, ceil_div, contiguous_strides
 
@@ -141,10 +141,11 @@ def new_gradients(
 class Grid:
     """The levels `[groups..., rows]` and the width that suit all the tensors of a launch.
 
-    With `widens`, the columns take in further dimensions until they are whole vectors.
+    With `any_width`, the width may be a sequence's length. The columns then take in further
+    dimensions until they are whole vectors, and no kernel is compiled for a part of a vector.
     """
 
-    def __init__(self, order: Order, tensors: Sequence[Any], widens: bool = False) -> None:
+    def __init__(self, order: Order, tensors: Sequence[Any], any_width: bool = False) -> None:
         self.shape = shape = order.shape
         specs = [tensor for tensor in tensors if type(tensor) is Spec]
         self._strides = {s: broadcast_strides(s.shape, s.strides, len(shape)) for s in specs}
@@ -156,7 +157,7 @@ class Grid:
         outer = list(order.outer)
         self._column = order.columns[-1] if order.columns else None
         self.width = math.prod(shape[dim] for dim in order.columns)
-        while widens and outer and self.width % 8 != 0 and self._column is not None:
+        while any_width and outer and self.width % 8 != 0 and self._column is not None:
             if not continues(self._column, self.width, outer[-1]):
                 break
             self.width = self.width * shape[outer.pop()]
@@ -190,6 +191,8 @@ class Grid:
                 for step in self._steps(spec):
                     while step % self.vector != 0:
                         self.vector //= 2
+        if any_width and self.vector < 8:
+            self.vector = 1
 
     def _steps(self, spec: Spec) -> list[int]:
         return [0 if dim is None else self._strides[spec][dim] for dim, _ in self._levels]
@@ -209,10 +212,14 @@ class Grid:
             return spec.dim() < max(2, len(self.shape))
         return not self._has_columns(spec) or self._steps(spec)[0] in (0, self.width)
 
-    def _view(self, data: Spec, columns: bool, rows: bool, steps: Sequence[int]) -> View:
+    def _view(
+        self, data: Spec, columns: bool, rows: bool, steps: Sequence[int], start: int | None = None
+    ) -> View:
         row, *groups = (step // self.vector if columns else step for step in steps)
         grouped = tuple(groups) if self.grouped else None
-        return View(data, 0 if columns else None, row if rows else None, grouped)
+        if columns and start is not None:
+            start = start // self.vector
+        return View(data, 0 if columns else None, row if rows else None, grouped, start)
 
     def view(self, value: Any) -> View:
         """Of one of the tensors, of a number, or of None."""
@@ -225,12 +232,12 @@ class Grid:
     def views(self, values: Sequence[Any]) -> tuple[View, ...]:
         return tuple(map(self.view, values))
 
-    def row_view(self, spec: Spec | None) -> View:
+    def row_view(self, spec: Spec | None, start: int | None = None) -> View:
         """Of a tensor with an entry for each row, even if there is one row or one column."""
         if spec is None:
             return ABSENT
         self._strides[spec] = broadcast_strides(spec.shape, spec.strides, len(self.shape))
-        return self._view(spec, False, True, self._steps(spec))
+        return self._view(spec, False, True, self._steps(spec), start)
 
     def wholes(self, values: Sequence[Any], by_rows: bool = True) -> list[Spec]:
         """Those that vary by columns, and also or not by rows."""
@@ -246,12 +253,15 @@ class Grid:
         """How many of these a program adds up over its rows."""
         return sum(not self._has_rows(gradient) for gradient in gradients if gradient)
 
-    def splits(self, tile_rows: int, block: int, slots: int) -> int:
-        """How many programs share a group's block of columns, if `slots` of them run at a time.
+    def have_columns(self, gradients: Sequence[Spec | None]) -> bool:
+        return all(self._has_columns(gradient) for gradient in gradients if gradient)
+
+    def splits(self, tile_rows: int, blocks: int, slots: int) -> int:
+        """How many programs share each of a group's `blocks` of columns, if `slots` run at a time.
 
         With no slots there is a program for each tile.
         """
-        tiles, columns = ceil_div(self.rows, tile_rows), self.groups * ceil_div(self.width, block)
+        tiles, columns = ceil_div(self.rows, tile_rows), self.groups * blocks
         if slots == 0:
             return tiles
         # One wave if it is nearly full. Otherwise several, so that the last one matters little.
@@ -261,10 +271,19 @@ class Grid:
         return min(tiles, max(1, splits))
 
     def gradient_views(
-        self, run: Run, gradients: Sequence[Spec | None], block: int, splits: int
-    ) -> tuple[tuple[View, ...], list[Any]]:
-        """Where the kernel leaves each gradient, and what `sums.finish` then has to add up."""
-        views, unfinished = [], []
+        self,
+        scratch: Scratch,
+        gradients: Sequence[Spec | None],
+        block: int,
+        splits: int,
+        span: tuple[int, int] | None = None,
+    ) -> tuple[View, ...]:
+        """Where a kernel leaves each gradient, or its partial sums.
+
+        A kernel may serve only the columns `range(*span)`, if all the gradients `have_columns`.
+        """
+        first, end = span or (0, self.width)
+        views = []
         for gradient in gradients:
             if gradient is None:
                 views.append(ABSENT)
@@ -277,21 +296,13 @@ class Grid:
                 continue
             inner = (
                 self.rows if rows else splits,
-                self.width if columns else ceil_div(self.width, block),
+                end - first if columns else ceil_div(self.width, block),
             )
             shape = *(size for _, size in self._levels[:0:-1]), *inner
-            partials = run.empty(shape, torch.float32)
-            views.append(self._view(partials, columns, rows, partials.strides[-2::-1]))
-            unfinished.append((partials, (*steps[::-1], int(columns)), gradient))
-        return tuple(views), unfinished
-
-    def finish(self, run: Run, unfinished: Sequence[Any], block: int, slots: int) -> None:
-        """Wide rows leave few partial sums of many columns, and narrow ones the opposite."""
-        terms = slots // ceil_div(self.width, block)
-        lines = 8 if terms <= 32 else 128 if terms <= 1024 and self.width > 256 else 512
-        # A gradient for each sample or row has few terms, unless the batch is small.
-        adapts = self.grouped or any(steps[-1] == 0 for _, steps, _ in unfinished)
-        sums.finish(run, unfinished, lines, adapts)
+            partials, start = scratch.partials(shape, (*steps[::-1], int(columns)), gradient, first)
+            steps = partials.strides[-2::-1]
+            views.append(self._view(partials, columns, rows, steps, start - first))
+        return tuple(views)
 
 
 def noise_of(run: Run, view: View, p: float) -> Noise:

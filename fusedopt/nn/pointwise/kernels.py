@@ -120,7 +120,7 @@ def pointwise(
             )
 
 
-@triton.jit(do_not_specialize=[*VARYING, "width"])
+@triton.jit(do_not_specialize=VARYING)
 def pointwise_tiles(
     operands: tl.tuple,
     grads: tl.tuple,
@@ -152,4 +152,4 @@ def pointwise_tiles(
             sums = _compute(
                 operands, grads, results, noise, bits, fixed, seed, sums, tile, VECTOR, CODE
             )
-        tiles.write_sums(results, sums, walker, start)
+        tiles.write_sums(results, sums, walker, width, start, VECTOR)

@@ -10,6 +10,7 @@ from torch import Tensor
 from fusedopt.nn.core import layouts, references, tiling
 from fusedopt.nn.core.binding import Binding, bind
 from fusedopt.nn.core.formula_code import Code
+from fusedopt.nn.core.sums import Scratch
 from fusedopt.nn.core.tiles import View
 from fusedopt.nn.core.tiling import Grid, Order
 from fusedopt.nn.pointwise import kernels
@@ -18,14 +19,15 @@ from fusedopt.runtime.replay.record import Forward
 
 READS_ANY_LAYOUT = True
 
-# Two 16-byte accesses to each 16-bit tensor for each of 128 threads. Reasoned, not measured: one
-# access a thread already saturates memory in a plain copy, and two leave room for Philox.
+# Two 16-byte accesses to each 16-bit tensor for each of 128 threads. By estimates for an H100, one
+# access is up to 2% slower with dropout, and four, which take twice the code, gain under 1%.
 TILE = 2048
 # A program that sums keeps a tile for each sum in registers, so its tile is smaller. From counts
 # of registers and bytes.
 SUMMING_TILE = 1024
 SUMMING_PROGRAMS, SUMMING_REGISTERS = 6, 80  # the programs on a multiprocessor fill its registers
 STAGES = 3
+SUMMED_LINES = 256  # for any width, as it may be a length. Others are estimated within 1% of it.
 
 
 class _Layouts:
@@ -57,15 +59,16 @@ def unpacked(options: Any, operands: Sequence[Any], autocast: bool, bits: Tensor
     return references.unpacked(bits).as_strided(order.shape, order.dense(order.shape))
 
 
-def _block(width: int) -> int:
+def _block(width: int, vector: int) -> int:
     """A tile's columns. There are few choices, since the width may be a sequence's length.
 
     Narrow blocks spread the loads of a weight over many rows, and leave few partial sums. Very wide
-    tensors may have few rows. 32 columns, which still fill two sectors, waste fewer lanes.
+    tensors may have few rows. 32 columns waste fewer lanes of a short row, but where rows start
+    anywhere, they share a third of their sectors with other programs.
     """
     if width >= 16384:
         return 512
-    return 128 if 8 * (-width % 128) <= width else 32
+    return 128 if width >= (384 if vector == 8 else 64) or width % 128 == 0 else 32
 
 
 def keeps_mask(options: Any, operands: Sequence[Any]) -> bool:
@@ -107,16 +110,17 @@ def _launch(
         arguments = *groups, tiling.noise_of(run, view(noise), p), view(bits), count
         run.launch(kernels.pointwise, ceil_div(count, TILE), *arguments, CODE=code, BLOCK=TILE)
         return
-    grid = Grid(order, (*values, *grads, *results, noise, bits), widens=True)
+    grid = Grid(order, (*values, *grads, *results, noise, bits), any_width=True)
     walks = grid.accumulates(results) > 0
-    block = _block(grid.width)
-    rows = (SUMMING_TILE if walks or grid.vector < 4 else TILE) // block
+    block = _block(grid.width, grid.vector)
+    rows = (SUMMING_TILE if walks or grid.vector == 1 else TILE) // block
     slots = SUMMING_PROGRAMS * run.gpu.multiprocessors if walks else 0
-    splits = grid.splits(rows, block, slots)
-    views, unfinished = grid.gradient_views(run, results, block, splits)
+    blocks, scratch = ceil_div(grid.width, block), Scratch(run)
+    splits = grid.splits(rows, blocks, slots)
+    views = grid.gradient_views(scratch, results, block, splits)
     run.launch(
         kernels.pointwise_tiles,
-        grid.groups * splits * ceil_div(grid.width, block),
+        grid.groups * splits * blocks,
         *(grid.views(values), grid.views(grads) or None, views, grid.noise(run, noise, p)),
         *(grid.view(bits), grid.rows, grid.sizes, splits, grid.width),
         CODE=code,
@@ -126,7 +130,7 @@ def _launch(
         maxnreg=SUMMING_REGISTERS if walks else None,
         STAGES=(STAGES if grid.vector == 8 else 1) if walks else None,
     )
-    grid.finish(run, unfinished, block, slots)
+    scratch.finish(SUMMED_LINES, adapts=True)
 
 
 def forward(run: Run, options: Any, *operands: Any) -> Forward:

@@ -51,8 +51,9 @@ class Side(NamedTuple):
     bias: Spec | None
     eps: Scalar
     x_grad: Spec | None = None
-    weight_sums: Spec | None = None  # [programs, width], as is the next
-    bias_sums: Spec | None = None
+    # Each is a buffer, and where in it `[programs, width]` partial sums start.
+    weight_sums: tuple[Spec, int] | None = None
+    bias_sums: tuple[Spec, int] | None = None
 
 
 @dataclass(frozen=True)
@@ -301,10 +302,10 @@ def rotate(
 
 @triton.jit
 def _store_sums(
-    sums: tl.tensor, program: tl.tensor, parts: tl.tuple, FORM: tl.constexpr, TILE: tl.constexpr
+    sums: tl.tuple, program: tl.tensor, parts: tl.tuple, FORM: tl.constexpr, TILE: tl.constexpr
 ) -> None:
     if sums is not None:
-        row = sums + program.to(tl.int64) * FORM.width + tl.zeros([1, 1], tl.int32)
+        row = sums[0] + sums[1] + program.to(tl.int64) * FORM.width + tl.zeros([1, 1], tl.int32)
         first, second = tl.sum(parts[0], 0, keep_dims=True), tl.sum(parts[1], 0, keep_dims=True)
         totals = first, second, tl.sum(parts[2], 0, keep_dims=True)
         _store_row(row, totals, tl.full([1, 1], True, tl.int1), FORM.interleaved, FORM, TILE)

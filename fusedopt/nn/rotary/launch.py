@@ -6,14 +6,15 @@ from typing import Any
 
 import torch
 
-from fusedopt.nn.core import sums
+from fusedopt.nn.core.sums import Scratch
 from fusedopt.nn.rotary import kernels
 from fusedopt.nn.rotary.kernels import Form, Layout, Level, Side, Tile
 from fusedopt.nn.rotary.operator import RotaryOptions, memory_order
 from fusedopt.runtime.replay.plan import Run, Spec, ceil_div, contiguous_strides, next_power_of_2
 from fusedopt.runtime.replay.record import Forward
 
-# Reasoned, not measured: a thread makes one 16-byte access to each half of a 16-bit head.
+# A thread makes one 16-byte access to each half of a 16-bit head. By estimates for an H100, at
+# heads of 64 to 256, half as much is 6 to 12% slower, and twice the elements or warps gain 2%.
 WARPS, ELEMENTS_PER_THREAD = 4, 16
 # From counted instructions: this many tiles hide the cost of a program's sums over its rows.
 SUMMED_TILES = 4
@@ -144,16 +145,13 @@ def backward(
             ]
     (q_grad, *of_q), (k_grad, *of_k) = results
     if any([q_grad, k_grad, *of_q, *of_k]) and not run.shapes_only:
-        repeats, sides, unfinished = SUMMED_TILES if any([*of_q, *of_k]) else 1, [], []
+        repeats, sides, scratch = SUMMED_TILES if any([*of_q, *of_k]) else 1, [], Scratch(run)
         for at, (x_grad, *totals) in enumerate(results):
             if x_grad or any(totals):
                 (x, weight), grad = saved[2 + 2 * at : 4 + 2 * at], grads[at]
                 shape = _programs(grad, repeats), grad.shape[-1]
-                partials = [total and run.empty(shape, torch.float32) for total in totals]
+                partials = [total and scratch.partials(shape, (0, 1), total) for total in totals]
                 sides.append(Side(x, grad, weight, None, inputs[6 + 3 * at], x_grad, *partials))
-                unfinished += [
-                    (p, (0, 1), t) for p, t in zip(partials, totals, strict=True) if p and t
-                ]
         _launch(run, kernels.rotate_grad, options, sides, saved[:2], repeats)
-        sums.finish(run, unfinished, SUMMED_LINES)
+        scratch.finish(SUMMED_LINES)
     return q_grad, k_grad, None, None, *of_q, None, *of_k

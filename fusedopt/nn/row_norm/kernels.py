@@ -5,7 +5,7 @@ Forward, for ROWS rows held in registers (`normalize`; `normalize_wide` reads lo
 2. Take each row's mean and `rstd = 1 / sqrt(variance + eps)`, and keep both in `statistics`.
 3. Run the epilogue on `normed = (value - mean) * rstd`, and store the other outputs.
 
-Backward (`input_grad`), with `g` the gradient of `normed`:
+Backward (`input_grad`; `wide_input_grad` reads longer rows twice). `g` is the gradient of `normed`:
 1. Recompute `normed`. The epilogue's derivative gives `g`, and its own operands' gradients.
 2. The gradient of the norm's argument is `rstd * (g - mean(g) - normed * mean(g * normed))`.
 3. The prologue's derivative turns that into its operands' gradients.
@@ -19,7 +19,7 @@ import triton
 import triton.language as tl
 
 from fusedopt.nn.core import tiles
-from fusedopt.nn.core.numerics import prefetch
+from fusedopt.nn.core.numerics import INTERPRETED, prefetch
 from fusedopt.nn.core.tiles import VARYING, Noise, Tile, View
 
 
@@ -34,9 +34,13 @@ class Variant:
     eighths: int | None  # of the block that a row reaches into; None if it is several blocks
     vector: int  # elements that divide the start of every row
     stages: int = 0  # of the pipelined loop over rows; 0 if a program has one tile
-    rereads: int = 0  # columns at a time, if backward has no registers to keep a row as it sums it
-    reread_stages: int = 1  # of the loop over those columns
     prefetches: bool = False  # the loop asks the cache for its next tile
+    # The rest is for backward over rows of several blocks.
+    summing_block: int = 0  # of a program's first pass over its row
+    summing_stages: int = 0
+    sums_leftwards: bool = False
+    held: int = 1  # blocks whose gradients it then gives
+    skipped: int = 0  # columns whose gradients an earlier launch has given
 
 
 @triton.jit
@@ -47,6 +51,22 @@ def _promise_width(width: tl.tensor, EIGHTHS: tl.constexpr, BLOCK: tl.constexpr)
     """
     tl.assume(width > (EIGHTHS - 1) * BLOCK // 8)
     tl.assume(width <= EIGHTHS * BLOCK // 8)
+
+
+@triton.jit
+def _add_pairs(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor) -> tl.tuple:
+    return a + c, b + d
+
+
+@triton.jit
+def _two_sums(first: tl.tensor, second: tl.tensor, BOTH: tl.constexpr) -> tl.tuple:
+    """The rows' sums of two tiles, for one round of barriers. Unless BOTH, the first is unused."""
+    if INTERPRETED or not BOTH:  # the interpreter would call `_add_pairs` for each element
+        sums = tl.sum(first, 1, keep_dims=True), tl.sum(second, 1, keep_dims=True)
+    else:
+        first, second = tl.reduce((first, second), 1, _add_pairs)
+        sums = first[:, None], second[:, None]
+    return sums
 
 
 @triton.jit
@@ -145,8 +165,9 @@ def _normalize_tile(
         mean = tl.sum(value, 1, keep_dims=True) / width
         value = tl.where(tile.in_row, value - mean, 0.0)
         # Remove the mean's rounding error too, or a constant row would give that error times rstd.
-        error = tl.sum(value, 1, keep_dims=True) / width
-        variance = tl.sum(value * value, 1, keep_dims=True) / width - error * error
+        error, squares = _two_sums(value, value * value, True)
+        error /= width
+        variance = squares / width - error * error
         variance = tl.where(variance < 0, 0.0, variance)
         value, mean = value - error, mean + error
     else:
@@ -177,6 +198,7 @@ def normalize(
     ROWS: tl.constexpr = VARIANT.rows
     BLOCK: tl.constexpr = VARIANT.block
     VECTOR: tl.constexpr = VARIANT.vector
+    width = width // VECTOR * VECTOR
     _promise_width(width, VARIANT.eighths, BLOCK)
     group, split = _group_and_split(tl.program_id(0), sizes, splits, GROUPED)
     start = tiles.tile_at(group, split, 0, rows, width, ROWS, BLOCK, VECTOR)
@@ -213,6 +235,7 @@ def normalize_wide(
     """
     BLOCK: tl.constexpr = VARIANT.block
     VECTOR: tl.constexpr = VARIANT.vector
+    width = width // VECTOR * VECTOR
     group, row = _group_and_split(tl.program_id(0), sizes, splits, GROUPED)
     blocks = tl.cdiv(width, BLOCK)
     means, squares = tl.zeros([1, BLOCK], tl.float32), tl.zeros([1, BLOCK], tl.float32)
@@ -281,13 +304,15 @@ def _row_sums(
     width: tl.tensor,
     CODE: tl.constexpr,
     VARIANT: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """A row's sums of `g` and `g * normed`, a block at a time."""
+) -> tl.tuple:
+    """A row's sums of `g` and `g * normed`."""
+    BLOCK: tl.constexpr = VARIANT.summing_block
     VECTOR: tl.constexpr = VARIANT.vector
-    STAGES: tl.constexpr = VARIANT.reread_stages
+    STAGES: tl.constexpr = VARIANT.summing_stages
     plain, weighted = tl.zeros([1, BLOCK], tl.float32), tl.zeros([1, BLOCK], tl.float32)
-    for left in tl.range(0, width, BLOCK, num_stages=STAGES):
+    last = (width - 1) // BLOCK
+    for block in tl.range(0, last + 1, num_stages=STAGES):
+        left = (last - block if VARIANT.sums_leftwards else block) * BLOCK
         tile = tiles.tile_at(group, row, left, 0, width, 1, BLOCK, VECTOR)
         values = tiles.read_all(operands, None, tile, VECTOR, True)
         upstream = tiles.read_all(grads, None, tile, VECTOR, True)
@@ -297,32 +322,55 @@ def _row_sums(
         grad, _ = CODE.epilogue_grads(values, factors, normed, upstream, False)
         plain = tl.where(tile.in_row, plain + grad, plain)
         weighted = tl.where(tile.in_row, weighted + grad * normed, weighted)
-    return tl.sum(plain), tl.sum(weighted)
+    return _two_sums(plain, weighted, VARIANT.centered)
 
 
-@triton.jit(do_not_specialize=[*VARYING, "row_sums"])
-def wide_row_sums(
+@triton.jit
+def _tile_grads(
     operands: tl.tuple,
     grads: tl.tuple,
+    results: tl.tuple,
     statistics: View,
     noise: Noise,
-    row_sums: View,
-    rows: tl.tensor,
-    sizes: tl.tuple,
-    width: tl.tensor,
+    seed: tl.tensor,
+    fixed: tl.tuple,
+    row_sums: tl.tuple,
+    sums: tl.tuple,
+    tile: Tile,
     CODE: tl.constexpr,
     VARIANT: tl.constexpr,
-    GROUPED: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    """Backward's first pass over rows of several blocks."""
-    group, row = _group_and_split(tl.program_id(0), sizes, rows, GROUPED)
-    plain, weighted = _row_sums(
-        operands, grads, statistics, noise, group, row, width, CODE, VARIANT, BLOCK
-    )
-    at = tiles.addresses(row_sums, tiles.tile_at(group, row, 0, rows, width, 1, 8, 1), 1)
-    tl.store(at, plain)
-    tl.store(at + 1, weighted)
+) -> tl.tuple:
+    """Store a tile's gradients, or add them to `sums`. `row_sums` is None if it has whole rows."""
+    VECTOR: tl.constexpr = VARIANT.vector
+    values = tiles.read_all(operands, fixed, tile, VECTOR, True)
+    upstream = tiles.read_all(grads, None, tile, VECTOR, True)
+    if fixed is None:
+        values = tiles.read_all(operands, values, tile, VECTOR, False)
+    factors = tiles.noise_factors(noise, seed, tile, VECTOR)
+    normed, rstd = _recomputed(values, factors, statistics, tile, CODE, VARIANT)
+    grad, early = CODE.epilogue_grads(values, factors, normed, upstream, False)
+    sums = tiles.write_all(results, early, sums, tile, VECTOR, CODE, True)
+    if CODE.needs_dz:
+        grad = tiles.spread(grad, tile)
+        if row_sums is None:
+            terms = tl.where(tile.in_row, grad, 0.0), tl.where(tile.in_row, grad * normed, 0.0)
+            plain, weighted = _two_sums(terms[0], terms[1], VARIANT.centered)
+        else:
+            plain, weighted = row_sums
+        if VARIANT.eps_mode != "root":
+            weighted *= _statistic(statistics, tile, 2 if VARIANT.centered else 1)
+        # Subtract in torch's order. If `plain` came first, it would form one fma with the
+        # product in `grad`, and a row of one element would get a rounding error in place of 0.
+        grad -= normed * (weighted * (1.0 / tile.width))
+        if VARIANT.centered:
+            grad -= plain * (1.0 / tile.width)
+        # What only the prologue's derivative reads comes late, to spare registers.
+        if VARIANT.stages == 1:
+            upstream = tiles.read_all(grads, None, tile, VECTOR, True)
+        factors = tiles.noise_factors(noise, seed, tile, VECTOR)
+        late = CODE.prologue_grads(values, factors, normed, upstream, False, grad * rstd)
+        sums = tiles.write_all(results, late, sums, tile, VECTOR, CODE, False)
+    return sums
 
 
 @triton.jit(do_not_specialize=[*VARYING, "row_sums"])
@@ -343,13 +391,15 @@ def input_grad(
 ) -> None:
     """Backward. A program walks down one block of columns, and sums broadcast operands' gradients.
 
-    With `VARIANT.rereads` a row is read a second time, from the cache.
+    Where a row is several blocks, `wide_input_grad` has left `row_sums`.
     """
     ROWS: tl.constexpr = VARIANT.rows
     BLOCK: tl.constexpr = VARIANT.block
     VECTOR: tl.constexpr = VARIANT.vector
+    width = width // VECTOR * VECTOR
     if VARIANT.eighths is None:
-        walker, left = tiles.walker_and_left(width, BLOCK)
+        walker, left = tiles.walker_and_left(width - VARIANT.skipped, BLOCK)
+        left += VARIANT.skipped
     else:
         walker, left = tl.program_id(0), 0
         _promise_width(width, VARIANT.eighths, BLOCK)
@@ -364,37 +414,64 @@ def input_grad(
                 tl.debug_barrier()
             _prefetch_next(operands, tile, rows, splits)
             _prefetch_next(grads, tile, rows, splits)
-        if VARIANT.rereads and CODE.needs_dz:
+        if row_sums.data is None:
+            known = None
+        else:
+            known = _statistic(row_sums, tile, 0), _statistic(row_sums, tile, 1)
+        # fmt: off
+        sums = _tile_grads(operands, grads, results, statistics, noise, seed, fixed, known, sums,
+                           tile, CODE, VARIANT)
+        # fmt: on
+    tiles.write_sums(results, sums, walker, width - VARIANT.skipped, start, VECTOR)
+
+
+@triton.jit(do_not_specialize=[*VARYING, "row_sums"])
+def wide_input_grad(
+    operands: tl.tuple,
+    grads: tl.tuple,
+    results: tl.tuple,
+    statistics: View,
+    noise: Noise,
+    row_sums: View,
+    rows: tl.tensor,
+    sizes: tl.tuple,
+    splits: tl.tensor,
+    width: tl.tensor,
+    CODE: tl.constexpr,
+    VARIANT: tl.constexpr,
+    GROUPED: tl.constexpr,
+) -> None:
+    """Backward for rows of several blocks. It sums a row, and reads it again from the cache.
+
+    It serves the first `VARIANT.held` blocks, whose broadcast operands' sums fill its registers.
+    If there are more, it leaves `row_sums` for `input_grad`.
+    """
+    BLOCK: tl.constexpr = VARIANT.block
+    VECTOR: tl.constexpr = VARIANT.vector
+    HELD: tl.constexpr = VARIANT.held
+    width = width // VECTOR * VECTOR
+    tl.assume(width > (HELD - 1) * BLOCK)  # so that only the last block has masks
+    group, split = _group_and_split(tl.program_id(0), sizes, splits, GROUPED)
+    seed = tiles.seed_of(noise)
+    sums: tl.tuple = ()
+    for _ in tl.static_range(HELD):
+        sums += (tiles.no_sums(results, 1, BLOCK),)
+    # Each block's addresses, if hoisted out of the loop, would take the registers of the sums.
+    for row in tl.range(split, rows, splits, disable_licm=True):
+        known = _row_sums(operands, grads, statistics, noise, group, row, width, CODE, VARIANT)
+        if row_sums.data is not None:
+            at = tiles.addresses(row_sums, tiles.tile_at(group, row, 0, rows, width, 1, 8, 1), 1)
+            tl.store(at, known[0])
+            tl.store(at + 1, known[1])
+        updated: tl.tuple = ()
+        for block in tl.static_range(HELD):
+            tile = tiles.tile_at(group, row, block * BLOCK, rows, width, 1, BLOCK, VECTOR)
             # fmt: off
-            plain, weighted = _row_sums(operands, grads, statistics, noise, group, index, width,
-                                        CODE, VARIANT, VARIANT.rereads)
+            updated += (_tile_grads(operands, grads, results, statistics, noise, seed, None, known,
+                                    sums[block], tile, CODE, VARIANT),)
             # fmt: on
-        values = tiles.read_all(operands, fixed, tile, VECTOR, True)
-        upstream = tiles.read_all(grads, None, tile, VECTOR, True)
-        if VARIANT.rereads:
-            values = tiles.read_all(operands, values, tile, VECTOR, False)
-        factors = tiles.noise_factors(noise, seed, tile, VECTOR)
-        normed, rstd = _recomputed(values, factors, statistics, tile, CODE, VARIANT)
-        grad, early = CODE.epilogue_grads(values, factors, normed, upstream, False)
-        sums = tiles.write_all(results, early, sums, tile, VECTOR, CODE, True)
-        if CODE.needs_dz:
-            grad = tiles.spread(grad, tile)
-            if row_sums.data is not None:
-                plain, weighted = _statistic(row_sums, tile, 0), _statistic(row_sums, tile, 1)
-            elif not VARIANT.rereads:
-                plain = tl.sum(tl.where(tile.in_row, grad, 0.0), 1, keep_dims=True)
-                weighted = tl.sum(tl.where(tile.in_row, grad * normed, 0.0), 1, keep_dims=True)
-            if VARIANT.eps_mode != "root":
-                weighted *= _statistic(statistics, tile, 2 if VARIANT.centered else 1)
-            # Subtract in torch's order. If `plain` came first, it would form one fma with the
-            # product in `grad`, and a row of one element would get a rounding error in place of 0.
-            grad -= normed * (weighted * (1.0 / width))
-            if VARIANT.centered:
-                grad -= plain * (1.0 / width)
-            # What only the prologue's derivative reads comes late, to spare registers.
-            if VARIANT.stages == 1:
-                upstream = tiles.read_all(grads, None, tile, VECTOR, True)
-            factors = tiles.noise_factors(noise, seed, tile, VECTOR)
-            late = CODE.prologue_grads(values, factors, normed, upstream, False, grad * rstd)
-            sums = tiles.write_all(results, late, sums, tile, VECTOR, CODE, False)
-    tiles.write_sums(results, sums, walker, start)
+        sums = updated
+    columns = width if row_sums.data is None else HELD * BLOCK
+    for part in tl.static_range(HELD):
+        start = tiles.tile_at(group, split, part * BLOCK, rows, width, 1, BLOCK, VECTOR)
+        tiles.write_sums(results, sums[part], tl.program_id(0), columns, start, VECTOR)

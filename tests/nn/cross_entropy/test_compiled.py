@@ -6,7 +6,7 @@ import torch
 from fusedopt.nn.cross_entropy.chunk import CHUNK, ONE_PASS_CHUNK
 from fusedopt.nn.cross_entropy.operator import CROSS_ENTROPY, CrossEntropyOptions
 from fusedopt.nn.cross_entropy.prologue import prologue_for
-from tests.gpu_compiler import assert_streams, compile_all, launches, meta
+from tests.gpu_compiler import assert_streams, compile_all, meta
 
 F32 = torch.float32
 
@@ -56,17 +56,3 @@ def test_the_kernels_move_16_bytes_at_a_time_and_spill_nothing(name, arch):
         if kernel.name != "reduce_losses":
             assert_streams(kernel)
             assert kernel.widest("store") == 16 or kernel.name == "row_losses"
-
-
-@pytest.mark.parametrize(
-    "call",
-    [
-        lambda rows: loss(rows, 50257),
-        lambda rows: loss(rows, 10),
-        lambda rows: chunk(CHUNK, rows),
-        lambda rows: chunk(ONE_PASS_CHUNK, rows),
-    ],
-)
-def test_a_new_row_count_needs_no_new_kernel(call):
-    signatures = [[each.signature for each in launches(*call(rows))] for rows in (1, 48, 100_003)]
-    assert signatures[0] == signatures[1] == signatures[2]

@@ -52,7 +52,7 @@ class TestGuarantees(Guarantees):
     }
 
 
-@pytest.mark.parametrize(("rows", "width"), [(70, 24), (2, 32776)])
+@pytest.mark.parametrize(("rows", "width"), [(70, 24), (2, 8200), (2, 32776)])
 def test_ada_layer_norm_matches_torch(bounds_checked, device, rows, width):
     def theirs(x, branch, bias, modulation):
         parts = modulation.chunk(3, -1)
@@ -61,12 +61,12 @@ def test_ada_layer_norm_matches_torch(bounds_checked, device, rows, width):
     assert_matches(fused_ada, theirs, *ada_inputs(rows, device, width))
 
 
-@pytest.mark.parametrize("width", [24, 27])
+@pytest.mark.parametrize("width", [24, 27, 8200])
 def test_programs_walk_down_many_tiles(bounds_checked, device, monkeypatch, width):
     monkeypatch.setattr(operator, "gpu_of", lambda device: Gpu(1, 227 * 1024))
     for each in (NORM, ACTIVATION):
         monkeypatch.setattr(each, "calls", {})
-    x, _, weight, modulation = ada_inputs(700, device, width)
+    x, _, weight, modulation = ada_inputs(700 if width < 100 else 2, device, width)
     scaled = trace(lambda x, scale: F.silu(x * scale), 2)
 
     def ours(x, weight, scale):

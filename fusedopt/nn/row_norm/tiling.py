@@ -1,0 +1,155 @@
+"""How the row-norm kernels cut their rows. Nothing here depends on the number of rows.
+
+A prototype of these kernels measured best on an H100, at widths of 768 and 4,096, with 16 elements
+a thread in forward, and in backward with 8 a thread, 16 warps on each multiprocessor and 48 kB of
+loads in flight. The other rules come from the compiler's counts of registers, and from estimates
+for an H100 at widths from 27 to 131,072.
+"""
+
+import functools
+from dataclasses import replace
+from typing import NamedTuple
+
+from fusedopt.nn.row_norm.kernels import Variant
+from fusedopt.runtime.replay.plan import Gpu, ceil_div, next_power_of_2
+
+SMALLEST_TILE = 1024
+WARPS_PER_MULTIPROCESSOR = 16
+THREADS = 32 * WARPS_PER_MULTIPROCESSOR
+BYTES_IN_FLIGHT = 48 * 1024
+SPARE_SHARED_BYTES = 34 * 1024  # for reductions and changes of layout
+REGISTERS = 2**16  # of a multiprocessor
+WIDEST_BLOCK = 16384  # of which two programs fit a multiprocessor in forward
+WALKED_WEIGHTS = 32768  # elements, which a forward program can keep in registers beside a row
+LOOP_BLOCK = 4096
+# What a multiprocessor may move between a prefetch and its use: its share of half an H100's L2,
+# less a margin. Beyond that the data is evicted, and comes from memory twice.
+PREFETCH_REACH = 170 * 1024
+# Of a backward thread's 128 registers, those that can hold a row without vectors with its weights
+# and sums, and those that can hold a wider row's sums. The second of each is for a `lean` formula.
+ROW_REGISTERS, SUM_REGISTERS = (80, 100), (64, 80)
+SCALAR_SUM_REGISTERS = 56
+# What backward may move for a row beyond WIDEST_BLOCK that it reads again from the cache: a
+# multiprocessor's share of half an H100's L2.
+CACHED_ROW_BYTES = 192 * 1024
+
+
+class Tiling(NamedTuple):
+    variant: Variant
+    warps: int
+    slots: int = 0  # the programs that run at a time, if they walk down the rows
+    registers: int | None = None  # the most for a thread
+
+
+class Work(NamedTuple):
+    """What a tiling depends on."""
+
+    centered: bool
+    eps_mode: str
+    width: int
+    vector: int
+    # The bytes for each element: of the tensors that vary by rows and columns, and of the operands
+    # that are the same for every row.
+    read: int
+    written: int
+    fixed: int
+    weights: int  # how many such operands there are
+    sums: int  # gradients that a program adds up over its rows
+    gpu: Gpu
+
+    @property
+    def lean(self) -> bool:
+        """Whether backward moves no more than for a 16-bit norm alone."""
+        return self.read + self.written <= 6
+
+
+def _tiling(work: Work, per_thread: int, widest: int, loop: int) -> Tiling:
+    """Rows beyond `widest` go in blocks of `loop` columns."""
+    wide = work.width > widest
+    block = loop if wide else max(8, next_power_of_2(work.width))
+    # Without whole vectors Triton spreads even a short row over all warps, so use a single warp.
+    rows = max(1, (SMALLEST_TILE if work.vector == 8 else 32 * per_thread) // block)
+    warps = min(WARPS_PER_MULTIPROCESSOR, rows * block // (32 * per_thread))
+    eighths = None if wide else ceil_div(8 * work.width, block)
+    return Tiling(Variant(work.centered, work.eps_mode, rows, block, eighths, work.vector), warps)
+
+
+def _stages(work: Work, stage_bytes: int, ahead: int) -> int:
+    """Of a loop that would like to load so many tiles `ahead`."""
+    return 1 + min(ahead, (work.gpu.shared_bytes - SPARE_SHARED_BYTES) // stage_bytes)
+
+
+def _walking(work: Work, tiling: Tiling) -> Tiling:
+    """For programs that stay on their multiprocessor, and load their next tiles ahead."""
+    variant, concurrent = tiling.variant, WARPS_PER_MULTIPROCESSOR // tiling.warps
+    stage_bytes = concurrent * variant.rows * variant.block * max(1, work.read)
+    ahead = min(3, max(2, ceil_div(BYTES_IN_FLIGHT, stage_bytes)))
+    # 2-byte loads cannot be pipelined.
+    stages = _stages(work, stage_bytes, ahead) if work.vector == 8 else 1
+    held = concurrent * variant.rows * min(work.width, variant.block)
+    near = held * (2 * work.read + work.written) <= PREFETCH_REACH
+    variant = replace(variant, stages=stages, prefetches=near and stages == 1)
+    slots = work.gpu.multiprocessors * concurrent
+    return Tiling(variant, tiling.warps, slots, REGISTERS // THREADS)
+
+
+@functools.lru_cache(256)
+def forward_tiling(work: Work) -> Tiling:
+    width, vectors = work.width, work.vector == 8
+    # Where weights would be much of what a row reads, a program keeps them for many rows.
+    widest_walked = WIDEST_BLOCK if vectors else WIDEST_BLOCK * 3 // 4
+    fits = width * work.weights <= WALKED_WEIGHTS and width <= widest_walked
+    if fits and 2 * work.fixed > work.read + work.written:
+        tiling = _walking(work, _tiling(work, 16 if work.weights <= 2 else 8, width, 0))
+        if tiling.variant.stages > 1 or tiling.variant.prefetches:
+            return tiling
+    # Scalar accesses need few registers each, and a longer share spreads a thread's reductions.
+    per_thread = 32 if not vectors and SMALLEST_TILE < width <= WIDEST_BLOCK else 16
+    tiling = _tiling(work, per_thread, 2 * WIDEST_BLOCK if vectors else WIDEST_BLOCK, LOOP_BLOCK)
+    if tiling.variant.block == WIDEST_BLOCK and vectors:
+        # Every warp runs the code for each vector that a thread may have. With eight warps a vector
+        # for each thread is an eighth of the block, so that an odd number of eighths wastes none.
+        warps = 8 if ceil_div(8 * width, WIDEST_BLOCK) % 2 else tiling.warps
+        # So that two programs fit, and one can load while the other computes.
+        return tiling._replace(warps=warps, registers=REGISTERS // (2 * 32 * warps))
+    return tiling
+
+
+@functools.lru_cache(256)
+def backward_tiling(work: Work) -> Tiling:
+    """For `input_grad`. A row of several blocks first needs `wide_tiling`."""
+    widest, per_thread = 16 * THREADS, 8
+    if work.vector < 8 and work.width > 32:  # the statistics of more short rows would spill
+        # With no pipeline, a thread needs more elements to cover the waits of a row. Each takes a
+        # register for the row, its gradient, each sum and the weight.
+        most = ROW_REGISTERS[work.lean] // (3 + work.sums) // 4 * 4
+        widest, per_thread = max(16, min(24, most)) * THREADS, 16 if most >= 16 else 8
+    return _walking(work, _tiling(work, per_thread, widest, SMALLEST_TILE))
+
+
+@functools.lru_cache(256)
+def wide_tiling(work: Work, divisible: bool) -> Tiling:
+    """For `wide_input_grad`. Only if the row is `divisible` may it leave a part to `input_grad`."""
+    block, registers = LOOP_BLOCK, SUM_REGISTERS[work.lean]
+    if work.vector == 1:  # each access then has an address of its own, which takes registers
+        block, registers = LOOP_BLOCK // 2, SCALAR_SUM_REGISTERS
+    held = min(registers * THREADS // max(1, work.sums) // block, ceil_div(work.width, block))
+    variant = Variant(work.centered, work.eps_mode, 1, block, None, work.vector)
+    variant = replace(variant, summing_block=LOOP_BLOCK)
+    moved = work.read + work.written
+    is_cached = work.width <= WIDEST_BLOCK or work.width * moved <= CACHED_ROW_BYTES
+    # Serving under half of a row saves about as many bytes as the partial sums cost.
+    if not is_cached or work.width > held * block * (2 if divisible else 1):
+        return Tiling(replace(variant, summing_stages=1, held=0), 8)
+    stages = _stages(work, LOOP_BLOCK * max(1, work.read + work.fixed), 2)
+    # The second pass then starts with what was read last, but ends with what was read longest ago.
+    leftwards = (held - 1) * block * moved <= PREFETCH_REACH
+    variant = replace(variant, summing_stages=stages, sums_leftwards=leftwards, held=held)
+    return Tiling(variant, WARPS_PER_MULTIPROCESSOR, work.gpu.multiprocessors, REGISTERS // THREADS)
+
+
+def summed_lines(width: int, terms: int) -> int:
+    """For `sums.finish`. Wide rows leave few partial sums of many columns, and narrow ones many."""
+    if terms <= 32:
+        return 8
+    return 32 if width > 8192 else 128 if terms <= 1056 and width > 256 else 512
