@@ -12,6 +12,8 @@ from fusedopt.fusion.deferral.programs import building
 from fusedopt.fusion.patterns.runs import label_of
 from fusedopt.integrations import transformers_losses
 from fusedopt.nn.core.operator import Operator
+from fusedopt.runtime import build
+from fusedopt.runtime.replay import execute
 from tests.nn.conftest import backend, device, kernels, launcher  # noqa: F401
 
 
@@ -20,6 +22,13 @@ def full_precision_convolutions():
     """TF32 would turn one rounding of difference into a thousand."""
     with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
         yield
+
+
+@pytest.fixture(autouse=True)
+def tape_language(request, monkeypatch):
+    """The tape has its part in C++, whatever ran before, unless a test asks for "Python"."""
+    in_python = getattr(request, "param", None) == "Python"
+    monkeypatch.setattr(execute, "loaded", None if in_python else build.host_module("replay"))
 
 
 @pytest.fixture

@@ -86,11 +86,19 @@ class Node:
 
 def alike(first: Any, second: Any) -> bool:
     """Whether two arguments are sure to have the same values."""
-    if first is second or not (isinstance(first, Node) and isinstance(second, Node)):
-        return bool(first == second)
-    pure = first.kind in (Kind.ELEMENTWISE, Kind.REDUCTION) and first.name != "dropout"
-    same = (first.operation, first.settings) == (second.operation, second.settings)
-    return pure and same and all(map(alike, first.args, second.args))
+    waiting, seen = [(first, second)], set()
+    while waiting:
+        one, other = pair = waiting.pop()
+        if one is other or not (isinstance(one, Node) and isinstance(other, Node)):
+            if one != other:
+                return False
+        elif pair not in seen:  # a value that is used twice in each step would double the work
+            pure = one.kind in (Kind.ELEMENTWISE, Kind.REDUCTION) and one.name != "dropout"
+            if not pure or (one.operation, one.settings) != (other.operation, other.settings):
+                return False
+            seen.add(pair)
+            waiting += zip(one.args, other.args, strict=True)
+    return True
 
 
 DEFERRED_DTYPES = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})

@@ -14,7 +14,8 @@ from fusedopt.nn.pointwise import operator as pointwise
 from fusedopt.runtime.compat.torch_modules import weights_and_biases
 from fusedopt.tracing import formula
 
-# Estimated, not measured: up to this many elements, a projection is bound by its launches.
+# Up to this many elements, a projection is bound by its launches. Estimated: 4,096 x 1,024 x 1,024
+# takes an H100's tensor cores about 12 us, and the host needs longer than that to issue it.
 SMALL_PROJECTION = 2**22
 
 

@@ -54,3 +54,14 @@ def relu_of_an_argument(self, x, y):
 @pytest.mark.parametrize("forward", [activation_of_a_sum, norm_of_a_sum, relu_of_an_argument])
 def test_what_torch_lets_a_model_overwrite_is_not_kept_for_backward(forward, device, kernels):
     compare.assert_as_accurate(*built(forward, device))
+
+
+@pytest.mark.gpu
+def test_a_number_divided_by_a_tensor_has_torchs_type_under_autocast(device):
+    def forward(self, x):
+        x = self.norm(x).bfloat16()
+        return torch.div(2, x).dtype, (2 / x).dtype
+
+    model, x = formula(forward, norm=nn.LayerNorm(16)).to(device), torch.ones(2, 16, device=device)
+    with torch.autocast("cuda", torch.bfloat16):
+        assert compare.fused_copy(model)(x) == model(x)

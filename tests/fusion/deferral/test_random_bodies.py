@@ -9,7 +9,6 @@ import torch
 from torch.utils import _pytree as pytree
 
 import fusedopt
-from fusedopt.runtime import build
 from fusedopt.runtime.replay import execute
 from tests.fusion import compare
 from tests.fusion.deferral import bodies
@@ -80,7 +79,7 @@ def test_a_body_keeps_its_meaning(seed, forwards, references, monkeypatch):
     """On the tape in Python, and with its part in C++, which sees, learns and then repeats."""
     model, twin, inputs = twins(forwards[f"forward_{seed}"], seed)
     print(bodies.source(seed))
-    for host_module in (None, *[build.host_module("replay")] * 3):
+    for host_module in (None, *[execute.loaded] * 3):
         monkeypatch.setattr(execute, "loaded", host_module)
         copies = [copy.deepcopy(each).double() for each in (model, twin)]
         assert_same_meaning(*copies, inputs.double(), 1e-9)

@@ -17,7 +17,11 @@ from tests.fusion.blocks import block, formula, inputs
 from tests.fusion.deferral import bodies
 from tests.fusion.models import FAMILIES
 
-pytestmark = [pytest.mark.cpu_only, pytest.mark.usefixtures("references")]
+pytestmark = [
+    pytest.mark.cpu_only,
+    pytest.mark.usefixtures("references"),
+    pytest.mark.parametrize("tape_language", ["Python", "C++"], indirect=True),
+]
 
 
 def stack():

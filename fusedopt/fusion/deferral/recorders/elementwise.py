@@ -50,6 +50,11 @@ def _with_number(
     return tape.record((operation, args, None, whole, len(x.shape)), x.shape, inputs)
 
 
+def _divide(tape: Recording, input: Any, other: Any) -> Any:
+    """`2 / x` takes a reciprocal, which autocast widens, and `torch.div(2, x)` does not."""
+    return binary(operations.DIV, tape, input, other) if type(input) in _TENSORS else NotImplemented
+
+
 def unary(operation: Operation, tape: Recording, input: Any, *args: Any, **kwargs: Any) -> Any:
     constants = None
     if args or kwargs:
@@ -148,6 +153,8 @@ def _register(name: str, recorder: Recorder) -> None:
 
 for _name, _operation in operations.BINARY.items():
     _register(_name, functools.partial(binary, _operation))
+for _name in ("div", "divide", "true_divide"):
+    table.FUNCTIONS[getattr(torch, _name)] = _divide
 for _name, _operation in operations.UNARY.items():
     _register(_name, functools.partial(unary, _operation))
 for _name in ("float", "half", "bfloat16", "double"):
