@@ -5,12 +5,13 @@ from __future__ import annotations
 import functools
 import json
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 from fusedopt.runtime.compat.torch_autograd import constant_when_compiled
+from fusedopt.tracing.language import Value
 from fusedopt.tracing.operations import OPERATIONS
 from fusedopt.tracing.program import ordered
 from fusedopt.tracing.symbols import Symbol, leaf, normalized, record, untraceable, value_of
@@ -118,13 +119,25 @@ class Formula:
 @torch.enable_grad()  # so that a function which turns gradients off is always noticed
 def trace(function: Callable[..., Any], count: int) -> Formula:
     """The formula of a function of `count` tensors or numbers, which returns one or a sequence."""
-    operands = [leaf("operand", index) for index in range(count)]
-    returned = function(*(Symbol(operand, is_argument=True) for operand in operands))
+    return trace_in_callers_mode(function, count)
+
+
+def trace_in_callers_mode(function: Callable[..., Any], count: int) -> Formula:
+    """As `trace`, for a function that may ask whether gradients are on. It holds for this mode."""
+    returned = function(*(Symbol(operand, is_argument=True) for operand in _operands(count)))
     outputs = returned if isinstance(returned, tuple | list) else [returned]
     if not outputs or not all(isinstance(output, Symbol) for output in outputs):
         raise untraceable("a result that is not computed from its arguments")
-    results = list(map(value_of, outputs))
-    index = {value: at for at, value in enumerate(ordered([*operands, *results]))}
+    return formula_of(list(map(value_of, outputs)), count)
+
+
+def _operands(count: int) -> list[Value]:
+    return [leaf("operand", index) for index in range(count)]
+
+
+def formula_of(results: Sequence[Value], count: int) -> Formula:
+    """The formula with these traced values of `count` operands as its outputs."""
+    index = {value: at for at, value in enumerate(ordered([*_operands(count), *results]))}
     steps = [
         (v.op, [index[arg] for arg in v.args], v.detail[0] if v.op == "dropout" else v.detail)
         for v in list(index)[count:]

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from fusedopt.runtime.compat.torch_custom_functions import custom_function_signs
-from fusedopt.tracing.language import TraceError
+from fusedopt.tracing.language import TraceError, Value
 from fusedopt.tracing.symbols import DtypeOf, Symbol, spelled, untraceable, value_of
 
 with torch.inference_mode(False):
@@ -59,7 +59,12 @@ class _Float:
 
 
 def _float_operator(name: str) -> Callable[..., Any]:
-    return lambda *args: args[0]._tracer.apply(name, args, {})
+    def call(self: _Float, *others: Any) -> Any:
+        if others and isinstance(others[0], Tensor):
+            return NotImplemented  # as a float does
+        return self._tracer.apply(name, (self, *others), {})
+
+    return call
 
 
 for _name in [*_ONE_SIDED.split(), *(side + op for op in _REFLECTED.split() for side in ("", "r"))]:
@@ -67,17 +72,22 @@ for _name in [*_ONE_SIDED.split(), *(side + op for op in _REFLECTED.split() for 
 
 
 class StandIns(TorchFunctionMode):
-    """The stand-ins of one trace, and the mode that records what is done with them."""
+    """The stand-ins of one trace, and the mode that records what is done with them.
 
-    def __init__(self) -> None:
+    Without `dtype_of`, `x.dtype` is a placeholder that only a cast takes.
+    """
+
+    def __init__(self, dtype_of: Callable[[Value], torch.dtype] | None = None) -> None:
         super().__init__()
+        self.dtype_of, self.gave_dtype = dtype_of, False
         self.made: dict[int, Any] = {}  # by the symbol's id: an in-place result is its argument
         self.error: TraceError | None = None
         self.signs = custom_function_signs(_BLANK)
 
-    def stand_in(self, symbol: Symbol, is_tensor: bool = True) -> Any:
+    def stand_in(self, symbol: Symbol, kind: type = Tensor) -> Any:
+        """A stand-in for a float, or one of this class of tensor."""
         if id(symbol) not in self.made:
-            made: Any = _BLANK.as_subclass(Tensor) if is_tensor else _Float(self)
+            made: Any = _BLANK.as_subclass(kind) if issubclass(kind, Tensor) else _Float(self)
             made._traced_symbol = symbol
             self.made[id(symbol)] = made
         return self.made[id(symbol)]
@@ -122,12 +132,28 @@ class StandIns(TorchFunctionMode):
                     value_of(each)
             keywords = {key: symbol_of(each) for key, each in kwargs.items()}
             result = _operation(name)(*map(symbol_of, args), **keywords)
+            self.gave_dtype |= type(result) is DtypeOf
+            if self.dtype_of is not None:
+                result = _with_known_dtypes(result, self.dtype_of)
         except TraceError as error:
             self.error = self.error or error
             raise
         if type(result) is not Symbol:
             return result
-        return self.stand_in(result, any(isinstance(each, Tensor) for each in given))
+        is_tensor = any(isinstance(each, Tensor) for each in given)
+        return self.stand_in(result, Tensor if is_tensor else float)
+
+
+def _with_known_dtypes(result: Any, dtype_of: Callable[[Value], torch.dtype]) -> Any:
+    """`x.dtype` is a real dtype, and an argument that is cast to its own dtype is itself."""
+    if type(result) is DtypeOf:
+        return dtype_of(result.symbol.value)
+    if type(result) is Symbol and result.value.op in ("cast", "type_as"):
+        source = result.aliases[0]
+        is_of_argument = source.is_argument and result.value.args[0] is source.value
+        if is_of_argument and dtype_of(result.value) == dtype_of(source.value):
+            return source
+    return result
 
 
 def _operation(name: str) -> Callable[..., Any]:

@@ -44,7 +44,7 @@ def value_of(argument: Any) -> Value:
             raise untraceable("a value after an in-place change to what may be the same tensor")
         if argument.modes != (modes := _modes()):
             # An `autograd.Function` runs its forward with gradients off.
-            stops_gradients = "`no_grad` or an autograd.Function (use `detach`)"
+            stops_gradients = "`no_grad`, `enable_grad` or an autograd.Function (use `detach`)"
             raise untraceable("`autocast`" if argument.modes[0] == modes[0] else stops_gradients)
         return argument.value
     if isinstance(argument, torch.Tensor):

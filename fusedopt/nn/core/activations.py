@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from fusedopt.nn.core.formula_reference import evaluate
-from fusedopt.tracing.closures import traced
+from fusedopt.nn.core.user_functions import traced
 from fusedopt.tracing.formula import Formula, cached, trace
 from fusedopt.tracing.symbols import Symbol
 

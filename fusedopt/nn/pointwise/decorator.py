@@ -2,16 +2,18 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from fusedopt.nn.core.operator import may_use_kernels
+from fusedopt.nn.core.user_functions import dtype_of, mean_the_same
 from fusedopt.nn.pointwise.operator import apply
-from fusedopt.tracing.closures import CONSTANTS, traces_of
-from fusedopt.tracing.formula import MOST_CACHED, Formula, trace
+from fusedopt.runtime.compat.torch_autograd import PLAIN_TYPES
+from fusedopt.tracing.closures import CONSTANTS, STEADY_NAMES, Traces, traces_of
+from fusedopt.tracing.formula import MOST_CACHED, Formula, trace_in_callers_mode
 from fusedopt.tracing.stand_ins import StandIns, is_stand_in, symbol_of
 from fusedopt.tracing.symbols import Symbol
 
@@ -31,21 +33,25 @@ def _trace(
     function: Callable[..., Any],
     arguments: Sequence[Any],
     names: Sequence[str],
-    constants: Collection[int],
+    floats: Sequence[int],
 ) -> _Traced:
-    """Tensors and floats are operands, except at the places in `constants`."""
-    operands = (at for at, each in enumerate(arguments) if isinstance(each, Tensor | float))
-    places = [at for at in operands if at not in constants]
+    """The operands are the distinct tensors, and the floats at these places."""
+    tensors = {id(each): at for at, each in enumerate(arguments) if isinstance(each, Tensor)}
     # The kernels serve only if the first operand is a tensor on their device.
-    places.sort(key=lambda at: not may_use_kernels(arguments[at]))
+    places = [*sorted(tensors.values(), key=lambda at: not arguments[at].is_cuda), *floats]
     results: list[int] = []
     containers: list[Any] = []
 
     def call(*symbols: Symbol) -> list[Any]:
         given = dict(zip(places, symbols, strict=True))
-        tracer, values = StandIns(), list(arguments)
-        for at, symbol in given.items():
-            values[at] = tracer.stand_in(symbol, isinstance(arguments[at], Tensor))
+        tracer = StandIns(functools.partial(dtype_of, [arguments[at] for at in places]))
+        values = list(arguments)
+        for at, each in enumerate(arguments):
+            if isinstance(each, Tensor):
+                values[at] = tracer.stand_in(given[tensors[id(each)]], type(each))
+                vars(values[at]).update(vars(each))
+            elif at in floats:
+                values[at] = tracer.stand_in(given[at], float)
         positional = len(values) - len(names)
         returned = tracer.run(
             function, *values[:positional], **dict(zip(names, values[positional:], strict=True))
@@ -55,56 +61,83 @@ def _trace(
         outputs: list[Any] = []
         for result in map(symbol_of, returned if many else [returned]):
             place = next((at for at, symbol in given.items() if symbol is result), None)
+            if place is None and isinstance(result, float):
+                place = next((at for at, each in enumerate(values) if each is result), None)
             if place is None and not any(result is output for output in outputs):
                 outputs.append(result)
             known = (at for at, output in enumerate(outputs) if output is result)
             results.append(next(known) if place is None else ~place)
         return outputs or [symbols[0]]
 
-    formula = trace(call, len(places))
-    tensors = {slot for slot, at in enumerate(places) if isinstance(arguments[at], Tensor)}
-    sources = enumerate(formula.differentiable_in(step) & tensors for step in formula.results)
-    partial = {at: [places[slot] for slot in slots] for at, slots in sources if slots != tensors}
+    formula = trace_in_callers_mode(call, len(places))
+    slots = set(range(len(tensors)))
+    sources = enumerate(formula.differentiable_in(step) & slots for step in formula.results)
+    partial = {at: [places[slot] for slot in found] for at, found in sources if found != slots}
     return _Traced(formula, places, results, containers[0], partial)
 
 
-def _needed_floats(
-    function: Callable[..., Any], arguments: Sequence[Any], names: Sequence[str]
-) -> list[int]:
-    """The places of the floats whose values Python needs, as for an `if` or a dropout."""
-    needed = [at for at, each in enumerate(arguments) if isinstance(each, float)]
-    for place in list(needed):
-        fewer = [at for at in needed if at != place]
+def _most_general(
+    function: Callable[..., Any],
+    arguments: Sequence[Any],
+    names: Sequence[str],
+    floats: Sequence[int],
+) -> _Traced:
+    """A float is an operand unless Python needs it, as for an `if`, a dropout or `type(number)`."""
+
+    def call_of(traced: _Traced) -> tuple[Formula, list[Any]]:
+        return traced.formula, [arguments[place] for place in traced.places]
+
+    best = _trace(function, arguments, names, ())
+    operands: list[int] = []
+    for place in floats:
         with contextlib.suppress(TypeError):
-            _trace(function, arguments, names, fewer)
-            needed = fewer
-    return needed
+            other = _trace(function, arguments, names, [*operands, place])
+            returns_alike = (other.results, other.container) == (best.results, best.container)
+            if returns_alike and mean_the_same(call_of(other), call_of(best)):
+                best, operands = other, [*operands, place]
+    return best
 
 
 def _traced(
     function: Callable[..., Any], arguments: Sequence[Any], names: tuple[str, ...]
-) -> _Traced:
-    """Floats are operands where they can be, so that a new value compiles nothing."""
+) -> _Traced | None:
+    """The trace for these kinds of argument, or None if the function itself must run."""
+    if any(map(is_stand_in, arguments)):  # inside another traced function
+        return None
     traces = traces_of(function)
-    kinds: list[tuple[Any, Any]] = []
-    for each in arguments:
-        if isinstance(each, Tensor | float):
-            kinds.append((isinstance(each, float), may_use_kernels(each)))
+    kinds: list[Any] = [names]
+    first_places: dict[int, int] = {}
+    for at, each in enumerate(arguments):
+        kind = type(each)
+        if kind in PLAIN_TYPES:
+            first = first_places.setdefault(id(each), at)
+            kinds += kind, each.dtype, each.is_cuda, not each.ndim, first
+        elif isinstance(each, Tensor):  # a subclass gives operations its own meaning
+            return None
+        elif isinstance(each, float):
+            kinds.append(kind)
+        elif kind in CONSTANTS:
+            kinds += kind, each
         else:
-            kinds.append((type(each), each))
-            traces = traces if type(each) in CONSTANTS else {}
-    key: Any = (*kinds, names) if all(type(kind[1]) in CONSTANTS for kind in kinds) else None
-    if len(traces) >= MOST_CACHED:
-        traces.clear()
-    if key not in traces:
-        traces[key] = _needed_floats(function, arguments, names)
-    variant = key, *[arguments[at] for at in traces[key]]
-    if variant not in traces:
-        with contextlib.suppress(TypeError):  # another branch may need other floats
-            traces[variant] = _trace(function, arguments, names, traces[key])
-    if variant not in traces:
-        return _trace(function, arguments, names, _needed_floats(function, arguments, names))
-    return traces[variant]
+            traces = Traces()
+    if not first_places:
+        return None
+    key = tuple(kinds)
+    needed = traces.get(key, ())  # the places of the floats whose values choose the trace
+    traced = traces.get((key, needed, *[arguments[at].hex() for at in needed]))
+    if traced is None:
+        floats = [at for at, each in enumerate(arguments) if isinstance(each, float)]
+        traced = _most_general(function, arguments, names, floats)
+        needed = tuple(
+            at for at in floats if at in needed or at not in traced.places or traces.calls_type
+        )
+        if len(traces) >= MOST_CACHED:
+            traces.clear()
+        # A kept function may read `weight.eps`, which is no part of the key.
+        if all(STEADY_NAMES.isdisjoint(vars(arguments[at])) for at in first_places.values()):
+            traces[key] = needed
+            traces[key, needed, *[arguments[at].hex() for at in needed]] = traced
+    return traced
 
 
 def elementwise(function: _Function) -> _Function:
@@ -118,6 +151,9 @@ def elementwise(function: _Function) -> _Function:
     The function is traced, and its derivatives are derived. The results have the types and strides
     that torch gives them. Arguments broadcast as in torch, and the gradient of a broadcast one is
     summed in the same pass. On a CPU, and under ``torch.compile``, the function itself runs.
+
+    Python in the function may branch on settings, numbers, dtypes and classes: it is traced for
+    each combination that it is called with.
 
     Args:
         function: Takes tensors, numbers and settings, and returns a tensor or a tuple of them. It
@@ -144,11 +180,10 @@ def elementwise(function: _Function) -> _Function:
     @functools.wraps(function)
     def fused(*args: Any, **kwargs: Any) -> Any:
         arguments = *args, *kwargs.values()
-        if torch.compiler.is_compiling() or not any(isinstance(a, Tensor) for a in arguments):
+        traced = not torch.compiler.is_compiling() and _traced(function, arguments, tuple(kwargs))
+        if not traced:
             return function(*args, **kwargs)
-        if any(map(is_stand_in, arguments)):  # inside another traced function
-            return function(*args, **kwargs)
-        formula, places, results, container, partial = _traced(function, arguments, tuple(kwargs))
+        formula, places, results, container, partial = traced
         if not may_use_kernels(arguments[places[0]]) or max(results) < 0:
             return function(*args, **kwargs)
         outputs = list(apply(formula, *[arguments[place] for place in places]))

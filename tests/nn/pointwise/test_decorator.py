@@ -14,7 +14,7 @@ from fusedopt import elementwise
 from fusedopt.nn import functional as fused
 from fusedopt.nn.core.binding import bind
 from fusedopt.nn.core.formula_reference import evaluate
-from fusedopt.tracing.closures import traced
+from fusedopt.nn.core.user_functions import traced
 from fusedopt.tracing.formula import trace
 from fusedopt.tracing.operations import OPERATIONS
 from tests.nn import oracle
@@ -312,7 +312,11 @@ def test_a_filled_tensor_takes_no_value_and_no_gradient(kernels, device):
         (lambda x: x * torch.ones(3), "not one of its arguments"),
         (lambda x: x.float().mul_(2), "in-place"),
         (lambda x: F.dropout(x) + F.dropout(x), "more than one `dropout`"),
-        (lambda x: x * (x.dtype == torch.half), "a test of a dtype"),
+        (lambda x: x if x.requires_grad else -x, "`requires_grad`"),
+        (lambda x: x if x.device.type == "cpu" else -x, "`device`"),
+        (lambda x: x if hasattr(x, "is_cuda") else -x, "`is_cuda`"),
+        (lambda x: x * x.ndim, "`ndim`"),
+        (lambda x: x.to(((x > 0) + 1).dtype), "`dtype` of arithmetic on integers"),
     ],
 )
 def test_an_untraceable_function_gets_an_error_that_names_the_operation(function, named):

@@ -1,0 +1,169 @@
+"""Whatever the Python in a traced function asks, it takes the branch that it takes in torch."""
+
+import itertools
+import math
+from types import SimpleNamespace
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import Tensor, initial_seed, is_grad_enabled, nn
+
+from fusedopt import elementwise
+from fusedopt.nn import functional as fused
+from fusedopt.nn.core.formula_reference import evaluate
+from fusedopt.nn.pointwise import decorator
+from fusedopt.ops import TraceError
+from fusedopt.tracing.stand_ins import StandIns
+
+pytestmark = pytest.mark.cpu_only
+
+
+@pytest.fixture(autouse=True)
+def formulas(monkeypatch):
+    """On a CPU the function itself would run. Run its formulas, and list them."""
+    used = []
+
+    def apply(formula, *operands):
+        used.append(formula)
+        return evaluate(formula, operands)
+
+    monkeypatch.setattr(decorator, "may_use_kernels", lambda tensor: True)
+    monkeypatch.setattr(decorator, "apply", apply)
+    return used
+
+
+@pytest.fixture(params=["kept", "traced on each call"])
+def reached(request):
+    """The function itself, and then one whose code only a call can find."""
+
+    def through_an_object(function):
+        holder = SimpleNamespace(function=function)
+        return lambda *args: holder.function(*args)
+
+    return through_an_object if request.param != "kept" else lambda function: function
+
+
+class Subclass(Tensor):
+    pass
+
+
+def tagged(**attributes):
+    x = torch.ones(2)
+    vars(x).update(attributes)
+    return x
+
+
+X = torch.tensor([-1.5, 2.0])
+TENSORS = [X, X.half(), X.bfloat16(), X[0], nn.Parameter(X), X.as_subclass(Subclass)]
+QUESTIONS = {
+    "dtype is": lambda x, y: x.dtype is torch.half,
+    "dtype in": lambda x, y: x.dtype in (torch.half, torch.bfloat16),
+    "same dtype": lambda x, y: x.dtype is y.dtype,
+    "a temporary's dtype": lambda x, y: (x * y + 1).dtype is torch.float32,
+    "finfo": lambda x, y: torch.finfo(x.dtype).max > 1e5,
+    "Parameter": lambda x, y: isinstance(x, nn.Parameter),
+    "type": lambda x, y: type(y) is Tensor,
+    "subclass": lambda x, y: isinstance(y, Subclass),
+    "one tensor twice": lambda x, y: x is y,
+    "a cast that copies nothing": lambda x, y: x.float() is x,
+}
+
+
+def assert_same(function, calls):
+    traced = elementwise(function)
+    for arguments in calls:
+        torch.testing.assert_close(traced(*arguments), function(*arguments), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", QUESTIONS)
+def test_a_question_about_tensors(reached, name):
+    question = QUESTIONS[name]
+    function = reached(lambda x, y: x * y if question(x, y) else x - y)
+    assert_same(function, itertools.product(TENSORS, repeat=2))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, a: x * a if type(a) is float else x,
+        lambda x, a: x * a if type(a) is float and a > 1 else x + a,
+        lambda x, a: x * a if type(1 - a) in (int, float) else -x,
+        lambda x, a: x * math.copysign(1, a),
+        lambda x, a: (a - x, a) if isinstance(a, float) else (a < x, x),
+    ],
+)
+def test_a_question_about_a_number(reached, function):
+    assert_same(reached(function), [(X, a) for a in (0.5, 2.0, 2, np.float64(3), 0.0, -0.0)])
+
+
+@pytest.mark.parametrize("function", [lambda x: x * getattr(x, "scale", 1), lambda x: x * x.gamma])
+def test_an_attribute_of_a_tensor(function):
+    assert_same(function, [[tagged(gamma=2)], [tagged(gamma=3, scale=4)], [tagged(gamma=5)]])
+
+
+@pytest.mark.parametrize(
+    ("question", "change"),
+    [
+        (lambda: torch.is_grad_enabled(), torch.no_grad),
+        (lambda: is_grad_enabled(), torch.no_grad),
+        (lambda: torch.is_inference_mode_enabled(), torch.inference_mode),
+        (lambda: torch.is_autocast_enabled("cpu"), lambda: torch.autocast("cpu")),
+        (lambda: torch.backends.mkldnn.enabled, torch.backends.mkldnn.flags),
+        (lambda: initial_seed() == 0, lambda: torch.manual_seed(1) and torch.enable_grad()),
+        (lambda: F.relu is not torch.abs, lambda: mock.patch.object(F, "relu", torch.abs)),
+    ],
+)
+def test_a_question_about_torchs_state(question, change):
+    def function(x):
+        return x * 2 if question() else -x
+
+    def results():
+        return function(X), elementwise(function)(X), fused.gated_activation(X, 1, function)
+
+    before = results()
+    with change():
+        after = results()
+    assert not torch.equal(before[0], after[0])
+    torch.testing.assert_close([before, after], [before[:1] * 3, after[:1] * 3])
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x * 2 if x.dtype is torch.bfloat16 else x,
+        lambda x: x * (x.dtype == torch.half),
+        lambda x: -x if x.float().dtype is x.dtype else x,
+        lambda x: -x if isinstance(x.dtype, torch.dtype) else x,
+    ],
+)
+def test_an_activation_that_tests_a_dtype_is_refused(reached, function):
+    with pytest.raises(TraceError, match="a test of a dtype"):
+        fused.layer_norm(X, (2,), activation=reached(function))
+
+
+def test_an_activation_may_cast_to_a_dtype_that_it_read(reached):
+    function = reached(lambda x: (x.float().exp() + x.double()).to((x * 2).dtype))
+    for x in TENSORS[:3]:
+        assert torch.equal(fused.gated_activation(x, 1, function), function(x))
+
+
+def test_a_new_float_needs_no_new_formula(reached, formulas):
+    def function(x, a, b):
+        return a * x + (1 - b) / x.float().to(x.dtype) - (a < x) * b**x if type(x) is Tensor else x
+
+    assert_same(reached(function), [(X, a, a + 0.25) for a in (0.5, 0.3, 2.0)])
+    assert len(set(formulas)) == 1
+
+
+def test_an_ordinary_function_is_traced_once():
+    @elementwise
+    def function(x, name, scale):
+        y = getattr(F, name)(x.float()) * math.sqrt(2 / math.pi) + torch.nn.functional.silu(x)
+        return (scale * y).clamp(max=torch.finfo(x.dtype).max).to(x.dtype)
+
+    function(X, "gelu", 0.5)
+    with mock.patch.object(StandIns, "run", pytest.fail):
+        function(-X, "gelu", 0.25)
