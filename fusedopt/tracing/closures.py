@@ -16,7 +16,7 @@ import torch
 import torch.nn.functional as F
 
 from fusedopt.tracing.formula import MOST_CACHED
-from fusedopt.tracing.symbols import SPELLINGS
+from fusedopt.tracing.symbols import SPELLINGS, untraceable
 
 CONSTANTS = frozenset([bool, int, float, str, type(None), torch.dtype])
 _LIBRARIES = frozenset(["torch", "fusedopt", "math", "operator", "_operator"])
@@ -33,13 +33,18 @@ STEADY_NAMES = frozenset(
 _UNSTEADY_BUILTINS = frozenset(
     ["__import__", "dir", "eval", "exec", "getattr", "globals", "hasattr", "input", "open", "vars"]
 )
+_TYPED_TENSORS = frozenset(
+    f"{kind}Tensor"
+    for kind in ("Float", "Double", "Half", "BFloat16", "Bool", "Byte", "Int", "Long")
+)
 _MOST_VALUES = 200  # only a function that calls itself reads more
 
 
 class Traces(dict[Any, Any]):
     """What has been traced from one function."""
 
-    calls_type = False  # `type(number)` gives away a stand-in
+    # Whether it can tell a stand-in from a number unnoticed, by `type(a)` or `(a > 0) is True`.
+    inspects_numbers = False
 
 
 class _Reads(NamedTuple):
@@ -49,6 +54,7 @@ class _Reads(NamedTuple):
     # Where its operations are looked up, and under which names: a patch may replace one.
     namespaces: tuple[dict[str, Any], ...]
     operations: tuple[str, ...]
+    inspects_numbers: bool
 
 
 _known: dict[Any, Traces] = {}
@@ -63,20 +69,23 @@ def _instructions(code: types.CodeType) -> list[dis.Instruction]:
 def _reads(code: types.CodeType) -> _Reads | None:
     """None if the code may read something that changes unseen."""
     names: dict[str, None] = {}
-    attributes = set()
-    instructions = _instructions(code)
-    for each, following in itertools.pairwise(instructions):
+    attributes, tests_boolean = set(), False
+    for each, following in itertools.pairwise(_instructions(code)):
+        tests_boolean |= type(each.argval) is bool and following.opname == "IS_OP"
         if each.opname == "LOAD_GLOBAL":
             picks_operation = each.argval == "getattr" and following.opname == "LOAD_GLOBAL"
             if not picks_operation:  # as `getattr(F, name)` does
                 names[each.argval] = None
         elif each.opcode in dis.hasname:  # also an import, or an assignment to a global
             attributes.add(each.argval if "LOAD" in each.opname else "")
+    if "isinstance" in names and (typed := attributes & _TYPED_TENSORS):  # no stand-in is one
+        raise untraceable(f"`isinstance` with `{min(typed)}` (test `dtype`)")
     if not (attributes <= STEADY_NAMES and _UNSTEADY_BUILTINS.isdisjoint(names)):
         return None
     operations = sorted(attributes & _OPERATIONS)
     found = [(vars(m), name) for m in (torch, F) for name in operations if name in vars(m)]
-    return _Reads(tuple(names), *(tuple(pair[side] for pair in found) for side in (0, 1)))
+    namespaces, keys = tuple(pair[0] for pair in found), tuple(pair[1] for pair in found)
+    return _Reads(tuple(names), namespaces, keys, tests_boolean or "type" in names)
 
 
 @functools.cache
@@ -148,5 +157,5 @@ def traces_of(function: Any) -> Traces:
             _known.clear()
         traces = _known[key] = Traces()
         reads = (_reads(each) for each in facts if type(each) is types.CodeType)
-        traces.calls_type = any(each and "type" in each.globals for each in reads)
+        traces.inspects_numbers = any(each and each.inspects_numbers for each in reads)
     return traces

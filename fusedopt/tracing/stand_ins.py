@@ -20,7 +20,9 @@ with torch.inference_mode(False):
     _BLANK = torch.empty((), device="meta")  # every stand-in is an alias of it
 
 _REFLECTED = "add sub mul truediv floordiv mod pow and or xor"
-_ONE_SIDED = "lt le gt ge eq ne neg pos abs bool float int round trunc floor ceil hash str format"
+_ONE_SIDED = (
+    "lt le gt ge eq ne neg pos abs bool float int round trunc floor ceil hash str repr format"
+)
 
 
 def is_stand_in(value: Any) -> bool:

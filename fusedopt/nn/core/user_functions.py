@@ -1,7 +1,7 @@
 """Traces a user's function so that its Python takes the branches that it takes on real tensors.
 
-A trace cannot see `x.dtype is torch.half` or `type(number)`. So a function runs with real dtypes and
-numbers, and a more general formula serves only if it means the same as the one found that way.
+A trace cannot see `x.dtype is torch.half` or `type(number)`. So a function runs with real dtypes
+and numbers, and a more general formula serves only if it means the same as the one found that way.
 """
 
 import functools

@@ -129,7 +129,9 @@ def _traced(
         floats = [at for at, each in enumerate(arguments) if isinstance(each, float)]
         traced = _most_general(function, arguments, names, floats)
         needed = tuple(
-            at for at in floats if at in needed or at not in traced.places or traces.calls_type
+            at
+            for at in floats
+            if at in needed or at not in traced.places or traces.inspects_numbers
         )
         if len(traces) >= MOST_CACHED:
             traces.clear()

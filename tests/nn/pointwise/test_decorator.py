@@ -229,6 +229,20 @@ def test_a_number_is_compared_in_the_tensors_type(kernels, device):
     assert elementwise(function)(x, -1e4).tolist() == function(x, -1e4).tolist() == [0, -3, 0]
 
 
+@pytest.mark.every_card
+def test_a_scalars_comparison_joins_a_tensors(kernels, device):
+    def function(x, same, switch):
+        floor = torch.finfo(x.dtype).eps
+        return torch.where((switch > 0) & (x > 0), x.float() * same, floor).to(x.dtype)
+
+    x = randn(5, 8, dtype=torch.bfloat16, device=device)
+    found = []
+    for each in (elementwise(function), function):
+        y = each(x, x, torch.ones((), device=device))
+        found.append((y, *torch.autograd.grad(y.sum(), x)))
+    torch.testing.assert_close(*found)
+
+
 class Reversed(torch.autograd.Function):
     forward = staticmethod(lambda ctx, x: x)
     backward = staticmethod(lambda ctx, grad: -grad)
@@ -315,6 +329,7 @@ def test_a_filled_tensor_takes_no_value_and_no_gradient(kernels, device):
         (lambda x: x if x.requires_grad else -x, "`requires_grad`"),
         (lambda x: x if x.device.type == "cpu" else -x, "`device`"),
         (lambda x: x if hasattr(x, "is_cuda") else -x, "`is_cuda`"),
+        (lambda x: x * isinstance(x, torch.FloatTensor), "`isinstance` with `FloatTensor`"),
         (lambda x: x * x.ndim, "`ndim`"),
         (lambda x: x.to(((x > 0) + 1).dtype), "`dtype` of arithmetic on integers"),
     ],

@@ -91,6 +91,8 @@ def test_a_question_about_tensors(reached, name):
         lambda x, a: x * a if type(a) is float else x,
         lambda x, a: x * a if type(a) is float and a > 1 else x + a,
         lambda x, a: x * a if type(1 - a) in (int, float) else -x,
+        lambda x, a: x * a if (a > 1) is True else -x,
+        lambda x, a: x * a if repr(a) == "2.0" else -x,
         lambda x, a: x * math.copysign(1, a),
         lambda x, a: (a - x, a) if isinstance(a, float) else (a < x, x),
     ],
