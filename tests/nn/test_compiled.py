@@ -85,10 +85,7 @@ def assert_all_stream(call, arch):
 
 @pytest.mark.parametrize("arch", [80, 90, 100])
 @pytest.mark.parametrize("name", HOT)
-def test_hot_kernels_move_16_bytes_at_a_time_and_spill_nothing(request, name, arch):
-    version = pytest.importorskip("triton").__version__
-    if (name, arch) == ("RMSNorm, 16384", 90) and version.startswith("3.6."):
-        request.applymarker(pytest.mark.xfail(reason="its backward spills 24 bytes a thread"))
+def test_hot_kernels_move_16_bytes_at_a_time_and_spill_nothing(name, arch):
     assert_all_stream(HOT[name], arch)
 
 
@@ -145,6 +142,10 @@ def test_the_widest_rows_fill_the_registers_and_spill_at_most_four(width):
     assert compile_all(*norm(width, centered=False))[0].registers <= 64  # or two take turns
     for kernel in (forward, backward):
         assert kernel.widest("load") == kernel.widest("store") == 16 and kernel.spilled_bytes <= 16
+
+
+def test_a_long_activation_leaves_a_wide_rows_sums_in_registers():
+    assert compile_all(*norm(12288, activation="gelu"))[1].spilled_bytes <= 16
 
 
 @pytest.mark.cpu_only

@@ -5,11 +5,17 @@ import torch
 
 from fusedopt.nn.cross_entropy.chunk import CHUNK, ONE_PASS_CHUNK
 from fusedopt.nn.rotary.operator import ROTARY, RotaryOptions
+from fusedopt.nn.row_norm.operator import NORM, RowNormOptions
+from fusedopt.runtime import backend
+from fusedopt.tracing.formula import normalized, trace
 from tests.gpu_compiler import launches, meta
 from tests.nn.cross_entropy.test_compiled import chunk, loss
 from tests.nn.test_compiled import BF16, ada_layer_norm, dropout, gated, norm
 
-pytestmark = pytest.mark.cpu_only
+pytestmark = [
+    pytest.mark.cpu_only,
+    pytest.mark.skipif(backend.interpreting(), reason="the interpreter has no variants"),
+]
 
 
 def rotary(batch, length):
@@ -17,6 +23,12 @@ def rotary(batch, length):
     table, norm_parts = meta(length, 64, dtype=torch.float32, grad=False), (meta(64), None, 1e-6)
     options = RotaryOptions(BF16, 32, norm="rms", has_k=True)
     return ROTARY, options, q, k, table, table, *norm_parts, *norm_parts
+
+
+def norm_over_channels(length):
+    formula = trace(lambda x, skip, weight, mask: normalized(x + skip, weight) * mask, 4)
+    operands = meta(4, 64, length), meta(4, 64, length), meta(64), meta(4, 1, length, grad=False)
+    return NORM, RowNormOptions(formula, (), True, 1e-5, dim=1), *operands
 
 
 def most_variants(call, sizes):
@@ -33,6 +45,7 @@ LEADING = {
     "wide norm": lambda n: norm(24576, rows=n),
     "adaLN's batch": lambda n: ada_layer_norm(n, 7, 96),
     "adaLN's length": lambda n: ada_layer_norm(5, n + 1, 96),
+    "a norm over the channels": lambda n: norm_over_channels(n + 1),
     "dropout": lambda n: dropout(0.1, shape=(n, 301)),
     "a gate for each sample": lambda n: gated(meta(5, n + 1, 96), meta(5, 1, 96)),
     "rotary's batch": lambda n: rotary(n, 7),

@@ -67,6 +67,11 @@ class Code:
         facts = *astuple(self), keys
         return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
 
+    @property
+    def length(self) -> int:
+        """How many values its functions compute."""
+        return self.source.count("\n    v")
+
     def __repr__(self) -> str:
         return f"Code_{self._digest}"
 

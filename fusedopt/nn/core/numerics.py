@@ -61,6 +61,14 @@ def prefetch(pointer: tl.tensor, start: tl.tensor, count: tl.tensor, MOST: tl.co
 
 
 @triton.jit
+def pinned(value: tl.tensor) -> tl.tensor:
+    """The same fp32 values, which the compiler must have computed by this point."""
+    if RUNS_PTX:
+        value = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [value], tl.float32, False, 1)
+    return value
+
+
+@triton.jit
 def sigmoid(x: tl.tensor) -> tl.tensor:
     divisor = 1 + tl.exp2(x * -LOG2_E)
     if RUNS_PTX:  # a division would also scale for small divisors, which cannot occur

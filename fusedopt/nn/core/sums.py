@@ -105,8 +105,8 @@ def _job(
     dims = [Dim(*each) for each in zip(partials.shape, partials.strides, steps, strict=True)][::-1]
     kept = _merged([dim for dim in dims if dim.out_step != 0], 2)
     summed = _merged([dim for dim in dims if dim.out_step == 0], 1)
-    counts = (math.prod(dim.size for dim in each) for each in (kept, summed))
-    return Sum(partials, out, kept, summed, *counts, start, out_start)
+    elements, terms = (math.prod(dim.size for dim in each) for each in (kept, summed))
+    return Sum(partials, out, kept, summed, elements, terms, start, out_start)
 
 
 def finish(

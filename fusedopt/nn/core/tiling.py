@@ -300,8 +300,8 @@ class Grid:
             )
             shape = *(size for _, size in self._levels[:0:-1]), *inner
             partials, start = scratch.partials(shape, (*steps[::-1], int(columns)), gradient, first)
-            steps = partials.strides[-2::-1]
-            views.append(self._view(partials, columns, rows, steps, start - first))
+            strides = partials.strides[-2::-1]
+            views.append(self._view(partials, columns, rows, strides, start - first))
         return tuple(views)
 
 

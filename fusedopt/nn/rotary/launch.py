@@ -150,7 +150,7 @@ def backward(
             if x_grad or any(totals):
                 (x, weight), grad = saved[2 + 2 * at : 4 + 2 * at], grads[at]
                 shape = _programs(grad, repeats), grad.shape[-1]
-                partials = [total and scratch.partials(shape, (0, 1), total) for total in totals]
+                partials = [scratch.partials(shape, (0, 1), t) if t else None for t in totals]
                 sides.append(Side(x, grad, weight, None, inputs[6 + 3 * at], x_grad, *partials))
         _launch(run, kernels.rotate_grad, options, sides, saved[:2], repeats)
         scratch.finish(SUMMED_LINES)

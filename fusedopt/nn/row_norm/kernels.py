@@ -35,6 +35,7 @@ class Variant:
     vector: int  # elements that divide the start of every row
     stages: int = 0  # of the pipelined loop over rows; 0 if a program has one tile
     prefetches: bool = False  # the loop asks the cache for its next tile
+    packed: int | None = None  # the one weight that forward's loop keeps, and in 16 bits
     # The rest is for backward over rows of several blocks.
     summing_block: int = 0  # of a program's first pass over its row
     summing_stages: int = 0
@@ -204,6 +205,12 @@ def normalize(
     start = tiles.tile_at(group, split, 0, rows, width, ROWS, BLOCK, VECTOR)
     if VARIANT.stages == 0:
         _normalize_tile(operands, results, statistics, noise, None, eps, start, CODE, VARIANT)
+    elif VARIANT.packed is not None:
+        loaded = tiles.with_loaded(operands, start, VECTOR, VARIANT.packed)
+        # Hoisted out of the loop, the other weights and this one's fp32 values would spill.
+        for row in tl.range(split, rows, splits, disable_licm=True):
+            tile = tiles.tile_at(group, row, 0, rows, width, ROWS, BLOCK, VECTOR)
+            _normalize_tile(loaded, results, statistics, noise, None, eps, tile, CODE, VARIANT)
     else:
         fixed = tiles.read_all(operands, None, start, VECTOR, False)
         for index in tl.range(split, (rows - 1) // ROWS + 1, splits, num_stages=VARIANT.stages):
@@ -467,9 +474,10 @@ def wide_input_grad(
         for block in tl.static_range(HELD):
             tile = tiles.tile_at(group, row, block * BLOCK, rows, width, 1, BLOCK, VECTOR)
             # fmt: off
-            updated += (_tile_grads(operands, grads, results, statistics, noise, seed, None, known,
-                                    sums[block], tile, CODE, VARIANT),)
+            added = _tile_grads(operands, grads, results, statistics, noise, seed, None, known,
+                                sums[block], tile, CODE, VARIANT)
             # fmt: on
+            updated += (tiles.pinned_sums(results, added),)
         sums = updated
     columns = width if row_sums.data is None else HELD * BLOCK
     for part in tl.static_range(HELD):

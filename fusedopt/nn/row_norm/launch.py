@@ -100,12 +100,15 @@ def keeps_mask(options: RowNormOptions, operands: Sequence[Any]) -> bool:
     return known.order.fits(known.order.shape, known.strides[options.formula.dropout or 0])
 
 
-def _work(known: _Layouts, grid: Grid, read: Sequence[Any], written: Sequence[Any]) -> Work:
+def _work(
+    known: _Layouts, grid: Grid, code: Code, read: Sequence[Any], written: Sequence[Any]
+) -> Work:
     groups = grid.wholes(read), grid.wholes(written), grid.wholes(read, by_rows=False)
     each_element = [sum(spec.dtype.itemsize for spec in group) for group in groups]
     kind = known.options.centered, known.options.eps_mode, grid.width, grid.vector
-    counts = len(groups[2]), grid.accumulates(written)
-    return Work._make((*kind, *each_element, *counts, known.run.gpu))
+    weights = tuple(at for at, value in enumerate(read) if value in groups[2])
+    counts = grid.accumulates(written), code.length
+    return Work._make((*kind, *each_element, weights, *counts, known.run.gpu))
 
 
 def _first_field(spec: Spec | None) -> Spec | None:
@@ -131,7 +134,8 @@ def _launch_forward(
 ) -> None:
     run, binding = known.run, known.binding
     grid = Grid(known.order, (*values, *written, statistics, known.noise))
-    variant, warps, slots, registers = forward_tiling(_work(known, grid, values, written))
+    work = _work(known, grid, binding.forward, values, written)
+    variant, warps, slots, registers = forward_tiling(work)
     source = None if binding.argument is None else (*values, *written)[binding.argument]
     splits = grid.splits(variant.rows, 1, slots)
     run.launch(
@@ -178,7 +182,7 @@ def _launch_backward(
 ) -> None:
     run, statistics = known.run, _first_field(saved_statistics)
     grid = Grid(known.order, (*values, *grads, *written, statistics, known.noise))
-    work = _work(known, grid, (*values, *grads), written)
+    work = _work(known, grid, code, (*values, *grads), written)
     scratch, row_sums = Scratch(run), ABSENT
     read = grid.views(values), grid.views(grads)
     recomputed = grid.row_view(statistics), grid.noise(run, known.noise, known.binding.formula.p)

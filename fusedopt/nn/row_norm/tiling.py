@@ -28,7 +28,8 @@ PREFETCH_REACH = 170 * 1024
 # Of a backward thread's 128 registers, those that can hold a row without vectors with its weights
 # and sums, and those that can hold a wider row's sums. The second of each is for a `lean` formula.
 ROW_REGISTERS, SUM_REGISTERS = (80, 100), (64, 80)
-SCALAR_SUM_REGISTERS = 56
+# Of a formula's code. A norm alone has 11 values, and backward with SiLU 23 and with GELU 32.
+LEAN_LENGTH, LONG_LENGTH = 12, 24
 # What backward may move for a row beyond WIDEST_BLOCK that it reads again from the cache: a
 # multiprocessor's share of half an H100's L2.
 CACHED_ROW_BYTES = 192 * 1024
@@ -53,14 +54,15 @@ class Work(NamedTuple):
     read: int
     written: int
     fixed: int
-    weights: int  # how many such operands there are
+    weights: tuple[int, ...]  # the places of those operands
     sums: int  # gradients that a program adds up over its rows
+    length: int  # of the formula's code
     gpu: Gpu
 
     @property
     def lean(self) -> bool:
-        """Whether backward moves no more than for a 16-bit norm alone."""
-        return self.read + self.written <= 6
+        """Whether it needs no more registers than a 16-bit norm alone."""
+        return self.read + self.written <= 6 and self.length <= LEAN_LENGTH
 
 
 def _tiling(work: Work, per_thread: int, widest: int, loop: int) -> Tiling:
@@ -95,17 +97,22 @@ def _walking(work: Work, tiling: Tiling) -> Tiling:
 
 @functools.lru_cache(256)
 def forward_tiling(work: Work) -> Tiling:
-    width, vectors = work.width, work.vector == 8
+    width, vectors, weights = work.width, work.vector == 8, len(work.weights)
     # Where weights would be much of what a row reads, a program keeps them for many rows.
     widest_walked = WIDEST_BLOCK if vectors else WIDEST_BLOCK * 3 // 4
-    fits = width * work.weights <= WALKED_WEIGHTS and width <= widest_walked
+    fits = width * weights <= WALKED_WEIGHTS and width <= widest_walked
     if fits and 2 * work.fixed > work.read + work.written:
-        tiling = _walking(work, _tiling(work, 16 if work.weights <= 2 else 8, width, 0))
+        tiling = _walking(work, _tiling(work, 16 if weights <= 2 else 8, width, 0))
         if tiling.variant.stages > 1 or tiling.variant.prefetches:
             return tiling
     # Scalar accesses need few registers each, and a longer share spreads a thread's reductions.
     per_thread = 32 if not vectors and SMALLEST_TILE < width <= WIDEST_BLOCK else 16
     tiling = _tiling(work, per_thread, 2 * WIDEST_BLOCK if vectors else WIDEST_BLOCK, LOOP_BLOCK)
+    only_16_bits = work.lean and work.read <= 2 and work.fixed == 2 * weights
+    if tiling.variant.block > WIDEST_BLOCK and only_16_bits and weights:
+        # The weights would be up to half of what L2 serves. The row leaves registers for one.
+        variant = replace(tiling.variant, stages=1, packed=work.weights[0])
+        return Tiling(variant, tiling.warps, work.gpu.multiprocessors, REGISTERS // THREADS)
     if tiling.variant.block == WIDEST_BLOCK and vectors:
         # Every warp runs the code for each vector that a thread may have. With eight warps a vector
         # for each thread is an eighth of the block, so that an odd number of eighths wastes none.
@@ -123,7 +130,8 @@ def backward_tiling(work: Work) -> Tiling:
         # With no pipeline, a thread needs more elements to cover the waits of a row. Each takes a
         # register for the row, its gradient, each sum and the weight.
         most = ROW_REGISTERS[work.lean] // (3 + work.sums) // 4 * 4
-        widest, per_thread = max(16, min(24, most)) * THREADS, 16 if most >= 16 else 8
+        widest = max(16, min(24, most)) * THREADS
+        per_thread = 16 if most >= 16 and work.length <= LONG_LENGTH else 8
     return _walking(work, _tiling(work, per_thread, widest, SMALLEST_TILE))
 
 
@@ -132,7 +140,7 @@ def wide_tiling(work: Work, divisible: bool) -> Tiling:
     """For `wide_input_grad`. Only if the row is `divisible` may it leave a part to `input_grad`."""
     block, registers = LOOP_BLOCK, SUM_REGISTERS[work.lean]
     if work.vector == 1:  # each access then has an address of its own, which takes registers
-        block, registers = LOOP_BLOCK // 2, SCALAR_SUM_REGISTERS
+        block, registers = LOOP_BLOCK // 2, min(SUM_REGISTERS)
     held = min(registers * THREADS // max(1, work.sums) // block, ceil_div(work.width, block))
     variant = Variant(work.centered, work.eps_mode, 1, block, None, work.vector)
     variant = replace(variant, summing_block=LOOP_BLOCK)

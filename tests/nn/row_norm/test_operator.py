@@ -78,6 +78,19 @@ def test_programs_walk_down_many_tiles(bounds_checked, device, monkeypatch, widt
     assert_matches(ours, theirs, x, weight, modulation[..., :width])
 
 
+def test_a_program_keeps_a_weight_and_most_sums_for_the_widest_rows(
+    bounds_checked, device, monkeypatch
+):
+    monkeypatch.setattr(operator, "gpu_of", lambda device: Gpu(2, 64 * 1024))
+    monkeypatch.setattr(NORM, "calls", {})
+    shapes = (5, 24584), (24584,), (24584,)
+    assert_matches(
+        lambda x, *parameters: fused.layer_norm(x, shapes[1], *parameters),
+        lambda x, *parameters: F.layer_norm(x, shapes[1], *parameters),
+        *(randn(*shape, device=device, dtype=torch.bfloat16) for shape in shapes),
+    )
+
+
 def test_backward_keeps_the_sum_and_not_its_terms(kernels, device):
     saved, inputs = [], ada_inputs(5, device)[:3]
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.numel()), print):
