@@ -236,9 +236,9 @@ class _ChannelNorm(FormulaOperator):
         """The forward again, with no buffer written, and with saved bits for a lost operand."""
         norm, operands = _split(options, call.inputs)
         specs = _split(options, call.specs)[1]
-        _, _, mean, variance, bits, *values = call.saved
+        _, _, moments, bits, *values = call.saved
         weight, bias = (t if t is None else t.float() for t in (norm.weight, norm.bias))
-        running = (None, None) if options.use_input_stats else (mean, variance)
+        running = (None, None) if options.use_input_stats else moments.t().contiguous()
         norm = ChannelNorm(*options[1:4], False, options.eps, weight, bias, *running)
 
         def normalize(value: Tensor, *_: Any) -> Tensor:

@@ -8,8 +8,9 @@ import torch
 import torch.nn.functional as F
 
 from fusedopt.nn import functional
-from fusedopt.nn.channel_norm import tiling as tilings
+from fusedopt.nn.channel_norm import tiling
 from fusedopt.nn.channel_norm.operator import CHANNEL_NORM
+from fusedopt.nn.channel_norm.tiling import multi_pass
 from fusedopt.nn.core.activations import Activation, activate
 from tests.nn import oracle
 
@@ -19,10 +20,17 @@ def channels_last(tensor):
 
 
 @contextlib.contextmanager
-def in_several_passes():
-    """Send small tensors down the path of those that do not fit on chip."""
+def in_several_passes(launches=3):
+    """Send small tensors down the path of those that do not fit on chip.
+
+    With `launches=1` it takes as few as it can, and with 2 it leaves the merge to the pass.
+    """
+    limits = {"MERGES_FOR_A_LAUNCH": 0 if launches == 3 else 2**20}
+    if launches > 1:
+        limits["_holds_whole_statistics"] = lambda _: False
     with (
-        mock.patch.object(tilings, "in_one_launch", return_value=None),
+        mock.patch.object(tiling, "on_chip", return_value=None),
+        mock.patch.multiple(multi_pass, **limits),
         mock.patch.object(CHANNEL_NORM, "calls", {}),
     ):
         yield

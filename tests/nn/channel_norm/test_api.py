@@ -17,7 +17,6 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from fusedopt.nn import functional as fused
-from fusedopt.nn.channel_norm import tiling as tilings
 from fusedopt.nn.core import activations
 from tests.nn import oracle
 from tests.nn.channel_norm.cases import Case, channels_last, in_several_passes
@@ -47,6 +46,9 @@ SHAPES = [
     Case(12, (2, 120, 3, 5), last=True),
     Case(1, (2, 6, 5, 3, 3), last=True),
     Case(1, (1, 8, 20, 64), last=True),
+    Case("batch", (65, 5, 257)),
+    Case("batch", (9, 3, 8, 9)),
+    Case("batch", (5, 64, 3, 7), last=True),
 ]
 FUSED = [replace(case, activation="relu", residual=F32, p=0.25) for case in SHAPES]
 # Planar and ragged; in rows; and both of those, with statistics for each sample.
@@ -82,6 +84,13 @@ def check_with_layout(case, device):
 @pytest.mark.parametrize("case", FUSED, ids=str)
 def test_every_shape_matches_torch_in_its_layout_and_in_bounds(bounds_checked, path, device, case):
     assert check_with_layout(case, device)
+
+
+@pytest.mark.parametrize("launches", [1, 2])
+@pytest.mark.parametrize("case", FUSED, ids=str)
+def test_phases_may_share_a_launch(bounds_checked, device, case, launches):
+    with in_several_passes(launches):
+        case.check(device)
 
 
 @pytest.mark.parametrize("case", SHAPES, ids=str)
@@ -281,10 +290,10 @@ def test_a_numpy_integer_counts_groups(kernels, device):
     )
 
 
-@pytest.mark.parametrize("case", [FUSED[5], FUSED[16]], ids=str)
-def test_a_merge_loops_over_many_partial_results(kernels, device, case):
-    with in_several_passes(), mock.patch.object(tilings, "MERGE_TILE", 8):
-        case.check(device)
+@pytest.mark.parametrize("launches", [2, 3])
+def test_a_merge_loops_over_many_partial_results(kernels, device, launches):
+    with in_several_passes(launches):
+        replace(FUSED[5], shape=(1, 3, 370, 370)).check(device)
 
 
 @pytest.mark.parametrize("shape", [(1, 20, 64, 64), (1, 60, 28, 28)])

@@ -13,7 +13,7 @@ from fusedopt.tracing.formula import normalized, trace
 from tests.gpu_compiler import assert_streams, compile_all, launches, meta
 
 F32, BF16 = torch.float32, torch.bfloat16
-SMALL_KERNELS = "count_batch", "merge_moments", "merge_grads", "track_instances", "bytes_to_bits"
+SMALL_KERNELS = "count_batch", "parameter_grads", "track_instances", "bytes_to_bits"
 
 
 def call(norm, shape, last=False, activation="relu", residual=False, dtype=BF16, p=0.0, **changes):
@@ -53,7 +53,7 @@ WARM = {
 
 
 def layouts_of_tiles(kernel, elements):
-    """(values a thread holds, threads of a warp along the memory) for each large fp32 tile."""
+    """(copies of a value, threads of a warp along the memory) for each large fp32 tile."""
     numbers = r"\[(.*?)\]"
     pattern = rf"(#blocked\d*) = .*Thread = {numbers}, .*Warp = {numbers}, .*CTA = {numbers}"
     layouts = {
@@ -65,7 +65,7 @@ def layouts_of_tiles(kernel, elements):
         if math.prod(shape) >= elements:
             spread = zip(shape, own, threads, warps, strict=True)
             held = math.prod(max(mine, size // (t * w)) for size, mine, t, w in spread)
-            yield held * 32 * math.prod(warps) // math.prod(shape), threads[1]
+            yield held * 32 * math.prod(warps) // math.prod(shape), threads[shape[1] > 8]
 
 
 @pytest.mark.parametrize(
@@ -78,8 +78,7 @@ def test_bulk_kernels_use_coalesced_vectors_and_do_not_spill(name, arch):
             assert "atom." not in kernel.ptx
             tiles = list(layouts_of_tiles(kernel, 2048))
             assert tiles and all(copies == 1 and along >= 8 for copies, along in tiles), kernel.name
-            if kernel.name in ("normalize", "single_pass_forward", "single_pass_backward"):
-                assert kernel.widest("store") == 16, kernel.name
+            assert kernel.widest("store") == 16, kernel.name
 
 
 @pytest.mark.parametrize(
@@ -105,46 +104,47 @@ def test_bulk_kernels_use_coalesced_vectors_and_do_not_spill(name, arch):
         "7 x 7",
     ],
 )
-def test_statistics_near_the_capacity_spill_at_most_16_registers(request, case):
-    if (
-        request.node.callspec.id == "loops"
-        and pytest.importorskip("triton").__version__[:4] == "3.6."
-    ):
-        request.applymarker(pytest.mark.xfail(reason="its backward spills 96 bytes a thread"))
+def test_statistics_near_the_capacity_spill_at_most_16_registers(case):
     for kernel in compile_all(*case):
         assert kernel.spilled_bytes <= 64, kernel.name
         assert all(copies == 1 for copies, _ in layouts_of_tiles(kernel, 2048)), kernel.name
 
 
+@pytest.mark.cpu_only
 @pytest.mark.parametrize(
     ("case", "wanted"),
     [
-        (HOT["group"], "single_pass_forward single_pass_backward merge_grads"),
-        (HOT["instance"], "single_pass_forward track_instances single_pass_backward merge_grads"),
-        (call("batch", (32, 512, 4, 4), True), "single_pass_forward single_pass_backward"),
-        (WARM["frozen, fp32"], "normalize backward_sweep merge_grads"),
-        (
-            WARM["batch"],
-            "partial_moments merge_moments normalize backward_sweep merge_grads backward_sweep",
-        ),
+        (HOT["group"], 3),
+        (HOT["instance"], 4),
+        (call("batch", (16, 512, 4, 4), True), 2),
+        (call("batch", (32, 512, 28, 28)), 2),
+        (call("batch", (32, 512, 28, 28), True), 4),
+        (WARM["frozen, fp32"], 3),
+        (WARM["batch"], 6),
     ],
 )
-def test_no_more_passes_are_made_than_needed(case, wanted):
-    assert [launch.signature.kernel.fn.__name__ for launch in launches(*case)] == wanted.split()
+def test_no_more_launches_are_made_than_needed(case, wanted):
+    assert len(launches(*case)) == wanted
 
 
+def variants(norm, shapes, **options):
+    """The kernels that these shapes would compile between them."""
+    return {each.signature for shape in shapes for each in launches(*call(norm, shape, **options))}
+
+
+@pytest.mark.cpu_only
 @pytest.mark.parametrize("last", [False, True])
-def test_a_new_batch_size_compiles_nothing_large(last):
-    def variants(samples):
-        found = launches(*call("batch", (samples, 256, 56, 56), last))
-        return [
-            each.signature for each in found if "merge" not in each.signature.kernel.fn.__name__
-        ]
-
-    assert variants(128) == variants(97)
+@pytest.mark.parametrize("norm", ["batch", "instance", 8])
+@pytest.mark.parametrize("sample", [(24, 3, 3), (512, 7, 7), (64, 32, 32), (72, 75, 75)], ids=str)
+def test_a_new_batch_size_compiles_nothing(norm, sample, last):
+    options = {"last": last, "residual": sample[0] != 64}
+    shapes = [(samples, *sample) for samples in (1, 2, 7, 32, 97, 256, 1001)]
+    assert variants(norm, shapes, **options) == variants(norm, shapes[3:4], **options)
 
 
-@pytest.mark.parametrize(("norm", "last"), [("batch", False), ("batch", True), (4, False)])
-def test_small_batches_share_all_their_kernels(norm, last):
-    batches = [launches(*call(norm, (samples, 16, 4, 4), last)) for samples in (2, 5, 32)]
-    assert len({tuple(launch.signature for launch in found) for found in batches}) == 1
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("last", [False, True])
+@pytest.mark.parametrize(("norm", "most"), [("batch", 2), ("instance", 8), (32, 5)])
+def test_lengths_within_a_factor_of_four_share_one_or_two_sets_of_kernels(norm, most, last):
+    shapes = [(8, 256, length) for length in (300, 512, 777, 800, 1001, 1024, 1200)]
+    assert len(variants(norm, shapes, last=last)) <= most

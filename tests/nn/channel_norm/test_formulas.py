@@ -9,9 +9,8 @@ import torch
 import torch.nn.functional as F
 
 from fusedopt.nn.channel_norm import modules, operator
-from fusedopt.nn.channel_norm import tiling as tilings
 from fusedopt.nn.channel_norm.norm import ChannelNorm
-from fusedopt.runtime.replay.plan import Run
+from fusedopt.runtime.replay.plan import Gpu, Run
 from fusedopt.tracing.formula import normalized, trace
 from tests.nn import oracle
 from tests.nn.channel_norm.cases import channels_last, in_several_passes
@@ -129,13 +128,13 @@ class Case:
 
 PLANAR, ROWS = (3, 8, 7, 7), (3, 24, 2, 4)  # the first is ragged
 ONE_PASS = [
-    Case("two consumers", "batch", ROWS, True),
+    Case("two consumers", "batch", (3, 64, 2, 4), True),
     Case("activation first", "instance", PLANAR),
     Case("time embedding", 2, PLANAR),
     Case("scale and shift", 3, ROWS, True),
-    Case("layer scale", "batch", PLANAR),
+    Case("layer scale", "instance", PLANAR),
     Case("relu6", 2, PLANAR),
-    Case("pre-activation", "batch", ROWS, True),
+    Case("pre-activation", "batch", (3, 2, 16, 17)),
     Case("divided", 2, PLANAR),
 ]
 SEVERAL_PASSES = [
@@ -152,13 +151,13 @@ SEVERAL_PASSES = [
 
 @pytest.mark.parametrize("case", ONE_PASS, ids=str)
 def test_a_formula_matches_torch_in_one_pass(bounds_checked, device, case):
-    assert "single_pass_backward" in case.check(device)
+    assert sum(name.endswith("_backward") for name in case.check(device)) == 1
 
 
 @pytest.mark.parametrize("case", SEVERAL_PASSES, ids=str)
 def test_a_formula_matches_torch_in_several_passes(bounds_checked, device, case):
     with in_several_passes():
-        assert "backward_sweep" in case.check(device)
+        assert "multi_pass_backward" in case.check(device)
 
 
 @pytest.mark.cpu_only
@@ -181,20 +180,21 @@ def test_groups_that_outgrow_the_registers_take_one_launch(bounds_checked, devic
 
 
 @pytest.mark.parametrize(
-    "case", [Case("convolution bias", 2, (13, 16, 7, 7)), Case("relu6", 3, (70, 12, 6, 6))], ids=str
+    "case",
+    [
+        Case("convolution bias", 2, (21, 16, 7, 7)),
+        Case("relu6", 3, (70, 12, 6, 6)),
+        Case("convolution bias", 2, (5, 6, 5, 5), dtype=BF16),
+    ],
+    ids=str,
 )
 def test_groups_of_small_maps_go_down_the_batch(bounds_checked, device, case):
-    with mock.patch.multiple(tilings, LAUNCH_BOUND=0, SMALL_MAPS_STEPS=1, SMALL_MAPS_WARPS=0):
+    with mock.patch("fusedopt.nn.core.operator.gpu_of", return_value=Gpu(1, 48 * 1024)):
         assert {"small_maps_forward", "small_maps_backward"} <= set(case.check(device))
 
 
-def test_a_map_between_powers_of_two_is_held_in_several_steps(bounds_checked, device):
-    with mock.patch.object(tilings, "LAUNCH_BOUND", 0):
-        assert "single_pass_backward" in Case("time embedding", 4, (3, 64, 12, 12)).check(device)
-
-
 def test_an_operand_that_varies_by_position_leaves_the_norm_on_its_kernels(kernels, device):
-    assert "single_pass_backward" in Case("by position", 2, PLANAR).check(device)
+    assert "small_maps_backward" in Case("by position", 2, PLANAR).check(device)
 
 
 @pytest.mark.parametrize(
@@ -251,7 +251,7 @@ def test_backward_keeps_one_tensor_and_at_most_a_bit(kernels, device, case, bits
         torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None),
     ):
         case.ours(*inputs)
-    large = [tensor for tensor in saved if tensor.dim() > 1 or tensor.dtype == torch.uint8]
+    large = [tensor for tensor in saved if tensor.dim() > 2 or tensor.dtype == torch.uint8]
     assert 8 * sum(tensor.nbytes for tensor in large) == bits * inputs[2].numel()
 
 

@@ -1,6 +1,6 @@
 """What happens to each element of a piece, forward and backward, on every path.
 
-`FUSED` is an `operands.Fused`: the formula's generated functions, and the extent of each tensor.
+`FUSED` is an `launcher.Fused`: the formula's generated functions, and the extent of each tensor.
 Those functions are given every value of the formula. The compiler drops the loads that a kernel's
 results do not depend on, so each kernel reads only what it needs.
 
@@ -13,6 +13,7 @@ import triton
 import triton.language as tl
 
 from fusedopt.nn.channel_norm.kernels.lanes import Lanes, Piece, lane_sum
+from fusedopt.nn.channel_norm.kernels.merge import load_pair
 from fusedopt.nn.core.masks import keep_bits, pack, unpack
 from fusedopt.nn.core.numerics import load, store, widen
 
@@ -22,8 +23,7 @@ class Norm(NamedTuple):
 
     weights: tl.tensor
     biases: tl.tensor
-    means: tl.tensor
-    variances: tl.tensor
+    moments: tl.tensor  # [statistics, 2]: each mean and its variance
     eps: tl.tensor
 
 
@@ -32,6 +32,7 @@ class Masks(NamedTuple):
 
     bits: tl.tensor  # one for each element, such as the side of zero that a ReLU saw
     seed: tl.tensor  # of dropout
+    threshold: tl.tensor
     keep_scale: tl.tensor
 
 
@@ -54,7 +55,6 @@ class Source(NamedTuple):
     inputs: tl.tuple  # pointers, floats, and None for what is not read
     by_lane: tl.tuple  # from `lane_values`
     masks: Masks
-    threshold: tl.tensor  # of dropout
 
 
 class Point(NamedTuple):
@@ -70,7 +70,7 @@ class Point(NamedTuple):
 
 @triton.jit
 def lane_parameters(norm: Norm, lanes: Lanes) -> tuple[tl.tensor, tl.tensor]:
-    weights, biases, _, _, _ = norm
+    weights, biases, _, _ = norm
     weight, bias = tl.full([], 1.0, tl.float32), tl.full([], 0.0, tl.float32)
     if weights is not None:
         weight = load(weights + lanes.channel, lanes.live)
@@ -81,15 +81,16 @@ def lane_parameters(norm: Norm, lanes: Lanes) -> tuple[tl.tensor, tl.tensor]:
 
 @triton.jit
 def affine_of(mean: tl.tensor, variance: tl.tensor, norm: Norm, parameters: tl.tuple) -> Affine:
-    _, _, _, _, eps = norm
+    _, _, _, eps = norm
     rstd = tl.rsqrt(variance + eps)
     return Affine(mean, rstd, parameters[0], rstd * parameters[0], parameters[1])
 
 
 @triton.jit
-def saved_moments(norm: Norm, statistic: tl.tensor, live: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    _, _, means, variances, _ = norm
-    return load(means + statistic, live), load(variances + statistic, live)
+def saved_affine(norm: Norm, lanes: Lanes) -> Affine:
+    _, _, moments, _ = norm
+    mean, variance = load_pair(moments, lanes.statistic, lanes.live)
+    return affine_of(mean, variance, norm, lane_parameters(norm, lanes))
 
 
 @triton.jit
@@ -146,11 +147,11 @@ def _read(
             values += (_load(source.inputs[at], piece, AGAIN),)
         else:
             values += (source.by_lane[at],)
-    _, seed, keep_scale = source.masks
+    _, seed, threshold, keep_scale = source.masks
     if seed is None:
         noise = tl.full([], 1.0, tl.float32)
     else:
-        keep = unpack(keep_bits(tl.load(seed), piece.vector, source.threshold, FUSED.fine))
+        keep = unpack(keep_bits(tl.load(seed), piece.vector, threshold, FUSED.fine))
         noise = tl.where(keep, keep_scale, 0.0)
     return values, noise
 
@@ -179,6 +180,13 @@ def argument(
 
 
 @triton.jit
+def moment_terms(value: tl.tensor, piece: Piece, shift: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The deviations of an `argument` from `shift`, and their squares."""
+    deviation = value - tl.where(piece.mask, shift, 0.0)  # one select may serve a whole vector
+    return deviation, deviation * deviation
+
+
+@triton.jit
 def _normalized(centred: tl.tensor, affine: Affine) -> tl.tensor:
     # An explicit fma: backward must round as forward did, to see the same side of ReLU's kink.
     return tl.fma(centred, affine.scale, affine.bias)
@@ -192,19 +200,18 @@ def write_outputs(
     piece: Piece,
     affine: Affine,
     FUSED: tl.constexpr,
-    RAGGED: tl.constexpr,
 ) -> None:
     """Store the epilogue's outputs, where the norm's argument is `value`.
 
-    RAGGED lanes may share a byte of bits with another program, so each bit gets a byte for now.
+    Where two programs would share a byte of bits, each bit gets an int8 for now.
     """
     values, noise = _read(source, piece, FUSED, False)
     results, bit = FUSED.code.epilogue(values, noise, _normalized(value - affine.mean, affine))
-    bits, _, _ = source.masks
+    bits, _, _, _ = source.masks
     if bits is not None:
         flags = tl.broadcast_to(bit, piece.offset.shape)
-        if RAGGED:
-            tl.store(bits + piece.offset, flags.to(tl.uint8), piece.mask)
+        if bits.dtype.element_ty == tl.int8:
+            tl.store(bits + piece.offset, flags.to(tl.int8), piece.mask)
         else:
             tl.store(bits + piece.vector, pack(flags), piece.touched)
     _write(outputs, results, piece, FUSED, False)
@@ -226,7 +233,7 @@ def read_point(
     grads: tl.tuple = ()
     for at in tl.static_range(tl.constexpr(FUSED.value_count - FUSED.result_count)):
         grads += (_load(upstream[at], piece, AGAIN),)
-    bits, _, _ = source.masks
+    bits, _, _, _ = source.masks
     if bits is None:
         bit = tl.full([], 0, tl.int1)
     else:

@@ -3,6 +3,7 @@
 The second axis of a tile runs along the memory:
 
     planar:   [lanes, depth * 8]    what belongs to a lane is [lanes, 1]
+    chained:  [depth, 8]            what belongs to the lane is [1, 1]
     in rows:  [depth, lanes]        what belongs to a lane is [1, lanes]
 
 A third axis for the vectors would be simpler, but Triton 3.6 then spreads warps across the memory.
@@ -15,6 +16,9 @@ from typing import NamedTuple
 
 import triton
 import triton.language as tl
+
+# Those whose edges are one piece of a chain: eight loads in flight for each thread.
+_EDGE_SAMPLES = tl.constexpr(64)
 
 
 class Sizes(NamedTuple):
@@ -31,10 +35,10 @@ class Lanes(NamedTuple):
     """The lanes of one program. Addresses are 64-bit: a tensor may pass 2^31 elements."""
 
     origin: tl.tensor  # the first whole vector
-    length: tl.tensor  # whole vectors if planar, or else whole rows
-    pitch: tl.tensor  # vectors from one row to the next
-    vectors: tl.tensor  # of each row, that are this program's
-    start: tl.tensor  # the elements from `start` to `stop` contain the lane
+    length: tl.tensor  # whole rows, or else vectors
+    pitch: tl.tensor  # vectors from one row to the next; in a chain, elements between its maps
+    vectors: tl.tensor  # of each row, that are this program's; in a chain, the most of a map
+    start: tl.tensor  # the elements from `start` to `stop` contain the lane, or its first map
     stop: tl.tensor
     live: tl.tensor
     sample: tl.tensor
@@ -50,6 +54,18 @@ class Piece(NamedTuple):
     touched: tl.tensor  # by vector: whether any of its elements is in `mask`
     offset: tl.tensor
     mask: tl.tensor
+
+
+@triton.jit
+def divided(numbers: tl.tensor, divisor: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Quotients and remainders in 32 bits, for a quarter of the instructions of a division.
+
+    The product with the divisor's inverse is at most one too small.
+    """
+    inverse = tl.full([], 2**32 - 1, tl.uint32) // divisor.to(tl.uint32)
+    quotients = tl.umulhi(numbers.to(tl.uint32), inverse).to(tl.int32)
+    quotients += (numbers - quotients * divisor >= divisor).to(tl.int32)
+    return quotients, numbers - quotients * divisor
 
 
 @triton.jit
@@ -99,22 +115,32 @@ def column_lanes(
     # Rows are counted from the start of the tensor, so a sample may begin in the middle of one.
     size, row_size = sizes.positions.to(tl.int64) * sizes.channels, sizes.pitch * 8
     start = sample * size
-    if tile.ragged:
+    if tile.folded:
         first_row = (start + row_size - 1) // row_size
         rows = tl.maximum((start + size) // row_size - first_row, 0).to(tl.int32)
+        run, within = divided(column, sizes.repeat)
+        period, channel = divided(run, sizes.channels)
+        copy = period * sizes.repeat + within
     else:
-        rows = (size // row_size if tile.folded else sizes.positions).to(tl.int32)
+        rows = sizes.positions.to(tl.int32)
         first_row = sample * rows
-    if tile.folded:
-        channel = column // sizes.repeat % sizes.channels
-        copy = column // (sizes.repeat * sizes.channels) * sizes.repeat + column % sizes.repeat
-    else:
         channel, copy = column, tl.full([], 0, tl.int32)
     origin, stop = first_row * sizes.pitch + first, start + size
     statistic = _statistic(sample, channel, sizes, tile)
     return Lanes(
         origin, rows, sizes.pitch, vectors, start, stop, live, sample, channel, copy, statistic
     )
+
+
+@triton.jit
+def _chain(channel: tl.tensor, sizes: Sizes) -> Lanes:
+    """One channel of the whole batch. A map that has a whole vector fewer leaves a gap in it."""
+    size, zero = sizes.repeat.to(tl.int64), tl.full([], 0, tl.int32)
+    vectors, start = (size >> 3).to(tl.int32), channel * size
+    length = (sizes.positions // sizes.repeat).to(tl.int32) * vectors
+    channels, live = channel + tl.zeros([1, 1], tl.int32), tl.full([1, 1], 1, tl.int1)
+    pitch, stop, sample = size * sizes.channels, start + size, zero.to(tl.int64)
+    return Lanes(zero, length, pitch, vectors, start, stop, live, sample, channels, zero, channels)
 
 
 @triton.jit
@@ -128,6 +154,8 @@ def multi_pass_lanes(
         sample, channel = row // sizes.channels, (row % sizes.channels).to(tl.int32)
         statistic = _statistic(sample, channel, sizes, tile)
         lanes = map_lanes(sample, channel, statistic, sample < sizes.samples, sizes, tile)
+    elif tile.chained:
+        lanes, split = _chain(program % sizes.channels, sizes), program // sizes.channels
     else:
         blocks = tl.cdiv(sizes.pitch, tile.lanes // 8)
         split, sample = program // blocks % splits, (program // blocks // splits).to(tl.int64)
@@ -151,7 +179,7 @@ def single_pass_lanes(block: tl.constexpr, sizes: Sizes, tile: tl.constexpr) -> 
         blocks = tl.cdiv(sizes.channels, owned)
         sample, first = (program // blocks).to(tl.int64), program % blocks * (owned // 8)
         lanes = column_lanes(sample, first, owned // 8, sizes, tile)
-    elif tile.per_sample:
+    else:
         number = block * tile.lanes + lane_numbers(tile)
         unit, groups = program.to(tl.int64) * tile.units, sizes.channels // tile.width
         live = number < owned
@@ -161,20 +189,28 @@ def single_pass_lanes(block: tl.constexpr, sizes: Sizes, tile: tl.constexpr) -> 
         sample, group = unit // groups, (unit % groups).to(tl.int32)
         channel = group * tile.width + number % tile.width
         lanes = map_lanes(sample, channel, unit + tl.zeros_like(number), live, sizes, tile)
-    else:
-        sample = lane_numbers(tile)
-        channel = program + tl.zeros_like(sample)
-        lanes = map_lanes(
-            sample.to(tl.int64), channel, channel, sample < sizes.samples, sizes, tile
-        )
     return lanes
 
 
 @triton.jit
-def _runs(first: tl.tensor, count: tl.tensor, VECTORS: tl.constexpr) -> Piece:
+def _runs(
+    first: tl.tensor, count: tl.tensor, VECTORS: tl.constexpr, SIZE: tl.constexpr = 8
+) -> Piece:
     """For each of a column of addresses, the `count` vectors from there on, up to VECTORS."""
-    vector, element = tl.arange(0, VECTORS)[None, :], tl.arange(0, 8 * VECTORS)[None, :]
-    return Piece(first + vector, vector < count, first * 8 + element, element // 8 < count)
+    vector, element = tl.arange(0, VECTORS)[None, :], tl.arange(0, SIZE * VECTORS)[None, :]
+    return Piece(first + vector, vector < count, first * SIZE + element, element // SIZE < count)
+
+
+@triton.jit
+def _links(lanes: Lanes, done: tl.tensor, tile: tl.constexpr) -> Piece:
+    """A chain's vectors from number `done` on."""
+    link = done + tl.arange(0, tile.depth)[:, None]
+    sample, within = divided(link, lanes.vectors)
+    start = lanes.start + 7 + sample * lanes.pitch
+    # A map's last vector is cut off if the elements before its first outnumber the remainder.
+    cut = ~start.to(tl.int32) & 7 > (lanes.stop - lanes.start).to(tl.int32) & 7
+    exists = (link < lanes.length) & ~(cut & (within == lanes.vectors - 1))
+    return _runs((start >> 3) + within, exists.to(tl.int32), 1)
 
 
 @triton.jit
@@ -189,45 +225,86 @@ def interior(
         piece = Piece(first.vector + done, first.touched, first.offset + 8 * done, first.mask)
     elif tile.planar:
         piece = _runs(lanes.origin + done, lanes.length - done, tile.depth)
+    elif tile.chained:
+        piece = _links(lanes, done, tile)
     else:
         row = done + tl.arange(0, tile.depth)[:, None]
         count = tl.where(row < (done + tile.depth if FULL else lanes.length), lanes.vectors, 0)
-        piece = _runs(lanes.origin + row.to(tl.int64) * lanes.pitch, count, tile.lanes // 8)
+        starts = lanes.origin + row.to(tl.int64) * lanes.pitch
+        piece = _runs(starts, count, tile.lanes // tile.vector, tile.vector)
     return piece
 
 
 @triton.jit
-def edges(lanes: Lanes, split: tl.tensor, tile: tl.constexpr) -> Piece:
+def _map_edges(origin: tl.tensor, length: tl.tensor, live: tl.tensor, SIDES: tl.constexpr) -> Piece:
+    side, element = tl.arange(0, SIDES)[None, :], tl.arange(0, 8 * SIDES)[None, :]
+    vector = origin - 1 + tl.where(side == 0, 0, length) + side
+    first = origin - 1 + tl.where(element < 8, 0, length)
+    return Piece(vector, live, first * 8 + element, live)
+
+
+@triton.jit
+def edges(lanes: Lanes, step: tl.tensor, tile: tl.constexpr) -> Piece:
     """The vector or row on each side of the interior, less what belongs to a neighbour.
 
-    They are the work of split 0, and empty for the others.
+    A chain has those of each map, in several steps. Any other lane has only step 0.
     """
     # Only two sides can hold elements. The rest give every thread something of this piece, or
     # else Triton 3.6 may carry its layout over to the interior and copy that to whole warps.
     SIDES: tl.constexpr = 2 if tile.depth <= 32 else tile.depth // 16
-    side = tl.arange(0, SIDES)
+    start, stop = lanes.start, lanes.stop
     if tile.planar:
-        element = tl.arange(0, 8 * SIDES)[None, :]
-        vector = lanes.origin - 1 + tl.where(side[None, :] == 0, 0, lanes.length) + side[None, :]
-        first = lanes.origin - 1 + tl.where(element < 8, 0, lanes.length)
-        piece = Piece(vector, lanes.live, first * 8 + element, lanes.live)
+        piece = _map_edges(lanes.origin, lanes.length, lanes.live, SIDES)
+    elif tile.chained:
+        sample = step * _EDGE_SAMPLES + tl.arange(0, _EDGE_SAMPLES)[:, None]
+        start, stop = start + sample * lanes.pitch, stop + sample * lanes.pitch
+        origin, exists = (start + 7) >> 3, sample < lanes.length // lanes.vectors
+        piece = _map_edges(origin, (stop >> 3) - origin, exists, 2)
     else:
+        side = tl.arange(0, SIDES)
         row = tl.where(side == 0, -1, lanes.length + side - 1)[:, None].to(tl.int64)
         piece = _runs(lanes.origin + row * lanes.pitch, lanes.vectors, tile.lanes // 8)
-    stop = tl.where(split == 0, lanes.stop, 0)
-    touched = piece.touched & (piece.vector * 8 + 8 > lanes.start) & (piece.vector * 8 < stop)
-    mask = piece.mask & (piece.offset >= lanes.start) & (piece.offset < stop)
+    touched = piece.touched & (piece.vector * 8 + 8 > start) & (piece.vector * 8 < stop)
+    mask = piece.mask & (piece.offset >= start) & (piece.offset < stop)
     return Piece(piece.vector, touched, piece.offset, mask)
 
 
 @triton.jit
+def edge_steps(lanes: Lanes, sizes: Sizes, tile: tl.constexpr) -> tl.tensor:
+    """The steps that it takes to visit the edges of a ragged tile's lanes."""
+    if tile.planar:
+        steps = tl.where(sizes.positions % 8 == 0, 0, 1)
+    elif tile.chained:
+        steps = tl.cdiv(lanes.length // lanes.vectors, _EDGE_SAMPLES)
+        steps = tl.where(sizes.repeat % 8 == 0, 0, steps)
+    else:
+        whole = lanes.length.to(tl.int64) * lanes.pitch * 8 == lanes.stop - lanes.start
+        steps = tl.where(whole, 0, 1)
+    return steps
+
+
+@triton.jit
+def all_steps(lanes: Lanes, sizes: Sizes, tile: tl.constexpr) -> tl.tensor:
+    """The steps of the longest of these lanes."""
+    return tl.cdiv((sizes.positions >> 3).to(tl.int32) if tile.planar else lanes.length, tile.depth)
+
+
+@triton.jit
+def statistic_size(sizes: Sizes, tile: tl.constexpr) -> tl.tensor:
+    """The elements behind one statistic."""
+    return sizes.positions.to(tl.int64) * (tile.width if tile.per_sample else sizes.samples)
+
+
+@triton.jit
 def lane_sum(values: tl.tensor, tile: tl.constexpr) -> tl.tensor:
+    if tile.chained:
+        values = tl.sum(values, 1, keep_dims=True)
     return tl.sum(values, 1 if tile.planar else 0, keep_dims=True)
 
 
 @triton.jit
 def _elements(length: tl.tensor, tile: tl.constexpr) -> tl.tensor:
-    return length.to(tl.float32) * (8 if tile.planar else 1)
+    return length.to(tl.float32) * (1 if tile.in_rows else 8)
 
 
 @triton.jit
@@ -246,11 +323,15 @@ def strided_count(
 
 
 @triton.jit
+def sample_rows(splits: tl.tensor, sizes: Sizes, tile: tl.constexpr) -> tl.tensor:
+    """The rows of partial results that so many splits of one sample leave."""
+    return splits * (sizes.pitch * 8 // sizes.channels) if tile.folded else splits
+
+
+@triton.jit
 def partial_index(
     lanes: Lanes, split: tl.tensor, splits: tl.tensor, sizes: Sizes, tile: tl.constexpr
 ) -> tl.tensor:
     """Where each lane's partial result goes in [samples, splits, copies, channels]."""
-    row = lanes.sample * splits + split
-    if tile.folded:
-        row = row * (sizes.pitch * 8 // sizes.channels) + lanes.copy
-    return row * sizes.channels + lanes.channel
+    row = lanes.sample * sample_rows(splits, sizes, tile) + sample_rows(split, sizes, tile)
+    return (row + lanes.copy) * sizes.channels + lanes.channel

@@ -1,7 +1,8 @@
-"""The small kernels between the passes. Only they know which norm is being computed.
+"""Combines partial results into statistics and parameter gradients, and updates the buffers.
 
 Partial results are [samples, rows, channels, fields] in fp32. A *unit* is one statistic: `WIDTH`
 neighbouring channels of one sample, over all rows. To pool the batch, call it all one sample.
+A tile has units along one axis, and some of their partial results, the *items*, along AXIS.
 """
 
 from typing import NamedTuple
@@ -9,9 +10,11 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from fusedopt.nn.channel_norm.tiling import multi_pass as tiling
 from fusedopt.nn.core.numerics import load, store
 
-_VARYING = ["elements", "units", "rows", "channels"]
+_VARYING = ["elements", "rows", "channels"]
+_TILE = tl.constexpr(tiling.MERGE_TILE)
 
 
 class Running(NamedTuple):
@@ -21,6 +24,31 @@ class Running(NamedTuple):
     variance: tl.tensor
     batches: tl.tensor
     momentum: tl.tensor
+
+
+class Units(NamedTuple):
+    """The statistics that a program merges. The same one may come several times."""
+
+    number: tl.tensor
+    sample: tl.tensor
+    channel: tl.tensor  # its first
+    live: tl.tensor
+    leads: tl.tensor  # true only once for each, in the whole launch
+    rows: tl.tensor
+    channels: tl.tensor
+
+
+@triton.jit
+def load_pair(pairs: tl.tensor, index: tl.tensor, mask: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    return load(pairs + 2 * index, mask), load(pairs + 2 * index + 1, mask)
+
+
+@triton.jit
+def store_pair(
+    pairs: tl.tensor, index: tl.tensor, first: tl.tensor, second: tl.tensor, mask: tl.tensor
+) -> None:
+    tl.store(pairs + 2 * index, first, mask)
+    tl.store(pairs + 2 * index + 1, second, mask)
 
 
 @triton.jit
@@ -69,61 +97,74 @@ def track(
 
 
 @triton.jit
-def _own_units(UNITS: tl.constexpr) -> tl.tensor:
-    return tl.program_id(0).to(tl.int64) * UNITS + tl.arange(0, UNITS)
+def own_units(
+    units: tl.tensor, rows: tl.tensor, channels: tl.tensor, WIDTH: tl.constexpr, UNITS: tl.constexpr
+) -> Units:
+    """A row of UNITS, in a launch that does nothing but merge."""
+    number = tl.program_id(0).to(tl.int64) * UNITS + tl.arange(0, UNITS)[None, :]
+    sample, live = number // (channels // WIDTH), number < units
+    return Units(number, sample, number * WIDTH - sample * channels, live, live, rows, channels)
 
 
 @triton.jit
 def _items(
-    unit: tl.tensor,
-    first: tl.tensor,
-    units: tl.tensor,
-    rows: tl.tensor,
-    channels: tl.tensor,
-    WIDTH: tl.constexpr,
-    ITEMS: tl.constexpr,
+    units: Units, first: tl.tensor, WIDTH: tl.constexpr, AXIS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The index, channel and mask of an [ITEMS, units] tile of partial results."""
-    item = first + tl.arange(0, ITEMS)[:, None]
-    sample = (unit // (channels // WIDTH))[None, :]
-    channel = unit[None, :] * WIDTH - sample * channels + item % WIDTH
-    index = (sample * rows + item // WIDTH) * channels + channel
-    return index, channel, (item < rows * WIDTH) & (unit < units)[None, :]
+    """The index, channel and mask of a tile of partial results, from item `first` on."""
+    item = first + tl.expand_dims(tl.arange(0, _TILE // units.number.numel), 1 - AXIS)
+    channel = units.channel + item % WIDTH
+    index = units.sample * units.rows * units.channels + channel
+    index += (item // WIDTH).to(tl.int64) * units.channels
+    return index, channel, (item < units.rows * WIDTH) & units.live
 
 
-@triton.jit(do_not_specialize=_VARYING)
-def merge_moments(
-    partials: tl.tensor,
-    means: tl.tensor,
-    variances: tl.tensor,
-    running: Running,
-    elements: tl.tensor,
-    units: tl.tensor,
-    rows: tl.tensor,
-    channels: tl.tensor,
-    CUMULATIVE: tl.constexpr,
-    WIDTH: tl.constexpr,
-    UNITS: tl.constexpr,
-    ITEMS: tl.constexpr,
-) -> None:
+@triton.jit
+def _pooled(first: tl.tuple, second: tl.tuple) -> tl.tuple:
+    """The count, mean and sum of squared deviations of two sets together, as in Chan et al."""
+    count, gap = first[0] + second[0], second[1] - first[1]
+    moved = gap * tl.where(first[0] == 0, 1.0, tl.fdiv(second[0], tl.maximum(count, 1.0)))
+    return count, first[1] + moved, first[2] + second[2] + moved * (gap * first[0])
+
+
+@triton.jit
+def merged_moments(
+    partials: tl.tensor, units: Units, elements: tl.tensor, WIDTH: tl.constexpr, AXIS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
     """Each unit's mean and variance, from partial (count, mean, sum of squared deviations)."""
-    unit, per_element = _own_units(UNITS), reciprocal(elements)
-    total = tl.zeros([ITEMS, UNITS], tl.float32)
-    for first in range(0, rows * WIDTH, ITEMS):
-        index, _, mask = _items(unit, first, units, rows, channels, WIDTH, ITEMS)
-        total += load(partials + 3 * index, mask) * load(partials + 3 * index + 1, mask)
-    rough = rough_mean(tl.sum(total, 0), per_element)
-    deviations, squares = tl.zeros_like(total), tl.zeros_like(total)
-    for first in range(0, rows * WIDTH, ITEMS):
-        index, _, mask = _items(unit, first, units, rows, channels, WIDTH, ITEMS)
-        count = load(partials + 3 * index, mask)
-        deviation = load(partials + 3 * index + 1, mask) - rough[None, :]
-        deviations += count * deviation
-        squares += load(partials + 3 * index + 2, mask) + count * deviation * deviation
-    mean, variance = moments_around(rough, tl.sum(deviations, 0), tl.sum(squares, 0), per_element)
-    tl.store(means + unit, mean, unit < units)
-    tl.store(variances + unit, variance, unit < units)
-    track(running, elements, unit, mean, variance, unit < units, CUMULATIVE)
+    # Each place in the tile keeps its mean as a distance from its first, or a large mean would
+    # gather rounding errors.
+    places, _, used = _items(units, 0, WIDTH, AXIS)
+    base = load(partials + 3 * places + 1, used)
+    counts, means, squares = tl.zeros_like(base), tl.zeros_like(base), tl.zeros_like(base)
+    for first in range(0, units.rows * WIDTH, base.shape[AXIS]):
+        index, _, mask = _items(units, first, WIDTH, AXIS)
+        at = partials + 3 * index
+        more = load(at, mask), load(at + 1, mask) - base, load(at + 2, mask)
+        counts, means, squares = _pooled((counts, means, squares), more)
+    per_element = reciprocal(elements)
+    rough = rough_mean(tl.sum(counts * (base + means), AXIS, keep_dims=True), per_element)
+    gaps = base - rough + means
+    deviations = counts * gaps
+    squares = tl.sum(squares + deviations * gaps, AXIS, keep_dims=True)
+    return moments_around(rough, tl.sum(deviations, AXIS, keep_dims=True), squares, per_element)
+
+
+@triton.jit
+def merged_pairs(
+    partials: tl.tensor, weights: tl.tensor, units: Units, WIDTH: tl.constexpr, AXIS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Each unit's sums of partial pairs, times their channels' `weights` if there are any."""
+    zero = tl.zeros(_items(units, 0, WIDTH, AXIS)[0].shape, tl.float32)
+    firsts, seconds = zero, zero
+    for start in range(0, units.rows * WIDTH, zero.shape[AXIS]):
+        index, channel, mask = _items(units, start, WIDTH, AXIS)
+        first, second = load_pair(partials, index, mask)
+        if weights is not None:
+            weight = load(weights + channel, mask)
+            first, second = first * weight, second * weight
+        firsts += first
+        seconds += second
+    return tl.sum(firsts, AXIS, keep_dims=True), tl.sum(seconds, AXIS, keep_dims=True)
 
 
 @triton.jit
@@ -148,61 +189,39 @@ def moments_around(
 
 @triton.jit(do_not_specialize=_VARYING)
 def track_instances(
-    means: tl.tensor,
-    variances: tl.tensor,
+    moments: tl.tensor,
     running: Running,
     elements: tl.tensor,
-    units: tl.tensor,
     rows: tl.tensor,
     channels: tl.tensor,
     UNITS: tl.constexpr,
-    ITEMS: tl.constexpr,
 ) -> None:
     """An instance norm tracks the average over the batch of its [samples, channels] statistics."""
-    unit = _own_units(UNITS)
-    mean, variance = tl.zeros([ITEMS, UNITS], tl.float32), tl.zeros([ITEMS, UNITS], tl.float32)
-    for first in range(0, rows, ITEMS):
-        index, _, mask = _items(unit, first, units, rows, channels, 1, ITEMS)
-        mean += load(means + index, mask)
-        variance += load(variances + index, mask)
-    averages = tl.sum(mean, 0) / rows, tl.sum(variance, 0) / rows
-    track(running, elements, unit, averages[0], averages[1], unit < units, False)
+    units = own_units(channels, rows, channels, 1, UNITS)
+    mean, variance = merged_pairs(moments, None, units, 1, 0)
+    track(running, elements, units.number, mean / rows, variance / rows, units.live, False)
+
+
+@triton.jit
+def store_parameter_grads(
+    weight_grad: tl.tensor, bias_grad: tl.tensor, sums: tl.tuple, units: Units
+) -> None:
+    """From each channel's sums of the gradient, and of it times `normed`."""
+    if bias_grad is not None:
+        store(bias_grad + units.number, sums[0], units.leads)
+    if weight_grad is not None:
+        store(weight_grad + units.number, sums[1], units.leads)
 
 
 @triton.jit(do_not_specialize=_VARYING)
-def merge_grads(
+def parameter_grads(
     partials: tl.tensor,
-    weights: tl.tensor,
-    grad_means: tl.tensor,
     weight_grad: tl.tensor,
     bias_grad: tl.tensor,
-    elements: tl.tensor,
-    units: tl.tensor,
     rows: tl.tensor,
     channels: tl.tensor,
-    WIDTH: tl.constexpr,
     UNITS: tl.constexpr,
-    ITEMS: tl.constexpr,
 ) -> None:
-    """Sum partial (grad, grad * normed x), for the parameters and, weighted, for the input."""
-    unit = _own_units(UNITS)
-    grads, products = tl.zeros([ITEMS, UNITS], tl.float32), tl.zeros([ITEMS, UNITS], tl.float32)
-    for first in range(0, rows * WIDTH, ITEMS):
-        index, channel, mask = _items(unit, first, units, rows, channels, WIDTH, ITEMS)
-        grad, product = load(partials + 2 * index, mask), load(partials + 2 * index + 1, mask)
-        if weights is not None and WIDTH > 1:
-            weight = load(weights + channel, mask)
-            grad, product = grad * weight, product * weight
-        grads += grad
-        products += product
-    grad_sum, product_sum, live = tl.sum(grads, 0), tl.sum(products, 0), unit < units
-    if bias_grad is not None:
-        store(bias_grad + unit, grad_sum, live)
-    if weight_grad is not None:
-        store(weight_grad + unit, product_sum, live)
-    if grad_means is not None:
-        factor = reciprocal(elements)
-        if weights is not None and WIDTH == 1:
-            factor = factor * load(weights + unit % channels, live)
-        tl.store(grad_means + 2 * unit, grad_sum * factor, live)
-        tl.store(grad_means + 2 * unit + 1, product_sum * factor, live)
+    """Sum partial (grad, grad * normed) over all rows of all samples."""
+    units = own_units(channels, rows, channels, 1, UNITS)
+    store_parameter_grads(weight_grad, bias_grad, merged_pairs(partials, None, units, 1, 0), units)

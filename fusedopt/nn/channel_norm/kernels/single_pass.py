@@ -8,8 +8,6 @@ its input in L2, so the memory is still read only once.
 In Triton 3.6 a named tuple loses its names when it joins a tuple, hence `Lanes(*blocks[block])`.
 """
 
-from typing import NamedTuple
-
 import triton
 import triton.language as tl
 
@@ -24,8 +22,8 @@ from fusedopt.nn.channel_norm.kernels.elements import (
     lane_parameters,
     lane_sums,
     lane_values,
+    moment_terms,
     read_point,
-    saved_moments,
     through_epilogue,
     through_norm,
     through_prologue,
@@ -38,30 +36,22 @@ from fusedopt.nn.channel_norm.kernels.lanes import (
     Lanes,
     Piece,
     Sizes,
+    all_steps,
     edges,
     interior,
     lane_numbers,
     lane_sum,
     single_pass_lanes,
+    statistic_size,
 )
 from fusedopt.nn.channel_norm.kernels.merge import (
-    Running,
+    load_pair,
     moments_around,
     reciprocal,
     rough_mean,
-    track,
+    store_pair,
 )
-from fusedopt.nn.core.numerics import RUNS_PTX, narrow, store, widen
-
-_VARYING = [*Sizes._fields, "threshold", "elements"]
-
-
-class ParameterGrads(NamedTuple):
-    """Where the gradients of the weight and the bias go. Each is None where it is not wanted."""
-
-    partials: tl.tensor  # [samples, channels, 2], for `merge_grads`
-    weight: tl.tensor
-    bias: tl.tensor
+from fusedopt.nn.core.numerics import RUNS_PTX, narrow, widen
 
 
 @triton.jit
@@ -91,14 +81,9 @@ def _held(blocks: tl.tuple, number: tl.constexpr, tile: tl.constexpr) -> Piece:
 
 
 @triton.jit
-def _all_steps(sizes: Sizes, tile: tl.constexpr) -> tl.tensor:
-    return tl.cdiv(sizes.positions // 8 if tile.planar else sizes.positions, tile.depth)
-
-
-@triton.jit
 def _unit_sum(by_lane: tl.tensor, tile: tl.constexpr) -> tl.tensor:
     """For each lane, the sum over the lanes that share its statistic."""
-    if tile.width == 1 and (tile.per_sample or not tile.planar):
+    if tile.width == 1:
         total = by_lane
     elif tile.units == 1:
         total = tl.sum(by_lane, 0 if tile.planar else 1, keep_dims=True)
@@ -122,51 +107,33 @@ def _summed(
     return lane_sum(total, tile)
 
 
-@triton.jit
-def _moment_terms(value: tl.tensor, piece: Piece, rough: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    deviation = tl.where(piece.mask, value - rough, 0.0)
-    return deviation, deviation * deviation
-
-
-@triton.jit
-def _leads(lanes: Lanes, tile: tl.constexpr) -> tl.tensor:
-    """Picks one lane of each statistic, to write what they share."""
-    if tile.planar and not tile.per_sample:
-        first = lane_numbers(tile) == 0
-    else:
-        first = lane_numbers(tile) % tile.width == 0
-    return lanes.live & first
-
-
-@triton.jit(do_not_specialize=_VARYING)
+@triton.jit(do_not_specialize=Sizes._fields)
 def single_pass_forward(
     operands: tl.tuple,
     outputs: tl.tuple,
     norm: Norm,
-    running: Running,
-    elements: tl.tensor,
     masks: Masks,
-    threshold: tl.tensor,
     samples: tl.tensor,
     channels: tl.tensor,
     positions: tl.tensor,
     pitch: tl.tensor,
     repeat: tl.tensor,
-    CUMULATIVE: tl.constexpr,
     FUSED: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """Write the statistics and the outputs, and update a batch norm's buffers."""
+    """Write the statistics and the outputs."""
     BLOCKS: tl.constexpr = TILE.blocks
     INTERIOR: tl.constexpr = BLOCKS * TILE.steps
     PIECES: tl.constexpr = BLOCKS * (TILE.steps + TILE.ragged)
-    sizes, per_element = Sizes(samples, channels, positions, pitch, repeat), reciprocal(elements)
+    sizes = Sizes(samples, channels, positions, pitch, repeat)
+    per_element = reciprocal(statistic_size(sizes, TILE))
     blocks, by_lane = _blocks(operands, sizes, FUSED, TILE)
+    first = Lanes(*blocks[0])  # all blocks share its statistics
 
     values: tl.tuple = ()
     for number in tl.static_range(PIECES):
         piece = _held(blocks, number, TILE)
-        source = Source(operands, by_lane[number % BLOCKS], masks, threshold)
+        source = Source(operands, by_lane[number % BLOCKS], masks)
         values += (argument(source, outputs, piece, FUSED, True),)
     total = _summed(values, 0, INTERIOR, TILE)
     if TILE.loops:
@@ -177,19 +144,19 @@ def single_pass_forward(
         if TILE.ragged:
             total += _summed(values, INTERIOR, PIECES, TILE)
         rough = rough_mean(_unit_sum(total, TILE), per_element)
-    moments = _moment_terms(values[0], _held(blocks, 0, TILE), rough)
+    moments = moment_terms(values[0], _held(blocks, 0, TILE), rough)
     for number in tl.static_range(1, INTERIOR):
-        moments = added(moments, _moment_terms(values[number], _held(blocks, number, TILE), rough))
+        moments = added(moments, moment_terms(values[number], _held(blocks, number, TILE), rough))
     if TILE.loops:
-        for step in tl.range(TILE.steps, _all_steps(sizes, TILE), num_stages=FUSED.stages):
+        for step in tl.range(TILE.steps, all_steps(first, sizes, TILE), num_stages=FUSED.stages):
             for block in tl.static_range(BLOCKS):
                 further = interior(Lanes(*blocks[block]), step, TILE)
-                looped = Source(operands, by_lane[block], masks, threshold)
+                looped = Source(operands, by_lane[block], masks)
                 value = argument(looped, outputs, further, FUSED, True)
-                moments = added(moments, _moment_terms(value, further, rough))
+                moments = added(moments, moment_terms(value, further, rough))
     sums = lane_sums(moments, TILE)
     for number in tl.static_range(INTERIOR, PIECES):
-        ends = _moment_terms(values[number], _held(blocks, number, TILE), rough)
+        ends = moment_terms(values[number], _held(blocks, number, TILE), rough)
         sums = added(sums, lane_sums(ends, TILE))
     sums = _unit_sum(sums[0], TILE), _unit_sum(sums[1], TILE)
     mean, variance = moments_around(rough, sums[0], sums[1], per_element)
@@ -198,26 +165,21 @@ def single_pass_forward(
     for block in tl.static_range(BLOCKS):
         affines += (affine_of(mean, variance, norm, lane_parameters(norm, Lanes(*blocks[block]))),)
     if TILE.loops:
-        last = _all_steps(sizes, TILE) - 1
+        last = all_steps(first, sizes, TILE) - 1
         for done in tl.range(0, last + 1 - TILE.steps, num_stages=FUSED.stages):
             for block in tl.static_range(BLOCKS):
                 back = interior(Lanes(*blocks[block]), last - done, TILE)
-                looped = Source(operands, by_lane[block], masks, threshold)
+                looped = Source(operands, by_lane[block], masks)
                 again = argument(looped, outputs, back, FUSED, False)
-                write_outputs(
-                    looped, outputs, again, back, Affine(*affines[block]), FUSED, TILE.ragged
-                )
+                write_outputs(looped, outputs, again, back, Affine(*affines[block]), FUSED)
     for number in tl.static_range(PIECES):
-        source = Source(operands, by_lane[number % BLOCKS], masks, threshold)
+        source = Source(operands, by_lane[number % BLOCKS], masks)
         piece, affine = _held(blocks, number, TILE), Affine(*affines[number % BLOCKS])
-        write_outputs(source, outputs, values[number], piece, affine, FUSED, TILE.ragged)
+        write_outputs(source, outputs, values[number], piece, affine, FUSED)
 
-    _, _, means, variances, _ = norm
-    first = Lanes(*blocks[0])
-    leads = _leads(first, TILE)
-    tl.store(means + first.statistic, mean, leads)
-    tl.store(variances + first.statistic, variance, leads)
-    track(running, elements, first.channel, mean, variance, leads, CUMULATIVE)
+    _, _, saved, _ = norm
+    leads = first.live & (lane_numbers(TILE) % TILE.width == 0)
+    store_pair(saved, first.statistic, mean, variance, leads)
 
 
 @triton.jit
@@ -323,17 +285,15 @@ def _block_sums(
     return sums
 
 
-@triton.jit(do_not_specialize=_VARYING)
+@triton.jit(do_not_specialize=Sizes._fields)
 def single_pass_backward(
     values: tl.tuple,
     upstream: tl.tuple,
     early: tl.tuple,
     late: tl.tuple,
     norm: Norm,
-    parameter_grads: ParameterGrads,
-    elements: tl.tensor,
+    partials: tl.tensor,
     masks: Masks,
-    threshold: tl.tensor,
     samples: tl.tensor,
     channels: tl.tensor,
     positions: tl.tensor,
@@ -344,40 +304,38 @@ def single_pass_backward(
 ) -> None:
     """Write the gradients of the epilogue's operands to `early`, and the prologue's to `late`.
 
-    A batch norm writes its parameters' gradients, and the others leave `partials` by sample.
+    `partials` is [samples, channels, 2], for the gradients of the bias and the weight.
     """
-    partials, weight_grad, bias_grad = parameter_grads
     BLOCKS: tl.constexpr = TILE.blocks
     PIECES: tl.constexpr = BLOCKS * (TILE.steps + TILE.ragged)
     OPERANDS: tl.constexpr = FUSED.result_count
-    sizes, per_element = Sizes(samples, channels, positions, pitch, repeat), reciprocal(elements)
+    sizes = Sizes(samples, channels, positions, pitch, repeat)
+    per_element = reciprocal(statistic_size(sizes, TILE))
     blocks, by_lane = _blocks(values, sizes, FUSED, TILE)
     affines: tl.tuple = ()
     first = Lanes(*blocks[0])  # all blocks share its statistics
-    mean, variance = saved_moments(norm, first.statistic, first.live)
+    _, _, moments, _ = norm
+    mean, variance = load_pair(moments, first.statistic, first.live)
     for block in tl.static_range(BLOCKS):
         affines += (affine_of(mean, variance, norm, lane_parameters(norm, Lanes(*blocks[block]))),)
 
     held: tl.tuple = ()
     terms: tl.tuple = ()
     for number in tl.static_range(PIECES):
-        source = Source(values, by_lane[number % BLOCKS], masks, threshold)
+        source = Source(values, by_lane[number % BLOCKS], masks)
         affine = Affine(*affines[number % BLOCKS])
         visit = _first_visit(source, upstream, early, _held(blocks, number, TILE), affine, FUSED)
         held += (visit[0],)
         terms += (visit[1],)
     totals = _by_block(terms, TILE)
     if TILE.loops:
-        for step in tl.range(TILE.steps, _all_steps(sizes, TILE), num_stages=FUSED.stages):
+        for step in tl.range(TILE.steps, all_steps(first, sizes, TILE), num_stages=FUSED.stages):
             more: tl.tuple = ()
             for block in tl.static_range(BLOCKS):
                 further = interior(Lanes(*blocks[block]), step, TILE)
-                looped = Source(values, by_lane[block], masks, threshold)
-                more += (
-                    _first_visit(looped, upstream, early, further, Affine(*affines[block]), FUSED)[
-                        1
-                    ],
-                )
+                looped = Source(values, by_lane[block], masks)
+                its = Affine(*affines[block])
+                more += (_first_visit(looped, upstream, early, further, its, FUSED)[1],)
             totals = _grown(totals, more, TILE)
 
     # Sum only now: a sum has a barrier, and the compiler cannot move a later load ahead of one.
@@ -392,12 +350,7 @@ def single_pass_backward(
         index = lanes.sample * channels + lanes.channel
         write_sums(early, sums, index, lanes.live, FUSED)
         if partials is not None:
-            tl.store(partials + 2 * index, grad_sum, lanes.live)
-            tl.store(partials + 2 * index + 1, product_sum, lanes.live)
-        if weight_grad is not None:
-            store(weight_grad + lanes.channel, _unit_sum(product_sum, TILE), _leads(lanes, TILE))
-        if bias_grad is not None:
-            store(bias_grad + lanes.channel, _unit_sum(grad_sum, TILE), _leads(lanes, TILE))
+            store_pair(partials, index, grad_sum, product_sum, lanes.live)
     means = (
         _unit_sum(weighted_grad, TILE) * per_element,
         _unit_sum(weighted_product, TILE) * per_element,
@@ -407,12 +360,12 @@ def single_pass_backward(
     if TILE.loops:
         for block in tl.static_range(BLOCKS):
             totals_again += (_by_vector(zeros(_held(blocks, block, TILE), OPERANDS), TILE),)
-        last = _all_steps(sizes, TILE) - 1
+        last = all_steps(first, sizes, TILE) - 1
         for done in tl.range(0, last + 1 - TILE.steps, num_stages=FUSED.stages):
             terms_again: tl.tuple = ()
             for block in tl.static_range(BLOCKS):
                 back = interior(Lanes(*blocks[block]), last - done, TILE)
-                looped = Source(values, by_lane[block], masks, threshold)
+                looped = Source(values, by_lane[block], masks)
                 terms_again += (
                     _second_visit(
                         looped, upstream, late, back, Affine(*affines[block]), means, None, FUSED
@@ -421,7 +374,7 @@ def single_pass_backward(
             totals_again = _grown(totals_again, terms_again, TILE)
     late_terms: tl.tuple = ()
     for number in tl.static_range(PIECES):
-        source = Source(values, by_lane[number % BLOCKS], masks, threshold)
+        source = Source(values, by_lane[number % BLOCKS], masks)
         affine = Affine(*affines[number % BLOCKS])
         piece = _held(blocks, number, TILE)
         late_terms += (

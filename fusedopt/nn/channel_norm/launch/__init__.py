@@ -1,7 +1,7 @@
 """The channel norms' host functions: what to allocate, and which kernels to launch.
 
-With statistics that stay on chip, each direction is one kernel. Otherwise it is a sum, a merge and
-an elementwise pass. With running statistics it is the pass alone.
+With statistics that stay on chip, each direction is one launch. Otherwise it is a sum, a merge and
+an elementwise pass, in one to three launches. With running statistics it is the pass alone.
 """
 
 from fusedopt.nn.channel_norm.launch.backward_pass import backward

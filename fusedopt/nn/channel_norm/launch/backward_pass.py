@@ -1,12 +1,12 @@
 """The backward host function."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 
-from fusedopt.nn.channel_norm import tiling as tilings
 from fusedopt.nn.channel_norm.kernels import merge, multi_pass, single_pass, small_maps
 from fusedopt.nn.channel_norm.kernels.elements import Norm
 from fusedopt.nn.channel_norm.launch.launcher import (
@@ -17,7 +17,10 @@ from fusedopt.nn.channel_norm.launch.launcher import (
     only,
 )
 from fusedopt.nn.channel_norm.operands import FIXED_INPUTS, bound, kernel_strides, operands_of
-from fusedopt.nn.channel_norm.tiling import Division, SinglePass, SmallMaps
+from fusedopt.nn.channel_norm.tiling.geometry import Division
+from fusedopt.nn.channel_norm.tiling.multi_pass import SUM, one_sweep, two_sweeps
+from fusedopt.nn.channel_norm.tiling.single_pass import CAPACITY, SinglePass
+from fusedopt.nn.channel_norm.tiling.small_maps import SmallMaps
 from fusedopt.nn.core import sums
 from fusedopt.nn.core.formula_code import Code
 from fusedopt.runtime.replay.plan import Run, Spec
@@ -47,7 +50,7 @@ def backward(
             (value if type(layout) is Spec else layout) if slot in code.reads else None
             for slot, (layout, value) in enumerate(zip(layouts, stored, strict=True))
         ]
-        launcher = Launcher(run, options, operands)
+        launcher = Launcher(run, options, operands, backward=True)
         fused, placed = launcher.fused(code, layouts, values, binding.argument in binding.saved)
         _Backward(launcher, fused, placed, grads, kept, written, parameters).launch()
     return found[0], *parameters, *[None] * (FIXED_INPUTS - 3), *found[1:]
@@ -91,7 +94,8 @@ class _Backward:
         self.launcher, self.run, self.geometry = launcher, launcher.run, launcher.geometry
         self.fused, self.values, self.bits = fused, values, kept.bits
         self.upstream = tuple(map(launcher.laid_out, grads))
-        self.norm = Norm(kept.weight, kept.bias, kept.means, kept.variances, launcher.options.eps)
+        self.reads = *self.values, *self.upstream
+        self.norm = Norm(kept.weight, kept.bias, kept.moments, launcher.options.eps)
         self.targets, self.parameters = targets, parameters
         # Those of the epilogue, and those that have to wait for the norm's sums.
         self.early = only(targets, fused.code.early)
@@ -99,56 +103,60 @@ class _Backward:
         self.unfinished: list[Any] = []  # the broadcast operands' partial sums
 
     def launch(self) -> None:
-        reads = *self.values, *self.upstream
-        division = self.launcher.at_once(self.fused.code, reads, self.targets, most=3)
+        division = self.launcher.on_chip(self.fused.code, self.reads, self.targets, self.bits)
         if isinstance(division, SmallMaps):
-            partials = self._partials(division) if any(self.parameters) else None
-            arguments = self._aimed(self.targets, division), self.norm, partials
-            self._over_tensor(
-                small_maps.small_maps_backward, division, *arguments, self.geometry.count
-            )
-            self._sum_parameters(partials)
+            self._small_maps(division)
         elif isinstance(division, SinglePass):
             self._single_pass(division)
+        elif self.launcher.options.use_input_stats and any(self.late):
+            self._two_sweeps()
         else:
-            self._multi_pass()
+            self._one_sweep()
         if self.unfinished:
             sums.finish(self.run, self.unfinished, adapts=True)
 
+    def _small_maps(self, division: SmallMaps) -> None:
+        partials = self._parameter_partials(division)
+        arguments = self._aimed(self.targets, division), self.norm, partials
+        self._over_tensor(small_maps.small_maps_backward, division, *arguments)
+        self._sum_parameters(partials, division)
+
     def _single_pass(self, division: SinglePass) -> None:
-        partials, grads = None, single_pass.ParameterGrads(None, *self.parameters)
-        if self.geometry.groups and any(self.parameters):
-            partials = self._partials(division)
-            grads = single_pass.ParameterGrads(partials, None, None)
+        partials = self._parameter_partials(division)
         moved = self.launcher.whole((*self.upstream, *self.late))
         narrow = len({tensor.dtype for tensor in moved}) == 1 and moved[0].element_size() == 2
-        if narrow and division.tile.elements * division.tile.steps > tilings.SINGLE_PASS_CAPACITY:
+        if narrow and division.tile.elements * division.tile.steps > CAPACITY:
             self.fused = replace(self.fused, packs_as=self.upstream.index(moved[0]))
         targets = self._aimed(self.early, division), self._aimed(self.late, division)
-        arguments = *targets, self.norm, grads, self.geometry.count
-        self._over_tensor(single_pass.single_pass_backward, division, *arguments)
-        self._sum_parameters(partials)
+        self._over_tensor(single_pass.single_pass_backward, division, *targets, self.norm, partials)
+        self._sum_parameters(partials, division)
 
-    def _multi_pass(self) -> None:
-        launcher, geometry = self.launcher, self.geometry
-        tiling = tilings.multi_pass(geometry)
-        if not (launcher.options.use_input_stats and any(self.late)):
-            self._sum_parameters(self._sweep(tiling, self.targets, any(self.parameters)))
-            return
-        partials: Any = self._sweep(tiling, self.early, True)
-        means = self.run.empty((geometry.units, 2), torch.float32)
-        launcher.merge(
-            *(merge.merge_grads, geometry.units, launcher.rows_of_a_statistic(partials)),
-            *(partials, self.norm.weights, means),
-            *((None, None) if geometry.groups else self.parameters),
-            geometry.count,
-            WIDTH=geometry.width,
-        )
-        if stored := self._stored_grad():
-            self.upstream, self.bits = (None,) * len(self.upstream), None
-        self._sweep(tiling, self.late, False, means, stored)
+    def _one_sweep(self) -> None:
+        """No gradient goes through the statistics."""
+        summing = any(self.parameters) or self.launcher.sums_any(self.targets)
+        tiling = self.launcher.tiled(self.fused.code, self.reads, self.targets)
+        division = one_sweep(tiling, self.run.gpu, SUM, sums=summing)
+        partials = self._parameter_partials(division)
+        targets = multi_pass.Targets(self._aimed(self.targets, division), None, None, None)
+        arguments = targets, self.norm, multi_pass.Handover(partials, None)
+        self._over_tensor(multi_pass.multi_pass_backward, division, *arguments)
+        self._sum_parameters(partials, division)
+
+    def _two_sweeps(self) -> None:
+        geometry, pass_sums = self.geometry, self.launcher.sums_any(self.late)
+        tiling = self.launcher.tiled(self.fused.code, self.reads, self.targets)
+        self.fused = replace(self.fused, sweeps_twice=True)
+        divisions = two_sweeps(tiling, self.run.gpu, pass_sums=pass_sums)
+        first, last = divisions[0], divisions[-1]
+        partials = self.run.empty((math.prod(first.partials) + geometry.units, 2), torch.float32)
+        parameters = (None, None) if geometry.groups else self.parameters
+        operands = self._aimed(self.early, first), self._aimed(self.late, last)
+        handover = multi_pass.Handover(partials, self._stored_grad())
+        arguments = multi_pass.Targets(*operands, *parameters), self.norm, handover
+        for division in divisions:
+            self._over_tensor(multi_pass.multi_pass_backward, division, *arguments)
         if geometry.groups:
-            self._sum_parameters(partials)
+            self._sum_parameters(partials, first)
 
     def _stored_grad(self) -> Spec | None:
         """A gradient that the first sweep wrote, if the second needs no more of the epilogue.
@@ -165,35 +173,15 @@ class _Backward:
         ]
         return precise[0] if precise else None
 
-    def _sweep(
-        self,
-        tiling: tilings.Tiling,
-        targets: Tensors,
-        sums_norm: bool,
-        means: Spec | None = None,
-        stored: Spec | None = None,
-    ) -> Spec | None:
-        """One multi-pass sweep. With `sums_norm` it gives partial sums of the norm's two terms."""
-        summing = sums_norm or self.launcher.sums_any(targets)
-        division = (tilings.for_sums if summing else tilings.for_passes)(tiling, self.run.gpu)
-        partials = self._partials(division) if sums_norm else None
-        arguments = (
-            self._aimed(targets, division),
-            self.norm,
-            multi_pass.Sums(partials, means, stored),
-        )
-        self._over_tensor(multi_pass.backward_sweep, division, *arguments, also_reads=stored)
-        return partials
-
-    def _over_tensor(
-        self, kernel: Any, division: Division, *arguments: Any, also_reads: Spec | None = None
-    ) -> None:
-        reads = *self.values, *self.upstream, also_reads
+    def _over_tensor(self, kernel: Any, division: Division, *arguments: Any) -> None:
         tensors = self.values, self.upstream, *arguments
-        self.launcher.over_tensor(kernel, division, self.fused, reads, *tensors, bits=self.bits)
+        self.launcher.over_tensor(
+            kernel, division, self.fused, self.reads, *tensors, bits=self.bits
+        )
 
-    def _partials(self, division: Division) -> Spec:
-        return self.run.empty((*division.partials, 2), torch.float32)
+    def _parameter_partials(self, division: Division) -> Spec | None:
+        wanted = any(self.parameters)
+        return self.run.empty((*division.partials, 2), torch.float32) if wanted else None
 
     def _aimed(self, targets: Tensors, division: Division) -> Tensors:
         """`targets`, with room for partial sums in place of each broadcast one."""
@@ -202,17 +190,10 @@ class _Backward:
             if target and target.shape != self.launcher.shape:
                 samples, channels = self.launcher.lane_sizes(target)
                 aimed[at] = partials = self.run.empty(division.partials, torch.float32)
-                self.unfinished.append(
-                    (partials, (samples > 1, False, channels > 1, False), target)
-                )
+                self.unfinished.append((partials, (samples > 1, False, channels > 1), target))
         return tuple(aimed)
 
-    def _sum_parameters(self, partials: Spec | None) -> None:
-        if partials and any(self.parameters):
-            samples, rows, channels, runs, _ = partials.shape
-            self.launcher.merge(
-                *(merge.merge_grads, channels, samples * rows),
-                *(partials, None, None, *self.parameters, self.geometry.count),
-                runs=runs,
-                WIDTH=runs,
-            )
+    def _sum_parameters(self, partials: Spec | None, division: Division) -> None:
+        if any(self.parameters):
+            rows = math.prod(division.partials[:2])
+            self.launcher.by_channel(merge.parameter_grads, rows, partials, *self.parameters)

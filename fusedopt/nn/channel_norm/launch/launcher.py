@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from fusedopt.nn.channel_norm import tiling as tilings
+from fusedopt.nn.channel_norm import tiling
 from fusedopt.nn.channel_norm.kernels.elements import Masks
 from fusedopt.nn.channel_norm.norm import is_channels_last
 from fusedopt.nn.channel_norm.operands import is_whole, kernel_strides, lane_sizes
-from fusedopt.nn.channel_norm.tiling import Division, Geometry, MultiPass, SinglePass, SmallMaps
+from fusedopt.nn.channel_norm.tiling import multi_pass, single_pass, small_maps
+from fusedopt.nn.channel_norm.tiling.geometry import Division, Geometry, Load, Tiling
 from fusedopt.nn.core.formula_code import Code
 from fusedopt.nn.core.masks import dropout_of
 from fusedopt.runtime.replay.plan import Run, Spec, ceil_div
@@ -31,8 +32,7 @@ class Saved(NamedTuple):
 
     weight: Spec | None
     bias: Spec | None
-    means: Spec
-    variances: Spec
+    moments: Spec
     bits: Spec | None
 
 
@@ -55,7 +55,8 @@ class Fused:
     fine: bool  # dropout draws 31 bits
     bare: bool  # the norm's argument is a loaded tensor, so it is zero outside a mask
     stages: int = 1  # of a loop's pipeline
-    sums: bool = False  # a multi-pass sweep leaves partial results
+    cumulative: bool = False  # the momentum is 1 / num_batches_tracked
+    sweeps_twice: bool = False  # multi-pass backward: a gradient goes through the statistics
     packs_as: int | None = None  # single-pass: hold a gradient in the type of this upstream one
 
     @property
@@ -74,6 +75,10 @@ def only(tensors: Sequence[Any], wanted: Sequence[bool]) -> Tensors:
     return tuple(tensor if keep else None for tensor, keep in zip(tensors, wanted, strict=True))
 
 
+def _operations(code: Code) -> int:
+    return code.source.count(" = ")
+
+
 def groups_of(options: Any, x: Spec) -> int | None:
     if options.kind == "batch" or not options.use_input_stats:
         return None
@@ -83,15 +88,15 @@ def groups_of(options: Any, x: Spec) -> int | None:
 class Launcher:
     """Launches kernels with the arguments that they have in common, which come last."""
 
-    def __init__(self, run: Run, options: Any, operands: Sequence[Any]) -> None:
-        x = operands[0]
+    def __init__(self, run: Run, options: Any, operands: Sequence[Any], *, backward: bool) -> None:
+        x, self.backward = operands[0], backward
         self.run, self.options, self.shape, self.strides = run, options, x.shape, kernel_strides(x)
         self.dropout = dropout_of(options.formula.p)
         positions = math.prod(x.shape[2:])
         last = is_channels_last(x) or positions == 1
         by_sample = any(self.lane_sizes(operand)[0] > 1 for operand in operands)
         groups = groups_of(options, x)
-        self.geometry = Geometry(x.shape[0], x.shape[1], positions, last, groups, by_sample)
+        self.geometry = Geometry(*x.shape[:2], positions, last, groups, by_sample, x.dim() == 3)
 
     def lane_sizes(self, operand: Any) -> tuple[int, int]:
         """The samples and channels of a broadcast tensor. Anything else has one of each."""
@@ -131,24 +136,32 @@ class Launcher:
             value, step = self.run.contiguous(value), int(samples > 1)
         return Extent(by_channel=channels > 1, sample_step=int(step)), value
 
-    def at_once(
-        self, code: Code, reads: Sequence[Any], writes: Sequence[Any], most: int
-    ) -> SmallMaps | SinglePass | None:
-        """A tiling that needs one launch, if there is one. A light kernel moves `most` tensors."""
-        if not self.options.use_input_stats:
-            return None
+    def on_chip(
+        self, code: Code, reads: Sequence[Any], writes: Sequence[Any], bits: Spec | None
+    ) -> small_maps.SmallMaps | single_pass.SinglePass | None:
+        """A tiling that reads the memory once, if any does."""
         tensors = self.whole([*reads, *writes])
         narrow = all(tensor.aligned and tensor.element_size() == 2 for tensor in tensors)
-        branches = any(f".{function}(" in code.source for function in BRANCHING)
-        operations = code.source.count(" = ")
-        light = narrow and len(tensors) <= most and not (branches or self.options.formula.p)
-        if not light or operations > SHORT_FORMULA:
+        if not narrow or self._is_heavy(code, tensors):
             room = 1
         else:
-            room = 3 if operations > SHORTEST_FORMULA or self.sums_any(writes) else 5
+            room = 3 if _operations(code) > SHORTEST_FORMULA or self.sums_any(writes) else 5
         widest = max(tensor.element_size() for tensor in tensors)
-        capacity = room * tilings.SINGLE_PASS_CAPACITY
-        return tilings.in_one_launch(self.geometry, self.run.gpu, widest, capacity)
+        has_masks = bool(bits or self.options.formula.p)
+        load = Load(widest, room * single_pass.CAPACITY, has_masks, self.backward)
+        return tiling.on_chip(self.geometry, self.run.gpu, load)
+
+    def tiled(self, code: Code, reads: Sequence[Any] = (), writes: Sequence[Any] = ()) -> Tiling:
+        """The multi-pass tiling. Only backward can run short of registers there."""
+        heavy = self._is_heavy(code, self.whole([*reads, *writes])) or self.sums_any(writes)
+        return multi_pass.tiled(self.geometry, heavy=self.backward and heavy)
+
+    def _is_heavy(self, code: Code, tensors: Sequence[Spec]) -> bool:
+        """Whether a kernel needs more registers than a norm and a plain activation do."""
+        if self.options.formula.p or len(tensors) > (3 if self.backward else 2):
+            return True
+        branches = any(f".{function}(" in code.source for function in BRANCHING)
+        return branches or _operations(code) > SHORT_FORMULA
 
     def over_tensor(
         self,
@@ -157,47 +170,23 @@ class Launcher:
         fused: Fused,
         reads: Sequence[Any],
         *arguments: Any,
-        bits: Spec | None = None,
-        **constants: Any,
+        bits: Spec | None,
     ) -> None:
         """`reads` has the tensors that a loop of the kernel would load ahead."""
-        if isinstance(division, MultiPass):
-            fused, ahead = replace(fused, sums=division.sums), division.sums
-        else:
-            ahead = not isinstance(division, SinglePass) or division.tile.loops
-        if ahead:
+        if not isinstance(division, single_pass.SinglePass) or division.tile.loops:
             step = division.tile.elements * sum(read.element_size() for read in self.whole(reads))
             fused = replace(fused, stages=min(1 + PIPELINE_BYTES // max(step, 1), MOST_STAGES))
-        if isinstance(division, SmallMaps):
-            constants["maxnreg"] = tilings.SMALL_MAPS_REGISTERS
-        elif isinstance(division, MultiPass) and not division.sums:
-            constants["maxnreg"] = tilings.PASS_REGISTERS
-        masks = Masks(bits, self.run.seed, self.dropout.scale)
+        masks = Masks(bits, self.run.seed, self.dropout.threshold, self.dropout.scale)
         self.run.launch(
-            kernel,
-            division.programs,
-            *(*arguments, masks, self.dropout.threshold, *division.sizes),
+            *(kernel, division.programs, *arguments, masks, *division.sizes),
             warps=division.warps,
-            **constants,
+            maxnreg=division.registers,
             FUSED=fused,
             TILE=division.tile,
         )
 
-    def merge(
-        self, kernel: Any, units: int, rows: int, *arguments: Any, runs: int = 1, **constants: Any
-    ) -> None:
-        """Each channel has `runs` partial results side by side."""
-        side_by_side, items, warps = tilings.merge_tile(units, rows * constants.get("WIDTH", 1))
-        self.run.launch(
-            *(kernel, ceil_div(units, side_by_side), *arguments),
-            *(units, rows, self.geometry.channels * runs),
-            warps=warps,
-            UNITS=side_by_side,
-            ITEMS=items,
-            **constants,
-        )
-
-    def rows_of_a_statistic(self, partials: Spec) -> int:
-        """How many rows of partial results a merge reads for each."""
-        samples, rows = partials.shape[:2]
-        return rows if self.geometry.groups else samples * rows
+    def by_channel(self, kernel: Any, rows: int, *arguments: Any) -> None:
+        """Launch a kernel that merges `rows` partial results for each channel."""
+        channels = self.geometry.channels
+        units = multi_pass.channels_to_merge(channels)
+        self.run.launch(kernel, ceil_div(channels, units), *arguments, rows, channels, UNITS=units)

@@ -1,0 +1,31 @@
+"""How a channel norm's tensor is cut into programs. Plain arithmetic on sizes; no Triton.
+
+`geometry` defines the terms, and each other module plans the kernels of its name.
+
+Kernels are compiled for a tile, so no tile and no choice of a path may depend on the batch size.
+They depend on the size of a map only through a few wide classes.
+
+A prototype measured best on an H100 with 2,048 elements on 4 warps, 64 lanes to a row, and four to
+eight summing programs for each multiprocessor. No other constant here is timed: they come from
+counts of bytes, instructions and registers, for the reason beside each.
+"""
+
+from fusedopt.nn.channel_norm.tiling import single_pass, small_maps
+from fusedopt.nn.channel_norm.tiling.geometry import VECTOR, Geometry, Load
+from fusedopt.runtime.replay.plan import Gpu
+
+
+def on_chip(
+    geometry: Geometry, gpu: Gpu, load: Load
+) -> single_pass.SinglePass | small_maps.SmallMaps | None:
+    """The better of the two tilings that read the memory once, if either serves.
+
+    Neither takes a batch norm, whose statistics grow with the batch.
+    """
+    if not geometry.groups:
+        return None
+    by_map = single_pass.divided(geometry, load)
+    # Edges, padding, or the sums of lanes under eight vectors, cost more than going by columns.
+    if by_map and by_map.tile.exact and geometry.positions >= 8 * VECTOR:
+        return by_map
+    return small_maps.divided(geometry, gpu, load) or by_map
