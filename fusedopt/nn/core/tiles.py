@@ -20,7 +20,7 @@ import triton
 import triton.language as tl
 
 from fusedopt.nn.core.masks import keep_runs
-from fusedopt.nn.core.numerics import INTERPRETED, load, pinned, store, widen
+from fusedopt.nn.core.numerics import INTERPRETED, load, pinned, store
 
 # Steps, sizes and widths follow the batch and the sequence length, so no kernel may be compiled
 # for their values. Each kernel names these parameters in `do_not_specialize`.
@@ -153,7 +153,7 @@ def read(view: View, tile: Tile, VECTOR: tl.constexpr) -> tl.tensor:
     if INTERPRETED and isinstance(view.data, float):  # a compiled kernel gets it as a tensor
         value = tl.full([], view.data, tl.float32)
     elif not view.data.dtype.is_ptr():
-        value = widen(view.data)
+        value = view.data.to(tl.float32)
     elif view.columns is not None:
         value = load(
             addresses(view, tile, VECTOR), tile.in_row if view.rows is None else tile.inside
@@ -182,19 +182,6 @@ def read_all(
         else:
             values += (tl.zeros([], tl.float32),)
     return values
-
-
-@triton.jit
-def with_loaded(views: tl.tuple, tile: Tile, VECTOR: tl.constexpr, SLOT: tl.constexpr) -> tl.tuple:
-    """The views, with one weight's values in its place. They keep its type until they are read."""
-    found: tl.tuple = ()
-    for i in tl.static_range(tl.constexpr(views.__len__())):
-        if i == SLOT:
-            values = tl.load(addresses(views[i], tile, VECTOR), tile.in_row, 0.0)
-            found += (View(values, None, None, None, None),)
-        else:
-            found += (views[i],)
-    return found
 
 
 @triton.jit

@@ -19,7 +19,7 @@ import triton
 import triton.language as tl
 
 from fusedopt.nn.core import tiles
-from fusedopt.nn.core.numerics import INTERPRETED, prefetch
+from fusedopt.nn.core.numerics import INTERPRETED, prefetch, widen
 from fusedopt.nn.core.tiles import VARYING, Noise, Tile, View
 
 
@@ -157,6 +157,7 @@ def _normalize_tile(
     tile: Tile,
     CODE: tl.constexpr,
     VARIANT: tl.constexpr,
+    packed: tl.tensor = None,
 ) -> None:
     VECTOR: tl.constexpr = VARIANT.vector
     width = tile.width
@@ -176,6 +177,11 @@ def _normalize_tile(
     rstd = _rstd(statistics, mean, variance, eps, tile, VARIANT)
     if fixed is None:  # only now, to spare registers
         values = tiles.read_all(operands, values, tile, VECTOR, False)
+    if packed is not None:
+        given: tl.tuple = ()
+        for i in tl.static_range(len(values)):
+            given += (widen(packed) if i == VARIANT.packed else values[i],)
+        values = given
     late, _ = CODE.epilogue(values, factors, value * rstd)
     tiles.write_all(results, late, None, tile, VECTOR, CODE, False)
 
@@ -206,11 +212,14 @@ def normalize(
     if VARIANT.stages == 0:
         _normalize_tile(operands, results, statistics, noise, None, eps, start, CODE, VARIANT)
     elif VARIANT.packed is not None:
-        loaded = tiles.with_loaded(operands, start, VECTOR, VARIANT.packed)
+        SLOT: tl.constexpr = VARIANT.packed
+        packed = tl.load(tiles.addresses(operands[SLOT], start, VECTOR), start.in_row, 0.0)
         # Hoisted out of the loop, the other weights and this one's fp32 values would spill.
         for row in tl.range(split, rows, splits, disable_licm=True):
             tile = tiles.tile_at(group, row, 0, rows, width, ROWS, BLOCK, VECTOR)
-            _normalize_tile(loaded, results, statistics, noise, None, eps, tile, CODE, VARIANT)
+            _normalize_tile(
+                operands, results, statistics, noise, None, eps, tile, CODE, VARIANT, packed
+            )
     else:
         fixed = tiles.read_all(operands, None, start, VECTOR, False)
         for index in tl.range(split, (rows - 1) // ROWS + 1, splits, num_stages=VARIANT.stages):

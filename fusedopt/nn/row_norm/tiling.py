@@ -111,7 +111,7 @@ def forward_tiling(work: Work) -> Tiling:
     only_16_bits = work.lean and work.read <= 2 and work.fixed == 2 * weights
     if tiling.variant.block > WIDEST_BLOCK and only_16_bits and weights:
         # The weights would be up to half of what L2 serves. The row leaves registers for one.
-        variant = replace(tiling.variant, stages=1, packed=work.weights[0])
+        variant = replace(tiling.variant, stages=1, packed=work.weights[-1])
         return Tiling(variant, tiling.warps, work.gpu.multiprocessors, REGISTERS // THREADS)
     if tiling.variant.block == WIDEST_BLOCK and vectors:
         # Every warp runs the code for each vector that a thread may have. With eight warps a vector
