@@ -126,8 +126,11 @@ static void announce(const auto& node) {
 static variable_list forward(const std::shared_ptr<Call>& call, Values& values) {
   const size_t inputs = values.tensors.size(), outputs = call->forward->outputs;
   const auto trains = [](const at::Tensor& x) { return x.defined() && x.requires_grad(); };
-  if (!at::GradMode::is_enabled() || std::ranges::none_of(values.tensors, trains)) {
-    return call->forward->run(values);
+  // Inference mode makes no graph, even inside `enable_grad`.
+  if (!at::GradMode::is_enabled() || c10::InferenceMode::is_enabled() || std::ranges::none_of(values.tensors, trains)) {
+    variable_list results = call->forward->run(values);
+    results.resize(outputs);
+    return results;
   }
   TORCH_INTERNAL_ASSERT(inputs <= 8 * sizeof(Needs));
   torch::autograd::edge_list edges(inputs);
