@@ -76,6 +76,7 @@ static void compute(py::handle tape, py::handle live, std::span<PyObject* const>
   PyDict_Clear(of_tape.leaves(tape)), PyDict_Clear(of_tape.written(tape));
   succeeded(PyList_SetSlice(of_tape.read(tape), 0, PY_SSIZE_T_MAX, nullptr));
   const py::object tensors = steal(PyObject_CallMethodOneArg(program.ptr(), NAME(run).ptr(), values.ptr()));
+  TORCH_INTERNAL_ASSERT(items(tensors).size() == wanted.entries.size());
   for (size_t i = 0; i < wanted.entries.size(); ++i) of_deferred.value.set(wanted.entries[i].first, items(tensors)[i]);
 }
 

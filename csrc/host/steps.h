@@ -129,7 +129,8 @@ static bool describe_tensor(py::handle tape, PyObject* given, Key& key) {
 // Null unless the arguments are tensors and constants, with at least one tensor. A `layer` among
 // them is only handed on.
 static py::object key_of(py::handle tape, py::handle recorders, const Arguments& given, py::handle layer) {
-  Key key{identity(recorders), identity(of_tape.is_fused(tape)), static_cast<int64_t>(given.positional())};
+  Key key{identity(recorders), identity(of_tape.is_fused(tape)), PyDict_GET_SIZE(of_tape.tables(tape)) > 0,
+          of_tape.scratch(tape) != Py_None, static_cast<int64_t>(given.positional())};
   bool has_tensor = false;
   for (size_t i = 0; i < given.values.size(); ++i) {
     PyObject* value = given.values[i];

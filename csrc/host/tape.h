@@ -137,8 +137,8 @@ static py::object call_function(py::handle tape, py::handle live, py::handle fun
   const py::object known = hold(find(variants, function));
   if (!known || !has(function, NAME(__code__), item(known, 0)) || !has(function, NAME(__defaults__), item(known, 1))) return {};
   if (item(known, 2) == Py_None) return call_unknown(tape, live, function, given);
-  const bool follows = of_tape.position(tape) != Py_None || std::ranges::any_of(given.values, is_tensor);
-  return follows ? follow(tape, live, item(known, 2), {}, given) : py::object();
+  const bool has_tensor = std::ranges::any_of(given.values, is_tensor);
+  return has_tensor ? follow(tape, live, item(known, 2), {}, given) : py::object();
 }
 
 // Each of these takes `live` and at least `kLeast` further arguments, and gives null for Python's case.

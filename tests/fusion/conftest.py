@@ -62,6 +62,20 @@ def planned(monkeypatch):
 
 
 @pytest.fixture
+def programs(monkeypatch):
+    """The programs that have run, in their order."""
+    ran, run = [], building.Program.run
+
+    def noting(self, values):
+        ran.extend([self] if self.calls else [])
+        return run(self, values)
+
+    monkeypatch.setattr(recording, "_ROOTS", {})
+    monkeypatch.setattr(building.Program, "run", noting)
+    return ran
+
+
+@pytest.fixture
 def references():
     """Rewritten code with PyTorch's operators behind it: the quick way to test the rewriting."""
     with fusedopt.use_backend("torch"):

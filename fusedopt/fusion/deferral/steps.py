@@ -68,10 +68,11 @@ def learn(
         return attempt(tape, recorders, args, kwargs)
     given = [*args, *kwargs.values()]
     inputs, count, leaves = tape.inputs, len(tape.inputs), len(tape.leaves)
-    before, tables, guarded = tape.position, len(tape.tables), bool(tape.written)
+    before, guarded = tape.position, bool(tape.written)
     result = attempt(tape, recorders, args, kwargs)
     steps[key] = None
-    if result is NotImplemented or tape.inputs is not inputs or len(tape.tables) != tables:
+    # Whether a table is a new tensor or the argument itself may depend on strides.
+    if result is NotImplemented or tape.inputs is not inputs or id(result) in tape.tables:
         return result
     places = {id(current(each)): at for at, each in enumerate(given) if _varies(each)}
     tensors = [each for each in given if isinstance(each, Tensor | Deferred)]

@@ -40,6 +40,7 @@ from fusedopt.runtime.replay import execute
 Live = tuple[Any, ...]
 _DATA = harmless.DATA
 _ROUTINES = frozenset({BuiltinFunctionType, FunctionType, type})
+_TENSORS = Tensor, Deferred
 _TUPLES = frozenset({tuple, Bundle})
 _EMPTY: Any = (), [], set(), range(0), {}, {}.keys(), {}.values(), {}.items()
 # Iterating over these runs no code of the model's, and these are the iterators that they give.
@@ -84,8 +85,8 @@ class Tape(Recording):
 
     def __init__(self) -> None:
         super().__init__()
-        # Whether the running module would also record if a hook kept its caller from following it.
-        # If not, its dropout and its channel norms stay torch's, so that a hook changes no mask.
+        # Whether the running code would also record if a hook had ended its caller's run. If not,
+        # its dropout and its channel norms stay torch's, so that a hook changes no mask.
         self.is_fused = True
 
     def call(self, live: Live, function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -108,8 +109,10 @@ class Tape(Recording):
                 if variant := callee.variant(function, edited):
                     args = function, *args
         elif kind is FunctionType:
-            if self.position or any(isinstance(each, Tensor | Deferred) for each in args):
+            has_tensor = any(isinstance(each, _TENSORS) for each in (*args, *kwargs.values()))
+            if has_tensor or self.position:
                 variant = following.variant_for(function, False)
+                self.is_fused = is_fused and has_tensor
         elif kind is MethodType or kind is BuiltinFunctionType:
             owner = function.__self__
             if type(owner) in PLAIN_TYPES:
@@ -163,15 +166,17 @@ class Tape(Recording):
 
     def _known(self, live: Live, recorders: Any, function: Any, args: Any, kwargs: Any) -> Any:
         """Record the call or run it at once. `function` may be the name of a tensor's method."""
-        position = self.position
-        if position is None or not position.is_full:
-            result = steps.attempt(self, recorders, args, kwargs)
-            if result is not NotImplemented:
-                return result
-        self.compute(live, *args, *kwargs.values())
-        args, kwargs = tuple(map(real, args)), {name: real(each) for name, each in kwargs.items()}
-        if position:  # what was pending may have been all that prevented it
-            return self._known(live, recorders, function, args, kwargs)
+        for _ in range(2):  # what was pending may have been all that prevented it
+            if self.position is None or not self.position.is_full:
+                result = steps.attempt(self, recorders, args, kwargs)
+                if result is not NotImplemented:
+                    return result
+            # Read after the attempt, which may leave operands: C++ may have made one before it.
+            was_empty = self.position is None
+            self.compute(live, *args, *kwargs.values())
+            args, kwargs = [*map(real, args)], {name: real(each) for name, each in kwargs.items()}
+            if was_empty:
+                break
         if type(function) is str:
             return getattr(args[0], function)(*args[1:], **kwargs)
         return function(*args, **kwargs)

@@ -75,7 +75,7 @@ def assert_same_meaning(model, twin, inputs, tolerance):
 
 @pytest.mark.cpu_only
 @pytest.mark.parametrize("seed", SEEDS)
-def test_a_body_keeps_its_meaning(seed, forwards, references, monkeypatch):
+def test_a_body_keeps_its_meaning(seed, forwards, references, programs, monkeypatch):
     """On the tape in Python, and with its part in C++, which sees, learns and then repeats."""
     model, twin, inputs = twins(forwards[f"forward_{seed}"], seed)
     print(bodies.source(seed))
@@ -83,6 +83,7 @@ def test_a_body_keeps_its_meaning(seed, forwards, references, monkeypatch):
         monkeypatch.setattr(execute, "loaded", host_module)
         copies = [copy.deepcopy(each).double() for each in (model, twin)]
         assert_same_meaning(*copies, inputs.double(), 1e-9)
+    assert programs == programs[: len(programs) // 4] * 4
 
 
 @pytest.mark.parametrize("seed", SEEDS[:2])

@@ -8,7 +8,9 @@ import torch.nn.functional as F
 from torch import nn
 
 from fusedopt.fusion.deferral import recording, steps
+from fusedopt.runtime.replay import execute
 from tests.fusion import compare
+from tests.fusion.blocks import formula
 
 pytestmark = [pytest.mark.cpu_only, pytest.mark.usefixtures("references")]
 
@@ -99,6 +101,61 @@ def test_a_statistic_that_is_an_operand_is_read_after_its_update(twins):
         for _ in range(3):
             model(x, torch.ones(4, dtype=x.dtype))
     torch.testing.assert_close(*(model(x, model.bn.running_mean) for model in twins))
+
+
+def dropped(x):
+    return F.dropout(x)
+
+
+def helper_by_keyword(self, x):
+    return self.norm(dropped(x=x)), dropped(x)
+
+
+def bias_that_was_deferred(self, x):
+    bias = self.norm.bias + 1
+    x = x.softmax(-1)
+    return self.norm(F.linear(x, x[0], bias))
+
+
+def idle_call_beside_a_mask(self, x):
+    y = self.norm(x)
+    x.float().float()  # twice, so that the step is learned here
+    mask = torch.ones(4)
+    x.float()
+    return y * mask.div_(2)
+
+
+def table_in_two_layouts(self, x):
+    for other in (0, 0, 1):
+        table = torch.ones(4, 4).transpose(0, other).contiguous()
+        y = self.norm(x) * (table * 2)
+        x = y.softmax(-1)
+    return x
+
+
+def integers_beside_a_table(self, x):
+    order = x[0, 0].argsort().view(4).view(4)
+    table = torch.ones(4)
+    return self.norm(x * (table * order.view(4)))
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        *(helper_by_keyword, bias_that_was_deferred, idle_call_beside_a_mask),
+        *(table_in_two_layouts, integers_beside_a_table),
+    ],
+)
+def test_every_call_runs_the_programs_that_python_would(forward, programs, monkeypatch):
+    """A checkpoint's two passes may be any two of these."""
+    model, found = compare.fused_copy(formula(forward, norm=nn.LayerNorm(4))), []
+    assert compare.is_fused(model)
+    for host_module in (None, *[execute.loaded] * 3):
+        monkeypatch.setattr(execute, "loaded", host_module)
+        model(torch.randn(3, 4, 4))
+        found.append(programs.copy())
+        programs.clear()
+    assert found[0] and found == found[:1] * 4
 
 
 def test_a_patch_of_torch_takes_effect_at_once(twins, monkeypatch):

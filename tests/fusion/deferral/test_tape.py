@@ -192,6 +192,21 @@ def test_a_dropout_outside_the_fused_modules_draws_alike_with_and_without_a_hook
     assert launched == {"row_norm": 1}
 
 
+def first_dropped(pair):
+    return F.dropout(pair[0])
+
+
+def test_a_dropout_in_a_helper_of_a_tuple_draws_alike_with_and_without_a_hook(planned):
+    def forward(self, x, y):
+        return first_dropped((self.norm(x + y), y))
+
+    model = compare.fused_copy(block(forward))
+    model(*inputs())
+    model.norm.register_forward_hook(lambda *_: None)
+    model(*inputs())
+    assert planned == ["add + layer_norm", "layer_norm"]
+
+
 @pytest.mark.parametrize("name", ["gpt2", "bert", "llama", "timm_vit", "torchvision_resnet"])
 def test_a_deleted_model_is_freed_without_the_collector(name):
     model, given = FAMILIES[name].build(0.1), FAMILIES[name].inputs()
