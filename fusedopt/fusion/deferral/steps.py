@@ -3,6 +3,7 @@
 C++ knows no operation. It makes a key of all that a recorder can see: the position, each constant,
 each tensor's type and shape, and what the tape knows of that tensor. So a recorder must depend on
 nothing else, apart from the memory that `Recording.written` guards, which C++ checks each time.
+A call that the recorders decline here is offered to them again, and they must decline again.
 """
 
 import operator
@@ -78,6 +79,7 @@ def learn(
     tensors = [each for each in given if isinstance(each, Tensor | Deferred)]
     made, returned = _copy(result), places.get(id(current(result)))
     if function is not None and not is_pending(result):
+        # The call has either run on real tensors, or asked a question of stand-ins, as `size` does.
         if not any(map(is_pending, tensors)):
             if guarded or tape.position is not before or tape.scratch is not None:
                 return result
@@ -89,7 +91,10 @@ def learn(
     if all(map(_is_constant, gained)) and all(at is not None for at, _ in new):
         stand_ins = [(at, each) for at, each in enumerate(given) if is_pending(each)]
         steps[key] = Step(
-            *(tape.position, tape.draws, made if returned is None else None, returned),
+            position=tape.position,
+            draws=tape.draws,
+            result=made if returned is None else None,
+            returned=returned,
             inputs=tuple(gained),
             leaves=tuple(new),  # type: ignore[arg-type]
             reads=any(not current(given[at]).requires_grad for at, _ in new),  # type: ignore[index]
