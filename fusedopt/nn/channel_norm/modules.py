@@ -143,12 +143,12 @@ def _check_instance_input(module: Any, input: Tensor) -> bool:
 
 class _Fused:
     def forward(self: Any, input: Tensor) -> Tensor:
-        # torch.fx keeps torch's modules whole, knowing them by their package. It cannot trace ours.
         """Normalize ``input``. In training mode, also update any running statistics."""
+        # torch.fx keeps torch's modules whole, knowing them by their package. It cannot trace ours.
         if isinstance(input, fx.Proxy) and input.tracer.root is not self:
             path = input.tracer.path_of_module(self)
             return input.tracer.create_proxy("call_module", path, (input,), {})
-        return apply_channel_norm(self, input)
+        return apply(ALONE, self, input)[0]
 
 
 class BatchNorm1d(_Fused, nn.BatchNorm1d):

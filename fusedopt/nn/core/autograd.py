@@ -114,7 +114,13 @@ class Call:
             return module.entry(forward, self)
         if not any(self.request.needs):
             return forward.run
-        return lambda values: _PythonNode.apply(self, forward, *values)
+
+        def apply(values: Any) -> Any:
+            if torch.is_inference_mode_enabled():  # it makes no graph, even inside `enable_grad`
+                return forward.run(values)[: forward.outputs]
+            return _PythonNode.apply(self, forward, *values)
+
+        return apply
 
     def record_backward(self, given: Sequence[Input], needs: Sequence[bool]) -> Any:
         """The backward plan, ready to run, or None if only PyTorch's operators can serve."""
@@ -172,7 +178,7 @@ class Call:
 
 
 class _PythonNode(torch.autograd.Function):
-    """The counterpart of the node in csrc/host/replay.cpp."""
+    """The counterpart of the node in csrc/host/node.h."""
 
     @staticmethod
     def forward(ctx: Any, call: Call, plan: Any, *values: Any) -> tuple[torch.Tensor, ...]:

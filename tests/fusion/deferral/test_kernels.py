@@ -69,7 +69,7 @@ def test_a_number_divided_by_a_tensor_has_torchs_type_under_autocast(device):
 
 
 @pytest.mark.gpu
-def test_enable_grad_inside_inference_mode_makes_no_graph(device, kernels):
+def test_enable_grad_inside_inference_mode_makes_no_graph(device, launcher):
     model, (x, y) = built(activation_of_a_sum, device)
     twin = compare.fused_copy(model)
     execute.await_replayer()
