@@ -18,6 +18,9 @@ from fusedopt.runtime.compat.torch_autograd import PLAIN_TYPES
 # On a CPU, the channels-last kernel's backward dies of a segmentation fault if the input needs no
 # gradient.
 GROUP_KERNEL_CRASHES = torch.__version__ < "2.14.1"
+# Elements. Measured on a CPU: torch's instance norm starts with 15 us of reshaping that its group
+# norm does not have, and from about here on a call's work hides that.
+SMALL_INSTANCE_NORM = 2**15
 
 
 def normalize(norm: ChannelNorm, x: Tensor) -> Tensor:
@@ -41,6 +44,8 @@ def _in_its_layout(norm: ChannelNorm, x: Tensor) -> Tensor:
     if not isinstance(x, Tensor):
         return by_torch(norm, x)
     if not is_channels_last(x) or (norm.kind == "batch" and x.dim() > 3):
+        if norm.kind == "instance" and _is_quicker_as_groups(norm, x) and _is_ordinary(norm, x):
+            return _instances_as_groups(norm, x)
         return _with_its_digits(norm, x)
     if not stays_channels_last(x):  # centring could make a group norm's input channels-last
         return _with_its_digits(norm, x.contiguous() if norm.kind == "group" else x)
@@ -53,8 +58,10 @@ def _is_ordinary(norm: ChannelNorm, x: Tensor) -> bool:
 
 
 def _in_channels_last(norm: ChannelNorm, x: Tensor) -> Tensor:
-    if _is_quicker_as_columns(norm, x):
-        return _instances_as_columns(norm, x)
+    if norm.kind == "instance" and _has_no_buffers_on_a_cpu(norm, x):
+        if not _is_quicker_as_groups(norm, x):
+            return _instances_as_columns(norm, x)
+        return _as_channels_last(_instances_as_groups(norm, x))
     if x.dim() == 3:  # torch's channels-last kernels start at rank 4
         return _in_channels_last(norm, x.unsqueeze(2)).squeeze(2)
     if not norm.use_input_stats:
@@ -68,12 +75,30 @@ def _in_channels_last(norm: ChannelNorm, x: Tensor) -> Tensor:
         y = large_means.normalize(norm, x)
     else:
         y = by_torch(norm, x)
-    return y if y.stride(1) == 1 else y.movedim(1, -1).contiguous().movedim(-1, 1)
+    return y if y.stride(1) == 1 else _as_channels_last(y)
 
 
-def _is_quicker_as_columns(norm: ChannelNorm, x: Tensor) -> bool:
-    on_a_cpu = type(x) in PLAIN_TYPES and x.is_cpu
-    return norm.kind == "instance" and on_a_cpu and norm.running_mean is None
+def _as_channels_last(y: Tensor) -> Tensor:
+    if y.dim() == 4:  # one operator, for the usual rank
+        return y.contiguous(memory_format=torch.channels_last)
+    return y.movedim(1, -1).contiguous().movedim(-1, 1)
+
+
+def _has_no_buffers_on_a_cpu(norm: ChannelNorm, x: Tensor) -> bool:
+    return type(x) in PLAIN_TYPES and x.is_cpu and norm.running_mean is None
+
+
+def _is_quicker_as_groups(norm: ChannelNorm, x: Tensor) -> bool:
+    # A group norm's backward needs a weight wherever there is a bias.
+    suits = _has_no_buffers_on_a_cpu(norm, x) and (norm.bias is None or norm.weight is not None)
+    traced = torch.compiler.is_compiling() or torch.jit.is_tracing()  # for any size
+    return suits and not traced and x.numel() < SMALL_INSTANCE_NORM
+
+
+def _instances_as_groups(norm: ChannelNorm, x: Tensor) -> Tensor:
+    """An instance norm as a group norm with one channel in each group."""
+    groups = ChannelNorm.group(x.shape[1], norm.weight, norm.bias, norm.eps)
+    return large_means.normalize(groups, x.contiguous())
 
 
 def _instances_as_columns(norm: ChannelNorm, x: Tensor) -> Tensor:

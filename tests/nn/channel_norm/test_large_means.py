@@ -55,8 +55,20 @@ def test_a_large_mean_costs_a_compiled_cpu_norm_no_digits(case):
 
 
 @pytest.mark.parametrize("last", [False, True])
-def test_a_large_mean_does_not_cancel_the_cpu_instance_norms_variance(last):
-    Case("instance", (3, 8, 23, 25), last, "silu", mean=100.0, std=0.01).check("cpu")
+@pytest.mark.parametrize(("samples", "tracked"), [(3, True), (3, False), (8, False)])
+def test_a_large_mean_does_not_cancel_the_cpu_instance_norms_variance(last, samples, tracked):
+    case = Case("instance", (samples, 8, 23, 25), last, "silu", tracked=tracked)
+    replace(case, mean=100.0, std=0.01).check("cpu")
+
+
+@pytest.mark.parametrize("last", [False, True])
+@pytest.mark.parametrize("shape", [(3, 8, 7), (1, 8, 3, 5), (2, 8, 2, 3, 4)])
+@pytest.mark.parametrize(
+    "changes", [{}, {"weight": False}, {"bias": False}, {"dtype": BF16}, {"mean": 7.0}], ids=str
+)
+def test_a_small_cpu_instance_norm_matches_torch_in_its_layout(shape, last, changes):
+    case = Case("instance", shape, last, tracked=False, **changes)
+    assert (case.check("cpu")[0].stride(1) == 1) == last
 
 
 @pytest.mark.parametrize(("dtype", "parameters"), [(F16, F32), (BF16, F32), (BF16, BF16)])

@@ -16,6 +16,8 @@ CASES += [
     Case("batch", (1, 6, 3, 5), mean=20.0),
     Case("batch", (1, 6, 3, 5), activation="silu"),
     Case("instance", (1, 6, 3, 5), training=False),
+    Case("instance", (1, 6, 3, 5), tracked=False),
+    Case("instance", (2, 6, 1, 5), tracked=False),
 ]
 
 

@@ -96,7 +96,10 @@ class Launcher:
         last = is_channels_last(x) or positions == 1
         by_sample = any(self.lane_sizes(operand)[0] > 1 for operand in operands)
         groups = groups_of(options, x)
-        self.geometry = Geometry(*x.shape[:2], positions, last, groups, by_sample, x.dim() == 3)
+        samples, channels = x.shape[:2]
+        self.geometry = Geometry(
+            samples, channels, positions, last, groups, by_sample, x.dim() == 3
+        )
 
     def lane_sizes(self, operand: Any) -> tuple[int, int]:
         """The samples and channels of a broadcast tensor. Anything else has one of each."""
