@@ -34,9 +34,9 @@ LOOPING_CAPACITY = 3 * CAPACITY  # elements that it holds with no spills, on Tri
 FORWARD_MAPS_CAPACITY = 30720  # forward holds no gradient, and a map has one set of coefficients
 LOOPING_BLOCKS = 5  # for the widths of diffusion models, which are 5 times a power of two
 LOOPING_ROW = 32  # channels: the 64 bytes that DRAM delivers at once
-# The warps of the smaller looping programs, and the elements that they hold. Each serves up to four
-# times that: then the programs of a multiprocessor have more in flight than its share of L2.
-SMALLER_LOOPS = (4, 8192), (2, 2048), (1, 512)
+# The warps of the smaller looping programs, and the bytes of input that they hold. Each serves up
+# to four times that: then the programs of a multiprocessor have more in flight than its share of L2.
+SMALLER_LOOPS = (4, 16384), (2, 4096), (1, 1024)
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,8 @@ def _looping(geometry: Geometry, load: Load) -> SinglePass | None:
     if too_long or tile.blocks > most_blocks or _slow_to_sum(tile):
         return None
     largest = MOST_WARPS, min(max(load.capacity, 2 * CAPACITY), most)
-    for warps, held in (largest, *SMALLER_LOOPS):
+    smaller = [(warps, size // load.element_bytes) for warps, size in SMALLER_LOOPS]
+    for warps, held in (largest, *smaller):
         # Several blocks take one vector a thread each.
         depth = warps * WARP_STEP * tile.blocks // min(tile.blocks, 2) // tile.elements
         steps = max(held // (max(depth, 1) * tile.elements), 1)
