@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from fusedopt.nn.channel_norm.operator import CHANNEL_NORM, ChannelNormOptions
 from fusedopt.nn.core.activations import activate
 from fusedopt.tracing.formula import normalized, trace
-from tests.gpu_compiler import assert_streams, compile_all, launches, meta
+from tests.gpu_compiler import assert_streams, compile_all, launches, meta, target
 
 F32, BF16 = torch.float32, torch.bfloat16
 SMALL_KERNELS = "count_batch", "parameter_grads", "track_instances", "bytes_to_bits"
@@ -81,32 +81,23 @@ def test_bulk_kernels_use_coalesced_vectors_and_do_not_spill(name, arch):
             assert kernel.widest("store") == 16, kernel.name
 
 
-@pytest.mark.parametrize(
-    "case",
-    [
-        call(32, (8, 960, 32, 32), activation="silu"),
-        call(32, (32, 320, 64, 64), activation="silu"),
-        call(32, (8, 512, 40, 40), activation="silu"),
-        call(32, (8, 320, 64, 64), activation="gelu"),
-        call("batch", (24, 64, 28, 28)),
-        call(32, (16, 512, 64, 64), activation="silu"),
-        call(32, (16, 512, 64, 64), True, "silu"),
-        call(32, (1024, 512, 7, 7), activation="silu"),
-    ],
-    ids=[
-        "groups of 30",
-        "groups of 10",
-        "groups of 16",
-        "gelu",
-        "a batch of 24",
-        "loops",
-        "loops in rows",
-        "7 x 7",
-    ],
-)
-def test_statistics_near_the_capacity_spill_at_most_16_registers(case):
+NEAR_THE_CAPACITY = {
+    # These three fill the registers. Holding less would read more from L2 than the spills move.
+    "groups of 30": (call(32, (8, 960, 32, 32), activation="silu"), 64),
+    "groups of 10": (call(32, (32, 320, 64, 64), activation="silu"), 64),
+    "loops in rows": (call(32, (16, 512, 64, 64), True, "silu"), 32),
+    "groups of 16": (call(32, (8, 512, 40, 40), activation="silu"), 0),
+    "gelu": (call(32, (8, 320, 64, 64), activation="gelu"), 0),
+    "loops": (call(32, (16, 512, 64, 64), activation="silu"), 0),
+    "7 x 7": (call(32, (1024, 512, 7, 7), activation="silu"), 0),
+}
+
+
+@pytest.mark.parametrize("name", NEAR_THE_CAPACITY)
+def test_statistics_near_the_capacity_spill_little_or_nothing(name):
+    case, most_bytes = NEAR_THE_CAPACITY[name]
     for kernel in compile_all(*case):
-        assert kernel.spilled_bytes <= 64, kernel.name
+        assert kernel.spilled_bytes <= most_bytes, kernel.name
         assert all(copies == 1 for copies, _ in layouts_of_tiles(kernel, 2048)), kernel.name
 
 
@@ -127,9 +118,14 @@ def test_no_more_launches_are_made_than_needed(case, wanted):
     assert len(launches(*case)) == wanted
 
 
+def signatures(*case):
+    target(90)  # skips in the interpreter, whose kernels do not say what they specialize on
+    return frozenset(each.signature for each in launches(*case))
+
+
 def variants(norm, shapes, **options):
     """The kernels that these shapes would compile between them."""
-    return {each.signature for shape in shapes for each in launches(*call(norm, shape, **options))}
+    return frozenset().union(*(signatures(*call(norm, shape, **options)) for shape in shapes))
 
 
 @pytest.mark.cpu_only
@@ -140,6 +136,21 @@ def test_a_new_batch_size_compiles_nothing(norm, sample, last):
     options = {"last": last, "residual": sample[0] != 64}
     shapes = [(samples, *sample) for samples in (1, 2, 7, 32, 97, 256, 1001)]
     assert variants(norm, shapes, **options) == variants(norm, shapes[3:4], **options)
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("last", [False, True])
+@pytest.mark.parametrize(("kind", "side"), [("batch", 14), ("group", 8), ("group", 200)])
+def test_a_new_batch_size_compiles_nothing_for_a_time_embedding(kind, side, last):
+    formula = trace(lambda x, time: F.silu(normalized(x + time)), 2)
+    found = set()
+    for samples in (2, 7, 32, 300):
+        operator, options, *inputs = call(
+            32 if kind == "group" else kind, (samples, 128, side, side), last
+        )
+        inputs = options._replace(formula=formula), *inputs, meta(samples, 128, 1, 1)
+        found.add(signatures(operator, *inputs))
+    assert len(found) == 1
 
 
 @pytest.mark.cpu_only

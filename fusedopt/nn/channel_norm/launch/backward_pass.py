@@ -7,8 +7,10 @@ from typing import Any
 
 import torch
 
-from fusedopt.nn.channel_norm.kernels import merge, multi_pass, single_pass, small_maps
+from fusedopt.nn.channel_norm.kernels import merge, single_pass, small_maps
 from fusedopt.nn.channel_norm.kernels.elements import Norm
+from fusedopt.nn.channel_norm.kernels.multi_pass.backward import Targets, multi_pass_backward
+from fusedopt.nn.channel_norm.kernels.multi_pass.shares import Handover
 from fusedopt.nn.channel_norm.launch.launcher import (
     Fused,
     Launcher,
@@ -137,9 +139,9 @@ class _Backward:
         tiling = self.launcher.tiled(self.fused.code, self.reads, self.targets)
         division = one_sweep(tiling, self.run.gpu, SUM, sums=summing)
         partials = self._parameter_partials(division)
-        targets = multi_pass.Targets(self._aimed(self.targets, division), None, None, None)
-        arguments = targets, self.norm, multi_pass.Handover(partials, None)
-        self._over_tensor(multi_pass.multi_pass_backward, division, *arguments)
+        targets = Targets(self._aimed(self.targets, division), None, None, None)
+        arguments = targets, self.norm, Handover(partials, None)
+        self._over_tensor(multi_pass_backward, division, *arguments)
         self._sum_parameters(partials, division)
 
     def _two_sweeps(self) -> None:
@@ -148,13 +150,14 @@ class _Backward:
         self.fused = replace(self.fused, sweeps_twice=True)
         divisions = two_sweeps(tiling, self.run.gpu, pass_sums=pass_sums)
         first, last = divisions[0], divisions[-1]
+        # One buffer: a pair for each partial sum, and then one for each statistic.
         partials = self.run.empty((math.prod(first.partials) + geometry.units, 2), torch.float32)
         parameters = (None, None) if geometry.groups else self.parameters
         operands = self._aimed(self.early, first), self._aimed(self.late, last)
-        handover = multi_pass.Handover(partials, self._stored_grad())
-        arguments = multi_pass.Targets(*operands, *parameters), self.norm, handover
+        handover = Handover(partials, self._stored_grad())
+        arguments = Targets(*operands, *parameters), self.norm, handover
         for division in divisions:
-            self._over_tensor(multi_pass.multi_pass_backward, division, *arguments)
+            self._over_tensor(multi_pass_backward, division, *arguments)
         if geometry.groups:
             self._sum_parameters(partials, first)
 

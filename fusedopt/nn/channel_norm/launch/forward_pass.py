@@ -6,8 +6,10 @@ from typing import Any
 
 import torch
 
-from fusedopt.nn.channel_norm.kernels import merge, multi_pass, single_pass, small_maps
+from fusedopt.nn.channel_norm.kernels import merge, single_pass, small_maps
 from fusedopt.nn.channel_norm.kernels.elements import Norm
+from fusedopt.nn.channel_norm.kernels.multi_pass.forward import bytes_to_bits, multi_pass_forward
+from fusedopt.nn.channel_norm.kernels.multi_pass.shares import Handover
 from fusedopt.nn.channel_norm.launch.launcher import (
     Launcher,
     Saved,
@@ -88,7 +90,7 @@ def _launch(
         divisions, arguments = [division], ()
     elif options.use_input_stats:
         kernel, divisions = (
-            multi_pass.multi_pass_forward,
+            multi_pass_forward,
             two_sweeps(launcher.tiled(fused.code), run.gpu),
         )
         fused = replace(fused, cumulative=options.cumulative)
@@ -97,11 +99,11 @@ def _launch(
         stored = (
             None if bare or binding.argument is None else outputs[binding.argument - len(operands)]
         )
-        arguments = buffers, multi_pass.Handover(partials, stored)
+        arguments = buffers, Handover(partials, stored)
     else:
-        kernel = multi_pass.multi_pass_forward
+        kernel = multi_pass_forward
         divisions = [one_sweep(launcher.tiled(fused.code), run.gpu, PASS, sums=False)]
-        arguments = buffers, multi_pass.Handover(None, None)
+        arguments = buffers, Handover(None, None)
 
     bits = kept.bits
     if bits and geometry.splits_vectors(divisions[0].tile):
@@ -113,7 +115,7 @@ def _launch(
     if kept.bits and bits is not kept.bits:
         count, vectors = kept.bits.numel(), TILE // VECTOR
         programs = ceil_div(count, vectors)
-        run.launch(multi_pass.bytes_to_bits, programs, bits, kept.bits, count, VECTORS=vectors)
+        run.launch(bytes_to_bits, programs, bits, kept.bits, count, VECTORS=vectors)
     if buffers.mean and geometry.groups:  # an average over samples, which no one program sees
         arguments = kept.moments, buffers, geometry.positions
         launcher.by_channel(merge.track_instances, geometry.samples, *arguments)

@@ -155,9 +155,9 @@ class Launcher:
         return tiling.on_chip(self.geometry, self.run.gpu, load)
 
     def tiled(self, code: Code, reads: Sequence[Any] = (), writes: Sequence[Any] = ()) -> Tiling:
-        """The multi-pass tiling. Only backward can run short of registers there."""
+        """The multi-pass tiling. Forward names no tensors, since they cost it few registers."""
         heavy = self._is_heavy(code, self.whole([*reads, *writes])) or self.sums_any(writes)
-        return multi_pass.tiled(self.geometry, heavy=self.backward and heavy)
+        return multi_pass.tiled(self.geometry, heavy=heavy)
 
     def _is_heavy(self, code: Code, tensors: Sequence[Spec]) -> bool:
         """Whether a kernel needs more registers than a norm and a plain activation do."""

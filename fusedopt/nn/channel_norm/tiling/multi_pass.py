@@ -22,19 +22,18 @@ from fusedopt.runtime.replay.plan import Gpu, ceil_div, next_power_of_2
 SUM, MERGE, PASS = 1, 2, 4  # the phases; a launch runs one or several
 
 # The programs that share a multiprocessor, and the registers that this leaves a thread. With no
-# limit, Triton 3.6's assembler aims for 64 and spills. Long derivatives spill with 128.
+# limit, Triton 3.6's assembler aims for 64 and spills. Long formulas spill with 128.
 LIGHT, HEAVY = 4, 3
 REGISTERS = {LIGHT: 128, HEAVY: 168}
 FEWEST_STEPS = 4  # with fewer, partial results and coefficients are nearly as large as the data
 MOST_SUM_STEPS = 1024  # bounds the rounding error of one accumulator
-PASS_PROGRAMS = (
-    16  # for each multiprocessor: about four waves, so a part-empty last one costs little
-)
+PASS_PROGRAMS = 16  # for each multiprocessor: four waves, so a part-empty last one costs little
 MOST_PASS_STEPS = 16  # enough to hide the loading of each lane's coefficients
 
-# Vectors in a step along a map. 256 bytes are whole lines of the cache. A map of eight long steps
-# loses little to padding, and two such maps fill a tile, which suits images of few channels.
-SHORT_STEP, LONG_STEP, LONG_MAP = 16, 128, 8 * 128 * VECTOR
+# The vectors in a step along a map, by the fewest positions that it is for. Two maps of eight long
+# steps fill a tile, which suits images of few channels; 16 vectors are two lines of the cache; and
+# 4 are what DRAM delivers at once.
+MAP_STEPS = (8 * 128 * VECTOR, 128), (SMALL_MAP, 16), (0, 4)
 CHAINED_MAP = 8 * VECTOR  # a shorter map is less than a line of the cache
 LONGEST_CHAIN = 2**33  # elements; a chain's vectors are numbered in 32 bits
 BATCH_LANES = 128  # of a tile that runs down the batch, so that 16 samples fill it
@@ -43,8 +42,8 @@ WIDE_ROW = 8 * ROW_LANES  # from here, under an eighth of the lanes are padding
 MERGE_TILE = 1024  # partial results: eight for each thread, in about 56 registers
 MERGED = 4  # statistics of a merge program: their partial results fill a 32-byte sector
 FEW_CHANNELS, FEW_GROUPS = 64, 8  # below these, each statistic's merge is worth a program
-# A launch takes about 4 us from the GPU, and nearly as much from the host. So do this many steps of
-# a program that waits for memory, or this many merge tiles on one multiprocessor.
+# A small launch takes an estimated 3 to 4 us of the GPU, and as much of the host. So do this many
+# steps of a program that waits for memory, or this many merge tiles on one multiprocessor.
 STEPS_FOR_A_LAUNCH, MERGES_FOR_A_LAUNCH = 16, 16
 
 
@@ -63,7 +62,7 @@ def _tiled(geometry: Geometry) -> Tiling:
     if geometry.pools and samples * positions <= LONGEST_CHAIN:
         tile = replace(_tile(geometry, 1, TILE // VECTOR), chained=True)
         return Tiling(tile, 1, channels, samples * positions, repeat=positions)
-    depth = LONG_STEP if positions >= LONG_MAP else SHORT_STEP if positions >= SMALL_MAP else 4
+    depth = next(vectors for fewest, vectors in MAP_STEPS if positions >= fewest)
     tile = replace(_tile(geometry, TILE // VECTOR // depth, depth), planar=True)
     return Tiling(tile, samples, channels, positions)
 
@@ -149,6 +148,7 @@ def _merges(tiling: Tiling, splits: int, gpu: Gpu) -> int:
 
 
 def _tile(geometry: Geometry, lanes: int, depth: int) -> Tile:
+    """It is ragged, which costs a size with no edges only a branch."""
     few = geometry.channels < FEW_CHANNELS or (geometry.groups or FEW_GROUPS) < FEW_GROUPS
     merged = 1 if few else MERGED
     return Tile(False, lanes, depth, True, bool(geometry.groups), geometry.width, merged=merged)
@@ -161,7 +161,7 @@ def _in_rows(geometry: Geometry, repeat: int) -> Tiling:
         samples, positions = 1, samples * positions
     period = channels * repeat
     fold = _fewest_to_fill(period, VECTOR if period >= WIDE_ROW else ROW_LANES)
-    folded = repeat > 1 or fold > 1
+    folded = repeat > 1 or fold > 1  # whatever the batch then makes of `fold`
     if positions // repeat < 16 * fold:  # so few rows that their partial results would weigh
         fold = _fewest_to_fill(period, VECTOR)
     lanes = BATCH_LANES if repeat > 1 else ROW_LANES

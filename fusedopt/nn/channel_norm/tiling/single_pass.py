@@ -1,7 +1,7 @@
 """The tilings in which one program owns all the elements behind its statistics.
 
-A map whose size is a power of two, as in most diffusion models, gets a tile that holds exactly
-that. Any other shares a looping tile with all sizes within a factor of about four.
+A short map, or an image whose size is a power of two as in most diffusion models, gets a tile that
+holds all of it. Any other shares a looping tile with all sizes within a factor of about four.
 """
 
 from dataclasses import dataclass, replace
@@ -24,7 +24,9 @@ from fusedopt.runtime.replay.plan import ceil_div, next_power_of_2
 CAPACITY = 8192  # elements, for any types and formula; lighter kernels hold more
 MOST_WARPS = 8  # the most that may have 255 registers a thread
 FULL_BLOCK_LANES = 8  # at most, in a block of a tile that fills the registers; 16 spill
+MOST_LANES = 64  # in a block that holds more than CAPACITY, since each has its own coefficients
 MOST_UNITS = 16  # groups in a planar tile, whose sums cost units x lanes operations
+HELD_BY_A_WARP = 1024  # so programs can share a multiprocessor, and one loads while another stores
 SHORT_COLUMN = 64  # positions in channels-last; up to here a loop costs more than padding does
 
 # A program that loops. An H100's L2 keeps about 190 kB for each multiprocessor, and the registers
@@ -35,7 +37,7 @@ FORWARD_MAPS_CAPACITY = 30720  # forward holds no gradient, and a map has one se
 LOOPING_BLOCKS = 5  # for the widths of diffusion models, which are 5 times a power of two
 LOOPING_ROW = 32  # channels: the 64 bytes that DRAM delivers at once
 # The warps of the smaller looping programs, and the bytes of input that they hold. Each serves up
-# to four times that: then the programs of a multiprocessor have more in flight than its share of L2.
+# to four times that: then a multiprocessor's programs have more in flight than its share of L2.
 SMALLER_LOOPS = (4, 16384), (2, 4096), (1, 1024)
 
 
@@ -56,7 +58,7 @@ def divided(geometry: Geometry, load: Load) -> SinglePass | None:
 
 
 def _is_ragged(geometry: Geometry) -> bool:
-    """A long map's edges cost about 3%. A sequence pays that even where they are empty."""
+    """A long map's edges add few instructions, so a sequence visits them even if they are empty."""
     shares = geometry.is_sequence and geometry.positions >= SMALL_MAP
     return shares or geometry.positions % VECTOR > 0
 
@@ -72,9 +74,8 @@ def _all_held(geometry: Geometry, capacity: int) -> SinglePass | None:
     held = max(tile.elements, tile.ragged * tile.lanes * 8 * VECTOR)
     if held > min(capacity, _capacity(tile)) or _slow_to_sum(tile):
         return None
-    # 32 values a thread, so that programs can share a multiprocessor and one loads while another
-    # stores.
-    return _launch(geometry, tile, min(max(next_power_of_2(held + 1) // 2048, 1), MOST_WARPS))
+    warps = next_power_of_2(held + 1) // 2 // HELD_BY_A_WARP
+    return _launch(geometry, tile, min(max(warps, 1), MOST_WARPS))
 
 
 def _looping(geometry: Geometry, load: Load) -> SinglePass | None:
@@ -116,7 +117,7 @@ def _slow_to_sum(tile: Tile) -> bool:
 
 def _capacity(tile: Tile) -> int:
     """The elements that a program can hold with no loop, under the lightest formula."""
-    if tile.lanes > 64:
+    if tile.lanes > MOST_LANES:
         return CAPACITY
     if tile.ragged or not tile.planar:
         return 2 * CAPACITY
@@ -150,7 +151,8 @@ def _held_maps(geometry: Geometry) -> Tile:
 
 def _looping_maps(geometry: Geometry) -> Tile:
     """A program's lanes are the maps of one group."""
-    width, powers = geometry.width, [64, 32, 16, 8, 4, 2, 1]
+    width = geometry.width
+    powers = [MOST_LANES >> shift for shift in range(MOST_LANES.bit_length())]
     lanes = _least_padded(width, [n for n in powers if n * LOOPING_BLOCKS >= width] or powers[:1])
     return Tile(True, lanes, 1, _is_ragged(geometry), True, width, blocks=ceil_div(width, lanes))
 

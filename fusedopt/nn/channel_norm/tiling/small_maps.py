@@ -19,7 +19,7 @@ from fusedopt.runtime.replay.plan import Gpu, ceil_div, next_power_of_2
 RESIDENT_WARPS, REGISTERS = 16, 128
 BACKWARD_WARPS, BACKWARD_REGISTERS = 12, 168
 SHORTEST_ROW = 8 * VECTOR  # one line of the cache in 16 bits
-LONGEST_ROW = RESIDENT_WARPS * WARP_STEP
+LONGEST_ROW = RESIDENT_WARPS * WARP_STEP  # what one program can hold
 
 
 @dataclass(frozen=True)
