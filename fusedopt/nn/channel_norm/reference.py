@@ -79,8 +79,7 @@ def _in_channels_last(norm: ChannelNorm, x: Tensor) -> Tensor:
 
 
 def _as_channels_last(y: Tensor) -> Tensor:
-    if y.dim() == 4:  # one operator, for the usual rank
-        return y.contiguous(memory_format=torch.channels_last)
+    """Not by `memory_format`, which vmap refuses, and which knows only two ranks."""
     return y.movedim(1, -1).contiguous().movedim(-1, 1)
 
 

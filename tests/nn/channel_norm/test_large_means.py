@@ -71,6 +71,19 @@ def test_a_small_cpu_instance_norm_matches_torch_in_its_layout(shape, last, chan
     assert (case.check("cpu")[0].stride(1) == 1) == last
 
 
+@pytest.mark.parametrize("last", [False, True])
+def test_a_small_cpu_instance_norm_gives_gradients_by_sample(last):
+    x, weight, bias, *_ = Case("instance", (3, 8, 3, 5), last).inputs("cpu")
+
+    def by_sample(library):
+        def loss(weight, sample):
+            return library.instance_norm(sample[None], weight=weight, bias=bias).sin().sum()
+
+        return torch.func.vmap(torch.func.grad(loss, (0, 1)), (None, 0))(weight, x)
+
+    torch.testing.assert_close(by_sample(fused), by_sample(F))
+
+
 @pytest.mark.parametrize(("dtype", "parameters"), [(F16, F32), (BF16, F32), (BF16, BF16)])
 @pytest.mark.parametrize("norm", ["batch", 2])
 def test_the_cpu_keeps_a_small_variance_in_16_bits(norm, dtype, parameters):
