@@ -78,6 +78,7 @@ def test_bulk_kernels_use_coalesced_vectors_and_do_not_spill(name, arch):
             assert "atom." not in kernel.ptx
             tiles = list(layouts_of_tiles(kernel, 2048))
             assert tiles and all(copies == 1 and along >= 8 for copies, along in tiles), kernel.name
+            assert all(copies < 32 for copies, _ in layouts_of_tiles(kernel, 256)), kernel.name
             assert kernel.widest("store") == 16, kernel.name
 
 

@@ -297,9 +297,11 @@ def statistic_size(sizes: Sizes, tile: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def lane_sum(values: tl.tensor, tile: tl.constexpr) -> tl.tensor:
-    if tile.chained:
-        values = tl.sum(values, 1, keep_dims=True)
-    return tl.sum(values, 1 if tile.planar else 0, keep_dims=True)
+    if tile.chained:  # one axis after the other, Triton 3.6 has each thread add up a whole column
+        total = tl.sum(values) + tl.zeros([1, 1], tl.float32)
+    else:
+        total = tl.sum(values, 1 if tile.planar else 0, keep_dims=True)
+    return total
 
 
 @triton.jit
