@@ -5,7 +5,6 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from fusedopt.runtime.replay import execute
 from tests.fusion import compare
 from tests.fusion.blocks import formula, rms
 from tests.fusion.deferral import bodies
@@ -72,7 +71,6 @@ def test_a_number_divided_by_a_tensor_has_torchs_type_under_autocast(device):
 def test_enable_grad_inside_inference_mode_makes_no_graph(device, launcher):
     model, (x, y) = built(activation_of_a_sum, device)
     twin = compare.fused_copy(model)
-    execute.await_replayer()
     with torch.inference_mode(), torch.enable_grad():
         got, wanted = (each(x, y.clone())[0] for each in (twin, model))
     assert not got.requires_grad
