@@ -1,9 +1,11 @@
 """The CUDA driver, through ctypes: load kernels and launch them. Only compiling needs NVRTC."""
 
+import atexit
 import contextlib
 import ctypes
 import functools
 import importlib
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -146,6 +148,9 @@ def load_function(source: str, name: str, device: torch.device) -> int:
 
 @functools.cache
 def library() -> ctypes.CDLL:
+    # After a backward pass, autograd's thread needs the GIL to free a few objects, and torch aborts
+    # if Python has begun to exit by then. A fused step is often too short to let that thread in.
+    atexit.register(time.sleep, 0.02)
     """The driver's own library."""
     return ctypes.CDLL("libcuda.so.1")
 

@@ -181,10 +181,12 @@ def test_a_kernel_that_triton_cannot_build_is_left_to_torch(first_use, broken, n
 def test_a_program_starts_and_ends_in_silence(binary_only, tmp_path, monkeypatch):
     """With no PTX to check the parameters against, there is one warning."""
     script = """
-import torch, fusedopt
+import sys, torch, fusedopt
 x = torch.randn(3, 16, device="cuda", requires_grad=True)
 fusedopt.nn.functional.layer_norm(x, (16,), activation="silu").sum().backward()
 assert x.grad.isfinite().all()
+sys.setswitchinterval(10)  # so that autograd's thread is still at work as the program ends
+torch.autograd.grad(x.sin(), x, x)
 """
     if binary_only:
         monkeypatch.setenv("TRITON_STORE_BINARY_ONLY", "1")
