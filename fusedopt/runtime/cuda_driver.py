@@ -148,10 +148,10 @@ def load_function(source: str, name: str, device: torch.device) -> int:
 
 @functools.cache
 def library() -> ctypes.CDLL:
+    """The driver's own library."""
     # After a backward pass, autograd's thread needs the GIL to free a few objects, and torch aborts
     # if Python has begun to exit by then. A fused step is often too short to let that thread in.
     atexit.register(time.sleep, 0.02)
-    """The driver's own library."""
     return ctypes.CDLL("libcuda.so.1")
 
 
