@@ -127,9 +127,11 @@ static py::object call_module(py::handle tape, py::handle live, py::handle modul
     const bool usual = given.values.size() == 1 && !given.names;
     return usual ? take_shortcut(tape, shortcut, module, state, given.values[0]) : py::object();
   }
-  PyObject* variant = find(item(callee, kVariants), is_fused ? FIELD(edited, function) : py::none());
-  if (!variant || variant == Py_None || FIELD(variant, checkpoints).ptr() != Py_False) return {};
-  return follow(tape, live, variant, {module.ptr()}, given);
+  py::object variant = hold(find(item(callee, kVariants), is_fused ? FIELD(edited, function) : py::none()));
+  if (!variant || variant.is_none() || FIELD(variant, checkpoints).ptr() != Py_False) {
+    variant = FIELD(callee, variant)(module, py::handle(is_fused ? edited : Py_None));
+  }
+  return variant.is_none() ? call_unknown(tape, live, module, given) : follow(tape, live, variant, {module.ptr()}, given);
 }
 
 // A Python function, if `following.variant_for` has its answer ready.
