@@ -10,7 +10,7 @@ from fusedopt.nn.channel_norm.norm import (
     is_well_formed,
     stays_channels_last,
 )
-from fusedopt.nn.channel_norm.torch_calls import by_torch
+from fusedopt.nn.channel_norm.torch_calls import by_torch, with_dense_parameters
 from fusedopt.nn.core import references
 from fusedopt.runtime.compat import torch_autograd
 from fusedopt.runtime.compat.torch_autograd import PLAIN_TYPES
@@ -25,7 +25,7 @@ SMALL_INSTANCE_NORM = 2**15
 
 def normalize(norm: ChannelNorm, x: Tensor) -> Tensor:
     """The norm of `x`, in its layout. If this raises, no buffer has changed."""
-    counter = norm.num_batches_tracked
+    norm, counter = with_dense_parameters(norm), norm.num_batches_tracked
     if counter is None:
         return _in_its_layout(norm, x)
     if norm.cumulative:

@@ -23,12 +23,20 @@ def by_torch(norm: ChannelNorm, x: Tensor) -> Tensor:
     if not (_has_gaps(mean) or _has_gaps(variance)):
         return with_safe_strides(kind, function, x, mean, variance, *arguments)
     # Given statistics with gaps, cuDNN would update a copy and drop it.
-    dense = [s.contiguous() if _has_gaps(s) else s for s in (mean, variance)]
+    dense = _dense(mean), _dense(variance)
     y = with_safe_strides(kind, function, x, *dense, *arguments)
     for buffer, updated in zip((mean, variance), dense, strict=True):
         if use_input_stats and updated is not None and _has_gaps(buffer):
             buffer.copy_(updated)
     return y
+
+
+def with_dense_parameters(norm: ChannelNorm) -> ChannelNorm:
+    """On a CPU, `native_group_norm` and a channels-last batch norm's backward assume them."""
+    weight, bias = norm.weight, norm.bias
+    if _has_gaps(weight) or _has_gaps(bias):
+        return norm._replace(weight=_dense(weight), bias=_dense(bias))
+    return norm
 
 
 def with_safe_strides(kind: str, function: Callable[..., Any], x: Tensor, *arguments: Any) -> Any:
@@ -63,8 +71,12 @@ def _with_usual_strides(tensor: Tensor) -> Tensor:
     return tensor.view(-1).view(tensor.shape) if tensor.is_contiguous() else tensor
 
 
-def _has_gaps(buffer: Tensor | None) -> TypeGuard[Tensor]:
-    return isinstance(buffer, Tensor) and not buffer.is_contiguous()
+def _has_gaps(vector: Tensor | None) -> TypeGuard[Tensor]:
+    return isinstance(vector, Tensor) and not vector.is_contiguous()
+
+
+def _dense(vector: Tensor | None) -> Tensor | None:
+    return vector.contiguous() if _has_gaps(vector) else vector
 
 
 def _mixed_on_a_gpu(x: Tensor, weight: Tensor | None) -> bool:

@@ -126,6 +126,21 @@ def test_a_cpu_group_norm_takes_any_channels_last_strides(view):
     assert y.stride(1) == 1
 
 
+@pytest.mark.parametrize("last", [False, True])
+@pytest.mark.parametrize("norm", ["batch", "instance", 2])
+@pytest.mark.parametrize("step", [0, 2], ids=["expanded", "gaps"])
+def test_a_cpu_norm_takes_parameters_with_any_stride(norm, last, step):
+    case = Case(norm, (3, 8, 3, 5), last, tracked=False)
+    x, _, _, *others = case.inputs("cpu")
+    weight, bias = (oracle.randn(16, device="cpu") for _ in range(2))
+
+    def results(function):
+        y = function(x, *(v.as_strided((8,), (step,)) for v in (weight, bias)), *others)
+        return y, *torch.autograd.grad(y.sin().sum(), (x, weight, bias))
+
+    torch.testing.assert_close(results(case.ours), results(case.theirs), rtol=1e-4, atol=1e-4)
+
+
 @pytest.mark.parametrize("shape", [(2, 8, 5), (2, 8, 5, 5)])
 def test_a_cpu_group_norm_can_learn_from_channels_last_input_that_needs_no_gradient(shape):
     case = Case(2, shape, True)
