@@ -12,7 +12,7 @@ from fusedopt.nn.core.operator import may_use_kernels
 from fusedopt.nn.core.user_functions import dtype_of, mean_the_same
 from fusedopt.nn.pointwise.operator import apply
 from fusedopt.runtime.compat.torch_autograd import PLAIN_TYPES
-from fusedopt.tracing.closures import CONSTANTS, STEADY_NAMES, Traces, traces_of
+from fusedopt.tracing.closures import CONSTANTS, STEADY_NAMES, traces_of
 from fusedopt.tracing.formula import MOST_CACHED, Formula, trace_in_callers_mode
 from fusedopt.tracing.stand_ins import StandIns, is_stand_in, symbol_of
 from fusedopt.tracing.symbols import Symbol
@@ -104,8 +104,8 @@ def _traced(
     """The trace for these kinds of argument, or None if the function itself must run."""
     if any(map(is_stand_in, arguments)):  # inside another traced function
         return None
-    traces = traces_of(function)
     kinds: list[Any] = [names]
+    objects = []  # such as an activation, which counts as a part of the function
     first_places: dict[int, int] = {}
     for at, each in enumerate(arguments):
         kind = type(each)
@@ -119,9 +119,11 @@ def _traced(
         elif kind in CONSTANTS:
             kinds += kind, each
         else:
-            traces = Traces()
+            kinds.append(object)
+            objects.append(each)
     if not first_places:
         return None
+    traces = traces_of((function, *objects) if objects else function)
     key = tuple(kinds)
     needed = traces.get(key, ())  # the places of the floats whose values choose the trace
     traced = traces.get((key, needed, *[arguments[at].hex() for at in needed]))

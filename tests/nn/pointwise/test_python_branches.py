@@ -1,5 +1,6 @@
 """Whatever the Python in a traced function asks, it takes the branch that it takes in torch."""
 
+import functools
 import itertools
 import math
 from types import SimpleNamespace
@@ -169,3 +170,98 @@ def test_an_ordinary_function_is_traced_once():
     function(X, "gelu", 0.5)
     with mock.patch.object(StandIns, "run", pytest.fail):
         function(-X, "gelu", 0.25)
+
+
+class Scaled(nn.Module):
+    """Written as the activations of transformers and timm are."""
+
+    eps, offset = 1.0, 0.0
+
+    def __init__(self):
+        super().__init__()
+        self.scale, self.inner, self.method = 2.0, nn.LeakyReLU(0.5), self.shifted
+        self.function = functools.partial(F.gelu, approximate="tanh")
+
+    def shifted(self, x):
+        return x + self.offset
+
+    def forward(self, x):
+        y = self.scale * self.method(self.inner(x)) + self.function(x)
+        return y if self.training else -y
+
+
+def helper(x, scale=0.5):
+    return x * np.sqrt(2 / np.pi) * scale
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        *(nn.GELU, nn.SiLU, nn.ReLU6, nn.Softplus, Scaled, lambda: Scaled().shifted),
+        lambda: nn.LeakyReLU(0.2),
+        lambda scale=np.float64(2): lambda x: helper(x) * scale,  # noqa: B008
+    ],
+)
+def test_a_common_activation_is_traced_once(make):
+    def results(activation):
+        return fused.gated_activation(X, 1, activation), applied(X, activation)
+
+    applied = elementwise(lambda x, activation: activation(x))
+    results(make())
+    with mock.patch.object(StandIns, "run", pytest.fail):
+        torch.testing.assert_close(results(make()), [make()(X)] * 2)
+
+
+def doubled(module, arguments, result):
+    return 2 * result
+
+
+class WithProperty(Scaled):
+    scale = property(lambda self: self.scales[0], lambda self, value: None)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda module: mock.patch.object(module, "scale", 3.0),
+        lambda module: mock.patch.object(module, "training", False),
+        lambda module: mock.patch.object(module, "eps", 2.0),
+        lambda module: mock.patch.object(module, "forward", torch.tanh),
+        lambda module: mock.patch.object(module.inner, "negative_slope", 0.25),
+        lambda module: mock.patch.dict(module.function.keywords, approximate="none"),
+        lambda module: mock.patch.object(Scaled, "eps", 2.0),
+        lambda module: mock.patch.object(Scaled, "offset", 2.0),
+        lambda module: mock.patch.object(Scaled, "__call__", lambda self, x: -x),
+        lambda module: mock.patch.object(nn.LeakyReLU, "forward", lambda self, x: -x),
+        lambda module: mock.patch.object(F, "leaky_relu", lambda x, *_: -x),
+        lambda module: module.inner.register_forward_hook(doubled),
+        lambda module: nn.modules.module.register_module_forward_hook(doubled),
+    ],
+)
+def test_a_change_to_a_module_is_seen(change):
+    def function(x):
+        return module(x) + module.eps
+
+    module = Scaled()
+    before = elementwise(function)(X)
+    with change(module):
+        assert not torch.equal(before, function(X))
+        assert torch.equal(elementwise(function)(X), function(X))
+
+
+BY_NAME = Scaled()
+
+
+def test_a_module_that_is_read_in_a_roundabout_way_is_traced_anew():
+    class Rebinding(Scaled):
+        def forward(self, x):
+            self = self.inner
+            return x * self.scale
+
+    computed, rebinding, chain = WithProperty(), Rebinding(), nn.Sequential(nn.Tanh())
+    name = "unread"
+    for value in (2.0, 3.0):
+        computed.scales, rebinding.inner.scale, BY_NAME.unread = [value], value, value
+        chain.append(nn.LeakyReLU(value))
+        for function in computed, rebinding, chain, lambda x: x * getattr(BY_NAME, name):
+            assert torch.equal(elementwise(function)(X), function(X))
