@@ -16,7 +16,7 @@ from fusedopt.optim.features import averaging, buffers
 from fusedopt.optim.features.clipping import Clipping
 from fusedopt.optim.features.explain import Explanation, explain
 from fusedopt.optim.features.in_backward import StepInBackward
-from fusedopt.optim.state import checkpoint, layouts, sharding, unread_options, validation
+from fusedopt.optim.state import checkpoint, layouts, sharding, validation
 from fusedopt.optim.state.checkpoint import StateDict
 from fusedopt.optim.step import cold_start
 from fusedopt.optim.step.stepper import Stepper
@@ -89,7 +89,6 @@ class FusedOptimizer(OptimizerCore):
         self._in_backward: StepInBackward | None = None
         self._transient = checkpoint.Transient()
         self._norms_nearby = buffers.NormsNearby()
-        unread_options.optimizers.add(self)
         wrappers.forward_attributes(FusedOptimizer)
 
     def _admit(self, group: dict[str, Any]) -> None:
@@ -358,7 +357,6 @@ class FusedOptimizer(OptimizerCore):
         # Accelerate, which may be imported after the constructor ran, calls this as it wraps.
         wrappers.forward_attributes(FusedOptimizer, late=True)
         transient = self._transient
-        transient.saved_at = unread_options.watch()
         with transient.lock:
             if self._buffer_average:
                 self._fit_buffer_average()

@@ -18,7 +18,7 @@ from fusedopt.optim.core import OptimizerCore
 from fusedopt.optim.features import buffers
 from fusedopt.optim.options import EMA_BUFFERS, Group
 from fusedopt.optim.rule import Rule
-from fusedopt.optim.state import formats, in_place, layouts, validation
+from fusedopt.optim.state import formats, in_place, layouts, unread_options, validation
 from fusedopt.optim.state.exact_fit import ExactFit
 from fusedopt.optim.state.formats import Format, Plain
 from fusedopt.optim.state.layouts import EMA
@@ -57,7 +57,6 @@ class Transient:
     lock: Any = dataclasses.field(default_factory=threading.RLock)
     loans: in_place.Loans = dataclasses.field(default_factory=in_place.Loans)
     captured: bool = False  # whether a CUDA graph has the state's addresses
-    saved_at: int = 0  # when it last gave out a state dict, by the clock in `unread_options`
 
 
 def _members(optimizer: OptimizerCore, saved: StateDict) -> Iterable[tuple[Any, Tensor, int]]:
@@ -154,6 +153,7 @@ def _prepare(optimizer: OptimizerCore, saved: StateDict, loans: in_place.Loans) 
     for group in saved["param_groups"]:
         if type(group.get("state_dtype")) is torch.dtype:  # `full_state_dict` takes no dtype
             group["state_dtype"] = str(group["state_dtype"]).removeprefix("torch.")
+    unread_options.mark(optimizer, saved["param_groups"])
 
 
 def _prepare_as_hook(loans: in_place.Loans, optimizer: OptimizerCore, saved: StateDict) -> None:

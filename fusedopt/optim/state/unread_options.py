@@ -6,28 +6,44 @@ no key, so that checkpoints move to and from torch.optim. An optimizer that was 
 
 Only the load planner sees the checkpoint's keys before tensors are overwritten, and it has no hook.
 So its default class gets one here. It cannot add what is missing: `set_state_dict` may drop that.
+
+No key says whose a group is, and other optimizers' loads must be left alone. So one float in each
+of our saved groups is an object of its own, which torch's helpers and `deepcopy` pass on as it is.
 """
 
 import functools
-import itertools
 import sys
+import warnings
 import weakref
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+from torch import Tensor
+
 from fusedopt.optim import options
+from fusedopt.optim.state.layouts import EMA
 
 _PLANNERS = "torch.distributed.checkpoint.default_planner"
 _OPTIONS = frozenset(options.DEFAULTS) - {"fused", "capturable"}  # those two change no result
-optimizers: weakref.WeakSet[Any] = weakref.WeakSet()  # all of ours
-_clock = itertools.count(1)
+# For each optimizer, by a group's number: the key of the value that marks the group, and the value.
+_marks: weakref.WeakKeyDictionary[Any, dict[int, tuple[str, Any]]] = weakref.WeakKeyDictionary()
 
 
-def watch() -> int:
-    """Prepare for a load into a state dict that is being made. Returns a time, for `saved_at`."""
-    if _PLANNERS in sys.modules:
-        _hook_planner()
-    return next(_clock)
+def mark(optimizer: Any, saved_groups: Sequence[dict[str, Any]]) -> None:
+    """Prepare for a load into these groups of a state dict that is being made."""
+    if _PLANNERS not in sys.modules:
+        return
+    _hook_planner()
+    marks = _marks.setdefault(optimizer, {})
+    for index, group in enumerate(saved_groups):
+        name = next((name for name, value in group.items() if type(value) is float), None)
+        if name is not None:
+            known = marks.get(index, (None, None))[1]  # earlier state dicts keep their mark
+            fresh = group[name] * 1.0
+            group[name] = known if type(known) is float and known.hex() == fresh.hex() else fresh
+            marks[index] = name, group[name]
+        elif isinstance(group.get("lr"), Tensor):
+            marks[index] = "lr", group["lr"]
 
 
 @functools.cache
@@ -39,38 +55,40 @@ def _hook_planner() -> None:
     @functools.wraps(create_local_plan)
     def checked(planner: Any) -> Any:
         if planner.metadata is not None:
-            _check(planner.metadata.state_dict_metadata, planner.state_dict)
+            is_strict = not getattr(planner, "allow_partial_load", False)
+            _check(planner.metadata.state_dict_metadata, planner.state_dict, is_strict)
         return create_local_plan(planner)
 
     DefaultLoadPlanner.create_local_plan = checked  # type: ignore[method-assign,assignment]
 
 
-def _owner(path: str, wanted: Collection[str]) -> Any:
-    """The optimizer whose group is at this path of a state dict, or None if it is not ours.
-
-    Nothing in a state dict says whose it is. This takes the last to save of those whose keys fit.
-    """
-    savers = (each for each in optimizers if each._transient.saved_at)
-    for optimizer in sorted(savers, key=lambda each: -each._transient.saved_at):
-        keys = set(optimizer.defaults).intersection(*optimizer.param_groups)
-        if all(f"{path}.{name}" in wanted for name in keys):
+def _owner(path: str, wanted: Mapping[str, Any]) -> Any:
+    """The optimizer whose group is at this path of a state dict, or None if it is not ours."""
+    for optimizer, marks in list(_marks.items()):
+        if any(wanted.get(f"{path}.{name}") is value for name, value in list(marks.values())):
             return optimizer
     return None
 
 
-def _check(saved: Collection[str], wanted: Collection[str]) -> None:
-    """Both hold flattened keys, such as "optimizer.param_groups.0.lr"."""
-    unread = set()
-    for key in saved:
+def _check(saved: Collection[str], wanted: Mapping[str, Any], is_strict: bool) -> None:
+    """Both have flattened keys, such as "optimizer.param_groups.0.lr"."""
+    unread, left_out = set(), [key for key in saved if key not in wanted]
+    for key in left_out:
         path, _, name = key.rpartition(".")
-        if name in _OPTIONS and key not in wanted and "param_groups." in path:
+        if name in _OPTIONS and "param_groups." in path:
             owner = _owner(path, wanted)
             if owner is not None and name not in owner._choices.given:
                 unread.add(name)
-    if unread:
-        raise ValueError(
-            f"this checkpoint's optimizer has {' and '.join(sorted(unread))}, and "
-            "torch.distributed.checkpoint would drop that and the state that goes with it. Make "
-            "the optimizer with the options of the run that saved; you can change them in its "
-            "groups after loading. Nothing was loaded."
-        )
+    if not unread:
+        return
+    message = (
+        f"this checkpoint's optimizer has {' and '.join(sorted(unread))}, and "
+        "torch.distributed.checkpoint drops that and any state that goes with it. Make the "
+        "optimizer with the options of the run that saved; you can change them in its groups "
+        "after loading."
+    )
+    # An option without state may be one that the program sets in the groups as it trains.
+    loses_average = "ema_decay" in unread and any(key.endswith(f".{EMA}") for key in left_out)
+    if is_strict and (loses_average or not unread.isdisjoint(options.STORAGE)):
+        raise ValueError(f"{message} Nothing was loaded.")
+    warnings.warn(message, stacklevel=2)

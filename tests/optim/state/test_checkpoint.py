@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from torch.distributed.checkpoint import CheckpointException, load, save
+from torch.distributed.checkpoint import CheckpointException, DefaultLoadPlanner, load, save
 from torch.distributed.checkpoint import state_dict as dcp
 
 import fusedopt
@@ -302,6 +302,34 @@ def test_a_distributed_load_drops_no_option_unless_told_to(mode, flatten, tmp_pa
         target = h.ours("AdamW", h.copies(h.held(plain)), **told)
         load(state(target), checkpoint_id=tmp_path)
         assert target.state[h.held(target)[0]]["step"] == 2
+
+
+@pytest.mark.cpu_only
+@pytest.mark.filterwarnings("error", "ignore:torch.distributed is (disabled|unavailable)")
+def test_a_distributed_load_is_refused_only_if_our_state_would_be_lost(tmp_path):
+    def state(make, **own_keys):
+        alive.append(make([{"params": model.parameters(), **own_keys}], lr=0.5))
+        return {"model": model, "optimizer": dcp.get_optimizer_state_dict(model, alive[-1])}
+
+    model, alive = torch.nn.Linear(2, 2), []
+    save(state(torch.optim.AdamW, ema_decay=0.9, rounding="up"), checkpoint_id=tmp_path / "torch")
+    theirs, ours = state(torch.optim.AdamW), copy.deepcopy(state(fusedopt.AdamW))
+    load(theirs, checkpoint_id=tmp_path / "torch")
+
+    save(state(fusedopt.AdamW, ema_decay=0.9), checkpoint_id=tmp_path / "average")
+    for other in theirs, {"model": model}:
+        load(other, checkpoint_id=tmp_path / "average")
+    with pytest.raises(CheckpointException, match="has ema_decay"):
+        load(ours, checkpoint_id=tmp_path / "average")
+    with pytest.warns(UserWarning, match="has ema_decay"):
+        partly = DefaultLoadPlanner(allow_partial_load=True)
+        load(ours, checkpoint_id=tmp_path / "average", planner=partly)
+
+    scheduled = state(fusedopt.AdamW)
+    scheduled["optimizer"]["param_groups"][0].update(l1_decay=0.1, ema_decay=None)
+    save(scheduled, checkpoint_id=tmp_path / "scheduled")
+    with pytest.warns(UserWarning, match="has ema_decay and l1_decay"):
+        load(state(fusedopt.AdamW), checkpoint_id=tmp_path / "scheduled")
 
 
 @pytest.mark.parametrize("name", ["SGD", "Momentum", "Adagrad", "AdamW"])
