@@ -222,6 +222,8 @@ def _facts_of(function: Any) -> list[Any] | None:
 
 def _is_steady(value: Any) -> bool:
     """Whether this is one of the libraries' known functions or classes, imported by name."""
+    if type(value) is types.MethodDescriptorType:  # such as `Tensor.relu`
+        return value.__name__ in STEADY_NAMES and _in_library(value.__objclass__.__module__)
     return (
         isinstance(value, (types.BuiltinFunctionType, types.FunctionType, type))
         and value.__name__ in STEADY_NAMES

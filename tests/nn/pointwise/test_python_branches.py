@@ -199,6 +199,7 @@ def helper(x, scale=0.5):
     [
         *(nn.GELU, nn.SiLU, nn.ReLU6, nn.Softplus, Scaled, lambda: Scaled().shifted),
         lambda: nn.LeakyReLU(0.2),
+        lambda: Tensor.relu,
         lambda scale=np.float64(2): lambda x: helper(x) * scale,  # noqa: B008
     ],
 )
