@@ -11,7 +11,7 @@ import functools
 import itertools
 import math
 import types
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -151,13 +151,13 @@ def _class_names(cls: type) -> tuple[str, ...] | None:
 
 def _members(module: nn.Module) -> list[Any] | None:
     """A module's `forward`, and all else that code outside it may read. None if it has a hook."""
-    cls = type(module)
-    names = _class_names(cls)  # type: ignore[arg-type]
+    cls: type = type(module)
+    names = _class_names(cls)
     if names is None or cls.__call__ is not _MODULE_CALL:
         return None
     if not (torch_modules.is_plain(module, cls) and torch_modules.no_global_hooks()):
         return None
-    members = [getattr(module, name) for name in names]
+    members = [getattr(module, name, _MISSING) for name in names]
     for table in vars(module), torch_modules.members(module):
         if not STEADY_NAMES.isdisjoint(table):
             members += [item for item in table.items() if item[0] in STEADY_NAMES]
@@ -174,11 +174,12 @@ def _facts_of(function: Any) -> list[Any] | None:
     modules: dict[int, int] = {}  # their numbers, by id
     values, picks_by_name = [function], False
     for value in values:  # which grows
-        kind, owner = type(value), None
+        kind: type = type(value)
+        owner = None
         if kind in CONSTANTS:
             facts += kind, value or repr(value)  # 0.0 and -0.0 are equal
             continue
-        if kind is types.MethodType and _class_names(type(value.__self__)):
+        if kind is types.MethodType and _class_names(cast(type, type(value.__self__))):
             kind, owner, value = type(value.__func__), value.__self__, value.__func__
             values.append(owner)
         if kind is types.FunctionType and (
