@@ -18,32 +18,30 @@ import weakref
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from torch import Tensor
-
 from fusedopt.optim import options
 from fusedopt.optim.state.layouts import EMA
 
 _PLANNERS = "torch.distributed.checkpoint.default_planner"
 _OPTIONS = frozenset(options.DEFAULTS) - {"fused", "capturable"}  # those two change no result
+_MARKABLE = "lr", "weight_decay", "eps", "momentum"  # any of them may be a tensor instead
 # For each optimizer, by a group's number: the key of the value that marks the group, and the value.
-_marks: weakref.WeakKeyDictionary[Any, dict[int, tuple[str, Any]]] = weakref.WeakKeyDictionary()
+_marks: weakref.WeakKeyDictionary[Any, dict[int, tuple[str, float]]] = weakref.WeakKeyDictionary()
 
 
 def mark(optimizer: Any, saved_groups: Sequence[dict[str, Any]]) -> None:
     """Prepare for a load into these groups of a state dict that is being made."""
     if _PLANNERS not in sys.modules:
         return
-    _hook_planner()
-    marks = _marks.setdefault(optimizer, {})
+    if (marks := _marks.get(optimizer)) is None:
+        _hook_planner()
+        marks = _marks[optimizer] = {}
     for index, group in enumerate(saved_groups):
-        name = next((name for name, value in group.items() if type(value) is float), None)
-        if name is not None:
-            known = marks.get(index, (None, None))[1]  # earlier state dicts keep their mark
-            fresh = group[name] * 1.0
-            group[name] = known if type(known) is float and known.hex() == fresh.hex() else fresh
-            marks[index] = name, group[name]
-        elif isinstance(group.get("lr"), Tensor):
-            marks[index] = "lr", group["lr"]
+        for name in _MARKABLE:
+            if type(group.get(name)) in (float, int):
+                if marks.get(index) != (name, group[name]):  # else earlier state dicts keep theirs
+                    marks[index] = name, group[name] * 1.0  # a new object
+                group[name] = marks[index][1]
+                break
 
 
 @functools.cache

@@ -325,6 +325,15 @@ def test_a_distributed_load_is_refused_only_if_our_state_would_be_lost(tmp_path)
         partly = DefaultLoadPlanner(allow_partial_load=True)
         load(ours, checkpoint_id=tmp_path / "average", planner=partly)
 
+    for lr in 1, torch.tensor(1.0):  # these groups hold no float
+        master, folder = (
+            fusedopt.SGD(model.parameters(), lr, master_weights=True),
+            tmp_path / str(lr),
+        )
+        save({"optimizer": master}, checkpoint_id=folder)
+        with pytest.raises(CheckpointException, match="has master_weights"):
+            load({"optimizer": fusedopt.SGD(model.parameters(), lr)}, checkpoint_id=folder)
+
     scheduled = state(fusedopt.AdamW)
     scheduled["optimizer"]["param_groups"][0].update(l1_decay=0.1, ema_decay=None)
     save(scheduled, checkpoint_id=tmp_path / "scheduled")
