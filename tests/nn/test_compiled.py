@@ -134,6 +134,12 @@ def test_threads_share_the_draws_of_a_row_that_starts_anywhere():
     assert 0 < sum(draws(1023)) <= 2.5 * sum(draws(1024))
 
 
+def test_shifted_rows_are_loaded_ahead_as_whole_vectors():
+    for kernel in compile_all(*norm(601, p=0.1, residual=BF16))[1::2]:
+        assert_streams(kernel)
+        assert "cp.async.cg" in kernel.ptx and "ld.global.b16" not in kernel.ptx
+
+
 @pytest.mark.parametrize("width", [12288, 16384])
 def test_the_widest_rows_fill_the_registers_and_spill_at_most_four(width):
     """Whether these few spill depends on the version of ptxas."""

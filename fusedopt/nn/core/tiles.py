@@ -7,6 +7,8 @@ The full shape is seen as `[groups..., rows, columns]`, and a program works on t
 2. A gradient that varies along rows and columns is stored. One without columns is summed over its
    tile's columns. One without rows is added up in registers, and stored when the program ends.
 3. `sums.finish` adds up what the programs leave, in a fixed order.
+4. A long row that 8 does not divide may be `shifted`: its tiles start at the vector boundary before
+   it, so all but its ends move as vectors. `pad_inputs` must run first.
 
 A tile's start is 64-bit, so that the offsets inside it stay 32-bit. `tiling.py` is the host's side.
 
@@ -20,7 +22,7 @@ import triton
 import triton.language as tl
 
 from fusedopt.nn.core.masks import keep_runs
-from fusedopt.nn.core.numerics import INTERPRETED, load, pinned, store
+from fusedopt.nn.core.numerics import INTERPRETED, load, pinned, store, widen
 
 # Steps, sizes and widths follow the batch and the sequence length, so no kernel may be compiled
 # for their values. Each kernel names these parameters in `do_not_specialize`.
@@ -38,6 +40,7 @@ class View(NamedTuple):
     rows: tl.tensor  # the step: in vectors if there are columns, and else in elements
     groups: tl.tuple  # the steps, innermost first. With no groups, rows of columns have no gaps.
     start: tl.tensor = None  # of a part of a larger buffer, in the unit of the steps
+    padded: tl.tuple = None  # an fp32 buffer, and at which vector `pad_inputs` writes to it
 
 
 class Noise(NamedTuple):
@@ -53,6 +56,16 @@ ABSENT = View(None, None, None, None)
 NO_NOISE = Noise(ABSENT, None, None, None)
 
 
+class Shift(NamedTuple):
+    """Of a `shifted` tile, whose `inside` has only the vectors that are all `in_row`."""
+
+    head: tl.tensor  # the elements from the vector boundary to the row's start
+    place: tl.tensor  # [1, BLOCK], counting from that boundary
+    readable: tl.tensor  # [1, BLOCK]: the vectors that reach into the row
+    has_ends: tl.tensor  # whether a vector may be only partly in the row
+    tail: tl.tensor  # the place from which the row is read from `pad_inputs`'s copy
+
+
 class Tile(NamedTuple):
     """Where a program is. A mask of None means all."""
 
@@ -65,6 +78,7 @@ class Tile(NamedTuple):
     in_row: tl.tensor  # [1, BLOCK]
     inside: tl.tensor  # [ROWS, BLOCK]
     width: tl.tensor
+    shift: tl.tuple  # a `Shift`, or empty: Triton 3.6 cannot return a None
 
 
 @triton.jit
@@ -111,7 +125,68 @@ def tile_at(
     column, present = left + lane[None, :], line[:, None] < count
     in_row, inside = column < width, present & (column < width)
     start = left + tl.zeros([], tl.int32)
-    return Tile(group, top, line, present, start, column, in_row, inside, width + start * 0)
+    return Tile(group, top, line, present, start, column, in_row, inside, width + start * 0, ())
+
+
+@triton.jit
+def _low_bits(count: tl.tensor) -> tl.tensor:
+    return (1 << tl.minimum(tl.maximum(count, 0), 8)) - 1
+
+
+@triton.jit
+def shifted(tile: Tile, rows: tl.tensor, FIRST: tl.constexpr, end: tl.tensor) -> Tile:
+    """A tile of one row, moved left to a vector boundary, for the columns `range(FIRST, end)`.
+
+    The tensors have no groups, and 8 divides FIRST. Rows that are 8 apart have the same shift.
+    """
+    head, place = (tile.top.to(tl.int32) & 7) * (tile.width & 7) & 7, tile.column
+    column, stop = place - head, end + head
+    # A bit for each element of a vector. Comparing the columns would keep each one in a register.
+    lane = tl.arange(0, place.shape[1])[None, :]
+    vector = tile.left + (lane & -8)
+    bits = _low_bits(stop - vector) & ~_low_bits(FIRST + head - vector)
+    in_row = (bits & (1 << (lane & 7))) != 0
+    # Triton keeps an access whole only if it can see that 8 divides the bounds of its mask.
+    inside = (place >= (FIRST + head + 7) // 8 * 8) & (place < stop // 8 * 8)
+    readable = place < (stop + 7) // 8 * 8
+    has_ends = (tile.left == FIRST) | (tile.left + place.shape[1] > stop // 8 * 8)
+    tail = (tile.width + head + tl.where(tile.top == rows - 1, 0, 8)) // 8 * 8
+    shift = Shift(head, place, readable, has_ends, tail)
+    group, top, line = tile.group, tile.top, tile.line
+    return Tile(
+        group, top, line, tile.present, tile.left, column, in_row, inside, tile.width, shift
+    )
+
+
+@triton.jit
+def _copy_length(width: tl.tensor) -> tl.tensor:
+    return (width + 14) // 8 * 8
+
+
+@triton.jit
+def _padded(view: View) -> tl.tensor:
+    buffer, start = view.padded
+    return (buffer + tl.cast(start, tl.int64) * 8).to(view.data.dtype)
+
+
+@triton.jit(do_not_specialize=VARYING)
+def pad_inputs(operands: tl.tuple, rows: tl.tensor, width: tl.tensor, BLOCK: tl.constexpr) -> None:
+    """Copy what shifted tiles could not read as whole vectors where it lies.
+
+    A weight is written eight times, after 0 to 7 zeros, so that it lines up with any row. Of a
+    tensor with rows, only the last elements are copied, as their vector would reach past its end.
+    """
+    head, length = tl.program_id(0) % 8, _copy_length(width)
+    place = tl.program_id(0) // 8 * BLOCK + tl.arange(0, BLOCK)
+    size, lane = tl.cast(rows, tl.int64) * width, tl.arange(0, 8)
+    for i in tl.static_range(tl.constexpr(operands.__len__())):
+        if operands[i].rows is None:
+            column = place - head
+            value = tl.load(operands[i].data + column, (column >= 0) & (column < width), 0)
+            tl.store(_padded(operands[i]) + head * length + place, value, place < length)
+        elif tl.program_id(0) == 0:
+            last = tl.load(operands[i].data + size // 8 * 8 + lane, lane < size % 8, 0)
+            tl.store(_padded(operands[i]) + lane, last)
 
 
 @triton.jit
@@ -125,7 +200,9 @@ def row_starts(view: View, tile: Tile, VECTOR: tl.constexpr) -> tuple[tl.tensor,
         for level in tl.static_range(len(view.groups)):
             first += tile.group[level] * view.groups[level] * UNIT
     if view.rows is not None:
-        if view.groups is None and view.columns is not None:
+        if len(tile.shift) > 0 and view.columns is not None:
+            first += (tile.top * tile.width >> 3) * 8
+        elif view.groups is None and view.columns is not None:
             first, starts = first + tile.top * tile.width, tile.line * tile.width
         else:
             first += tile.top * view.rows * UNIT
@@ -142,22 +219,43 @@ def addresses(view: View, tile: Tile, VECTOR: tl.constexpr) -> tl.tensor:
     first, starts = row_starts(view, tile, VECTOR)
     if view.columns is None:
         pointers = view.data + first + starts[:, None]
+    elif len(tile.shift) == 0:
+        pointers = view.data + first + starts[:, None] + tile.column
+    elif view.rows is None:
+        pointers = _padded(view) + tile.shift.head * _copy_length(tile.width) + tile.shift.place
+    elif view.padded is None:
+        pointers = view.data + first + tile.shift.place
     else:
-        pointers = view.data + first + (starts[:, None] + tile.column)
+        bases = tl.where(
+            tile.shift.place < tile.shift.tail, view.data + first, _padded(view) - tile.shift.tail
+        )
+        ALIGNMENT: tl.constexpr = 8 if view.data.dtype.element_ty.primitive_bitwidth <= 8 else 16
+        pointers = (
+            tl.max_constancy(tl.multiple_of(bases, [1, ALIGNMENT]), [1, 8]) + tile.shift.place
+        )
     return pointers
 
 
 @triton.jit
+def read_columns(view: View, tile: Tile, VECTOR: tl.constexpr) -> tl.tensor:
+    """The part of a tile that a view with columns has, in the view's own type."""
+    at = addresses(view, tile, VECTOR)
+    if len(tile.shift) == 0:
+        mask = tile.in_row if view.rows is None else tile.inside
+    else:
+        mask = tile.shift.readable
+    return tl.load(at) if mask is None else tl.load(at, mask, 0.0)
+
+
+@triton.jit
 def read(view: View, tile: Tile, VECTOR: tl.constexpr) -> tl.tensor:
-    """A view's part of a tile in fp32, with zeros where it is masked."""
+    """A view's part of a tile in fp32. Outside the row it has zeros, or if shifted anything."""
     if INTERPRETED and isinstance(view.data, float):  # a compiled kernel gets it as a tensor
         value = tl.full([], view.data, tl.float32)
     elif not view.data.dtype.is_ptr():
         value = view.data.to(tl.float32)
     elif view.columns is not None:
-        value = load(
-            addresses(view, tile, VECTOR), tile.in_row if view.rows is None else tile.inside
-        )
+        value = widen(read_columns(view, tile, VECTOR))
     elif view.rows is not None:
         value = load(addresses(view, tile, VECTOR), tile.present)
     else:
@@ -242,7 +340,11 @@ def write_all(
                 block = tile.left // tile.column.shape[1]
                 store(addresses(views[i], tile, VECTOR) + block, summed, tile.present)
             else:
-                store(addresses(views[i], tile, VECTOR), value, tile.inside)
+                at = addresses(views[i], tile, VECTOR)
+                store(at, value, tile.inside)
+                if len(tile.shift) > 0:  # noqa: SIM102
+                    if tile.shift.has_ends:
+                        store(at, value, tile.in_row & ~tile.inside)
         updated += (total,)
     return updated
 

@@ -10,8 +10,10 @@ from fusedopt.nn.core.formula_code import Code
 from fusedopt.nn.core.layouts import broadcast_strides
 from fusedopt.nn.core.masks import dropout_of
 from fusedopt.nn.core.sums import Scratch
-from fusedopt.nn.core.tiles import ABSENT, NO_NOISE, Noise, View
+from fusedopt.nn.core.tiles import ABSENT, NO_NOISE, Noise, View, pad_inputs
 from fusedopt.runtime.replay.plan import Run, Shape, Spec, ceil_div, contiguous_strides
+
+COPIED_BLOCK = 1024  # one vector for each thread
 
 
 class Order(NamedTuple):
@@ -193,6 +195,17 @@ class Grid:
                         self.vector //= 2
         if any_width and self.vector < 8:
             self.vector = 1
+        self.shifted = False
+
+    def can_shift(self, gradients: Sequence[Spec | None]) -> bool:
+        """Whether only the width keeps the rows from being vectors, and no row is summed."""
+        wholes = self.wholes(list(self._strides))
+        plain = not self.grouped and all(spec.aligned for spec in wholes)
+        return plain and self.vector < 8 and self.have_columns(gradients)
+
+    def shift(self) -> None:
+        """Serve a kernel whose tiles are `tiles.shifted`."""
+        self.shifted, self.vector = True, 8
 
     def _steps(self, spec: Spec) -> list[int]:
         return [0 if dim is None else self._strides[spec][dim] for dim, _ in self._levels]
@@ -232,6 +245,22 @@ class Grid:
     def views(self, values: Sequence[Any]) -> tuple[View, ...]:
         return tuple(map(self.view, values))
 
+    def read_views(self, run: Run, scratch: Scratch, values: Sequence[Any]) -> tuple[View, ...]:
+        """Of a kernel's inputs. For shifted tiles, this launches `pad_inputs`."""
+        views = list(self.views(values))
+        if not self.shifted:
+            return tuple(views)
+        length = 8 * ceil_div(self.width + 7, 8)
+        for at, view in enumerate(views):
+            if view.columns is not None:
+                elements = 8 * length if view.rows is None else 8
+                buffer, start = scratch.part((elements * view.data.dtype.itemsize // 4,))
+                views[at] = view._replace(padded=(buffer, start // 8))
+        if padded := tuple(view for view in views if view.padded):
+            programs = 8 * ceil_div(length, COPIED_BLOCK)
+            run.launch(pad_inputs, programs, padded, self.rows, self.width, BLOCK=COPIED_BLOCK)
+        return tuple(views)
+
     def row_view(self, spec: Spec | None, start: int | None = None) -> View:
         """Of a tensor with an entry for each row, even if there is one row or one column."""
         if spec is None:
@@ -268,7 +297,8 @@ class Grid:
         splits = slots // columns
         if splits * columns < slots * 7 // 8:
             splits = ceil_div(4 * slots, columns)
-        return min(tiles, max(1, splits))
+        unit = 8 if self.shifted else 1  # so that all of a program's rows have the same shift
+        return min(tiles, max(1, splits // unit) * unit)
 
     def gradient_views(
         self,

@@ -79,7 +79,9 @@ def _run(
     """Elements `first + lane` of flat arrays, as the one row of a tile."""
     BLOCK: tl.constexpr = lane.shape[1]
     zero, width = tl.zeros([], tl.int32), tl.full([], BLOCK, tl.int32)
-    tile = Tile((zero,), first // BLOCK, tl.arange(0, 1), None, zero, lane, inside, inside, width)
+    tile = Tile(
+        (zero,), first // BLOCK, tl.arange(0, 1), None, zero, lane, inside, inside, width, ()
+    )
     fixed = tiles.read_all(operands, None, tile, 8, False)
     _compute(
         operands, grads, results, noise, bits, fixed, tiles.seed_of(noise), None, tile, 8, CODE

@@ -32,8 +32,9 @@ class Variant:
     rows: int
     block: int  # columns
     eighths: int | None  # of the block that a row reaches into; None if it is several blocks
-    vector: int  # elements that divide the start of every row
-    stages: int = 0  # of the pipelined loop over rows; 0 if a program has one tile
+    vector: int  # elements that divide the start of every tile's rows
+    shifted: bool  # the tiles start up to 7 elements before their columns, to have whole vectors
+    stages: int = 0  # of the pipelined loop over rows or blocks; 0 if a program has one tile
     prefetches: bool = False  # the loop asks the cache for its next tile
     packed: int | None = None  # the one weight that forward's loop keeps, and in 16 bits
     # The rest is for backward over rows of several blocks.
@@ -43,15 +44,47 @@ class Variant:
     held: int = 1  # blocks whose gradients it then gives
     skipped: int = 0  # columns whose gradients an earlier launch has given
 
+    @property
+    def served(self) -> int:
+        """The columns that the held blocks cover in every row of a wider tensor."""
+        return max(0, self.held * self.block - 8 * self.shifted)
+
 
 @triton.jit
-def _promise_width(width: tl.tensor, EIGHTHS: tl.constexpr, BLOCK: tl.constexpr) -> None:
+def _width_and_reach(width: tl.tensor, VARIANT: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """A width whose divisor the compiler knows, and how many columns of tiles a row may take."""
+    if not VARIANT.shifted:
+        width = width // VARIANT.vector * VARIANT.vector
+    return width, width + 7 * VARIANT.shifted
+
+
+@triton.jit
+def _tile_at(
+    group: tl.tuple,
+    index: tl.tensor,
+    left: tl.tensor,
+    rows: tl.tensor,
+    width: tl.tensor,
+    BLOCK: tl.constexpr,
+    VARIANT: tl.constexpr,
+    end: tl.tensor = None,
+) -> Tile:
+    """`end` is the column at which the launch leaves off, if that may be inside the row."""
+    tile = tiles.tile_at(group, index, left, rows, width, VARIANT.rows, BLOCK, VARIANT.vector)
+    if VARIANT.shifted:
+        return tiles.shifted(tile, rows, VARIANT.skipped, width if end is None else end)
+    else:
+        return tile
+
+
+@triton.jit
+def _promise_reach(reach: tl.tensor, EIGHTHS: tl.constexpr, BLOCK: tl.constexpr) -> None:
     """Tell the compiler in which eighth of the block a row ends.
 
     It then drops the masks of the columns before that eighth, and all the code of those after it.
     """
-    tl.assume(width > (EIGHTHS - 1) * BLOCK // 8)
-    tl.assume(width <= EIGHTHS * BLOCK // 8)
+    tl.assume(reach > (EIGHTHS - 1) * BLOCK // 8)
+    tl.assume(reach <= EIGHTHS * BLOCK // 8)
 
 
 @triton.jit
@@ -160,20 +193,20 @@ def _normalize_tile(
     packed: tl.tensor = None,
 ) -> None:
     VECTOR: tl.constexpr = VARIANT.vector
-    width = tile.width
+    share = 1.0 / tile.width
     value, values, factors = _prologue(operands, results, noise, fixed, tile, CODE, VECTOR)
     mean = 0.0
     if VARIANT.centered:
-        mean = tl.sum(value, 1, keep_dims=True) / width
+        mean = tl.sum(value, 1, keep_dims=True) * share
         value = tl.where(tile.in_row, value - mean, 0.0)
         # Remove the mean's rounding error too, or a constant row would give that error times rstd.
         error, squares = _two_sums(value, value * value, True)
-        error /= width
-        variance = squares / width - error * error
+        error *= share
+        variance = squares * share - error * error
         variance = tl.where(variance < 0, 0.0, variance)
         value, mean = value - error, mean + error
     else:
-        variance = tl.sum(value * value, 1, keep_dims=True) / width
+        variance = tl.sum(value * value, 1, keep_dims=True) * share
     rstd = _rstd(statistics, mean, variance, eps, tile, VARIANT)
     if fixed is None:  # only now, to spare registers
         values = tiles.read_all(operands, values, tile, VECTOR, False)
@@ -205,25 +238,24 @@ def normalize(
     ROWS: tl.constexpr = VARIANT.rows
     BLOCK: tl.constexpr = VARIANT.block
     VECTOR: tl.constexpr = VARIANT.vector
-    width = width // VECTOR * VECTOR
-    _promise_width(width, VARIANT.eighths, BLOCK)
+    width, reach = _width_and_reach(width, VARIANT)
+    _promise_reach(reach, VARIANT.eighths, BLOCK)
     group, split = _group_and_split(tl.program_id(0), sizes, splits, GROUPED)
-    start = tiles.tile_at(group, split, 0, rows, width, ROWS, BLOCK, VECTOR)
+    start = _tile_at(group, split, 0, rows, width, BLOCK, VARIANT)
     if VARIANT.stages == 0:
         _normalize_tile(operands, results, statistics, noise, None, eps, start, CODE, VARIANT)
     elif VARIANT.packed is not None:
-        SLOT: tl.constexpr = VARIANT.packed
-        packed = tl.load(tiles.addresses(operands[SLOT], start, VECTOR), start.in_row, 0.0)
+        packed = tiles.read_columns(operands[VARIANT.packed], start, VECTOR)
         # Hoisted out of the loop, the other weights and this one's fp32 values would spill.
         for row in tl.range(split, rows, splits, disable_licm=True):
-            tile = tiles.tile_at(group, row, 0, rows, width, ROWS, BLOCK, VECTOR)
+            tile = _tile_at(group, row, 0, rows, width, BLOCK, VARIANT)
             _normalize_tile(
                 operands, results, statistics, noise, None, eps, tile, CODE, VARIANT, packed
             )
     else:
         fixed = tiles.read_all(operands, None, start, VECTOR, False)
         for index in tl.range(split, (rows - 1) // ROWS + 1, splits, num_stages=VARIANT.stages):
-            tile = tiles.tile_at(group, index, 0, rows, width, ROWS, BLOCK, VECTOR)
+            tile = _tile_at(group, index, 0, rows, width, BLOCK, VARIANT)
             if VARIANT.prefetches:
                 _prefetch_next(operands, tile, rows, splits)
             _normalize_tile(operands, results, statistics, noise, fixed, eps, tile, CODE, VARIANT)
@@ -251,31 +283,39 @@ def normalize_wide(
     """
     BLOCK: tl.constexpr = VARIANT.block
     VECTOR: tl.constexpr = VARIANT.vector
-    width = width // VECTOR * VECTOR
+    STAGES: tl.constexpr = VARIANT.stages
+    width, reach = _width_and_reach(width, VARIANT)
     group, row = _group_and_split(tl.program_id(0), sizes, splits, GROUPED)
-    blocks = tl.cdiv(width, BLOCK)
+    blocks = tl.cdiv(reach, BLOCK)
+    first = _tile_at(group, row, 0, rows, width, BLOCK, VARIANT)
     means, squares = tl.zeros([1, BLOCK], tl.float32), tl.zeros([1, BLOCK], tl.float32)
-    for block in range(blocks):
-        tile = tiles.tile_at(group, row, block * BLOCK, rows, width, 1, BLOCK, VECTOR)
+    for block in tl.range(blocks, num_stages=STAGES):
+        tile = _tile_at(group, row, block * BLOCK, rows, width, BLOCK, VARIANT)
         value = _prologue(operands, results, noise, None, tile, CODE, VECTOR)[0]
         if VARIANT.centered:
             step = tl.where(tile.in_row, value - means, 0.0)
-            means += step * (1.0 / (block + 1))
+            share = 1.0 / (block + 1)
+            if VARIANT.shifted:  # the lanes before the row's start have had one element fewer
+                share = tl.where(first.in_row, share, 1.0 / tl.maximum(block, 1))
+            means += step * share
             squares += step * (value - means)
         else:
             squares += value * value
-    last = tiles.tile_at(group, row, (blocks - 1) * BLOCK, rows, width, 1, BLOCK, VECTOR)
+    last = _tile_at(group, row, (blocks - 1) * BLOCK, rows, width, BLOCK, VARIANT)
     mean = 0.0
     if VARIANT.centered:
         counts = tl.where(last.in_row, blocks, blocks - 1)
+        if VARIANT.shifted:  # its ends may leave lanes out of the first block and the last two
+            before = _tile_at(group, row, (blocks - 2) * BLOCK, rows, width, BLOCK, VARIANT)
+            counts += first.in_row.to(tl.int32) + before.in_row.to(tl.int32) - 2
         mean = tl.sum(means * counts) / width
         mean += tl.sum((means - mean) * counts) / width
         squares += (means - mean) * (means - mean) * counts
     rstd = _rstd(statistics, mean, tl.sum(squares) / width, eps, last, VARIANT)
     tl.debug_barrier()  # a thread may read back a part of `source` that another one wrote
-    for block in range(blocks):
+    for block in tl.range(blocks, num_stages=STAGES):
         left = (blocks - 1 - block) * BLOCK  # last first: that one is still in cache
-        tile = tiles.tile_at(group, row, left, rows, width, 1, BLOCK, VECTOR)
+        tile = _tile_at(group, row, left, rows, width, BLOCK, VARIANT)
         value, values, factors = _prologue(
             operands, results, noise, None, tile, CODE, VECTOR, False
         )
@@ -317,7 +357,9 @@ def _row_sums(
     noise: Noise,
     group: tl.tuple,
     row: tl.tensor,
+    rows: tl.tensor,
     width: tl.tensor,
+    reach: tl.tensor,
     CODE: tl.constexpr,
     VARIANT: tl.constexpr,
 ) -> tl.tuple:
@@ -326,10 +368,10 @@ def _row_sums(
     VECTOR: tl.constexpr = VARIANT.vector
     STAGES: tl.constexpr = VARIANT.summing_stages
     plain, weighted = tl.zeros([1, BLOCK], tl.float32), tl.zeros([1, BLOCK], tl.float32)
-    last = (width - 1) // BLOCK
+    last = (reach - 1) // BLOCK
     for block in tl.range(0, last + 1, num_stages=STAGES):
         left = (last - block if VARIANT.sums_leftwards else block) * BLOCK
-        tile = tiles.tile_at(group, row, left, 0, width, 1, BLOCK, VECTOR)
+        tile = _tile_at(group, row, left, rows, width, BLOCK, VARIANT)
         values = tiles.read_all(operands, None, tile, VECTOR, True)
         upstream = tiles.read_all(grads, None, tile, VECTOR, True)
         values = tiles.read_all(operands, values, tile, VECTOR, False)
@@ -412,19 +454,19 @@ def input_grad(
     ROWS: tl.constexpr = VARIANT.rows
     BLOCK: tl.constexpr = VARIANT.block
     VECTOR: tl.constexpr = VARIANT.vector
-    width = width // VECTOR * VECTOR
+    width, reach = _width_and_reach(width, VARIANT)
     if VARIANT.eighths is None:
-        walker, left = tiles.walker_and_left(width - VARIANT.skipped, BLOCK)
+        walker, left = tiles.walker_and_left(reach - VARIANT.skipped, BLOCK)
         left += VARIANT.skipped
     else:
         walker, left = tl.program_id(0), 0
-        _promise_width(width, VARIANT.eighths, BLOCK)
+        _promise_reach(reach, VARIANT.eighths, BLOCK)
     group, split = _group_and_split(walker, sizes, splits, GROUPED)
-    start = tiles.tile_at(group, split, left, rows, width, ROWS, BLOCK, VECTOR)
+    start = _tile_at(group, split, left, rows, width, BLOCK, VARIANT)
     fixed, seed = tiles.read_all(operands, None, start, VECTOR, False), tiles.seed_of(noise)
     sums = tiles.no_sums(results, ROWS, BLOCK)
     for index in tl.range(split, (rows - 1) // ROWS + 1, splits, num_stages=VARIANT.stages):
-        tile = tiles.tile_at(group, index, left, rows, width, ROWS, BLOCK, VECTOR)
+        tile = _tile_at(group, index, left, rows, width, BLOCK, VARIANT)
         if VARIANT.prefetches:
             if VARIANT.eighths is None:  # no sum keeps the warps in step, and they share sectors
                 tl.debug_barrier()
@@ -465,8 +507,9 @@ def wide_input_grad(
     BLOCK: tl.constexpr = VARIANT.block
     VECTOR: tl.constexpr = VARIANT.vector
     HELD: tl.constexpr = VARIANT.held
-    width = width // VECTOR * VECTOR
-    tl.assume(width > (HELD - 1) * BLOCK)  # so that only the last block has masks
+    width, reach = _width_and_reach(width, VARIANT)
+    tl.assume(reach > (HELD - 1) * BLOCK)  # so that only the last block has masks
+    end = width if row_sums.data is None else VARIANT.served
     group, split = _group_and_split(tl.program_id(0), sizes, splits, GROUPED)
     seed = tiles.seed_of(noise)
     sums: tl.tuple = ()
@@ -474,21 +517,23 @@ def wide_input_grad(
         sums += (tiles.no_sums(results, 1, BLOCK),)
     # Each block's addresses, if hoisted out of the loop, would take the registers of the sums.
     for row in tl.range(split, rows, splits, disable_licm=True):
-        known = _row_sums(operands, grads, statistics, noise, group, row, width, CODE, VARIANT)
+        # fmt: off
+        known = _row_sums(operands, grads, statistics, noise, group, row, rows, width, reach, CODE,
+                          VARIANT)
+        # fmt: on
         if row_sums.data is not None:
             at = tiles.addresses(row_sums, tiles.tile_at(group, row, 0, rows, width, 1, 8, 1), 1)
             tl.store(at, known[0])
             tl.store(at + 1, known[1])
         updated: tl.tuple = ()
         for block in tl.static_range(HELD):
-            tile = tiles.tile_at(group, row, block * BLOCK, rows, width, 1, BLOCK, VECTOR)
+            tile = _tile_at(group, row, block * BLOCK, rows, width, BLOCK, VARIANT, end)
             # fmt: off
             added = _tile_grads(operands, grads, results, statistics, noise, seed, None, known,
                                 sums[block], tile, CODE, VARIANT)
             # fmt: on
             updated += (tiles.pinned_sums(results, added),)
         sums = updated
-    columns = width if row_sums.data is None else HELD * BLOCK
     for part in tl.static_range(HELD):
-        start = tiles.tile_at(group, split, part * BLOCK, rows, width, 1, BLOCK, VECTOR)
-        tiles.write_sums(results, sums[part], tl.program_id(0), columns, start, VECTOR)
+        start = _tile_at(group, split, part * BLOCK, rows, width, BLOCK, VARIANT, end)
+        tiles.write_sums(results, sums[part], tl.program_id(0), end, start, VECTOR)

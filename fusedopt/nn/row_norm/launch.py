@@ -25,6 +25,7 @@ from fusedopt.nn.row_norm.tiling import (
     Work,
     backward_tiling,
     forward_tiling,
+    shifts,
     summed_lines,
     wide_tiling,
 )
@@ -103,12 +104,16 @@ def keeps_mask(options: RowNormOptions, operands: Sequence[Any]) -> bool:
 def _work(
     known: _Layouts, grid: Grid, code: Code, read: Sequence[Any], written: Sequence[Any]
 ) -> Work:
+    """What the tiling depends on. Shifts the grid where that pays."""
     groups = grid.wholes(read), grid.wholes(written), grid.wholes(read, by_rows=False)
     each_element = [sum(spec.dtype.itemsize for spec in group) for group in groups]
-    kind = known.options.centered, known.options.eps_mode, grid.width, grid.vector
+    kind = known.options.centered, known.options.eps_mode, grid.width, grid.vector, grid.shifted
     weights = tuple(at for at, value in enumerate(read) if value in groups[2])
     counts = grid.accumulates(written), code.length
-    return Work._make((*kind, *each_element, weights, *counts, known.run.gpu))
+    work = Work._make((*kind, *each_element, weights, *counts, known.run.gpu))
+    if grid.can_shift(written) and shifts(work, known.noise is not None):
+        grid.shift()
+    return work._replace(vector=grid.vector, shifted=grid.shifted)
 
 
 def _first_field(spec: Spec | None) -> Spec | None:
@@ -136,15 +141,18 @@ def _launch_forward(
     grid = Grid(known.order, (*values, *written, statistics, known.noise))
     work = _work(known, grid, binding.forward, values, written)
     variant, warps, slots, registers = forward_tiling(work)
-    source = None if binding.argument is None else (*values, *written)[binding.argument]
+    inputs, outputs = grid.read_views(run, Scratch(run), values), grid.views(written)
+    source = ABSENT if binding.argument is None else (*inputs, *outputs)[binding.argument]
+    if grid.shifted and not source.padded:  # an output's last vector would reach past its end
+        source = ABSENT
     splits = grid.splits(variant.rows, 1, slots)
     run.launch(
         kernels.normalize if variant.eighths else kernels.normalize_wide,
         grid.groups * splits,
-        *(grid.views(values), grid.views(written), grid.row_view(statistics)),
+        *(inputs, outputs, grid.row_view(statistics)),
         grid.noise(run, known.noise, binding.formula.p),
         *(grid.rows, grid.sizes, splits, grid.width, known.options.eps),
-        *(() if variant.eighths else [grid.view(source)]),
+        *(() if variant.eighths else [source]),
         warps=warps,
         CODE=binding.forward,
         VARIANT=variant,
@@ -184,7 +192,8 @@ def _launch_backward(
     grid = Grid(known.order, (*values, *grads, *written, statistics, known.noise))
     work = _work(known, grid, code, (*values, *grads), written)
     scratch, row_sums = Scratch(run), ABSENT
-    read = grid.views(values), grid.views(grads)
+    inputs = grid.read_views(run, scratch, (*values, *grads))
+    read = inputs[: len(values)], inputs[len(values) :]
     recomputed = grid.row_view(statistics), grid.noise(run, known.noise, known.binding.formula.p)
 
     def launch(kernel: Any, chosen: Tiling, blocks: int, first: int, end: int) -> None:
@@ -207,16 +216,16 @@ def _launch_backward(
     narrow, done, terms = backward_tiling(work), 0, 0
     if narrow.variant.eighths is None and code.needs_dz:
         wide = wide_tiling(work, grid.have_columns(written))
-        held = wide.variant.held * wide.variant.block
-        done, terms = min(grid.width, held), wide.slots
+        serves_all = wide.variant.held * wide.variant.block >= work.reach
+        done, terms = grid.width if serves_all else wide.variant.served, wide.slots
         if done < grid.width:
             shape, strides = known.by_rows(2)
             part, start = scratch.part(shape)
             row_sums = grid.row_view(_first_field(replace(part, strides=strides)), start)
-            narrow = narrow._replace(variant=replace(narrow.variant, skipped=held))
+            narrow = narrow._replace(variant=replace(narrow.variant, skipped=done))
         launch(kernels.wide_input_grad, wide, 1, 0, done)
     if done < grid.width:
-        blocks = ceil_div(grid.width - done, narrow.variant.block)
+        blocks = ceil_div(work.reach - done, narrow.variant.block)
         launch(kernels.input_grad, narrow, blocks, done, grid.width)
         terms = terms or narrow.slots // blocks
     # A gradient for each sample or row has few terms, unless the batch is small.

@@ -19,6 +19,7 @@ THREADS = 32 * WARPS_PER_MULTIPROCESSOR
 BYTES_IN_FLIGHT = 48 * 1024
 SPARE_SHARED_BYTES = 34 * 1024  # for reductions and changes of layout
 REGISTERS = 2**16  # of a multiprocessor
+WIDEST_HELD = 16 * THREADS  # of the rows that any formula's backward holds in registers
 WIDEST_BLOCK = 16384  # of which two programs fit a multiprocessor in forward
 WALKED_WEIGHTS = 32768  # elements, which a forward program can keep in registers beside a row
 LOOP_BLOCK = 4096
@@ -30,8 +31,8 @@ PREFETCH_REACH = 170 * 1024
 ROW_REGISTERS, SUM_REGISTERS = (80, 100), (64, 80)
 # Of a formula's code. A norm alone has 11 values, and backward with SiLU 23 and with GELU 32.
 LEAN_LENGTH, LONG_LENGTH = 12, 24
-# What backward may move for a row beyond WIDEST_BLOCK that it reads again from the cache: a
-# multiprocessor's share of half an H100's L2.
+# What backward may move for the part of a row beyond WIDEST_BLOCK that it reads again from the
+# cache: a multiprocessor's share of half an H100's L2.
 CACHED_ROW_BYTES = 192 * 1024
 
 
@@ -49,6 +50,7 @@ class Work(NamedTuple):
     eps_mode: str
     width: int
     vector: int
+    shifted: bool
     # The bytes for each element: of the tensors that vary by rows and columns, and of the operands
     # that are the same for every row.
     read: int
@@ -60,20 +62,42 @@ class Work(NamedTuple):
     gpu: Gpu
 
     @property
+    def reach(self) -> int:
+        """The columns of tiles that a row may take."""
+        return self.width + 7 * self.shifted
+
+    def variant(self, rows: int, block: int, eighths: int | None) -> Variant:
+        return Variant(
+            self.centered, self.eps_mode, rows, block, eighths, self.vector, self.shifted
+        )
+
+    @property
     def lean(self) -> bool:
         """Whether it needs no more registers than a 16-bit norm alone."""
         return self.read + self.written <= 6 and self.length <= LEAN_LENGTH
 
 
+def shifts(work: Work, has_dropout: bool) -> bool:
+    """Whether rows that 8 does not divide gain more from shifted tiles than their ends cost.
+
+    Single accesses serve a row that is read once, but they make a dropout draw each group twice.
+    """
+    width = work.width
+    if width > (WIDEST_BLOCK * 3 // 4 if work.lean else WIDEST_HELD):  # backward reads it twice
+        return True
+    fits = next_power_of_2(width + 7) == next_power_of_2(width)
+    return has_dropout and fits and 2 * width > SMALLEST_TILE  # a shifted tile has one row
+
+
 def _tiling(work: Work, per_thread: int, widest: int, loop: int) -> Tiling:
     """Rows beyond `widest` go in blocks of `loop` columns."""
-    wide = work.width > widest
-    block = loop if wide else max(8, next_power_of_2(work.width))
+    wide = work.reach > widest
+    block = loop if wide else max(8, next_power_of_2(work.reach))
     # Without whole vectors Triton spreads even a short row over all warps, so use a single warp.
     rows = max(1, (SMALLEST_TILE if work.vector == 8 else 32 * per_thread) // block)
     warps = min(WARPS_PER_MULTIPROCESSOR, rows * block // (32 * per_thread))
-    eighths = None if wide else ceil_div(8 * work.width, block)
-    return Tiling(Variant(work.centered, work.eps_mode, rows, block, eighths, work.vector), warps)
+    eighths = None if wide else ceil_div(8 * work.reach, block)
+    return Tiling(work.variant(rows, block, eighths), warps)
 
 
 def _stages(work: Work, stage_bytes: int, ahead: int) -> int:
@@ -95,21 +119,35 @@ def _walking(work: Work, tiling: Tiling) -> Tiling:
     return Tiling(variant, tiling.warps, slots, REGISTERS // THREADS)
 
 
+def _wide_forward(work: Work) -> Tiling:
+    """For `normalize_wide`."""
+    if work.vector < 8:
+        return Tiling(replace(work.variant(1, LOOP_BLOCK, None), stages=1), 8)
+    # The stages fill shared memory, so a multiprocessor has one row in flight and L2 can keep it.
+    stages = _stages(work, WIDEST_HELD * (work.read + work.fixed + work.written), 6)
+    variant = replace(work.variant(1, WIDEST_HELD, None), stages=stages)
+    return Tiling(variant, WARPS_PER_MULTIPROCESSOR, registers=REGISTERS // THREADS)
+
+
 @functools.lru_cache(256)
 def forward_tiling(work: Work) -> Tiling:
-    width, vectors, weights = work.width, work.vector == 8, len(work.weights)
+    width, vectors, weights = work.reach, work.vector == 8, len(work.weights)
     # Where weights would be much of what a row reads, a program keeps them for many rows.
     widest_walked = WIDEST_BLOCK if vectors else WIDEST_BLOCK * 3 // 4
-    fits = width * weights <= WALKED_WEIGHTS and width <= widest_walked
-    if fits and 2 * work.fixed > work.read + work.written:
+    most = WALKED_WEIGHTS * 3 // 4 if work.shifted else WALKED_WEIGHTS  # its masks take registers
+    fits = width * weights <= most and width <= widest_walked
+    # Shifted rows would read eight copies of each.
+    if fits and 2 * work.fixed * (8 if work.shifted else 1) > work.read + work.written:
         tiling = _walking(work, _tiling(work, 16 if weights <= 2 else 8, width, 0))
         if tiling.variant.stages > 1 or tiling.variant.prefetches:
             return tiling
     # Scalar accesses need few registers each, and a longer share spreads a thread's reductions.
     per_thread = 32 if not vectors and SMALLEST_TILE < width <= WIDEST_BLOCK else 16
     tiling = _tiling(work, per_thread, 2 * WIDEST_BLOCK if vectors else WIDEST_BLOCK, LOOP_BLOCK)
+    if tiling.variant.eighths is None:
+        return _wide_forward(work)
     only_16_bits = work.lean and work.read <= 2 and work.fixed == 2 * weights
-    if tiling.variant.block > WIDEST_BLOCK and only_16_bits and weights:
+    if (tiling.variant.block > WIDEST_BLOCK or work.shifted) and only_16_bits and weights:
         # The weights would be up to half of what L2 serves. The row leaves registers for one.
         variant = replace(tiling.variant, stages=1, packed=work.weights[-1])
         return Tiling(variant, tiling.warps, work.gpu.multiprocessors, REGISTERS // THREADS)
@@ -125,7 +163,7 @@ def forward_tiling(work: Work) -> Tiling:
 @functools.lru_cache(256)
 def backward_tiling(work: Work) -> Tiling:
     """For `input_grad`. A row of several blocks first needs `wide_tiling`."""
-    widest, per_thread = 16 * THREADS, 8
+    widest, per_thread = WIDEST_HELD, 8
     if work.vector < 8 and work.width > 32:  # the statistics of more short rows would spill
         # With no pipeline, a thread needs more elements to cover the waits of a row. Each takes a
         # register for the row, its gradient, each sum and the weight.
@@ -141,17 +179,16 @@ def wide_tiling(work: Work, divisible: bool) -> Tiling:
     block, registers = LOOP_BLOCK, SUM_REGISTERS[work.lean]
     if work.vector == 1:  # each access then has an address of its own, which takes registers
         block, registers = LOOP_BLOCK // 2, min(SUM_REGISTERS)
-    held = min(registers * THREADS // max(1, work.sums) // block, ceil_div(work.width, block))
-    variant = Variant(work.centered, work.eps_mode, 1, block, None, work.vector)
-    variant = replace(variant, summing_block=LOOP_BLOCK)
-    moved = work.read + work.written
-    is_cached = work.width <= WIDEST_BLOCK or work.width * moved <= CACHED_ROW_BYTES
+    blocks, moved = ceil_div(work.reach, block), work.read + work.written
+    cached = blocks if work.width <= WIDEST_BLOCK else CACHED_ROW_BYTES // (moved * block)
+    held = min(registers * THREADS // max(1, work.sums) // block, cached, blocks)
+    variant = replace(work.variant(1, block, None), summing_block=LOOP_BLOCK)
     # Serving under half of a row saves about as many bytes as the partial sums cost.
-    if not is_cached or work.width > held * block * (2 if divisible else 1):
+    if blocks > held * (2 if divisible else 1):
         return Tiling(replace(variant, summing_stages=1, held=0), 8)
     stages = _stages(work, LOOP_BLOCK * max(1, work.read + work.fixed), 2)
     # The second pass then starts with what was read last, but ends with what was read longest ago.
-    leftwards = (held - 1) * block * moved <= PREFETCH_REACH
+    leftwards = held < blocks or (held - 1) * block * moved <= PREFETCH_REACH
     variant = replace(variant, summing_stages=stages, sums_leftwards=leftwards, held=held)
     return Tiling(variant, WARPS_PER_MULTIPROCESSOR, work.gpu.multiprocessors, REGISTERS // THREADS)
 

@@ -193,13 +193,13 @@ def test_any_leading_shape_matches_torch(kernels, device, centered, shape, row):
     assert_norm_matches(x, weight, bias, centered, shape=row)
 
 
-@pytest.mark.parametrize("width", [768, 20000])
+@pytest.mark.parametrize("width", [768, 20000, 40957])
 def test_a_large_mean_does_not_swamp_a_small_deviation(backend, device, width):
     x = randn(3, width, device=device, mean=100, std=0.01)
     assert_norm_matches(x, *tensors(1, device, width)[2:], centered=True)
 
 
-@pytest.mark.parametrize("width", [100, 20000])
+@pytest.mark.parametrize("width", [100, 20000, 40957])
 def test_a_constant_row_normalizes_to_zero(kernels, device, width):
     x = torch.tensor([[100.1], [0.3], [-7777.7]], device=device).repeat(1, width)
     assert fused.layer_norm(x, (width,), eps=1e-12).abs().max() < 1e-3

@@ -15,6 +15,7 @@ from fusedopt.tracing.formula import normalized, trace
 from tests.nn import oracle
 from tests.nn.guarantees import Guarantees, Layer
 from tests.nn.oracle import assert_matches, randn, strides_that_matter
+from tests.nn.row_norm.test_api import assert_add_norm_matches, tensors
 
 LAYER_NORM = RowNorm((), True, 1e-5)
 
@@ -78,17 +79,32 @@ def test_programs_walk_down_many_tiles(bounds_checked, device, monkeypatch, widt
     assert_matches(ours, theirs, x, weight, modulation[..., :width])
 
 
+@pytest.mark.parametrize(("rows", "width"), [(5, 24584), (10, 24573)])
 def test_a_program_keeps_a_weight_and_most_sums_for_the_widest_rows(
-    bounds_checked, device, monkeypatch
+    bounds_checked, device, monkeypatch, rows, width
 ):
     monkeypatch.setattr(operator, "gpu_of", lambda device: Gpu(2, 64 * 1024))
     monkeypatch.setattr(NORM, "calls", {})
-    shapes = (5, 24584), (24584,), (24584,)
+    shapes = (rows, width), (width,), (width,)
     assert_matches(
         lambda x, *parameters: fused.layer_norm(x, shapes[1], *parameters),
         lambda x, *parameters: F.layer_norm(x, shapes[1], *parameters),
         *(randn(*shape, device=device, dtype=torch.bfloat16) for shape in shapes),
     )
+
+
+@pytest.mark.every_card
+def test_rows_that_start_anywhere_keep_their_mask_and_share_no_nan(
+    bounds_checked, device, monkeypatch
+):
+    monkeypatch.setattr(operator, "gpu_of", lambda device: Gpu(1, 64 * 1024))
+    monkeypatch.setattr(NORM, "calls", {})
+    inputs = tensors(19, device, 601)
+    assert_add_norm_matches(inputs, True, 0.1)
+    inputs[1].data[3, [0, -1]] = torch.nan
+    results = oracle.outputs_and_grads(lambda *a: fused.dropout_add_layer_norm(*a, 0.1), inputs)
+    for result in results[:4]:
+        assert result.isnan().any(1).nonzero().tolist() == [[3]]
 
 
 def test_backward_keeps_the_sum_and_not_its_terms(kernels, device):
