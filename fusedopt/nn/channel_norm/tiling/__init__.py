@@ -11,7 +11,7 @@ counts of bytes, instructions and registers, for the reason beside each.
 """
 
 from fusedopt.nn.channel_norm.tiling import single_pass, small_maps
-from fusedopt.nn.channel_norm.tiling.geometry import VECTOR, Geometry, Load
+from fusedopt.nn.channel_norm.tiling.geometry import VECTOR, Geometry, Load, Tile
 from fusedopt.runtime.replay.plan import Gpu
 
 
@@ -25,7 +25,16 @@ def on_chip(
     if not geometry.groups:
         return None
     by_map = single_pass.divided(geometry, load)
-    # Edges, padding, or the sums of lanes under eight vectors, cost more than going by columns.
-    if by_map and by_map.tile.exact and geometry.positions >= 8 * VECTOR:
+    by_column = small_maps.divided(geometry, gpu, load)
+    if by_map and by_column and _suits_maps(geometry, by_map.tile, by_column.tile):
         return by_map
-    return small_maps.divided(geometry, gpu, load) or by_map
+    return by_column or by_map
+
+
+def _suits_maps(geometry: Geometry, by_map: Tile, by_column: Tile) -> bool:
+    """Going by maps takes fewer instructions, but for edges, short lanes and further padding."""
+    if by_map.ragged or geometry.positions < 8 * VECTOR:
+        return False
+    # A sequence keeps to one tiling, so that few lengths compile.
+    as_full = by_map.elements <= by_map.units * by_column.lanes
+    return by_map.exact or (as_full and not geometry.is_sequence)
