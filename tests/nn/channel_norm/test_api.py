@@ -49,6 +49,7 @@ SHAPES = [
     Case("batch", (65, 5, 257)),
     Case("batch", (9, 3, 8, 9)),
     Case("batch", (5, 64, 3, 7), last=True),
+    Case("batch", (3, 56, 5)),
 ]
 FUSED = [replace(case, activation="relu", residual=F32, p=0.25) for case in SHAPES]
 # Planar and ragged; in rows; and both of those, with statistics for each sample.

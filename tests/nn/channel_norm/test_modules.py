@@ -87,6 +87,16 @@ def test_torchs_modules_can_be_applied_with_fusions(
 
 
 @pytest.mark.parametrize("momentum", [0.2, None])
+@pytest.mark.parametrize("shape", [(3, 56, 5), (130, 7, 3), (2, 4, 150)], ids=str)
+def test_short_maps_update_each_buffer_once(kernels, device, shape, momentum):
+    """A program has many maps; a row repeats the channels; a map spans programs."""
+    ours, theirs = twins("BatchNorm1d", shape[1], momentum=momentum, device=device)
+    with in_several_passes(2):
+        for _ in range(2):
+            assert_step_agrees(ours, theirs, randn(*shape, device=device, mean=1.0))
+
+
+@pytest.mark.parametrize("momentum", [0.2, None])
 def test_many_merging_programs_count_a_batch_once(kernels, device, momentum):
     ours, theirs = twins("BatchNorm1d", 300, momentum=momentum, device=device)
     with in_several_passes():

@@ -1,6 +1,6 @@
 """What happens to each element of a piece, forward and backward, on every path.
 
-`FUSED` is an `launcher.Fused`: the formula's generated functions, and the extent of each tensor.
+`FUSED` is a `launcher.Fused`: the formula's generated functions, and the extent of each tensor.
 Those functions are given every value of the formula. The compiler drops the loads that a kernel's
 results do not depend on, so each kernel reads only what it needs.
 

@@ -77,17 +77,11 @@ def track(
     mask: tl.tensor,
     CUMULATIVE: tl.constexpr,
 ) -> None:
-    """Update the buffers, from statistics of `elements` elements.
+    """Update the running mean and variance, from statistics of `elements` elements.
 
     With CUMULATIVE every program reads the count of batches, so an earlier launch has advanced it.
     """
-    if CUMULATIVE:
-        momentum = reciprocal(tl.load(running.batches))
-    else:
-        momentum = running.momentum
-        if running.batches is not None:  # noqa: SIM102 (one test is static, the other is not)
-            if tl.program_id(0) == 0:
-                count_batch(running.batches)
+    momentum = reciprocal(tl.load(running.batches)) if CUMULATIVE else running.momentum
     if running.mean is not None:
         old_mean = load(running.mean + channel, mask)
         old_variance = load(running.variance + channel, mask)

@@ -89,10 +89,7 @@ def _launch(
         kernel = small_maps.small_maps_forward if small else single_pass.single_pass_forward
         divisions, arguments = [division], ()
     elif options.use_input_stats:
-        kernel, divisions = (
-            multi_pass_forward,
-            two_sweeps(launcher.tiled(fused.code), run.gpu),
-        )
+        kernel, divisions = multi_pass_forward, two_sweeps(launcher.tiled(fused.code), run.gpu)
         fused = replace(fused, cumulative=options.cumulative)
         partials = run.empty((*divisions[0].partials, 3), torch.float32)
         # If the norm's argument is an output, the sums write it, and the pass reads only that.

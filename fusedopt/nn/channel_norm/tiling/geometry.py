@@ -77,6 +77,7 @@ class Tile:
     width: int
     folded: bool = False  # a row may hold each channel more than once
     chained: bool = False  # multi-pass only
+    by_pixel: bool = False  # multi-pass only: rows run down the batch, and a lane is a pixel
     exact: bool = False  # single-pass only: a map is one whole step, so masks and addresses fold
     units: int = 1  # single-pass only: the statistics of one program
     blocks: int = 1  # single-pass only: the tiles that one program holds, side by side

@@ -41,6 +41,7 @@ WIDE_ROW = 8 * ROW_LANES  # from here, under an eighth of the lanes are padding
 
 MERGE_TILE = 1024  # partial results: eight for each thread, in about 56 registers
 MERGED = 4  # statistics of a merge program: their partial results fill a 32-byte sector
+MERGED_MAPS = 16  # channels that a tile by pixel merges at once: all of them, from 3 x 3 maps on
 FEW_CHANNELS, FEW_GROUPS = 64, 8  # below these, each statistic's merge is worth a program
 # A small launch takes an estimated 3 to 4 us of the GPU, and as much of the host. So do this many
 # steps of a program that waits for memory, or this many merge tiles on one multiprocessor.
@@ -144,6 +145,9 @@ def _merges(tiling: Tiling, splits: int, gpu: Gpu) -> int:
     tile = tiling.tile
     items = splits * tiling.copies * (tile.width if tile.per_sample else tiling.samples)
     programs = ceil_div(tiling.lane_blocks * splits, gpu.multiprocessors)
+    if tile.by_pixel:
+        turns = ceil_div(tile.lanes, tiling.repeat * MERGED_MAPS)
+        return programs * turns * ceil_div(items * MERGED_MAPS, MERGE_TILE)
     return programs * ceil_div(items * tile.lanes, MERGE_TILE)
 
 
@@ -161,11 +165,13 @@ def _in_rows(geometry: Geometry, repeat: int) -> Tiling:
         samples, positions = 1, samples * positions
     period = channels * repeat
     fold = _fewest_to_fill(period, VECTOR if period >= WIDE_ROW else ROW_LANES)
-    folded = repeat > 1 or fold > 1  # whatever the batch then makes of `fold`
+    by_pixel = bool(repeat > 1)
+    folded = by_pixel or fold > 1  # whatever the batch then makes of `fold`
     if positions // repeat < 16 * fold:  # so few rows that their partial results would weigh
         fold = _fewest_to_fill(period, VECTOR)
-    lanes = BATCH_LANES if repeat > 1 else ROW_LANES
-    tile = replace(_tile(geometry, lanes, TILE // lanes), ragged=folded, folded=folded)
+    lanes = BATCH_LANES if by_pixel else ROW_LANES
+    tile = _tile(geometry, lanes, TILE // lanes)
+    tile = replace(tile, ragged=folded, folded=folded, by_pixel=by_pixel)
     return Tiling(tile, samples, channels, positions, fold * period // VECTOR, repeat)
 
 

@@ -2,7 +2,8 @@
 
 1. SUM: each program adds up its share of some lanes, and leaves partial results.
 2. MERGE: those become the statistics. In a launch of its own, a program takes a few of them.
-   Ahead of the pass, each takes those of its lanes, so several may store the same value.
+   Ahead of the pass, each takes those of its lanes, so several may store the same value. It
+   reads only what it has stored itself, and only one of them updates a buffer.
 3. PASS: each program writes the results for its share of the lanes.
 The argument `phases` says which to run, so a tensor of any size needs the same two binaries.
 

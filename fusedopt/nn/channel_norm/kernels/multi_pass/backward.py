@@ -50,6 +50,7 @@ from fusedopt.nn.channel_norm.kernels.multi_pass.shares import (
     Share,
     lane_units,
     launch_units,
+    merge_turns,
     next_piece,
     own_work,
 )
@@ -198,8 +199,9 @@ def multi_pass_backward(
         if FUSED.sweeps_twice:
             if phases & MERGE != 0:
                 tl.debug_barrier()
-                own = lane_units(lanes, share, sizes, TILE)
-                _merge_grads(partials, means, norm, targets, own, sizes, TILE, 1 * TILE.planar)
+                for turn in range(merge_turns(lanes, sizes, TILE)):
+                    own = lane_units(lanes, share, turn, sizes, TILE)
+                    _merge_grads(partials, means, norm, targets, own, sizes, TILE, 1 * TILE.planar)
                 tl.debug_barrier()
             if phases & PASS != 0:
                 late = _sweep(

@@ -34,6 +34,7 @@ from fusedopt.nn.channel_norm.kernels.lanes import (
 from fusedopt.nn.channel_norm.kernels.merge import (
     Running,
     Units,
+    count_batch,
     merged_moments,
     moments_around,
     store_pair,
@@ -49,6 +50,7 @@ from fusedopt.nn.channel_norm.kernels.multi_pass.shares import (
     lane_units,
     launch_units,
     leading_lanes,
+    merge_turns,
     next_piece,
     own_work,
 )
@@ -192,6 +194,9 @@ def multi_pass_forward(
     """Write the statistics and the outputs. With no partial results, use the running statistics."""
     partials, stored = handover
     sizes = Sizes(samples, channels, positions, pitch, repeat)
+    if partials is not None and running.batches is not None and not FUSED.cumulative:  # noqa: SIM102
+        if (phases & MERGE != 0) & (tl.program_id(0) == 0):
+            count_batch(running.batches)
     if phases == MERGE:
         if partials is not None:
             few = launch_units(sum_splits, sizes, TILE)
@@ -204,8 +209,11 @@ def multi_pass_forward(
                 _sum_moments(source, outputs, handover, lanes, share, sizes, FUSED, TILE)
             if phases & MERGE != 0:
                 tl.debug_barrier()  # these two let a thread read what another has stored
-                own = lane_units(lanes, share, sizes, TILE)
-                _merge_moments(partials, norm, running, own, sizes, FUSED, TILE, 1 * TILE.planar)
+                for turn in range(merge_turns(lanes, sizes, TILE)):
+                    own = lane_units(lanes, share, turn, sizes, TILE)
+                    _merge_moments(
+                        partials, norm, running, own, sizes, FUSED, TILE, 1 * TILE.planar
+                    )
                 tl.debug_barrier()
         if phases & PASS != 0:
             if partials is None:

@@ -22,6 +22,7 @@ from fusedopt.nn.channel_norm.kernels.merge import (
 from fusedopt.nn.channel_norm.tiling import multi_pass as tiling
 
 SUM, MERGE, PASS = tl.constexpr(tiling.SUM), tl.constexpr(tiling.MERGE), tl.constexpr(tiling.PASS)
+_MERGED_MAPS = tl.constexpr(tiling.MERGED_MAPS)
 VARYING = [*Sizes._fields, "splits", "sum_splits", "phases"]
 
 
@@ -87,9 +88,41 @@ def leading_lanes(lanes: Lanes, share: Share) -> tl.tensor:
 
 
 @triton.jit
-def lane_units(lanes: Lanes, share: Share, sizes: Sizes, tile: tl.constexpr) -> Units:
-    """The statistic of each lane. Only those of a batch norm have a use for `leads`."""
+def _maps(lanes: Lanes, sizes: Sizes) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """For a tile by pixel: its first column, and the first and last of the row's maps in it."""
+    column = lanes.origin.to(tl.int32) * 8  # the batch is one sample, which starts at row 0
+    return column, column // sizes.repeat, (column + lanes.vectors * 8 - 1) // sizes.repeat
+
+
+@triton.jit
+def merge_turns(lanes: Lanes, sizes: Sizes, tile: tl.constexpr) -> tl.tensor:
+    """The calls of `lane_units` that it takes to cover the statistics of these lanes."""
+    if tile.by_pixel:
+        _, first, last = _maps(lanes, sizes)
+        turns = (last - first) // _MERGED_MAPS + 1
+    else:
+        turns = 1
+    return turns
+
+
+@triton.jit
+def lane_units(
+    lanes: Lanes, share: Share, turn: tl.tensor, sizes: Sizes, tile: tl.constexpr
+) -> Units:
+    """The statistic of each lane, or of each map where a whole run of lanes shares one.
+
+    Only those of a batch norm have a use for `leads`.
+    """
     sample = lanes.sample if tile.per_sample else tl.full([], 0, tl.int64)
-    channel, rows = lanes.channel // tile.width * tile.width, _merge_rows(share.splits, sizes, tile)
-    leads = leading_lanes(lanes, share)
-    return Units(lanes.statistic, sample, channel, lanes.live, leads, rows, sizes.channels)
+    if tile.by_pixel:
+        column, first, last = _maps(lanes, sizes)
+        maps = first + turn * _MERGED_MAPS + tl.arange(0, _MERGED_MAPS)[None, :]
+        channel, live = maps % sizes.channels, maps <= last
+        # A map may span several programs, and a row may repeat the channels.
+        begins_here = (maps * sizes.repeat >= column) & (maps < sizes.channels)
+        number, leads = channel, live & begins_here & (tl.zeros_like(maps) + share.split == 0)
+    else:
+        channel, live = lanes.channel // tile.width * tile.width, lanes.live
+        number, leads = lanes.statistic, leading_lanes(lanes, share)
+    rows = _merge_rows(share.splits, sizes, tile)
+    return Units(number, sample, channel, live, leads, rows, sizes.channels)
