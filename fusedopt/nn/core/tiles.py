@@ -7,7 +7,7 @@ The full shape is seen as `[groups..., rows, columns]`, and a program works on t
 2. A gradient that varies along rows and columns is stored. One without columns is summed over its
    tile's columns. One without rows is added up in registers, and stored when the program ends.
 3. `sums.finish` adds up what the programs leave, in a fixed order.
-4. A long row that 8 does not divide may be `shifted`: its tiles start at the vector boundary before
+4. A row that 8 does not divide may be `shifted`: its tiles start at the vector boundary before
    it, so all but its ends move as vectors. `pad_inputs` must run first.
 
 A tile's start is 64-bit, so that the offsets inside it stay 32-bit. `tiling.py` is the host's side.
@@ -226,13 +226,11 @@ def addresses(view: View, tile: Tile, VECTOR: tl.constexpr) -> tl.tensor:
     elif view.padded is None:
         pointers = view.data + first + tile.shift.place
     else:
-        bases = tl.where(
-            tile.shift.place < tile.shift.tail, view.data + first, _padded(view) - tile.shift.tail
-        )
+        place, tail = tile.shift.place, tile.shift.tail
+        bases = tl.where(place < tail, view.data + first, _padded(view) - tail)
+        # The choice hides from Triton that each vector is still whole and aligned.
         ALIGNMENT: tl.constexpr = 8 if view.data.dtype.element_ty.primitive_bitwidth <= 8 else 16
-        pointers = (
-            tl.max_constancy(tl.multiple_of(bases, [1, ALIGNMENT]), [1, 8]) + tile.shift.place
-        )
+        pointers = tl.max_constancy(tl.multiple_of(bases, [1, ALIGNMENT]), [1, 8]) + place
     return pointers
 
 

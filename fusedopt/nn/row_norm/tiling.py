@@ -14,15 +14,17 @@ from fusedopt.nn.row_norm.kernels import Variant
 from fusedopt.runtime.replay.plan import Gpu, ceil_div, next_power_of_2
 
 SMALLEST_TILE = 1024
+NARROWEST_SHIFTED = 128  # a shifted tile has one row, and a warp has a vector for each thread
 WARPS_PER_MULTIPROCESSOR = 16
 THREADS = 32 * WARPS_PER_MULTIPROCESSOR
 BYTES_IN_FLIGHT = 48 * 1024
 SPARE_SHARED_BYTES = 34 * 1024  # for reductions and changes of layout
 REGISTERS = 2**16  # of a multiprocessor
 WIDEST_HELD = 16 * THREADS  # of the rows that any formula's backward holds in registers
+WIDEST_WITHOUT_VECTORS = 24 * THREADS  # of those that a program holds beside weights and sums
 WIDEST_BLOCK = 16384  # of which two programs fit a multiprocessor in forward
 WALKED_WEIGHTS = 32768  # elements, which a forward program can keep in registers beside a row
-LOOP_BLOCK = 4096
+LOOP_BLOCK, FORWARD_LOOP_BLOCK = 4096, 8192  # one vector for each thread, and two
 # What a multiprocessor may move between a prefetch and its use: its share of half an H100's L2,
 # less a margin. Beyond that the data is evicted, and comes from memory twice.
 PREFETCH_REACH = 170 * 1024
@@ -83,10 +85,10 @@ def shifts(work: Work, has_dropout: bool) -> bool:
     Single accesses serve a row that is read once, but they make a dropout draw each group twice.
     """
     width = work.width
-    if width > (WIDEST_BLOCK * 3 // 4 if work.lean else WIDEST_HELD):  # backward reads it twice
+    if width > (WIDEST_WITHOUT_VECTORS if work.lean else WIDEST_HELD):  # backward reads it twice
         return True
     fits = next_power_of_2(width + 7) == next_power_of_2(width)
-    return has_dropout and fits and 2 * width > SMALLEST_TILE  # a shifted tile has one row
+    return has_dropout and fits and width > NARROWEST_SHIFTED
 
 
 def _tiling(work: Work, per_thread: int, widest: int, loop: int) -> Tiling:
@@ -95,7 +97,8 @@ def _tiling(work: Work, per_thread: int, widest: int, loop: int) -> Tiling:
     block = loop if wide else max(8, next_power_of_2(work.reach))
     # Without whole vectors Triton spreads even a short row over all warps, so use a single warp.
     rows = max(1, (SMALLEST_TILE if work.vector == 8 else 32 * per_thread) // block)
-    warps = min(WARPS_PER_MULTIPROCESSOR, rows * block // (32 * per_thread))
+    rows = 1 if work.shifted else rows
+    warps = min(WARPS_PER_MULTIPROCESSOR, max(1, rows * block // (32 * per_thread)))
     eighths = None if wide else ceil_div(8 * work.reach, block)
     return Tiling(work.variant(rows, block, eighths), warps)
 
@@ -124,8 +127,8 @@ def _wide_forward(work: Work) -> Tiling:
     if work.vector < 8:
         return Tiling(replace(work.variant(1, LOOP_BLOCK, None), stages=1), 8)
     # The stages fill shared memory, so a multiprocessor has one row in flight and L2 can keep it.
-    stages = _stages(work, WIDEST_HELD * (work.read + work.fixed + work.written), 6)
-    variant = replace(work.variant(1, WIDEST_HELD, None), stages=stages)
+    stages = _stages(work, FORWARD_LOOP_BLOCK * (work.read + work.fixed + work.written), 6)
+    variant = replace(work.variant(1, FORWARD_LOOP_BLOCK, None), stages=stages)
     return Tiling(variant, WARPS_PER_MULTIPROCESSOR, registers=REGISTERS // THREADS)
 
 
@@ -133,7 +136,7 @@ def _wide_forward(work: Work) -> Tiling:
 def forward_tiling(work: Work) -> Tiling:
     width, vectors, weights = work.reach, work.vector == 8, len(work.weights)
     # Where weights would be much of what a row reads, a program keeps them for many rows.
-    widest_walked = WIDEST_BLOCK if vectors else WIDEST_BLOCK * 3 // 4
+    widest_walked = WIDEST_BLOCK if vectors else WIDEST_WITHOUT_VECTORS
     most = WALKED_WEIGHTS * 3 // 4 if work.shifted else WALKED_WEIGHTS  # its masks take registers
     fits = width * weights <= most and width <= widest_walked
     # Shifted rows would read eight copies of each.
@@ -147,7 +150,9 @@ def forward_tiling(work: Work) -> Tiling:
     if tiling.variant.eighths is None:
         return _wide_forward(work)
     only_16_bits = work.lean and work.read <= 2 and work.fixed == 2 * weights
-    if (tiling.variant.block > WIDEST_BLOCK or work.shifted) and only_16_bits and weights:
+    # Whether the row takes so many registers that a multiprocessor has one program.
+    alone = tiling.variant.block >= (WIDEST_BLOCK if work.shifted else 2 * WIDEST_BLOCK)
+    if alone and only_16_bits and weights:
         # The weights would be up to half of what L2 serves. The row leaves registers for one.
         variant = replace(tiling.variant, stages=1, packed=work.weights[-1])
         return Tiling(variant, tiling.warps, work.gpu.multiprocessors, REGISTERS // THREADS)
