@@ -123,6 +123,8 @@ def test_a_limit_set_on_a_wrapper_that_was_imported_late_holds(monkeypatch):
 
     weight = nn.Parameter(torch.zeros(4, device=h.DEVICE))
     wrapper = Wrapper(fusedopt.SGD([weight], lr=1.0))
+    # An earlier test may have imported the real Accelerate, which is then no longer waited for.
+    monkeypatch.setattr("fusedopt.integrations.wrappers._waiting", ("accelerate.optimizer",))
     module = types.SimpleNamespace(AcceleratedOptimizer=Wrapper)
     monkeypatch.setitem(sys.modules, "accelerate.optimizer", module)
     wrapper.max_grad_norm, weight.grad = 1.0, torch.full_like(weight, 10)
