@@ -13,7 +13,8 @@ from fusedopt.nn.core.formula_code import Code
 from fusedopt.nn.core.sums import Scratch
 from fusedopt.nn.core.tiles import ABSENT
 from fusedopt.nn.core.tiling import Grid, Order
-from fusedopt.nn.row_norm import kernels
+from fusedopt.nn.row_norm.kernels import backward as backward_kernels
+from fusedopt.nn.row_norm.kernels import forward as forward_kernels
 from fusedopt.nn.row_norm.operator import (
     RowNormOptions,
     is_decomposed,
@@ -147,7 +148,7 @@ def _launch_forward(
         source = ABSENT
     splits = grid.splits(variant.rows, 1, slots)
     run.launch(
-        kernels.normalize if variant.eighths else kernels.normalize_wide,
+        forward_kernels.normalize if variant.eighths else forward_kernels.normalize_wide,
         grid.groups * splits,
         *(inputs, outputs, grid.row_view(statistics)),
         grid.noise(run, known.noise, binding.formula.p),
@@ -223,10 +224,10 @@ def _launch_backward(
             part, start = scratch.part(shape)
             row_sums = grid.row_view(_first_field(replace(part, strides=strides)), start)
             narrow = narrow._replace(variant=replace(narrow.variant, skipped=done))
-        launch(kernels.wide_input_grad, wide, 1, 0, done)
+        launch(backward_kernels.wide_input_grad, wide, 1, 0, done)
     if done < grid.width:
         blocks = ceil_div(work.reach - done, narrow.variant.block)
-        launch(kernels.input_grad, narrow, blocks, done, grid.width)
+        launch(backward_kernels.input_grad, narrow, blocks, done, grid.width)
         terms = terms or narrow.slots // blocks
     # A gradient for each sample or row has few terms, unless the batch is small.
     adapts = grid.grouped or not grid.have_columns(written)

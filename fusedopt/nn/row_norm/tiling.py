@@ -10,7 +10,7 @@ import functools
 from dataclasses import replace
 from typing import NamedTuple
 
-from fusedopt.nn.row_norm.kernels import Variant
+from fusedopt.nn.row_norm.kernels.rows import Variant
 from fusedopt.runtime.replay.plan import Gpu, ceil_div, next_power_of_2
 
 SMALLEST_TILE = 1024

@@ -162,7 +162,9 @@ def test_a_changed_private_interface_costs_only_speed(first_use, owner, name):
     ("broken", "node"), [("normalize", "SiluBackward"), ("input_grad", "Replay")]
 )
 def test_a_kernel_that_triton_cannot_build_is_left_to_torch(first_use, broken, node):
-    from fusedopt.nn.row_norm import kernels
+    from fusedopt.nn.row_norm.kernels import backward, forward
+
+    kernels = forward if broken == "normalize" else backward
 
     @triton.jit
     def other_parameters(pointer):
