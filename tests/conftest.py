@@ -11,8 +11,7 @@ WHY_NO_GPU = simulator.start()
 
 import torch  # noqa: E402  (the simulator must stand in for the driver before torch loads)
 
-from fusedopt.optim.step import cold_start  # noqa: E402
-from fusedopt.runtime.replay import execute  # noqa: E402
+from fusedopt.runtime import build, cold_start  # noqa: E402
 
 if WHY_NO_GPU and os.environ.get("CI"):
     raise pytest.UsageError(f"CI must run the GPU tests, but {WHY_NO_GPU}")
@@ -20,7 +19,7 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this as it defines each kernel
 torch.set_num_threads(1)
 # Otherwise the launcher and the walk that a test gets would depend on what is in the cache.
-execute.cold_start.is_over = cold_start.is_over = True
+cold_start.ended.update(build.module_names())
 
 settings.register_profile(
     "seeded",

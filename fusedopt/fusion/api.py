@@ -13,7 +13,7 @@ from fusedopt.fusion.findings import is_excluded
 from fusedopt.fusion.report import NOT_THE_MODEL, Report
 from fusedopt.fusion.reporting import Outcome, make_report
 from fusedopt.fusion.runtime import subclasses
-from fusedopt.runtime.replay import execute
+from fusedopt.runtime import build, cold_start
 
 
 def fuse(
@@ -64,7 +64,7 @@ def fuse(
     modules = dict(_children_first("", checked(model), set()))
     before = [(m, instances.fusion_of(m), is_excluded(m)) for m in modules.values()]
     excluded = None if exclude is None else exclusion.chosen(model, exclude)
-    execute.prepare(model.parameters())
+    cold_start.begin(model.parameters(), build.module_names())
     try:
         for module in modules.values() if excluded is not None else ():
             exclusion.mark(module, id(module) in (excluded or ()))

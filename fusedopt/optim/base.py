@@ -18,9 +18,8 @@ from fusedopt.optim.features.explain import Explanation, explain
 from fusedopt.optim.features.in_backward import StepInBackward
 from fusedopt.optim.state import checkpoint, layouts, sharding, validation
 from fusedopt.optim.state.checkpoint import StateDict
-from fusedopt.optim.step import cold_start
 from fusedopt.optim.step.stepper import Stepper
-from fusedopt.runtime import cuda_driver
+from fusedopt.runtime import cold_start, cuda_driver
 from fusedopt.runtime.compat import torch_optim
 
 Params = ParamsT | nn.Module
@@ -68,7 +67,7 @@ class FusedOptimizer(OptimizerCore):
         for group in self.param_groups:
             self._admit(group)
         held = [param for group in self.param_groups for param in group["params"]]
-        cold_start.begin(held)
+        cold_start.begin(held, ["walk"])
         self._under_zero = bool(
             parallelism.calling_zero(held) or parallelism.called_on_a_partition()
         )

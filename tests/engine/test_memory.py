@@ -20,7 +20,7 @@ SANITIZED = """
 import torch, fusedopt
 from fusedopt.runtime import build
 
-build.load, fusedopt.optim.step.cold_start.is_over = lambda name: None, True
+build.load, fusedopt.runtime.cold_start.ended = lambda name: None, ["walk"]
 build._LOOP_FLAGS = ("-O1", "-fsanitize=address")
 params = [torch.randn(s).bfloat16() for s in [(1,), (0,), (3, 5471), (4097,), (64, 64)]]
 options = dict(max_grad_norm=1.0, max_weight_norm=1.0, ema_decay=0.5, master_weights=True)

@@ -29,9 +29,8 @@ print(optimizer.explain()[0].backend)
 """
 # The host modules take the same way as the loops, and many times as long to build.
 LOOPS_ONLY = f"""
-from fusedopt.optim.step import cold_start
-from fusedopt.runtime import build
-build.load, cold_start.is_over = lambda name: None, True{STEP}"""
+from fusedopt.runtime import build, cold_start
+build.load, cold_start.ended = lambda name: None, ["walk"]{STEP}"""
 
 
 def start(folder, script=LOOPS_ONLY, **environment):

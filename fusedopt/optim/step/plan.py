@@ -19,11 +19,11 @@ from fusedopt.optim.features.skips import TALLY, SkipWatch
 from fusedopt.optim.options import Group
 from fusedopt.optim.state import sharding
 from fusedopt.optim.state.validation import STEP
-from fusedopt.optim.step import cold_start, pipeline
+from fusedopt.optim.step import pipeline
 from fusedopt.optim.step.batching import Batching
 from fusedopt.optim.step.rounds import Round, rounds
 from fusedopt.optim.step.routing import CPU
-from fusedopt.runtime import build
+from fusedopt.runtime import build, cold_start
 from fusedopt.runtime.compat import torch_optim
 from fusedopt.tracing.program import off_host
 
@@ -142,7 +142,7 @@ class StepPlan:
         buffer = self.argument_buffer = ArgumentBuffer(
             len(groups), len(rule.hyperparameters), [*on_kernels, ALWAYS]
         )
-        self.provisional = bool(on_kernels) and cold_start.is_building() and first_step
+        self.provisional = bool(on_kernels) and cold_start.is_building("walk") and first_step
         watches: dict[torch.device, SkipWatch | None] = {watch.device: watch} if watch else {}
         devices = dict.fromkeys([*watches, *(batch.device for batch in batches)])
         self.devices = [

@@ -2,21 +2,17 @@
 
 import ctypes
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
 import torch
 
-from fusedopt.runtime import backend, build, cuda_driver, fallback
+from fusedopt.runtime import backend, build, cold_start, cuda_driver, fallback
 from fusedopt.runtime.compat import torch_autograd
 from fusedopt.runtime.replay import binaries
-from fusedopt.runtime.replay.plan import (
-    NUMBERS,
-    VECTOR_BYTES,
-    LaunchPlan,
-)
+from fusedopt.runtime.replay.plan import NUMBERS, VECTOR_BYTES, LaunchPlan
 from fusedopt.runtime.replay.python_plans import ColdPlan, PythonPlan
 
 Value = torch.Tensor | float | None  # an operator's input
@@ -29,36 +25,26 @@ def _stream_getter() -> int:
 
 
 @dataclass
-class ColdStart:
-    """While csrc/host/replay.cpp builds, Python launches the same kernels in its place.
+class FirstStep:
+    """Follows the launches of a cold start, to tell when the second step begins."""
 
-    So the first step compiles its kernels beside that build. The second step waits for it, since
-    Python would be slower than torch.
-    """
-
-    is_over: bool = False
-    is_building: bool = False
+    is_cold: bool = False
     saw_backward: bool = False
 
     def note_launch(self, plan: LaunchPlan) -> None:
         if plan.is_backward:
             self.saw_backward = True
-        elif self.saw_backward or build.started("replay").done():
+        elif self.saw_backward or not cold_start.is_building("replay"):
             await_replayer()
 
 
-cold_start = ColdStart()
-
-
-def prepare(tensors: Iterable[torch.Tensor]) -> None:
-    """Start the builds early, if kernels will run on these tensors."""
-    if backend.forced_backend() != "torch" and any(tensor.is_cuda for tensor in tensors):
-        build.start_all()
+first_step = FirstStep()
 
 
 def await_replayer() -> ModuleType | None:
     """End the cold start. Calls that it recorded are never found again: C++ makes other keys."""
-    cold_start.is_over, cold_start.is_building = True, False
+    cold_start.ended.add("replay")
+    first_step.is_cold = False
     replayer.cache_clear()
     return replayer()
 
@@ -73,9 +59,9 @@ def replayer() -> ModuleType | None:
     except (AttributeError, OSError) as error:
         fallback.note("its C++ launcher", error)
         return None
-    if not (cold_start.is_over or build.started("replay").done()):
+    if cold_start.is_building("replay"):
         build.start_all()  # an optimizer is about to need the other
-        cold_start.is_building = True
+        first_step.is_cold = True
         return None
     global loaded
     if loaded := build.load("replay"):
@@ -124,10 +110,10 @@ def executable(plan: LaunchPlan, device: torch.device, kernels_of: LaunchPlan | 
     Compiles them, so a `KernelError` comes before anything has been launched.
     """
     module = replayer()
-    if module or cold_start.is_building:
+    if module or first_step.is_cold:
         handles = binaries.handles_for((kernels_of or plan).launches, device)
         if None not in handles and module:
             return module.Plan(plan, handles, device, cuda_driver.primary_context(device.index))
         if None not in handles:
-            return ColdPlan(plan, device, handles, cold_start.note_launch)
+            return ColdPlan(plan, device, handles, first_step.note_launch)
     return PythonPlan(plan, device)

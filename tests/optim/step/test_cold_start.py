@@ -6,8 +6,7 @@ import pytest
 import torch
 
 from fusedopt.engine.change_detection import Walk
-from fusedopt.optim.step import cold_start
-from fusedopt.runtime import build
+from fusedopt.runtime import build, cold_start
 from tests.optim import harness as h
 
 OPTIONS = {"max_grad_norm": 1.0, "fused": True}
@@ -17,7 +16,7 @@ OPTIONS = {"max_grad_norm": 1.0, "fused": True}
 def calls(monkeypatch):
     """The build never seems to end. Lists who has started it, and who has waited for it."""
     module, made = build.load("walk"), []
-    monkeypatch.setattr(cold_start, "is_over", False)
+    monkeypatch.setattr(cold_start, "ended", set())
     monkeypatch.setattr(build, "started", lambda name: made.append("start") or Future())
     monkeypatch.setattr(build, "load", lambda name: made.append("wait") or module)
     return made
@@ -25,7 +24,7 @@ def calls(monkeypatch):
 
 def warm_twin(monkeypatch, steps):
     with monkeypatch.context() as patch:
-        patch.setattr(cold_start, "is_over", True)
+        patch.setattr(cold_start, "ended", {"walk"})
         twin = h.ours("AdamW", h.parameters(), **OPTIONS)
         h.train(twin, steps=steps)
     return h.snapshot(twin)

@@ -107,7 +107,8 @@ def test_a_first_step_does_not_wait_for_the_cpp_build(first_use, monkeypatch, tr
     build.host_module("replay")
     building, x = Future(), randn(3, 16, device=GPU)
     monkeypatch.setattr(build, "started", lambda name: building)
-    monkeypatch.setattr(execute, "cold_start", execute.ColdStart())
+    monkeypatch.setattr(execute, "first_step", execute.FirstStep())
+    monkeypatch.setattr(execute.cold_start, "ended", set())
     with mock.patch.object(python_plans, "keywords_for", pytest.fail):  # no kernel compiles twice
         early = [norm(x), norm(x)]
         assert "PythonNode" in early[1].grad_fn.name()
