@@ -101,16 +101,24 @@ def _with_step_counts(
     return renamed, states
 
 
+def _first_stepped(groups: list[Entries], states: Mapping[Any, Entries]) -> tuple[Entries, Entries]:
+    """The group and the state of the first parameter that has any state, or two empty dicts."""
+    for group in groups if states else ():
+        for key in group["params"]:
+            if entries := states.get(key):
+                return group, entries
+    return {}, {}
+
+
 def translated(saved: Mapping[str, Any], target: type) -> dict[str, Any] | None:
     """Another library's checkpoint with torch's keys, or None if it is no such checkpoint.
 
     `target` is the class that loads it. Its groups hold only the options that the library saved.
     """
     groups, states = saved["param_groups"], saved["state"]
-    stepped = ((g, states[key]) for g in groups for key in g["params"] if states.get(key))
-    if not states or (first := next(stepped, None)) is None:
+    group, entries = _first_stepped(groups, states)
+    if not entries:
         return None
-    group, entries = first
     if isinstance(entries.get("use_muon"), bool):
         _refuse("timm", "its Muon mixes two rules in a group, and splits a model in another way")
     # A custom rule may well call a moment `state1`, but then its step count is a tensor.

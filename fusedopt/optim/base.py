@@ -359,7 +359,7 @@ class FusedOptimizer(OptimizerCore):
         with transient.lock:
             if self._buffer_average:
                 self._fit_buffer_average()
-            return checkpoint.save(self, super().state_dict, transient.loans)
+            return checkpoint.save(self, super().state_dict, transient)
 
     def export_state_dict(self) -> StateDict:
         """A checkpoint for the same optimizer in ``torch.optim``, whatever the storage options.

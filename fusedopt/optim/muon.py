@@ -217,11 +217,11 @@ class Muon(FusedOptimizer, torch.optim.Muon):
 
     def _check_group(self, group: Group) -> None:
         super()._check_group(group)
-        keys = _MUON_KEYS if _uses_muon(group) else _ADAMW_KEYS
-        try:
-            own = {key: group[key] for key in keys}
-        except KeyError as key:
-            raise ValueError(f"a group that {self._rule_name(group)} updates needs {key}") from None
+        own = {}
+        for key in _MUON_KEYS if _uses_muon(group) else _ADAMW_KEYS:
+            if key not in group:
+                raise ValueError(f"a group that {self._rule_name(group)} updates needs {key!r}")
+            own[key] = group[key]
         options.check_rule(own)
         if group.get("adjust_lr_fn") not in (None, *rules.LR_ADJUSTMENTS):
             raise ValueError(

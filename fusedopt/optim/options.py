@@ -17,6 +17,7 @@ Rounding = Literal["stochastic", "nearest"]
 _Constructor = TypeVar("_Constructor", bound=Callable[..., None])
 _Checks = dict[str, tuple[Callable[[Any], bool], str]]  # by option: a test, and what it wants
 _OMITTED = object()
+_SEQUENCE = tuple, list
 _REAL = float, numbers.Real  # the first is quick to test
 
 FOR_ALL_GROUPS = ("model", "max_grad_norm", "process_group")  # the others can differ by group
@@ -87,26 +88,30 @@ _CHECKS: _Checks = {
     "rounding": (lambda value: value in ("stochastic", "nearest"), "'stochastic' or 'nearest'"),
     "state_dtype": (
         lambda value: value in (None, *STATE_DTYPES.values()),
-        "None, torch.float32, torch.bfloat16, torch.int8, or a name such as 'int8'",
+        "None, torch.float32, torch.bfloat16 or torch.int8, or 'float32', 'bfloat16' or 'int8'",
     ),
 }
 
 
 def _check(options: Mapping[str, Any], checks: _Checks, prefix: str = "") -> None:
-    for name, (is_valid, wanted) in checks.items():
-        if name in options and not is_valid(value := options[name]):
-            raise ValueError(f"Invalid {prefix}{name} value: {value!r}. It must be {wanted}.")
+    for name in checks:
+        if name in options:
+            is_valid, wanted = checks[name]
+            if not is_valid(value := options[name]):
+                raise ValueError(f"Invalid {prefix}{name} value: {value!r}. It must be {wanted}.")
 
 
 def check(options: Mapping[str, Any]) -> None:
     """Raise for the first of our options that has a bad value. A dtype's name becomes the dtype."""
+    if _CHECKS.keys().isdisjoint(options):  # most groups have none of them
+        return
     if isinstance(dtype := options.get("state_dtype"), str) and isinstance(options, dict):
         options["state_dtype"] = STATE_DTYPES.get(dtype.removeprefix("torch."), dtype)
     _check(options, _CHECKS)
 
 
 def _each(length: int, check: Callable[[Any], bool]) -> Callable[[Any], bool]:
-    return lambda v: isinstance(v, tuple | list) and len(v) == length and all(map(check, v))
+    return lambda v: isinstance(v, _SEQUENCE) and len(v) == length and all(map(check, v))
 
 
 def _on_host(test: Callable[[Any], bool]) -> Callable[[Any], bool]:

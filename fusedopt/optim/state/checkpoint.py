@@ -4,7 +4,6 @@ import copy
 import dataclasses
 import functools
 import itertools
-import operator
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -26,7 +25,6 @@ from fusedopt.optim.state.validation import MASTER_KEYS, STEP, UNWRITTEN, step_d
 from fusedopt.runtime.compat import torch_distributed, torch_state_dicts
 
 StateDict = dict[str, Any]
-_IS_CPU = operator.attrgetter("is_cpu")
 _NO_TENSORS = frozenset([bool, int, float, str, type(None), tuple, list])
 
 
@@ -56,18 +54,17 @@ class Transient:
     # Beside a user's hooks, saving and loading run as hooks too, which all threads share.
     lock: Any = dataclasses.field(default_factory=threading.RLock)
     loans: in_place.Loans = dataclasses.field(default_factory=in_place.Loans)
+    marks: unread_options.Marks = dataclasses.field(default_factory=dict)
     captured: bool = False  # whether a CUDA graph has the state's addresses
 
 
 def _members(optimizer: OptimizerCore, saved: StateDict) -> Iterable[tuple[Any, Tensor, int]]:
     """Each parameter that has saved state, once: its key there, itself, and its group's number."""
-    pairs = zip(saved["param_groups"], optimizer.param_groups, strict=True)
-    members = {
-        key: (key, param, index)
-        for index, (saved_group, group) in enumerate(pairs)
-        for key, param in zip(saved_group["params"], group["params"], strict=True)
-        if key in saved["state"]
-    }
+    members, states, saved_groups = {}, saved["state"], saved["param_groups"]
+    for index, group in enumerate(optimizer.param_groups):
+        for key, param in zip(saved_groups[index]["params"], group["params"], strict=True):
+            if key in states:
+                members[key] = key, param, index
     return members.values()
 
 
@@ -131,48 +128,52 @@ def _convert_for_saving(optimizer: OptimizerCore, saved: StateDict, loans: in_pl
         group.update({name: loans.lend(value, alias=True) for name, value in group.items()})
 
 
-def _prepare(optimizer: OptimizerCore, saved: StateDict, loans: in_place.Loans) -> None:
+def _needs_converting(groups: Iterable[Group]) -> bool:
+    """False in the usual case on a CPU, which spares `_convert_for_saving` for each parameter."""
+    for group in groups:
+        if options.has_own_formats(group) or torch_distributed.has_fsdp1_shard(group["params"]):
+            return True
+        for param in group["params"]:
+            if not param.is_cpu:
+                return True
+    return False
+
+
+def _prepare(transient: Transient, optimizer: OptimizerCore, saved: StateDict) -> None:
     """Make packed state look as torch's own would. Each parameter's dict in it must be a copy."""
-    rule, states, is_plain = optimizer._fused_rule, saved["state"], True
-    if "first" in rule.supplied and _has_marks(states.values()):
+    rule, states, groups = optimizer._fused_rule, saved["state"], saved["param_groups"]
+    if states and "first" in rule.supplied and _has_marks(states.values()):
         for key, entries in list(states.items()):
             if entries:
                 _drop_marks(rule, entries)
                 if not entries:
                     del states[key]
-    for group in optimizer.param_groups:  # whether all is saved as it is spares a call for each
-        params = group["params"]
-        if (
-            options.has_own_formats(group)
-            or not all(map(_IS_CPU, params))
-            or torch_distributed.has_fsdp1_shard(params)
-        ):
-            is_plain = False
-    if not is_plain:
-        _convert_for_saving(optimizer, saved, loans)
-    for group in saved["param_groups"]:
-        if type(group.get("state_dtype")) is torch.dtype:  # `full_state_dict` takes no dtype
-            group["state_dtype"] = str(group["state_dtype"]).removeprefix("torch.")
-    unread_options.mark(optimizer, saved["param_groups"])
+    if _needs_converting(optimizer.param_groups):
+        _convert_for_saving(optimizer, saved, transient.loans)
+    for group in groups:
+        if "state_dtype" in group and type(dtype := group["state_dtype"]) is torch.dtype:
+            # torch's distributed checkpoints refuse a dtype under `full_state_dict`.
+            group["state_dtype"] = str(dtype).removeprefix("torch.")
+    unread_options.mark(optimizer, transient.marks, groups)
 
 
-def _prepare_as_hook(loans: in_place.Loans, optimizer: OptimizerCore, saved: StateDict) -> None:
+def _prepare_as_hook(transient: Transient, optimizer: OptimizerCore, saved: StateDict) -> None:
     """torch has packed the live dicts, and whatever the user keeps under keys of their own."""
     states = saved["state"]
     own = {key: states.pop(key) for key in list(states) if type(key) is not int}
     states.update({key: live.copy() for key, live in states.items()})
-    _prepare(optimizer, saved, loans)
+    _prepare(transient, optimizer, saved)
     states.update(own)
 
 
 def save(
-    optimizer: OptimizerCore, inherited: Callable[[], StateDict], loans: in_place.Loans
+    optimizer: OptimizerCore, inherited: Callable[[], StateDict], transient: Transient
 ) -> StateDict:
     """The optimizer's state dict. `inherited` is the method of torch's class."""
     if (saved := torch_state_dicts.packed(optimizer, inherited)) is not None:
-        _prepare(optimizer, saved, loans)
+        _prepare(transient, optimizer, saved)
         return saved
-    hook: Any = functools.partial(_prepare_as_hook, loans)
+    hook: Any = functools.partial(_prepare_as_hook, transient)
     with optimizer.register_state_dict_post_hook(hook, prepend=True):
         return inherited()
 
@@ -349,7 +350,7 @@ class Loading:
             for name in options.CHOICES:
                 if name in group and name not in self.chosen[index]:
                     adopted[name] = group[name]
-        if optimizer._clipping.on:
+        if optimizer._clipping.on and torch.cuda.is_initialized():  # a capture may come next
             optimizer._clipping.move_beside(
                 [p for g in optimizer.param_groups for p in g["params"]]
             )

@@ -14,15 +14,19 @@ from fusedopt.optim.state import layouts
 from fusedopt.optim.state.validation import STEP
 
 _STRIDED = torch.strided
-_Wanted = tuple[list[tuple[str, torch.dtype]], bool]  # each tensor's key and dtype; whether `step`
+_Wanted = list[tuple[str, torch.dtype]]  # each tensor's key and dtype
 
 
 @functools.cache
-def _wanted(rule: Rule, settings: tuple[tuple[str, Any], ...], dtype: torch.dtype) -> _Wanted:
+def _wanted(
+    rule: Rule, settings: tuple[tuple[str, Any], ...], dtype: torch.dtype
+) -> _Wanted | None:
+    """The state of a plain weight of this dtype, or None if that state is not ours to make."""
+    if not layouts.is_trainable(dtype):
+        return None
     param = torch.empty(0, dtype=dtype, device="cpu")
     layout = layouts.storage_for(rule, dict(settings), param)
-    columns = [(column.key, layouts.dtype_of(column, param)) for column in layout.columns]
-    return columns, layout.counts_steps
+    return [(column.key, layouts.dtype_of(column, param)) for column in layout.columns]
 
 
 def _is_step_count(value: Any) -> bool:
@@ -37,20 +41,21 @@ class ExactFit:
     def __init__(self, rule: Rule, group: Group) -> None:
         self.rule, self.settings = rule, layouts.format_settings(rule, group)
         self.coded = group.get("state_dtype") is torch.int8  # then the formats vary with the size
-        self.wanted: dict[torch.dtype, _Wanted] = {}
+        self.wanted: dict[torch.dtype, _Wanted | None] = {}
 
     def holds(self, saved: Mapping[str, Any], param: Tensor) -> bool:
-        """Whether this state has just the keys that a step needs, each laid out like the weight."""
+        """Whether this state has just the tensors that a step needs, each laid out like the weight.
+
+        A rule such as SGD's needs no step count, but has one to round stochastically.
+        """
         if self.coded or type(param) not in PLAIN or not param.is_cpu:
             return False
-        if (wanted := self.wanted.get(param.dtype)) is None:
-            if not layouts.has_formats(param):
-                return False
-            wanted = self.wanted[param.dtype] = _wanted(self.rule, self.settings, param.dtype)
-        columns, counts_steps = wanted
-        if len(saved) != len(columns) + counts_steps or param.layout is not _STRIDED:
+        if (columns := self.wanted.get(param.dtype)) is None:
+            columns = self.wanted[param.dtype] = _wanted(self.rule, self.settings, param.dtype)
+        has_step = STEP in saved
+        if columns is None or len(saved) != len(columns) + has_step or param.layout is not _STRIDED:
             return False
-        strides = param.stride()
+        shape, strides = param.shape, param.stride()
         for key, dtype in columns:
             tensor: Any = saved.get(key)
             if not (
@@ -59,7 +64,7 @@ class ExactFit:
                 and tensor.is_cpu
                 and tensor.layout is _STRIDED
                 and tensor.stride() == strides
-                and tensor.shape == param.shape
+                and tensor.shape == shape
             ):
                 return False
-        return not counts_steps or _is_step_count(saved.get(STEP))
+        return _is_step_count(saved[STEP]) if has_step else not self.rule.counts_steps

@@ -93,21 +93,28 @@ def _coded(rule: Rule, name: str, order: tuple[int, ...]) -> Coded:
     return (CodedSquares if moment.squares else CodedSigned)(name, order)
 
 
+def is_trainable(dtype: torch.dtype) -> bool:
+    """Whether weights of this dtype can be updated. Integers and 8-bit floats cannot."""
+    return (dtype.is_floating_point or dtype.is_complex) and dtype.itemsize > 1
+
+
 def has_formats(param: Tensor) -> bool:
     """Whether a parameter's state is ours to make. Frozen quantized weights are among the rest."""
-    floating = (param.is_floating_point() or param.is_complex()) and param.dtype.itemsize > 1
-    return floating and not sharding.is_foreign(param)
+    return is_trainable(param.dtype) and not sharding.is_foreign(param)
 
 
 def format_settings(rule: Rule, group: Mapping[str, Any]) -> tuple[tuple[str, Any], ...]:
     """The items of a group with the same `storage_for`, unless its state is in 8 bits."""
-    return (
+    settings = [
         ("rounding", group.get("rounding")),
         ("master_weights", bool(group.get("master_weights"))),
         ("state_dtype", group.get("state_dtype")),
         ("ema_decay", None if group.get("ema_decay") is None else 0),
-        *[(m.when, is_on(group.get(m.when))) for m in rule.moments.values() if m.when],
-    )
+    ]
+    for moment in rule.moments.values():
+        if moment.when:
+            settings.append((moment.when, is_on(group.get(moment.when))))
+    return tuple(settings)
 
 
 def storage_for(rule: Rule, group: Mapping[str, Any], param: Tensor) -> Storage:

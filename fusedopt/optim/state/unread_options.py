@@ -23,23 +23,28 @@ from fusedopt.optim.state.layouts import EMA
 
 _PLANNERS = "torch.distributed.checkpoint.default_planner"
 _OPTIONS = frozenset(options.DEFAULTS) - {"fused", "capturable"}  # those two change no result
+_NUMBERS = float, int
 _MARKABLE = "lr", "weight_decay", "eps", "momentum"  # any of them may be a tensor instead
-# For each optimizer, by a group's number: the key of the value that marks the group, and the value.
-_marks: weakref.WeakKeyDictionary[Any, dict[int, tuple[str, float]]] = weakref.WeakKeyDictionary()
+# By a group's number: the key of the value that marks the group, and the value.
+Marks = dict[int, tuple[str, float]]
+_marks: weakref.WeakKeyDictionary[Any, Marks] = weakref.WeakKeyDictionary()  # by optimizer
 
 
-def mark(optimizer: Any, saved_groups: Sequence[dict[str, Any]]) -> None:
-    """Prepare for a load into these groups of a state dict that is being made."""
+def mark(optimizer: Any, marks: Marks, saved_groups: Sequence[dict[str, Any]]) -> None:
+    """Prepare for a load into these groups of a state dict that is being made.
+
+    `marks` belongs to the optimizer, and starts empty.
+    """
     if _PLANNERS not in sys.modules:
         return
-    if (marks := _marks.get(optimizer)) is None:
+    if not marks:
         _hook_planner()
-        marks = _marks[optimizer] = {}
+        _marks[optimizer] = marks
     for index, group in enumerate(saved_groups):
         for name in _MARKABLE:
-            if type(group.get(name)) in (float, int):
-                if marks.get(index) != (name, group[name]):  # else earlier state dicts keep theirs
-                    marks[index] = name, group[name] * 1.0  # a new object
+            if type(value := group.get(name)) in _NUMBERS:
+                if marks.get(index) != (name, value):  # else earlier state dicts keep theirs
+                    marks[index] = name, value * 1.0  # a new object
                 group[name] = marks[index][1]
                 break
 

@@ -44,16 +44,20 @@ def packed(optimizer: Any, inherited: Any) -> dict[str, Any] | None:
         return None
     numbers, groups, count = {}, [], 0
     for group in optimizer.param_groups:
-        start, group = count, {**group}
+        keys, group = [], group.copy()
         for param in group.pop("params"):
+            keys.append(count)
             numbers[id(param)] = count
             count += 1
-        group["params"] = [*range(start, count)]
+        group["params"] = keys
         groups.append(group)
     if len(numbers) != count:  # a parameter is listed twice
         return None
+    state = {}
     try:
-        state = {numbers[id(param)]: live.copy() for param, live in optimizer.state.items()}
+        for param, live in optimizer.state.items():
+            key = numbers[id(param)]
+            state[key] = live.copy()
     except KeyError:  # a key of the user's own
         return None
     return {"state": state, "param_groups": groups}
@@ -74,13 +78,14 @@ def loads_unobserved(optimizer: Any, inherited: Any) -> bool:
 def load_groups(optimizer: Any, groups: list[dict[str, Any]]) -> None:
     """Load a checkpoint that has no state. The groups must fit, and become the optimizer's own."""
     memo: dict[int, Any] = {}  # groups that shared a tensor go on sharing its copy
-    for group, live in zip(groups, optimizer.param_groups, strict=True):
+    for index, live in enumerate(optimizer.param_groups):
+        group = groups[index]
         group["params"] = None
         for name, value in group.items():
-            kind = type(value)
-            if kind in _IMMUTABLE or (kind is tuple and _IMMUTABLE.issuperset(map(type, value))):
+            if type(value) in _IMMUTABLE:
                 continue
-            group[name] = copy.deepcopy(value, memo)
+            if type(value) is not tuple or not _IMMUTABLE.issuperset(map(type, value)):
+                group[name] = copy.deepcopy(value, memo)
         group["params"] = live["params"]
         if "param_names" in live:
             group.setdefault("param_names", live["param_names"])

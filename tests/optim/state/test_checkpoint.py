@@ -254,6 +254,10 @@ def test_plain_state_that_nearly_fits_is_converted_and_shares_no_dict(key, chang
     saved["state"][0] |= {"exp_avg": before["0.exp_avg"][1:], "step": before["0.step"]}
     with pytest.raises(ValueError, match="has shape"):
         optimizer.load_state_dict(saved)
+    saved = optimizer.state_dict()
+    del saved["state"][0]["step"]
+    with pytest.raises(ValueError, match="lacks 'step'"):
+        optimizer.load_state_dict(saved)
 
 
 def test_the_users_hooks_see_the_whole_state():
