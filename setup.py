@@ -2,11 +2,10 @@
 
 from setuptools import find_packages, setup
 
+SOURCES = ["fusedopt.csrc.host", "fusedopt.csrc.optimizer"]
+
 setup(
-    packages=[*find_packages(include=["fusedopt*"]), "fusedopt.csrc"],
+    packages=[*find_packages(include=["fusedopt*"]), *SOURCES],
     package_dir={"fusedopt.csrc": "csrc"},
-    package_data={
-        "fusedopt": ["py.typed"],
-        "fusedopt.csrc": ["host/*", "optimizer/*"],
-    },
+    package_data={"fusedopt": ["py.typed"]} | {name: ["*"] for name in SOURCES},
 )

@@ -1,5 +1,6 @@
 """`python -m fusedopt` passes here, and each of its checks fails on a planted fault."""
 
+import logging
 import re
 from unittest import mock
 
@@ -210,3 +211,15 @@ def test_build_names_each_module(capsys, monkeypatch):
     assert command.main() == 0
     names = [line.split(":")[0] for line in capsys.readouterr().out.splitlines()]
     assert names == ["replay", "walk"]
+
+
+@pytest.mark.cpu_only
+def test_a_slow_build_does_not_split_a_checks_line(report, monkeypatch, caplog):
+    def slow(device):
+        logging.getLogger("fusedopt").warning("fusedopt is compiling")
+        return "torch"
+
+    monkeypatch.setitem(optimizers.CHECKS, "SGD", slow)
+    assert report("SGD")[0] == 0 and not caplog.records
+    slow(None)
+    assert caplog.records

@@ -1,6 +1,7 @@
 """Runs the checks on each kind of device, prints their progress, and gives the verdict."""
 
 import contextlib
+import logging
 import textwrap
 import warnings
 from collections.abc import Iterator
@@ -42,6 +43,20 @@ def _working_on(device: torch.device) -> Iterator[None]:
             torch.get_device_module(device).synchronize()  # a kernel's fault shows at a wait
     finally:
         torch.set_float32_matmul_precision(previous)
+
+
+@contextlib.contextmanager
+def _without_notices() -> Iterator[None]:
+    """The report lists the fallbacks itself, and a progress message would split a check's line."""
+    logger = logging.getLogger("fusedopt")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "fusedopt (could not build|cannot use)")
+            yield
+    finally:
+        logger.setLevel(level)
 
 
 def _describe(error: Exception) -> str:
@@ -89,8 +104,7 @@ def check_machine() -> bool:
     failed, total, with_kernels, slower = [], 0, [], False
     for name, device in devices.items():
         print(f"\nChecking on {device}: {name}. A first run is slow, because it compiles.")
-        with warnings.catch_warnings():  # the fallbacks are listed below
-            warnings.filterwarnings("ignore", "fusedopt (could not build|cannot use)")
+        with _without_notices():
             results = check_device(device)
         total += len(results)
         failed += [f"{check} on {device}" for check, ran_on in results.items() if ran_on is None]
