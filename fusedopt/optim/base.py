@@ -45,6 +45,11 @@ class FusedOptimizer(OptimizerCore):
     ) -> None:
         if not isinstance(model, nn.Module | None):
             raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+        if process_group is not None and not hasattr(process_group, "group_name"):
+            raise TypeError(
+                "process_group must be a torch.distributed.ProcessGroup that this rank is in, not "
+                f"{type(process_group).__name__}. For a DeviceMesh, pass its `get_group()`."
+            )
         if isinstance(params, nn.Module) and not isinstance(params, nn.ParameterList):
             model = params if model is None else model
             # Unnamed, so that checkpoints are the same as those of `model.parameters()`.
@@ -296,6 +301,7 @@ class FusedOptimizer(OptimizerCore):
                 raise ValueError("this optimizer was given no model, so ema_state_dict needs one")
             model = self._buffer_average.model
         with self.ema_weights():
+            averaging.refuse_another_model(self, model)
             return copy.deepcopy(model.state_dict())
 
     @torch.no_grad()

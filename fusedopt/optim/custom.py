@@ -65,6 +65,8 @@ class Optimizer(FusedOptimizer):
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         if "rule" in vars(cls) or "moments" in vars(cls):
+            if "self" in inspect.signature(cls.rule).parameters:
+                raise TypeError(f"{cls.__name__}.rule must be a @staticmethod, with no `self`")
             cls._fused_rule = Rule(cls.rule, cls.moments)
             if "lr" not in cls._fused_rule.options:
                 raise TypeError(f"{cls.__name__}.rule must take `lr` as a keyword argument")

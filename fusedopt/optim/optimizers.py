@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from fusedopt.optim import rules
 from fusedopt.optim.base import FusedOptimizer, Params
 from fusedopt.optim.docstrings import with_shared_arguments
-from fusedopt.optim.options import Rounding, given_arguments, marks_omitted
+from fusedopt.optim.options import Group, Rounding, given_arguments, marks_omitted
 
 
 @with_shared_arguments
@@ -508,6 +508,11 @@ class Adam(FusedOptimizer, torch.optim.Adam):
         **newer_torch_options: Any,
     ) -> None:
         super().__init__(**given_arguments(locals()))
+
+    def _check_saved_group(self, saved: Group, live: Group) -> None:
+        # Lamb's groups have all of Adam's keys, and its state both moments.
+        if "trust_clip" in saved and "trust_clip" not in live:
+            raise ValueError(f"this is a checkpoint of Lamb, and not of {type(self).__name__}")
 
 
 @with_shared_arguments

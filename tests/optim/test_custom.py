@@ -174,6 +174,7 @@ def test_an_untraceable_rule_is_told_what_it_used_and_what_it_may(operation):
     ("rule", "options", "message"),
     [
         (lambda grad: grad, {}, "must take `lr`"),
+        (lambda self, grad, *, lr=1.0: grad, {}, "staticmethod"),
         (lambda grad, lr: grad, {}, "after a `\\*`"),
         (lambda grad, *, lr: grad, {}, "missing the keyword argument 'lr'"),
         (lambda grad, m, *, lr=1.0: grad, {}, "must return the step, m"),

@@ -46,6 +46,10 @@ def test_options_that_cannot_be_honoured():
         fusedopt.AdamW(h.parameters(), decoupled_weight_decay=False)
     with pytest.raises(RuntimeError, match="`ema_decay` does not support `differentiable`"):
         fusedopt.Adam(h.parameters(), differentiable=True, ema_decay=0.9)
+    with pytest.raises(TypeError, match="process_group must be"):
+        fusedopt.Adam(h.parameters(), process_group="world")
+    with pytest.raises(ValueError, match="a checkpoint of Lamb"):
+        fusedopt.AdamW(h.parameters()).load_state_dict(fusedopt.Lamb(h.parameters()).state_dict())
     with pytest.raises(ValueError, match="for all groups together"):
         fusedopt.Adam([{"params": h.parameters(), "max_grad_norm": 1.0}])
 

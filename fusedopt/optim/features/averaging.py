@@ -28,6 +28,17 @@ def _refuse_copies(params: Sequence[Tensor], model: nn.Module | None) -> None:
         )
 
 
+def refuse_another_model(optimizer: OptimizerCore, model: nn.Module) -> None:
+    """Raise for a model that the averages do not reach, such as a copy of the trained one."""
+    trained = {param for param in model.parameters() if param.requires_grad}
+    held = (param for group in optimizer.param_groups for param in group["params"])
+    if trained and trained.isdisjoint(held):
+        raise ValueError(
+            "this optimizer updates none of that model's parameters, so it has no averages of "
+            "them. To fill a copy, write `copy.load_state_dict(optimizer.ema_state_dict(model))`."
+        )
+
+
 @contextlib.contextmanager
 def swapped_in(optimizer: OptimizerCore) -> Iterator[None]:
     """The model has the averaged weights and buffers inside the block, and its own after it."""

@@ -227,6 +227,8 @@ def test_the_averaged_state_dict_outlives_training_and_keeps_tied_weights():
     h.train(optimizer := averaging(model.parameters()))
     with pytest.raises(ValueError, match="needs one"):
         optimizer.ema_state_dict()
+    with pytest.raises(ValueError, match="none of that model's parameters"):
+        optimizer.ema_state_dict(copy.deepcopy(model))
     saved, wanted = optimizer.ema_state_dict(model), optimizer.state[model[0].weight]["ema"].clone()
     h.train(optimizer)
     h.assert_identical(saved["0.weight"], wanted)
