@@ -16,8 +16,9 @@ from fusedopt.optim.features import averaging, buffers
 from fusedopt.optim.features.clipping import Clipping
 from fusedopt.optim.features.explain import Explanation, explain
 from fusedopt.optim.features.in_backward import StepInBackward
-from fusedopt.optim.state import checkpoint, layouts, sharding, validation
+from fusedopt.optim.state import checkpoint, layouts, saving, sharding, validation
 from fusedopt.optim.state.checkpoint import StateDict
+from fusedopt.optim.state.loading import Loading
 from fusedopt.optim.step.stepper import Stepper
 from fusedopt.runtime import cold_start, cuda_driver
 from fusedopt.runtime.compat import torch_optim
@@ -365,7 +366,7 @@ class FusedOptimizer(OptimizerCore):
         with transient.lock:
             if self._buffer_average:
                 self._fit_buffer_average()
-            return checkpoint.save(self, super().state_dict, transient)
+            return saving.save(self, super().state_dict, transient)
 
     def export_state_dict(self) -> StateDict:
         """A checkpoint for the same optimizer in ``torch.optim``, whatever the storage options.
@@ -378,7 +379,7 @@ class FusedOptimizer(OptimizerCore):
             >>> checkpoint = fusedopt.AdamW(model, state_dtype="int8").export_state_dict()
             >>> torch.optim.AdamW(model.parameters()).load_state_dict(checkpoint)
         """
-        return checkpoint.exported(self)
+        return saving.exported(self)
 
     @torch_optim.never_compiled
     def load_state_dict(self, state_dict: StateDict) -> None:
@@ -400,7 +401,7 @@ class FusedOptimizer(OptimizerCore):
         """
         with self._transient.lock:
             try:
-                loading = checkpoint.Loading(self._choices, self._transient)
+                loading = Loading(self._choices, self._transient)
                 loading.run(self, super().load_state_dict, state_dict)
             except Exception as error:
                 self._name_parameter(error)

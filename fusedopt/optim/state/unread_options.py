@@ -25,28 +25,34 @@ _PLANNERS = "torch.distributed.checkpoint.default_planner"
 _OPTIONS = frozenset(options.DEFAULTS) - {"fused", "capturable"}  # those two change no result
 _NUMBERS = float, int
 _MARKABLE = "lr", "weight_decay", "eps", "momentum"  # any of them may be a tensor instead
-# By a group's number: the key of the value that marks the group, and the value.
-Marks = dict[int, tuple[str, float]]
-_marks: weakref.WeakKeyDictionary[Any, Marks] = weakref.WeakKeyDictionary()  # by optimizer
 
 
-def mark(optimizer: Any, marks: Marks, saved_groups: Sequence[dict[str, Any]]) -> None:
-    """Prepare for a load into these groups of a state dict that is being made.
+class Marks:
+    """The floats by which one optimizer's saved groups are recognized."""
 
-    `marks` belongs to the optimizer, and starts empty.
-    """
-    if _PLANNERS not in sys.modules:
-        return
-    if not marks:
-        _hook_planner()
-        _marks[optimizer] = marks
-    for index, group in enumerate(saved_groups):
-        for name in _MARKABLE:
-            if type(value := group.get(name)) in _NUMBERS:
-                if marks.get(index) != (name, value):  # else earlier state dicts keep theirs
-                    marks[index] = name, value * 1.0  # a new object
-                group[name] = marks[index][1]
-                break
+    def __init__(self) -> None:
+        self.by_group: dict[int, tuple[str, float]] = {}  # the key of the float, and the float
+        self.given: Collection[str] = ()  # the options that the constructor was given
+
+    def put(self, optimizer: Any, saved_groups: Sequence[dict[str, Any]]) -> None:
+        """Prepare for a load into these groups of a state dict that is being made."""
+        if _PLANNERS not in sys.modules:
+            return
+        if not (marks := self.by_group):
+            _hook_planner()
+            self.given = optimizer._choices.given
+            _in_use.add(self)
+        for index, group in enumerate(saved_groups):
+            for name in _MARKABLE:
+                value: Any = group.get(name)
+                if type(value) in _NUMBERS:
+                    if marks.get(index) != (name, value):  # else earlier state dicts keep theirs
+                        marks[index] = name, value * 1.0  # a new object
+                    group[name] = marks[index][1]
+                    break
+
+
+_in_use: weakref.WeakSet[Marks] = weakref.WeakSet()
 
 
 @functools.cache
@@ -65,11 +71,11 @@ def _hook_planner() -> None:
     DefaultLoadPlanner.create_local_plan = checked  # type: ignore[method-assign,assignment]
 
 
-def _owner(path: str, wanted: Mapping[str, Any]) -> Any:
-    """The optimizer whose group is at this path of a state dict, or None if it is not ours."""
-    for optimizer, marks in list(_marks.items()):
-        if any(wanted.get(f"{path}.{name}") is value for name, value in list(marks.values())):
-            return optimizer
+def _owner(path: str, wanted: Mapping[str, Any]) -> Marks | None:
+    """The marks of the optimizer whose group is at this path, or None if it is not ours."""
+    for marks in list(_in_use):
+        if any(wanted.get(f"{path}.{key}") is mark for key, mark in list(marks.by_group.values())):
+            return marks
     return None
 
 
@@ -80,7 +86,7 @@ def _check(saved: Collection[str], wanted: Mapping[str, Any], is_strict: bool) -
         path, _, name = key.rpartition(".")
         if name in _OPTIONS and "param_groups." in path:
             owner = _owner(path, wanted)
-            if owner is not None and name not in owner._choices.given:
+            if owner is not None and name not in owner.given:
                 unread.add(name)
     if not unread:
         return
