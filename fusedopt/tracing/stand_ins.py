@@ -5,6 +5,7 @@ but a tensor differently without a word. So a user's function never sees a `Symb
 tensors without data, and a torch function mode turns each call on them into a call on symbols.
 """
 
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from fusedopt.runtime.compat.torch_custom_functions import custom_function_signs
-from fusedopt.tracing.language import TraceError, Value
+from fusedopt.tracing.language import Kind, TraceError, Value
 from fusedopt.tracing.symbols import DtypeOf, Symbol, spelled, untraceable, value_of
 
 with torch.inference_mode(False):
@@ -25,13 +26,24 @@ _ONE_SIDED = (
 )
 
 
+# By each living stand-in's id. As an attribute, its symbol would show in `vars(x)`.
+_SYMBOLS: dict[int, Symbol] = {}
+
+
+class NeedsRealTensors(TraceError):
+    """The function could tell a stand-in from a tensor, so torch must run it."""
+
+    def __init__(self, operation: str) -> None:
+        super().__init__(operation, f"a function that uses {operation} needs real tensors")
+
+
 def is_stand_in(value: Any) -> bool:
-    return hasattr(value, "_traced_symbol")
+    return id(value) in _SYMBOLS
 
 
 def symbol_of(value: Any) -> Any:
     """What a stand-in stands for. Anything else is returned as it is."""
-    return value if type(value) is DtypeOf else getattr(value, "_traced_symbol", value)
+    return _SYMBOLS.get(id(value), value)
 
 
 def _is_traced(value: Any) -> bool:
@@ -43,11 +55,15 @@ def _is_traced(value: Any) -> bool:
 class _Float:
     """Stands in for a float. A subclass of float would let `math` read a value unseen."""
 
-    __class__: Any = float  # what `isinstance` goes by
     __array_ufunc__ = None  # a NumPy number on the left leaves the operator to us
 
     def __init__(self, tracer: "StandIns") -> None:
         self._tracer = tracer
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """What `isinstance` goes by."""
+        return bool if symbol_of(self).value.kind is Kind.BOOL else float
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -90,8 +106,8 @@ class StandIns(TorchFunctionMode):
         """A stand-in for a float, or one of this class of tensor."""
         if id(symbol) not in self.made:
             made: Any = _BLANK.as_subclass(kind) if issubclass(kind, Tensor) else _Float(self)
-            made._traced_symbol = symbol
-            self.made[id(symbol)] = made
+            self.made[id(symbol)], _SYMBOLS[id(made)] = made, symbol
+            weakref.finalize(made, _SYMBOLS.pop, id(made))
         return self.made[id(symbol)]
 
     def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -116,8 +132,11 @@ class StandIns(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         name = function.__name__ if _is_traced([*args, *kwargs.values()]) else None
-        if name in (None, "__repr__", "__format__"):
+        if name is None:
             return function(*args, **kwargs)
+        if name in ("__repr__", "__format__"):
+            self.error = NeedsRealTensors("a tensor's text")
+            raise self.error
         if name in ("__get__", "__set__"):  # of a property
             name = getattr(function.__self__, "__name__", name) + "=" * (name == "__set__")
         elif function is Tensor.where:

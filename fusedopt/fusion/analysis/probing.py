@@ -28,10 +28,12 @@ from fusedopt.fusion.runtime.subclasses import original_class
 from fusedopt.nn.core.activations import activate
 from fusedopt.nn.core.operator import FLOATS
 from fusedopt.runtime.compat import torch_modules
+from fusedopt.tracing.closures import STEADY_NAMES
 
 _ARITHMETIC = {"add", "radd", "sub", "rsub", "mul", "rmul", "div", "truediv", "neg", "pow"}
 _POINTWISE = _ARITHMETIC | {"tanh", "erf", "sigmoid", "gelu", "silu"}
 _ROW = _ARITHMETIC | {"square", "mean", "sqrt", "rsqrt", "to", "float", "type_as", "dtype"}
+_STEADY = _ROW | {name for name in STEADY_NAMES if not name.startswith("is_")}
 _NOT_FORMULAS = ast.IfExp, ast.BoolOp, ast.Compare, ast.Lambda, ast.comprehension, ast.NamedExpr
 _LIBRARIES = math, torch, F, nn
 
@@ -95,12 +97,14 @@ def _is_formula(source: Source, steps: Iterable[ast.stmt], callers: tuple[Any, .
             known = source.is_local(name) or any(value is library for library in _LIBRARIES)
             if not (known or _is_formula_function(value, callers)):
                 return False
-    library = [found for found in patches.lookups(source.function) if found.owner in _LIBRARIES]
+    library = [found for found in patches.lookups(source.function) if found.owner]
     functions = [found for found in library if callable(found.value)]
     unpatched = all(
         guards.defined_by_torch(f.value) or isinstance(f.value, type) for f in functions
     )
-    return unpatched and not source.wrappers and not source.function.__closure__
+    # `torch.is_grad_enabled()` would give another answer than it gave to the probe.
+    steady = all(found.path[-1] in _STEADY for found in library)
+    return unpatched and steady and not source.wrappers and not source.function.__closure__
 
 
 def _is_formula_function(value: Any, callers: tuple[Any, ...] = ()) -> bool:

@@ -10,7 +10,7 @@ from torch import Tensor
 from fusedopt.nn.channel_norm.norm import ChannelNorm
 from fusedopt.nn.channel_norm.operator import ALONE, apply
 from fusedopt.nn.core import references
-from fusedopt.nn.core.activations import Activation, activate, activation_formula, left_to_compiler
+from fusedopt.nn.core.activations import Activation, activate, activation_formula, prepared
 from fusedopt.tracing.formula import Formula, cached, normalized, trace
 
 
@@ -40,7 +40,7 @@ def with_epilogue(
         return apply(ALONE, norm, input)[0]
     references.check_out_dtype(out_dtype)
     p = references.active_p(dropout_p, True)
-    if left_to_compiler(activation):
+    if callable(activation) and callable(activation := prepared(activation)):
         y = with_epilogue(apply, norm, input, residual, None, 0.0, None)
         return references.cast(references.dropout(activate(y, activation), p), out_dtype)
     formula = _epilogue(residual is not None, activation_formula(activation), p, out_dtype)

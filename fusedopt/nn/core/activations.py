@@ -36,28 +36,24 @@ def _formula_named(name: str) -> Formula:
 
 
 def activation_formula(activation: Any) -> Formula | None:
-    """The formula of a name or a function. Under Dynamo, see `left_to_compiler` first."""
+    """The formula of a name, or of what `prepared` has made of a function."""
     if activation is None or isinstance(activation, Formula):
         return activation
-    if not callable(activation):
-        _function_named(activation)
-        return _formula_named(activation)
-    return _formula_of(activation) if torch.compiler.is_compiling() else _one_output(activation)
+    _function_named(activation)
+    return _formula_named(activation)
 
 
-def _one_output(function: Callable[[Any], Any]) -> Formula:
-    formula = traced(function)
-    if formula.outputs != 1:
+def prepared(activation: Any) -> Any:
+    """A function's formula, or the function itself if it must be called apart from the layer.
+
+    It must if it needs real tensors, and under Dynamo, which then guards all that it reads.
+    """
+    if not callable(activation) or torch.compiler.is_compiling():
+        return activation
+    formula = traced(activation)
+    if formula is not None and formula.outputs != 1:
         raise ValueError(f"an activation must return one tensor, not {formula.outputs}")
-    return formula
-
-
-_formula_of = cached(_one_output)
-
-
-def left_to_compiler(activation: Any) -> bool:
-    """Whether to call this activation after the layer, where Dynamo guards all that it reads."""
-    return callable(activation) and torch.compiler.is_compiling()
+    return formula or activation
 
 
 def activate(x: Any, activation: Any) -> Any:

@@ -13,9 +13,10 @@ from torch import Tensor
 
 from fusedopt.nn.core.formula_reference import NUMBER, SCALAR, WHOLE, run_step, step_dtypes
 from fusedopt.tracing.closures import traces_of
+from fusedopt.tracing.escapes import may_escape
 from fusedopt.tracing.formula import Formula, formula_of, trace_in_callers_mode
 from fusedopt.tracing.language import Value
-from fusedopt.tracing.stand_ins import StandIns, symbol_of
+from fusedopt.tracing.stand_ins import NeedsRealTensors, StandIns, symbol_of
 from fusedopt.tracing.symbols import untraceable
 
 _ACTIVATION_DTYPES = torch.float32, torch.bfloat16, torch.float16, torch.float64
@@ -81,16 +82,28 @@ def _trace_activation(function: Callable[[Any], Any], tracer: StandIns) -> Formu
     return trace_in_callers_mode(call, 1)
 
 
-def traced(function: Callable[[Any], Any]) -> Formula:
-    """An activation's one formula for all dtypes. It gets a temporary, which it may overwrite."""
+def _for_all_dtypes(function: Callable[[Any], Any]) -> Formula:
+    tracer = StandIns()
+    formula = _trace_activation(function, tracer)
+    for dtype in _ACTIVATION_DTYPES if tracer.gave_dtype else ():
+        operands = [torch.empty(1, dtype=dtype, device="meta")]
+        actual = _trace_activation(function, StandIns(functools.partial(dtype_of, operands)))
+        if not mean_the_same((formula, operands), (actual, operands)):
+            raise untraceable("a test of a dtype")
+    return formula
+
+
+def traced(function: Callable[[Any], Any]) -> Formula | None:
+    """An activation's one formula for all dtypes, or None if it needs real tensors.
+
+    It gets a temporary, which it may overwrite.
+    """
     traces = traces_of(function)
     if "activation" not in traces:
-        tracer = StandIns()
-        formula = _trace_activation(function, tracer)
-        for dtype in _ACTIVATION_DTYPES if tracer.gave_dtype else ():
-            operands = [torch.empty(1, dtype=dtype, device="meta")]
-            actual = _trace_activation(function, StandIns(functools.partial(dtype_of, operands)))
-            if not mean_the_same((formula, operands), (actual, operands)):
-                raise untraceable("a test of a dtype")
-        traces["activation"] = formula
+        if not traces.is_kept and may_escape(function):
+            return None
+        try:
+            traces["activation"] = _for_all_dtypes(function)
+        except NeedsRealTensors:
+            traces["activation"] = None
     return traces["activation"]

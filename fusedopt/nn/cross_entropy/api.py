@@ -9,7 +9,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusedopt.nn.core import references
-from fusedopt.nn.core.activations import left_to_compiler
 from fusedopt.nn.core.operator import FLOATS, may_use_kernels
 from fusedopt.nn.cross_entropy.operator import (
     CROSS_ENTROPY,
@@ -17,7 +16,7 @@ from fusedopt.nn.cross_entropy.operator import (
     reduced,
     reference,
 )
-from fusedopt.nn.cross_entropy.prologue import Prologue, checked_number, prologue_for
+from fusedopt.nn.cross_entropy.prologue import Prologue, as_prologue, checked_number, prologue_for
 from fusedopt.runtime.compat import torch_autograd
 
 LogitTransform = Callable[[Tensor], Tensor] | None
@@ -72,11 +71,6 @@ def options_for(
     integer: Any = int if torch.compiler.is_compiling() else operator.index  # Dynamo lacks NumPy's
     numbers = integer(ignore_index), float(label_smoothing), out_dtype, float(z_loss)
     return CrossEntropyOptions(reduction, *numbers, bool(return_accuracy), prologue.formula)
-
-
-def is_left_to_compiler(transform: Any) -> bool:
-    """Whether to call a user's function of the logits, so that Dynamo guards all that it reads."""
-    return not isinstance(transform, Prologue) and left_to_compiler(transform)
 
 
 def with_accuracy(
@@ -166,9 +160,10 @@ def cross_entropy(
         smoothing. Zhang et al., "mixup: Beyond Empirical Risk Minimization", 2018. Chowdhery et
         al., "PaLM", 2022, for the z-loss. Gemma Team, "Gemma 2", 2024, for the soft cap.
     """
-    if logit_transform is not None and is_left_to_compiler(logit_transform):
-        input, logit_transform = logit_transform(input.clone()), None  # it may work in place
-    prologue = prologue_for(logit_transform, logit_scale, softcap)
+    first = as_prologue(logit_transform)
+    if first is None:
+        input = logit_transform(input.clone())  # type: ignore[misc]  # it may work in place
+    prologue = prologue_for(first, logit_scale, softcap)
     plain = mix_target is None and mix_weight is None and out_dtype is None and z_loss == 0
     if plain and not (may_use_kernels(input) or return_accuracy or prologue.formula is not None):
         return F.cross_entropy(
@@ -243,7 +238,8 @@ class CrossEntropyLoss(torch.nn.CrossEntropyLoss):
         z_loss: float = 0.0,
     ) -> None:
         super().__init__(weight, size_average, ignore_index, reduce, reduction, label_smoothing)
-        prologue_for(logit_transform, logit_scale, softcap)  # to raise now, and not in a step
+        # To raise now, and not in a step.
+        prologue_for(as_prologue(logit_transform), logit_scale, softcap)
         self.softcap, self.logit_scale, self.z_loss = softcap, logit_scale, checked_z_loss(z_loss)
         self.logit_transform = logit_transform
 

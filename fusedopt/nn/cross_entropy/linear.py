@@ -13,7 +13,7 @@ from fusedopt.nn.cross_entropy import api, sweep, whole
 from fusedopt.nn.cross_entropy.api import LogitTransform, differentiates
 from fusedopt.nn.cross_entropy.operator import CrossEntropyOptions, computable, targets_fit
 from fusedopt.nn.cross_entropy.problem import ALIGNMENT, Problem, multiplies_into_fp32
-from fusedopt.nn.cross_entropy.prologue import Prologue, prologue_for
+from fusedopt.nn.cross_entropy.prologue import Prologue, as_prologue, prologue_for
 from fusedopt.runtime.backend import forced_backend
 from fusedopt.runtime.compat import torch_autograd
 
@@ -223,8 +223,8 @@ def linear_loss(
     fuses = chunk_rows or _forces_kernels() or _many_logits(hidden, weight)
     rest = dict(keywords)
     transform, mix_target = rest.pop("logit_transform", None), rest.pop("mix_target", None)
-    if fuses and hidden.dtype in FLOATS and not api.is_left_to_compiler(transform):
-        prologue = prologue_for(transform, rest.pop("logit_scale", None), rest.pop("softcap", None))
+    if fuses and hidden.dtype in FLOATS and (first := as_prologue(transform)) is not None:
+        prologue = prologue_for(first, rest.pop("logit_scale", None), rest.pop("softcap", None))
         share = api.checked_share(mix_target, rest.pop("mix_weight", None), hidden)
         options = api.options_for(hidden, target, prologue, **rest)
         dtype = references.autocast_dtype(hidden) or hidden.dtype

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fusedopt.nn.core.activations import activation_formula
+from fusedopt.nn.core.activations import prepared
 from fusedopt.nn.core.formula_reference import NUMBER, WHOLE, evaluate, step_dtypes
 from fusedopt.tracing.formula import Formula, cached, trace
 
@@ -76,16 +76,22 @@ def checked_number(name: str, value: Any, above: float = -math.inf) -> float:
     return float(value)
 
 
-def prologue_for(transform: Any, scale: Any, cap: Any) -> Prologue:
-    """The losses' three arguments as one function. `transform` may be a prologue itself."""
+def as_prologue(transform: Any) -> Prologue | None:
+    """None if a user's function of the logits must be called as it is."""
     if transform is None or isinstance(transform, Prologue):
-        prologue = NO_PROLOGUE if transform is None else transform
-    elif not callable(transform):
+        return NO_PROLOGUE if transform is None else transform
+    if not callable(transform):
         raise TypeError(f"logit_transform must be a function, but got {type(transform).__name__}")
-    else:
-        prologue = Prologue(formula := activation_formula(transform))
-        if formula and formula.dropout is not None:
-            raise ValueError("logit_transform cannot have a dropout")
+    if callable(formula := prepared(transform)):
+        return None
+    if formula.dropout is not None:
+        raise ValueError("logit_transform cannot have a dropout")
+    return Prologue(formula)
+
+
+def prologue_for(first: Prologue | None, scale: Any, cap: Any) -> Prologue:
+    """A prologue, and then the losses' scale and cap, as one function."""
+    prologue = NO_PROLOGUE if first is None else first
     if scale is not None:
         prologue = composed(_SCALE, (prologue, checked_number("logit_scale", scale)))
     if cap is not None:

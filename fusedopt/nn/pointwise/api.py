@@ -12,7 +12,7 @@ from fusedopt.nn.core.activations import (
     Activation,
     activate,
     activation_formula,
-    left_to_compiler,
+    prepared,
 )
 from fusedopt.nn.core.operator import Operator, torch_is_quicker
 from fusedopt.nn.pointwise.operator import PointwiseOptions, operator_for
@@ -93,7 +93,7 @@ def dropout(
         2014.
     """
     p_now = references.active_p(p, training)
-    if left_to_compiler(activation) and not inplace:
+    if callable(activation) and not inplace and callable(activation := prepared(activation)):
         input, activation = activate(input.clone(), activation), None
     if activation is None and residual is None:
         if inplace or not p_now or torch_is_quicker(input, SMALL_DROPOUT):
@@ -102,7 +102,7 @@ def dropout(
         # The activation's backward needs the values that are about to be overwritten.
         source = input.clone() if activation else input
         return input.copy_(dropout(source, p, training, activation=activation, residual=residual))
-    elif not p_now and not callable(activation) and (activation is None or residual is None):
+    elif not p_now and type(activation) is not Formula and (activation is None or residual is None):
         # One torch kernel does it.
         return activate(input, activation) if residual is None else residual + input
     return _fused(input, residual, dropout_formula, activation, p_now, residual is not None)
@@ -135,7 +135,7 @@ def gated_activation(gate: Tensor, up: Tensor, activation: Activation = "silu") 
     References:
         Shazeer, "GLU Variants Improve Transformer", 2020.
     """
-    if left_to_compiler(activation):
+    if callable(activation) and callable(activation := prepared(activation)):
         return activate(gate.clone(), activation) * up
     return _fused(gate, up, gated_formula, activation)
 

@@ -13,8 +13,9 @@ from fusedopt.nn.core.user_functions import dtype_of, mean_the_same
 from fusedopt.nn.pointwise.operator import apply
 from fusedopt.runtime.compat.torch_autograd import PLAIN_TYPES
 from fusedopt.tracing.closures import CONSTANTS, STEADY_NAMES, traces_of
+from fusedopt.tracing.escapes import may_escape
 from fusedopt.tracing.formula import MOST_CACHED, Formula, trace_in_callers_mode
-from fusedopt.tracing.stand_ins import StandIns, is_stand_in, symbol_of
+from fusedopt.tracing.stand_ins import NeedsRealTensors, StandIns, is_stand_in, symbol_of
 from fusedopt.tracing.symbols import Symbol
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -123,13 +124,20 @@ def _traced(
             objects.append(each)
     if not first_places:
         return None
-    traces = traces_of((function, *objects) if objects else function)
+    whole = (function, *objects) if objects else function
+    traces = traces_of(whole)
     key = tuple(kinds)
     needed = traces.get(key, ())  # the places of the floats whose values choose the trace
     traced = traces.get((key, needed, *[arguments[at].hex() for at in needed]))
     if traced is None:
+        attributes = [vars(arguments[at]) for at in first_places.values()]
+        if not traces.is_kept and may_escape((whole, attributes), first_places):
+            return None
         floats = [at for at, each in enumerate(arguments) if isinstance(each, float)]
-        traced = _most_general(function, arguments, names, floats)
+        try:
+            traced = _most_general(function, arguments, names, floats)
+        except NeedsRealTensors:
+            return None
         needed = tuple(
             at
             for at in floats
@@ -138,7 +146,7 @@ def _traced(
         if len(traces) >= MOST_CACHED:
             traces.clear()
         # A kept function may read `weight.eps`, which is no part of the key.
-        if all(STEADY_NAMES.isdisjoint(vars(arguments[at])) for at in first_places.values()):
+        if all(map(STEADY_NAMES.isdisjoint, attributes)):
             traces[key] = needed
             traces[key, needed, *[arguments[at].hex() for at in needed]] = traced
     return traced
@@ -157,7 +165,8 @@ def elementwise(function: _Function) -> _Function:
     summed in the same pass. On a CPU, and under ``torch.compile``, the function itself runs.
 
     Python in the function may branch on settings, numbers, dtypes and classes: it is traced for
-    each combination that it is called with.
+    each combination that it is called with. A function that prints a tensor, or that can reach
+    TorchScript, a custom operator or a C++ extension, runs as it is.
 
     Args:
         function: Takes tensors, numbers and settings, and returns a tensor or a tuple of them. It

@@ -14,7 +14,7 @@ from fusedopt.nn.core.activations import (
     Activation,
     activate,
     activation_formula,
-    left_to_compiler,
+    prepared,
 )
 from fusedopt.nn.core.operator import Operator, torch_is_quicker
 from fusedopt.nn.row_norm.operator import INTEGERS, RowNormOptions, mixed, operator_for
@@ -73,11 +73,9 @@ def _fused(
     *operands: Any,
 ) -> Sequence[Tensor]:
     """`norm_formula` of its four operands. Further outputs may follow its own."""
-    if activation is not None and type(activation) is not str:
-        if left_to_compiler(activation):
-            y, *total = _fused(shape, centered, eps, None, None, p, *operands)
-            return references.cast(activate(y.clone(), activation), out_dtype), *total
-        activation = activation_formula(activation)
+    if callable(activation) and callable(activation := prepared(activation)):
+        y, *total = _fused(shape, centered, eps, None, None, p, *operands)
+        return references.cast(activate(y.clone(), activation), out_dtype), *total
     x, residual, weight, bias = operands
     # fmt: off
     norm, options = (_call if torch.compiler.is_compiling() else _known_call)(

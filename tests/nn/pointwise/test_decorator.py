@@ -329,7 +329,6 @@ def test_a_filled_tensor_takes_no_value_and_no_gradient(kernels, device):
         (lambda x: x if x.requires_grad else -x, "`requires_grad`"),
         (lambda x: x if x.device.type == "cpu" else -x, "`device`"),
         (lambda x: x if hasattr(x, "is_cuda") else -x, "`is_cuda`"),
-        (lambda x: x * isinstance(x, torch.FloatTensor), "`isinstance` with `FloatTensor`"),
         (lambda x: x * x.ndim, "`ndim`"),
         (lambda x: x.to(((x > 0) + 1).dtype), "`dtype` of arithmetic on integers"),
     ],

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import warnings
 from types import SimpleNamespace
 from unittest import mock
 
@@ -93,6 +94,7 @@ def test_a_question_about_tensors(reached, name):
         lambda x, a: x * a if type(a) is float and a > 1 else x + a,
         lambda x, a: x * a if type(1 - a) in (int, float) else -x,
         lambda x, a: x * a if (a > 1) is True else -x,
+        lambda x, a: x * a if isinstance(a > 1, bool) and a > 1 else x + a,
         lambda x, a: x * a if repr(a) == "2.0" else -x,
         lambda x, a: x * math.copysign(1, a),
         lambda x, a: (a - x, a) if isinstance(a, float) else (a < x, x),
@@ -190,6 +192,15 @@ class Scaled(nn.Module):
         return y if self.training else -y
 
 
+class Configured(nn.Module):
+    def __init__(self, config):
+        super().__init__()
+        self.config = config
+
+    def forward(self, x):
+        return F.leaky_relu(x, self.config.act.slope) + sum(self.config.terms)
+
+
 def helper(x, scale=0.5):
     return x * np.sqrt(2 / np.pi) * scale
 
@@ -200,6 +211,9 @@ def helper(x, scale=0.5):
         *(nn.GELU, nn.SiLU, nn.ReLU6, nn.Softplus, Scaled, lambda: Scaled().shifted),
         lambda: nn.LeakyReLU(0.2),
         lambda: Tensor.relu,
+        lambda: nn.Sequential(nn.ReLU(), nn.Sequential(Scaled())),
+        lambda: Configured(SimpleNamespace(act=SimpleNamespace(slope=0.5), terms=[1.0, 2.0])),
+        lambda settings={"slope": 0.5}: lambda x: x * settings["slope"] + settings.get("shift", 1),
         lambda scale=np.float64(2): lambda x: helper(x) * scale,  # noqa: B008
     ],
 )
@@ -266,3 +280,90 @@ def test_a_module_that_is_read_in_a_roundabout_way_is_traced_anew():
         chain.append(nn.LeakyReLU(value))
         for function in computed, rebinding, chain, lambda x: x * getattr(BY_NAME, name):
             assert torch.equal(elementwise(function)(X), function(X))
+
+
+def test_a_change_to_a_config_or_a_chain_is_seen():
+    config = SimpleNamespace(act=SimpleNamespace(slope=0.5), terms=[1.0])
+    chain = nn.Sequential(Configured(config), nn.Tanh())
+    for change in (
+        lambda: None,
+        lambda: setattr(config.act, "slope", 0.25),
+        lambda: setattr(config, "act", SimpleNamespace(slope=2.0)),
+        lambda: config.terms.append(-0.5),
+        lambda: chain.insert(0, chain.pop(1)),
+        lambda: chain[0].register_forward_hook(doubled),
+    ):
+        change()
+        assert torch.equal(fused.gated_activation(X, 1, chain), chain(X))
+
+
+with warnings.catch_warnings(action="ignore"):  # TorchScript is deprecated
+    UNIT = torch.jit.CompilationUnit("def is_vector(x: Tensor) -> bool:\n    return x.dim() > 0\n")
+SCRIPTED = SimpleNamespace(tests={"vector": UNIT.is_vector})
+
+
+@torch.library.custom_op("fusedopt_tests::relu", mutates_args=())
+def not_relu(x: Tensor) -> Tensor:
+    return x.cos()
+
+
+def gelu(x):
+    """Written as torch's own functions are."""
+    if torch.overrides.has_torch_function_unary(x):
+        return torch.overrides.handle_torch_function(gelu, (x,), x)
+    return x * torch.sigmoid(x)
+
+
+PREDICATES = {
+    "repr": lambda x: "meta" in repr(x),
+    "str of a temporary": lambda x: "-" in str(x * 2),
+    "format": lambda x: len(f"{[x]}") % 2,
+    "vars": lambda x: vars(x),
+    "__dict__": lambda x: len((x + 1).__dict__),
+    "is_tensor": lambda x: torch.is_tensor(x) and not torch.is_tensor(x.__class__),
+    "is_scripting": lambda x: torch.jit.is_scripting(),
+    "has_torch_function": lambda x: torch.overrides.has_torch_function((x,)),
+    "a legacy type": lambda x: isinstance(x, torch.FloatTensor),
+    "TorchScript": lambda x: SCRIPTED.tests["vector"](x),
+}
+REVEALING = {
+    **{name: lambda x, ask=ask: x * 2 if ask(x) else -x for name, ask in PREDICATES.items()},
+    "a function with an operation's name": gelu,
+    "a custom operator with an operation's name": lambda x: torch.ops.fusedopt_tests.relu(x),
+}
+
+
+@pytest.mark.parametrize("name", REVEALING)
+def test_a_function_that_could_notice_a_trace_gives_torchs_result(reached, name):
+    function, x = reached(REVEALING[name]), torch.tensor([[-1.5, 2.0], [1.0, 0.5]])
+    target = torch.tensor([1, 0])
+    loss = F.cross_entropy(function(x), target)
+    pairs = [
+        (elementwise(function)(x), function(x)),
+        (fused.gated_activation(x, 1, function), function(x)),
+        (fused.dropout(x, 0.0, activation=function), function(x)),
+        (fused.layer_norm(x, (2,), activation=function), function(F.layer_norm(x, (2,)))),
+        (fused.group_norm(x, 1, activation=function), function(F.group_norm(x, 1))),
+        (fused.cross_entropy(x, target, logit_transform=function), loss),
+        (fused.linear_cross_entropy(x, torch.eye(2), target, logit_transform=function), loss),
+    ]
+    torch.testing.assert_close(*zip(*pairs, strict=True))
+
+
+def test_an_argument_that_is_also_a_global_is_recognized(reached):
+    assert_same(reached(lambda x: x * 2 if x is X else -x), [[X + 1], [X], [X + 1]])
+
+
+def test_only_what_could_notice_a_trace_is_left_unfused(formulas):
+    holder = SimpleNamespace(inner=WithProperty(), unused=SCRIPTED)
+    holder.inner.scales = [2.0]
+    assert_same(lambda x: holder.inner(x) * torch.is_autocast_enabled("cpu") + x, [[X]])
+    assert len(formulas) == 1
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no jit.trace")
+def test_a_function_knows_when_torchscript_traces_it():
+    function = elementwise(lambda x: x * 2 if torch.jit.is_tracing() else -x)
+    assert torch.equal(function(X), -X)
+    assert torch.equal(torch.jit.trace(lambda x: function(x), X, check_trace=False)(X), X * 2)
