@@ -44,6 +44,7 @@ def loss(rows, classes, *positions, soft=False):
 
 RAGGED = {
     "narrow rows": add_norm(131, 3),
+    "flat runs": add_norm(35, 27),
     "one block": add_norm(2, 1025),
     "wide rows": add_norm(1, 8195),
     "gated halves": lambda device: (

@@ -113,7 +113,7 @@ def test_the_backward_loop_is_pipelined_and_keeps_one_layout(name):
     assert "async_copy_global_to_local" in loop and "convert_layout" not in loop
 
 
-@pytest.mark.parametrize("width", [127, 1023, 2730, 4099, 8191])
+@pytest.mark.parametrize("width", [383, 1023, 2730, 4099, 8191])
 def test_rows_without_vectors_spill_nothing_and_ask_for_their_next_tile(width):
     forward, backward, _ = compile_all(*norm(width))
     assert forward.spilled_bytes == backward.spilled_bytes == 0 and backward.registers <= 128
@@ -121,7 +121,7 @@ def test_rows_without_vectors_spill_nothing_and_ask_for_their_next_tile(width):
 
 
 def test_rows_and_weights_are_read_as_widely_as_the_width_allows():
-    forward = compile_all(*norm(100))[0]
+    forward = compile_all(*norm(700))[0]
     assert forward.widest("load") == 8 and "ld.global.b16" not in forward.ptx
 
 
@@ -132,6 +132,13 @@ def test_threads_share_the_draws_of_a_row_that_starts_anywhere():
         return [launch.warps * kernel.ptx.count("mul.hi.u32") for launch, kernel in pairs]
 
     assert 0 < sum(draws(1023)) <= 2.5 * sum(draws(1024))
+
+
+def test_short_rows_are_loaded_ahead_and_stored_as_flat_runs_in_one_layout():
+    for kernel in compile_all(*norm(77, rows=2**31 + 5))[:2]:
+        loop = re.search(r"scf\.for.*?scf\.yield", kernel.ttgir, re.DOTALL)[0]
+        assert "cp.async.cg" in kernel.ptx and kernel.widest("store") == 16
+        assert not re.search(r"convert_layout.*x2048x", loop) and loop.count("tt.gather") == 6
 
 
 def test_shifted_rows_are_loaded_ahead_as_whole_vectors():

@@ -43,6 +43,7 @@ def most_variants(call, sizes):
 LEADING = {
     "add and norm": lambda n: norm(1023, p=0.1, residual=BF16, rows=n),
     "shifted rows": lambda n: norm(2731, p=0.1, residual=BF16, rows=n),
+    "flat runs": lambda n: norm(77, rows=n),
     "wide norm": lambda n: norm(24576, rows=n),
     "adaLN's batch": lambda n: ada_layer_norm(n, 7, 96),
     "adaLN's length": lambda n: ada_layer_norm(5, n + 1, 96),

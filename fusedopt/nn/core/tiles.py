@@ -79,6 +79,7 @@ class Tile(NamedTuple):
     inside: tl.tensor  # [ROWS, BLOCK]
     width: tl.tensor
     shift: tl.tuple  # a `Shift`, or empty: Triton 3.6 cannot return a None
+    rows: tl.tuple  # if each line holds several of the tensor's rows, a `Tile` of those; or empty
 
 
 @triton.jit
@@ -125,7 +126,7 @@ def tile_at(
     column, present = left + lane[None, :], line[:, None] < count
     in_row, inside = column < width, present & (column < width)
     start = left + tl.zeros([], tl.int32)
-    return Tile(group, top, line, present, start, column, in_row, inside, width + start * 0, ())
+    return Tile(group, top, line, present, start, column, in_row, inside, width + start * 0, (), ())
 
 
 @triton.jit
@@ -154,7 +155,7 @@ def shifted(tile: Tile, rows: tl.tensor, FIRST: tl.constexpr, end: tl.tensor) ->
     shift = Shift(head, place, readable, has_ends, tail)
     group, top, line = tile.group, tile.top, tile.line
     return Tile(
-        group, top, line, tile.present, tile.left, column, in_row, inside, tile.width, shift
+        group, top, line, tile.present, tile.left, column, in_row, inside, tile.width, shift, ()
     )
 
 
@@ -331,7 +332,9 @@ def write_all(
         total = 0.0 if sums is None else sums[i]
         if views[i].data is not None and (EARLY is None or CODE.early[i] == EARLY):
             value = spread(results[i], tile)
-            if views[i].rows is None:
+            if views[i].rows is None and len(tile.rows) > 0:  # a thread has a part of every line
+                total += tl.sum(tl.where(tile.present, value, 0.0), 0, keep_dims=True)
+            elif views[i].rows is None:
                 total = tl.where(tile.present, total + value, total)
             elif views[i].columns is None:
                 summed = tl.sum(tl.where(tile.in_row, value, 0.0), 1, keep_dims=True)

@@ -197,15 +197,20 @@ class Grid:
             self.vector = 1
         self.shifted = False
 
-    def can_shift(self, gradients: Sequence[Spec | None]) -> bool:
+    def lacks_only_width(self, gradients: Sequence[Spec | None]) -> bool:
         """Whether only the width keeps the rows from being vectors, and no row is summed."""
         wholes = self.wholes(list(self._strides))
         plain = not self.grouped and all(spec.aligned for spec in wholes)
         return plain and self.vector < 8 and self.have_columns(gradients)
 
-    def shift(self) -> None:
-        """Serve a kernel whose tiles are `tiles.shifted`."""
-        self.shifted, self.vector = True, 8
+    def take_vectors(self, shifted: bool) -> None:
+        """Serve a kernel whose tiles are `tiles.shifted`, or else take several rows as one."""
+        self.shifted, self.vector = shifted, 8
+
+    def has_row_factors(self, values: Sequence[Any]) -> bool:
+        """Whether one of these varies by rows and not by columns."""
+        specs = (value for value in values if type(value) is Spec)
+        return any(self._has_rows(spec) and not self._has_columns(spec) for spec in specs)
 
     def _steps(self, spec: Spec) -> list[int]:
         return [0 if dim is None else self._strides[spec][dim] for dim, _ in self._levels]

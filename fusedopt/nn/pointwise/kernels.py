@@ -80,7 +80,7 @@ def _run(
     BLOCK: tl.constexpr = lane.shape[1]
     zero, width = tl.zeros([], tl.int32), tl.full([], BLOCK, tl.int32)
     tile = Tile(
-        (zero,), first // BLOCK, tl.arange(0, 1), None, zero, lane, inside, inside, width, ()
+        (zero,), first // BLOCK, tl.arange(0, 1), None, zero, lane, inside, inside, width, (), ()
     )
     fixed = tiles.read_all(operands, None, tile, 8, False)
     _compute(

@@ -25,6 +25,7 @@ from fusedopt.nn.row_norm.tiling import (
     Tiling,
     Work,
     backward_tiling,
+    flat_run,
     forward_tiling,
     shifts,
     summed_lines,
@@ -105,16 +106,26 @@ def keeps_mask(options: RowNormOptions, operands: Sequence[Any]) -> bool:
 def _work(
     known: _Layouts, grid: Grid, code: Code, read: Sequence[Any], written: Sequence[Any]
 ) -> Work:
-    """What the tiling depends on. Shifts the grid where that pays."""
+    """What the tiling depends on. Gives the grid vectors at other widths too, where that pays."""
     groups = grid.wholes(read), grid.wholes(written), grid.wholes(read, by_rows=False)
     each_element = [sum(spec.dtype.itemsize for spec in group) for group in groups]
-    kind = known.options.centered, known.options.eps_mode, grid.width, grid.vector, grid.shifted
+    options, width = known.options, int(grid.width)
+    kind = options.centered, options.eps_mode, width, grid.vector, grid.shifted
     weights = tuple(at for at, value in enumerate(read) if value in groups[2])
     counts = grid.accumulates(written), code.length
-    work = Work._make((*kind, *each_element, weights, *counts, known.run.gpu))
-    if grid.can_shift(written) and shifts(work, known.noise is not None):
-        grid.shift()
-    return work._replace(vector=grid.vector, shifted=grid.shifted)
+    work = Work._make((*kind, *each_element, weights, *counts, known.run.gpu, 0))
+    if not grid.lacks_only_width(written):
+        return work
+    run = 0 if grid.has_row_factors(read) else flat_run(work.width)
+    if run or shifts(work, known.noise is not None):
+        grid.take_vectors(shifted=not run)
+    return work._replace(vector=grid.vector, shifted=grid.shifted, run=run)
+
+
+def _settings(chosen: Tiling, code: Code) -> dict[str, Any]:
+    """The keywords that all launches have."""
+    limits = {"warps": chosen.warps, "maxnreg": chosen.registers}
+    return {**limits, "CODE": code, "VARIANT": chosen.variant}
 
 
 def _first_field(spec: Spec | None) -> Spec | None:
@@ -141,25 +152,23 @@ def _launch_forward(
     run, binding = known.run, known.binding
     grid = Grid(known.order, (*values, *written, statistics, known.noise))
     work = _work(known, grid, binding.forward, values, written)
-    variant, warps, slots, registers = forward_tiling(work)
+    chosen = forward_tiling(work)
     inputs, outputs = grid.read_views(run, Scratch(run), values), grid.views(written)
-    source = ABSENT if binding.argument is None else (*inputs, *outputs)[binding.argument]
-    if grid.shifted and not source.padded:  # an output's last vector would reach past its end
-        source = ABSENT
-    splits = grid.splits(variant.rows, 1, slots)
-    run.launch(
-        forward_kernels.normalize if variant.eighths else forward_kernels.normalize_wide,
-        grid.groups * splits,
-        *(inputs, outputs, grid.row_view(statistics)),
-        grid.noise(run, known.noise, binding.formula.p),
-        *(grid.rows, grid.sizes, splits, grid.width, known.options.eps),
-        *(() if variant.eighths else [source]),
-        warps=warps,
-        CODE=binding.forward,
-        VARIANT=variant,
-        GROUPED=grid.grouped,
-        maxnreg=registers,
-    )
+    noise = grid.noise(run, known.noise, binding.formula.p)
+    tensors = inputs, outputs, grid.row_view(statistics), noise
+    splits, settings = grid.splits(chosen.rows, 1, chosen.slots), _settings(chosen, binding.forward)
+    numbers = splits, grid.width, known.options.eps
+    if work.run:
+        flat = *tensors, grid.rows, chosen.step, *numbers
+        run.launch(forward_kernels.normalize_flat, splits, *flat, **settings)
+        return
+    kernel, arguments = forward_kernels.normalize, [*tensors, grid.rows, grid.sizes, *numbers]
+    if chosen.variant.eighths is None:
+        source = ABSENT if binding.argument is None else (*inputs, *outputs)[binding.argument]
+        if grid.shifted and not source.padded:  # an output's last vector would reach past its end
+            source = ABSENT
+        kernel, arguments = forward_kernels.normalize_wide, [*arguments, source]
+    run.launch(kernel, grid.groups * splits, *arguments, **settings, GROUPED=grid.grouped)
 
 
 def backward(
@@ -199,20 +208,16 @@ def _launch_backward(
 
     def launch(kernel: Any, chosen: Tiling, blocks: int, first: int, end: int) -> None:
         """For the columns `range(first, end)`, which `blocks` programs share."""
-        variant, warps, slots, registers = chosen
-        splits = grid.splits(variant.rows, blocks, slots)
+        splits, settings = grid.splits(chosen.rows, blocks, chosen.slots), _settings(chosen, code)
         gradients = written if first < end else [None] * len(written)
-        views = grid.gradient_views(scratch, gradients, variant.block, splits, (first, end))
-        run.launch(
-            kernel,
-            grid.groups * splits * blocks,
-            *(*read, views, *recomputed, row_sums, grid.rows, grid.sizes, splits, grid.width),
-            warps=warps,
-            CODE=code,
-            VARIANT=variant,
-            GROUPED=grid.grouped,
-            maxnreg=registers,
-        )
+        views = grid.gradient_views(scratch, gradients, chosen.variant.block, splits, (first, end))
+        if work.run:
+            rest: tuple[Any, ...] = grid.rows, chosen.step, splits, grid.width
+        else:
+            rest = row_sums, grid.rows, grid.sizes, splits, grid.width
+            settings["GROUPED"] = grid.grouped
+        programs = grid.groups * splits * blocks
+        run.launch(kernel, programs, *read, views, *recomputed, *rest, **settings)
 
     narrow, done, terms = backward_tiling(work), 0, 0
     if narrow.variant.eighths is None and code.needs_dz:
@@ -227,7 +232,8 @@ def _launch_backward(
         launch(backward_kernels.wide_input_grad, wide, 1, 0, done)
     if done < grid.width:
         blocks = ceil_div(work.reach - done, narrow.variant.block)
-        launch(backward_kernels.input_grad, narrow, blocks, done, grid.width)
+        kernel = backward_kernels.flat_input_grad if work.run else backward_kernels.input_grad
+        launch(kernel, narrow, blocks, done, grid.width)
         terms = terms or narrow.slots // blocks
     # A gradient for each sample or row has few terms, unless the batch is small.
     adapts = grid.grouped or not grid.have_columns(written)

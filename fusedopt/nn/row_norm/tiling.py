@@ -7,6 +7,7 @@ for an H100 at widths from 27 to 131,072.
 """
 
 import functools
+import math
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -15,6 +16,10 @@ from fusedopt.runtime.replay.plan import Gpu, ceil_div, next_power_of_2
 
 SMALLEST_TILE = 1024
 NARROWEST_SHIFTED = 128  # a shifted tile has one row, and a warp has a vector for each thread
+# Flat runs have a vector for each thread of 4, 8 or 16 warps. They cost the same instructions
+# however full they are, and below three quarters other tiles are estimated to do as well.
+RUNS, LEAST_FILL = (1024, 2048, 4096), 3 / 4
+WIDEST_FLAT = RUNS[-1] // 8  # as a run may need eight rows
 WARPS_PER_MULTIPROCESSOR = 16
 THREADS = 32 * WARPS_PER_MULTIPROCESSOR
 BYTES_IN_FLIGHT = 48 * 1024
@@ -43,6 +48,12 @@ class Tiling(NamedTuple):
     warps: int
     slots: int = 0  # the programs that run at a time, if they walk down the rows
     registers: int | None = None  # the most for a thread
+    step: int = 0  # the rows of a flat run
+
+    @property
+    def rows(self) -> int:
+        """Of the tensor, in a full tile."""
+        return self.variant.runs * self.step or self.variant.rows
 
 
 class Work(NamedTuple):
@@ -62,6 +73,7 @@ class Work(NamedTuple):
     sums: int  # gradients that a program adds up over its rows
     length: int  # of the formula's code
     gpu: Gpu
+    run: int = 0  # the length of its flat runs, if it has those
 
     @property
     def reach(self) -> int:
@@ -77,6 +89,17 @@ class Work(NamedTuple):
     def lean(self) -> bool:
         """Whether it needs no more registers than a 16-bit norm alone."""
         return self.read + self.written <= 6 and self.length <= LEAN_LENGTH
+
+
+def _filled(run: int, width: int) -> int:
+    """The elements of the most rows that fit a run, and are whole vectors together."""
+    return run - run % math.lcm(width, 8)
+
+
+def flat_run(width: int) -> int:
+    """The shortest run that rows of this width fill well, or 0 if there is none."""
+    lengths = RUNS if 8 < width <= WIDEST_FLAT else ()
+    return next((run for run in lengths if _filled(run, width) >= LEAST_FILL * run), 0)
 
 
 def shifts(work: Work, has_dropout: bool) -> bool:
@@ -122,6 +145,19 @@ def _walking(work: Work, tiling: Tiling) -> Tiling:
     return Tiling(variant, tiling.warps, slots, REGISTERS // THREADS)
 
 
+def _flat(work: Work) -> Tiling:
+    """For `normalize_flat` and `flat_input_grad`."""
+    # A second run shares the first one's weights, predicates and barriers, where registers allow.
+    run, runs = work.run, 2 if work.lean else 1
+    # A block covers all the vectors that a row reaches into.
+    block = next_power_of_2(work.width + 8 - math.gcd(work.width, 8))
+    rows = 2 * run // block  # a row is at least about half a block
+    tiling = _walking(work, Tiling(work.variant(runs, run, 8), run // (32 * 8)))
+    variant = replace(tiling.variant, rows=runs * rows, block=block, runs=runs, run=run)
+    step = min(rows, _filled(run, work.width) // work.width)
+    return tiling._replace(variant=replace(variant, prefetches=False), step=step)
+
+
 def _wide_forward(work: Work) -> Tiling:
     """For `normalize_wide`."""
     if work.vector < 8:
@@ -134,6 +170,8 @@ def _wide_forward(work: Work) -> Tiling:
 
 @functools.lru_cache(256)
 def forward_tiling(work: Work) -> Tiling:
+    if work.run:
+        return _flat(work)
     width, vectors, weights = work.reach, work.vector == 8, len(work.weights)
     # Where weights would be much of what a row reads, a program keeps them for many rows.
     widest_walked = WIDEST_BLOCK if vectors else WIDEST_WITHOUT_VECTORS
@@ -168,6 +206,8 @@ def forward_tiling(work: Work) -> Tiling:
 @functools.lru_cache(256)
 def backward_tiling(work: Work) -> Tiling:
     """For `input_grad`. A row of several blocks first needs `wide_tiling`."""
+    if work.run:
+        return _flat(work)
     widest, per_thread = WIDEST_HELD, 8
     if work.vector < 8 and work.width > 32:  # the statistics of more short rows would spill
         # With no pipeline, a thread needs more elements to cover the waits of a row. Each takes a

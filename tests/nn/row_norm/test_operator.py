@@ -15,7 +15,7 @@ from fusedopt.tracing.formula import normalized, trace
 from tests.nn import oracle
 from tests.nn.guarantees import Guarantees, Layer
 from tests.nn.oracle import assert_matches, randn, strides_that_matter
-from tests.nn.row_norm.test_api import assert_add_norm_matches, tensors
+from tests.nn.row_norm.test_api import assert_add_norm_matches, assert_norm_matches, tensors
 
 LAYER_NORM = RowNorm((), True, 1e-5)
 
@@ -105,6 +105,22 @@ def test_rows_that_start_anywhere_keep_their_mask_and_share_no_nan(
     results = oracle.outputs_and_grads(lambda *a: fused.dropout_add_layer_norm(*a, 0.1), inputs)
     for result in results[:4]:
         assert result.isnan().any(1).nonzero().tolist() == [[3]]
+
+
+@pytest.mark.parametrize(("width", "rows"), [(27, 601), (150, 61)])
+def test_rows_taken_as_flat_runs_match_torch_and_share_no_nan(
+    bounds_checked, device, monkeypatch, width, rows
+):
+    monkeypatch.setattr(operator, "gpu_of", lambda device: Gpu(1, 64 * 1024))
+    monkeypatch.setattr(NORM, "calls", {})
+    x, _, weight, bias = tensors(rows, device, width, (torch.bfloat16,) * 4)
+    assert_norm_matches(x, weight, bias, True)
+    x.data[[3, -2], [0, -1]] = torch.nan
+    results = oracle.outputs_and_grads(
+        lambda x, *a: fused.layer_norm(x, (width,), *a), [x, weight, bias]
+    )
+    for result in results[:2]:
+        assert result.isnan().any(1).nonzero().tolist() == [[3], [rows - 2]]
 
 
 def test_backward_keeps_the_sum_and_not_its_terms(kernels, device):

@@ -12,10 +12,13 @@ import triton.language as tl
 
 from fusedopt.nn.core import tiles
 from fusedopt.nn.core.tiles import VARYING, Noise, Tile, View
+from fusedopt.nn.row_norm.kernels import flat
 from fusedopt.nn.row_norm.kernels.rows import (
+    by_element,
     group_and_split,
     prefetch_next,
     promise_reach,
+    rows_of,
     tile_of,
     two_sums,
     width_and_reach,
@@ -24,7 +27,8 @@ from fusedopt.nn.row_norm.kernels.rows import (
 
 @triton.jit
 def _statistic(statistics: View, tile: Tile, FIELD: tl.constexpr) -> tl.tensor:
-    return tl.load(tiles.addresses(statistics, tile, 1) + FIELD, tile.present, 0.0)
+    rows = rows_of(tile)
+    return tl.load(tiles.addresses(statistics, rows, 1) + FIELD, rows.present, 0.0)
 
 
 @triton.jit
@@ -39,9 +43,10 @@ def _recomputed(
     """`normed` and `rstd`, or zeros if no gradient needs them."""
     normed, rstd = tl.zeros([], tl.float32), tl.zeros([], tl.float32)
     if CODE.reads_normed:
-        normed, rstd = CODE.recompute(values, factors), _statistic(statistics, tile, 0)
+        normed = CODE.recompute(values, factors)
+        rstd = by_element(_statistic(statistics, tile, 0), tile)
         if VARIANT.centered:
-            normed -= _statistic(statistics, tile, 1)
+            normed -= by_element(_statistic(statistics, tile, 1), tile)
         normed *= rstd
     return tiles.spread(normed, tile), rstd
 
@@ -77,7 +82,8 @@ def _row_sums(
         grad, _ = CODE.epilogue_grads(values, factors, normed, upstream, False)
         plain = tl.where(tile.in_row, plain + grad, plain)
         weighted = tl.where(tile.in_row, weighted + grad * normed, weighted)
-    return two_sums(plain, weighted, VARIANT.centered)
+    start = tile_of(group, row, 0, rows, width, BLOCK, VARIANT)
+    return two_sums(plain, weighted, start, VARIANT.centered)
 
 
 @triton.jit
@@ -109,16 +115,17 @@ def _tile_grads(
         grad = tiles.spread(grad, tile)
         if row_sums is None:
             terms = tl.where(tile.in_row, grad, 0.0), tl.where(tile.in_row, grad * normed, 0.0)
-            plain, weighted = two_sums(terms[0], terms[1], VARIANT.centered)
+            plain, weighted = two_sums(terms[0], terms[1], tile, VARIANT.centered)
         else:
             plain, weighted = row_sums
         if VARIANT.eps_mode != "root":
             weighted *= _statistic(statistics, tile, 2 if VARIANT.centered else 1)
+        share = 1.0 / rows_of(tile).width
         # Subtract in torch's order. If `plain` came first, it would form one fma with the
         # product in `grad`, and a row of one element would get a rounding error in place of 0.
-        grad -= normed * (weighted * (1.0 / tile.width))
+        grad -= normed * by_element(weighted * share, tile)
         if VARIANT.centered:
-            grad -= plain * (1.0 / tile.width)
+            grad -= by_element(plain * share, tile)
         # What only the prologue's derivative reads comes late, to spare registers.
         if VARIANT.stages == 1:
             upstream = tiles.read_all(grads, None, tile, VECTOR, True)
@@ -178,6 +185,38 @@ def input_grad(
                            tile, CODE, VARIANT)
         # fmt: on
     tiles.write_sums(results, sums, walker, width - VARIANT.skipped, start, VECTOR)
+
+
+@triton.jit(do_not_specialize=[*VARYING, "step"])
+def flat_input_grad(
+    operands: tl.tuple,
+    grads: tl.tuple,
+    results: tl.tuple,
+    statistics: View,
+    noise: Noise,
+    rows: tl.tensor,
+    step: tl.tensor,
+    splits: tl.tensor,
+    width: tl.tensor,
+    CODE: tl.constexpr,
+    VARIANT: tl.constexpr,
+) -> None:
+    """Backward for every `splits`-th tile of flat runs, which have `step` rows each."""
+    split, whole, left_over = flat.walk(rows, VARIANT.runs * step, splits)
+    start = flat.tile_at(0, step, width, VARIANT)
+    fixed, seed = flat.read_weights(operands, start), tiles.seed_of(noise)
+    sums = tiles.no_sums(results, 1, VARIANT.run)
+    # fmt: off
+    for index in tl.range(split, whole, splits, num_stages=VARIANT.stages):
+        tile = flat.tile_at(index, step, width, VARIANT)
+        sums = _tile_grads(operands, grads, results, statistics, noise, seed, fixed, None, sums,
+                           tile, CODE, VARIANT)
+    if left_over > 0:
+        last = flat.tile_at(whole, step, width, VARIANT, left_over)
+        sums = _tile_grads(operands, grads, results, statistics, noise, seed, fixed, None, sums,
+                           last, CODE, VARIANT)
+    # fmt: on
+    tiles.write_sums(results, flat.folded(sums, start), split, width, start.rows, VARIANT.vector)
 
 
 @triton.jit(do_not_specialize=[*VARYING, "row_sums"])

@@ -13,10 +13,14 @@ import triton.language as tl
 from fusedopt.nn.core import tiles
 from fusedopt.nn.core.numerics import widen
 from fusedopt.nn.core.tiles import VARYING, Noise, Tile, View
+from fusedopt.nn.row_norm.kernels import flat
 from fusedopt.nn.row_norm.kernels.rows import (
+    by_element,
     group_and_split,
     prefetch_next,
     promise_reach,
+    row_sum,
+    rows_of,
     tile_of,
     two_sums,
     width_and_reach,
@@ -94,21 +98,21 @@ def _normalize_tile(
     packed: tl.tensor = None,
 ) -> None:
     VECTOR: tl.constexpr = VARIANT.vector
-    share = 1.0 / tile.width
+    share = 1.0 / rows_of(tile).width
     value, values, factors = _prologue(operands, results, noise, fixed, tile, CODE, VECTOR)
     mean = 0.0
     if VARIANT.centered:
-        mean = tl.sum(value, 1, keep_dims=True) * share
-        value = tl.where(tile.in_row, value - mean, 0.0)
+        mean = row_sum(value, tile) * share
+        value = tl.where(tile.in_row, value - by_element(mean, tile), 0.0)
         # Remove the mean's rounding error too, or a constant row would give that error times rstd.
-        error, squares = two_sums(value, value * value, True)
+        error, squares = two_sums(value, value * value, tile, True)
         error *= share
         variance = squares * share - error * error
         variance = tl.where(variance < 0, 0.0, variance)
-        value, mean = value - error, mean + error
+        value, mean = value - by_element(error, tile), mean + error
     else:
-        variance = tl.sum(value * value, 1, keep_dims=True) * share
-    rstd = _rstd(statistics, mean, variance, eps, tile, VARIANT)
+        variance = row_sum(value * value, tile) * share
+    rstd = _rstd(statistics, mean, variance, eps, rows_of(tile), VARIANT)
     if fixed is None:  # only now, to spare registers
         values = tiles.read_all(operands, values, tile, VECTOR, False)
     if packed is not None:
@@ -116,7 +120,7 @@ def _normalize_tile(
         for i in tl.static_range(len(values)):
             given += (widen(packed) if i == VARIANT.packed else values[i],)
         values = given
-    late, _ = CODE.epilogue(values, factors, value * rstd)
+    late, _ = CODE.epilogue(values, factors, value * by_element(rstd, tile))
     tiles.write_all(results, late, None, tile, VECTOR, CODE, False)
 
 
@@ -160,6 +164,31 @@ def normalize(
             if VARIANT.prefetches:
                 prefetch_next(operands, tile, rows, splits)
             _normalize_tile(operands, results, statistics, noise, fixed, eps, tile, CODE, VARIANT)
+
+
+@triton.jit(do_not_specialize=[*VARYING, "step"])
+def normalize_flat(
+    operands: tl.tuple,
+    results: tl.tuple,
+    statistics: View,
+    noise: Noise,
+    rows: tl.tensor,
+    step: tl.tensor,
+    splits: tl.tensor,
+    width: tl.tensor,
+    eps: tl.tensor,
+    CODE: tl.constexpr,
+    VARIANT: tl.constexpr,
+) -> None:
+    """Forward for every `splits`-th tile of flat runs, which have `step` rows each."""
+    split, whole, left_over = flat.walk(rows, VARIANT.runs * step, splits)
+    fixed = flat.read_weights(operands, flat.tile_at(0, step, width, VARIANT))
+    for index in tl.range(split, whole, splits, num_stages=VARIANT.stages):
+        tile = flat.tile_at(index, step, width, VARIANT)
+        _normalize_tile(operands, results, statistics, noise, fixed, eps, tile, CODE, VARIANT)
+    if left_over > 0:
+        last = flat.tile_at(whole, step, width, VARIANT, left_over)
+        _normalize_tile(operands, results, statistics, noise, fixed, eps, last, CODE, VARIANT)
 
 
 @triton.jit(do_not_specialize=[*VARYING, "source"])

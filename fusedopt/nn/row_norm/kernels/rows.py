@@ -8,6 +8,7 @@ import triton.language as tl
 from fusedopt.nn.core import tiles
 from fusedopt.nn.core.numerics import INTERPRETED, prefetch
 from fusedopt.nn.core.tiles import Tile
+from fusedopt.nn.row_norm.kernels import flat
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,9 @@ class Variant:
     stages: int = 0  # of the pipelined loop over rows or blocks; 0 if a program has one tile
     prefetches: bool = False  # the loop asks the cache for its next tile
     packed: int | None = None  # the one weight that forward's loop keeps, and in 16 bits
+    # For `flat.py`: the runs of a tile, and the elements that each may have.
+    runs: int = 0
+    run: int = 0
     # The rest is for backward over rows of several blocks.
     summing_block: int = 0  # of a program's first pass over its row
     summing_stages: int = 0
@@ -80,10 +84,29 @@ def _add_pairs(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor) -> tl.tup
 
 
 @triton.jit
-def two_sums(first: tl.tensor, second: tl.tensor, BOTH: tl.constexpr) -> tl.tuple:
-    """The rows' sums of two tiles, for one round of barriers. Unless BOTH, the first is unused."""
-    if INTERPRETED or not BOTH:  # the interpreter would call `_add_pairs` for each element
-        sums = tl.sum(first, 1, keep_dims=True), tl.sum(second, 1, keep_dims=True)
+def rows_of(tile: Tile) -> Tile:
+    """A tile with a line for each of the tensor's rows, as the statistics have."""
+    return tile.rows if len(tile.rows) > 0 else tile
+
+
+@triton.jit
+def row_sum(value: tl.tensor, tile: Tile) -> tl.tensor:
+    """[ROWS, 1]. The value must be 0 where the tile is not `in_row`."""
+    return flat.row_sum(value, tile) if len(tile.rows) > 0 else tl.sum(value, 1, keep_dims=True)
+
+
+@triton.jit
+def by_element(numbers: tl.tensor, tile: Tile) -> tl.tensor:
+    """A number for each row, in a form that broadcasts to the tile's elements."""
+    return flat.by_element(numbers, tile) if len(tile.rows) > 0 else numbers
+
+
+@triton.jit
+def two_sums(first: tl.tensor, second: tl.tensor, tile: Tile, BOTH: tl.constexpr) -> tl.tuple:
+    """Two of `row_sum`, for one round of barriers. Unless BOTH, the first is unused."""
+    # The interpreter would call `_add_pairs` for each element.
+    if INTERPRETED or len(tile.rows) > 0 or not BOTH:
+        sums = row_sum(first, tile), row_sum(second, tile)
     else:
         first, second = tl.reduce((first, second), 1, _add_pairs)
         sums = first[:, None], second[:, None]
