@@ -6,6 +6,8 @@
 #include <ATen/ops/empty.h>
 #include <c10/core/DeviceGuard.h>
 
+#include <algorithm>
+
 #include "layouts.h"
 
 namespace fusedopt {
@@ -46,18 +48,23 @@ class ContextGuard {
 static int64_t float_bits(double value) { return std::bit_cast<uint32_t>(static_cast<float>(value)); }
 
 struct Buffer {
-  static constexpr int kRandom = -2;
+  static constexpr int kEmpty = -1, kRandom = -2;
   static constexpr int64_t kSeeds = int64_t{1} << 62;
+  int slot;
   Sizes shape, strides;
   at::ScalarType dtype;
   // If not negative, the slot that it copies: an input before the launches, or a buffer after them.
   int source;
+  bool is_scratch = false;  // only the launches see it, so it needs memory but no tensor
 
   explicit Buffer(py::handle spec)
-      : shape(sizes_of(FIELD(spec, shape))),
+      : slot(integer(FIELD(spec, slot))),
+        shape(sizes_of(FIELD(spec, shape))),
         strides(sizes_of(FIELD(spec, strides))),
         dtype(dtype_of(spec)),
         source(integer(FIELD(spec, source))) {}
+
+  size_t bytes() const { return at::detail::computeStorageNbytes(shape, strides, c10::elementSize(dtype)); }
 
   // On the current device. `at::empty_strided` would dispatch and set the device for each buffer.
   at::Tensor allocate(c10::Allocator* allocator, const variable_list& slots, int inputs) const {
@@ -70,6 +77,8 @@ struct Buffer {
   }
 };
 
+using Addresses = c10::SmallVector<void*, 32>;  // of each slot
+
 struct Argument {
   enum Kind { kConstant, kTensor, kScalar } kind;
   int64_t value;  // the bits, the slot or the scalar's index
@@ -81,10 +90,10 @@ struct Argument {
     return {kScalar, integer(FIELD(value, index))};
   }
 
-  int64_t bits(const Values& values) const {
+  int64_t bits(const Values& values, const Addresses& addresses) const {
     if (kind == kConstant) return value;
     if (kind == kScalar) return float_bits(values.scalars.at(value));
-    return reinterpret_cast<int64_t>(values.tensors.at(value).data_ptr());
+    return reinterpret_cast<int64_t>(addresses.at(value));
   }
 };
 
@@ -105,11 +114,11 @@ struct Launch {
     for (int64_t position : sizes_of(handle[3])) arguments.push_back(Argument::from(given[position]));
   }
 
-  void run(const Values& values, void* stream) const {
+  void run(const Values& values, const Addresses& addresses, void* stream) const {
     // The driver reads as many bytes as each parameter has, and the low ones come first.
     static_assert(std::endian::native == std::endian::little);
     c10::SmallVector<int64_t, 32> words;
-    for (const Argument& argument : arguments) words.push_back(argument.bits(values));
+    for (const Argument& argument : arguments) words.push_back(argument.bits(values, addresses));
     words.append(kScratchPointers, 0);
     c10::SmallVector<void*, 32> parameters;
     for (int64_t& word : words) parameters.push_back(&word);
@@ -131,6 +140,11 @@ class Plan {
     const py::list buffers = plan[0], launches = plan[1];
     buffers_.reserve(buffers.size());
     for (py::handle spec : buffers) buffers_.emplace_back(spec);
+    for (Buffer& buffer : buffers_) {
+      const auto copies_it = [&](const Buffer& other) { return other.source == buffer.slot; };
+      buffer.is_scratch = buffer.source == Buffer::kEmpty && std::ranges::none_of(buffers_, copies_it) &&
+                          std::ranges::count(results_, buffer.slot) == 0;
+    }
     for (size_t i = 0; i < launches.size(); ++i) launches_.emplace_back(launches[i], handles[i]);
   }
 
@@ -163,11 +177,21 @@ class Plan {
     for (int64_t slot : mutated_) torch::autograd::impl::bump_version(slots.at(slot));
     const at::AutoDispatchBelowADInplaceOrView without_autograd;
     const int inputs = slots.size();
-    for (const Buffer& buffer : buffers_) slots.push_back(buffer.allocate(allocator_, slots, inputs));
+    Addresses addresses;
+    for (const at::Tensor& tensor : slots) addresses.push_back(tensor.defined() ? tensor.data_ptr() : nullptr);
+    c10::SmallVector<at::DataPtr, 4> scratch;
+    for (const Buffer& buffer : buffers_) {
+      if (buffer.is_scratch) {
+        slots.emplace_back();
+        addresses.push_back(scratch.emplace_back(allocator_->allocate(buffer.bytes())).get());
+      } else {
+        addresses.push_back(slots.emplace_back(buffer.allocate(allocator_, slots, inputs)).data_ptr());
+      }
+    }
     const ContextGuard in_context(context_);
     void* stream = nullptr;
     check(driver.get_stream(device_.index(), &stream), "finding the current stream");
-    for (const Launch& launch : launches_) launch.run(values, stream);
+    for (const Launch& launch : launches_) launch.run(values, addresses, stream);
     for (size_t i = 0; i < buffers_.size(); ++i) {
       if (buffers_[i].source >= inputs) slots[inputs + i].copy_(slots.at(buffers_[i].source));
     }

@@ -23,7 +23,10 @@ static PyMethodDef call_method = {
     "call",
     [](PyObject* self, PyObject* inputs) {
       const auto& call = *static_cast<std::shared_ptr<Call>*>(PyCapsule_GetPointer(self, nullptr));
-      return launching(inputs, [&](Values& values) { return forward(call, values); });
+      return launching(inputs, [&](Values& values) {
+        values.tensors.emplace_back();  // no seed, so the plan draws one
+        return forward(call, values);
+      });
     },
     METH_O, nullptr};
 

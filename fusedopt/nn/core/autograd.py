@@ -103,7 +103,7 @@ class Call:
         return Recording(self.request, self.specs)
 
     def entry(self) -> Callable[[Any], Any]:
-        """The function from the inputs and a seed to the outputs."""
+        """The function from the inputs to the outputs. Its plan draws the seed."""
 
         def record(specs: list[Input]) -> LaunchPlan:
             return Recording(self.request, specs).plan
@@ -112,13 +112,13 @@ class Call:
         module = execute.replayer()
         if module and type(forward) is module.Plan:
             return module.entry(forward, self)
-        if not any(self.request.needs):
-            return forward.run
+        trains = any(self.request.needs)
 
-        def apply(values: Any) -> Any:
-            if torch.is_inference_mode_enabled():  # it makes no graph, even inside `enable_grad`
-                return forward.run(values)[: forward.outputs]
-            return _PythonNode.apply(self, forward, *values)
+        def apply(inputs: Any) -> Any:
+            # Inference mode makes no graph, even inside `enable_grad`.
+            if trains and not torch.is_inference_mode_enabled():
+                return _PythonNode.apply(self, forward, *inputs, None)
+            return forward.run((*inputs, None))[: forward.outputs]
 
         return apply
 

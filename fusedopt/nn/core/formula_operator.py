@@ -96,9 +96,8 @@ class FormulaOperator(Operator):
         numbers, rest = parts[0], options._replace(formula=parts[1])
         return lambda inputs: self(rest, *inputs, *evaluate(numbers, self.operands(inputs)))
 
-    def _record(self, options: Any, values: tuple[Any, ...]) -> Callable[[Any], Any]:
-        call = self._by_way_of_numbers(options, values[:-1])
-        return (lambda values: call(values[:-1])) if call else super()._record(options, values)
+    def _record(self, options: Any, inputs: tuple[Any, ...]) -> Callable[[Any], Any]:
+        return self._by_way_of_numbers(options, inputs) or super()._record(options, inputs)
 
     def _traced(self, options: Any, inputs: tuple[Any, ...]) -> Sequence[Tensor]:
         call = self._by_way_of_numbers(options, inputs)

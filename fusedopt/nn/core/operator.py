@@ -19,6 +19,7 @@ from fusedopt.runtime.replay.plan import NUMBERS, gpu_of
 from fusedopt.runtime.replay.record import Request, specs_of
 
 FLOATS = torch.float32, torch.bfloat16, torch.float16  # what the kernels compute on
+Resolve = Callable[..., tuple["Operator", Any]]  # takes the settings and then the inputs
 MOST_CALLS = 4096  # for each operator: every sequence length of a long context, at a few kB each
 
 
@@ -95,23 +96,35 @@ class Operator:
         return self.reference(options, *call.inputs)
 
     def __call__(self, options: Any, *inputs: Any) -> Sequence[torch.Tensor]:
+        return self.call(options, inputs)
+
+    def call(
+        self, settings: Any, inputs: tuple[Any, ...], resolve: Resolve | None = None
+    ) -> Sequence[torch.Tensor]:
+        """The outputs. `settings` are the options, unless there is a `resolve`.
+
+        That turns a public function's own arguments into an operator and its options, which takes
+        as long as a launch. So it runs only for settings and layouts that are new, and may depend
+        on nothing else.
+        """
+        compiling, layouts = torch.compiler.is_compiling(), None
+        if not compiling and self.calls:
+            layouts = execute.layout_key(inputs)
+            if recorded := self.calls.get((settings, forced_backend(), layouts)):
+                return recorded(inputs)
+        operator, options = resolve(*settings, *inputs) if resolve else (self, settings)
         if not may_use_kernels(inputs[0]):
-            return self.reference(options, *inputs)
-        if torch.compiler.is_compiling():
-            return self._traced(options, inputs)
-        values, forced = (*inputs, None), forced_backend()  # with no seed, the plan draws one
-        if self.calls and (call := self.calls.get((options, forced, execute.layout_key(values)))):
-            return call(values)
-        if not _has_kernels_cached(inputs[0].device, forced):
-            return self.reference(options, *inputs)
-        layouts = execute.layout_key(values)
-        if layouts is None:
-            return (
-                self._traced(options, inputs)
-                if _watched(inputs)
-                else self.reference(options, *inputs)
-            )
-        return self.remember((options, forced, layouts), self._record(options, values))(values)
+            return operator.reference(options, *inputs)
+        if compiling:
+            return operator._traced(options, inputs)
+        forced = forced_backend()
+        if _has_kernels_cached(inputs[0].device, forced):
+            if layouts := layouts or execute.layout_key(inputs):
+                recorded = operator._record(options, inputs)
+                return self.remember((settings, forced, layouts), recorded)(inputs)
+            if _watched(inputs):
+                return operator._traced(options, inputs)
+        return operator.reference(options, *inputs)
 
     def remember(self, key: Any, entry: Any) -> Any:
         """Put a recorded call in the cache, and return it."""
@@ -153,15 +166,15 @@ class Operator:
                 return False
         return self.accepts(options, *inputs)
 
-    def _record(self, options: Any, values: tuple[Any, ...]) -> Callable[[Any], Any]:
-        def by_reference(values: tuple[Any, ...]) -> Sequence[torch.Tensor]:
-            return self.reference(options, *values[:-1])
+    def _record(self, options: Any, inputs: tuple[Any, ...]) -> Callable[[Any], Any]:
+        def by_reference(inputs: tuple[Any, ...]) -> Sequence[torch.Tensor]:
+            return self.reference(options, *inputs)
 
-        if not self._serves(options, values[:-1]):
+        if not self._serves(options, inputs):
             return by_reference
-        device = values[0].device
-        request = self.request(options, device, *custom_ops.circumstances(values[:-1]))
-        module = execute.replayer()
+        device = inputs[0].device
+        request = self.request(options, device, *custom_ops.circumstances(inputs))
+        module, values = execute.replayer(), (*inputs, None)  # with no seed, the plan draws one
         specs = module.specs_of(values) if module else specs_of(values)
         try:
             return Call(self, request, specs, device).entry()

@@ -15,7 +15,7 @@ from fusedopt.nn.core.activations import (
     prepared,
 )
 from fusedopt.nn.core.operator import Operator, torch_is_quicker
-from fusedopt.nn.pointwise.operator import PointwiseOptions, operator_for
+from fusedopt.nn.pointwise.operator import ACTIVATION, DROPOUT, PointwiseOptions, operator_for
 from fusedopt.tracing.formula import MOST_CACHED, Formula, cached, trace
 
 # Estimated: around here torch's two passes take an H100 the 30 us that the host needs for them.
@@ -41,14 +41,19 @@ def _call(build: Any, activation: Any, *settings: Any) -> tuple[Operator, Pointw
     return operator_for(formula), PointwiseOptions(formula)
 
 
-_known_call = functools.lru_cache(MOST_CACHED)(_call)  # building it costs as much as a launch
+_known_call = functools.lru_cache(MOST_CACHED)(_call)  # a CPU resolves every call
 
 
-def _fused(x: Tensor, other: Any, build: Any, activation: Any, *settings: Any) -> Tensor:
+def _resolve(*arguments: Any) -> tuple[Operator, PointwiseOptions]:
+    *settings, _, _ = arguments
+    return (_call if torch.compiler.is_compiling() else _known_call)(*settings)
+
+
+def _fused(
+    operator: Operator, operands: tuple[Any, Any], build: Any, activation: Any, *settings: Any
+) -> Tensor:
     named = activation if type(activation) is str else activation_formula(activation)
-    call = _call if torch.compiler.is_compiling() else _known_call
-    operator, options = call(build, named, *settings)
-    return operator(options, x, other)[0]
+    return operator.call((build, named, *settings), operands, _resolve)[0]
 
 
 def dropout(
@@ -105,7 +110,8 @@ def dropout(
     elif not p_now and type(activation) is not Formula and (activation is None or residual is None):
         # One torch kernel does it.
         return activate(input, activation) if residual is None else residual + input
-    return _fused(input, residual, dropout_formula, activation, p_now, residual is not None)
+    adds = residual is not None
+    return _fused(DROPOUT, (input, residual), dropout_formula, activation, p_now, adds)
 
 
 def gated_activation(gate: Tensor, up: Tensor, activation: Activation = "silu") -> Tensor:
@@ -137,7 +143,7 @@ def gated_activation(gate: Tensor, up: Tensor, activation: Activation = "silu") 
     """
     if callable(activation) and callable(activation := prepared(activation)):
         return activate(gate.clone(), activation) * up
-    return _fused(gate, up, gated_formula, activation)
+    return _fused(ACTIVATION, (gate, up), gated_formula, activation)
 
 
 class Dropout(torch.nn.Dropout):

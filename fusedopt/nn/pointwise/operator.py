@@ -1,6 +1,7 @@
 """Any formula without a norm, as one operator."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch.nn.functional as F
@@ -44,6 +45,11 @@ DROPOUT, ACTIVATION = _Dropout(), _Activation()
 
 def operator_for(formula: Formula) -> FormulaOperator:
     return DROPOUT if formula.p else ACTIVATION
+
+
+def bound(formula: Formula) -> Callable[..., Sequence[Tensor]]:
+    """The function from any operands to the formula's outputs, which further ones may follow."""
+    return functools.partial(operator_for(formula), PointwiseOptions(formula))
 
 
 def apply(formula: Formula, *operands: Any) -> Sequence[Tensor]:

@@ -17,7 +17,14 @@ from fusedopt.nn.core.activations import (
     prepared,
 )
 from fusedopt.nn.core.operator import Operator, torch_is_quicker
-from fusedopt.nn.row_norm.operator import INTEGERS, RowNormOptions, mixed, operator_for
+from fusedopt.nn.row_norm.operator import (
+    ADD_NORM,
+    INTEGERS,
+    NORM,
+    RowNormOptions,
+    mixed,
+    operator_for,
+)
 from fusedopt.tracing.formula import MOST_CACHED, Formula, cached, normalized, trace
 
 # Around here torch's kernels take an H100 the 30 us that the host needs for both directions:
@@ -60,30 +67,41 @@ def _call(
     return operator_for(formula), options
 
 
-_known_call = functools.lru_cache(MOST_CACHED)(_call)  # building it costs as much as a launch
+_known_call = functools.lru_cache(MOST_CACHED)(_call)  # a CPU resolves every call
+
+
+def _resolve(*arguments: Any) -> tuple[Operator, RowNormOptions]:
+    shape, centered, eps, activation, out_dtype, p, x, residual, weight, bias = arguments
+    if shape is None:
+        affine = weight if weight is not None else bias
+        shape = () if affine is None else affine.shape
+    if eps is None:  # torch computes 16-bit rows in fp32
+        eps = 2.0**-52 if x.dtype == torch.float64 else 2.0**-23
+    given = residual is not None, weight is not None, bias is not None
+    call = _call if torch.compiler.is_compiling() else _known_call
+    return call(shape, centered, eps, activation, out_dtype, p, out_dtype and x.dtype, *given)
 
 
 def _fused(
-    shape: tuple[int, ...],
+    operands: tuple[Any, ...],
+    shape: tuple[int, ...] | None,
     centered: bool,
-    eps: float,
+    eps: float | None,
     activation: Any,
     out_dtype: torch.dtype | None,
-    p: float | None,
-    *operands: Any,
+    p: float | None = None,
 ) -> Sequence[Tensor]:
-    """`norm_formula` of its four operands. Further outputs may follow its own."""
-    if callable(activation) and callable(activation := prepared(activation)):
-        y, *total = _fused(shape, centered, eps, None, None, p, *operands)
-        return references.cast(activate(y.clone(), activation), out_dtype), *total
-    x, residual, weight, bias = operands
-    # fmt: off
-    norm, options = (_call if torch.compiler.is_compiling() else _known_call)(
-        shape, centered, eps, activation, out_dtype, p, out_dtype and x.dtype,
-        residual is not None, weight is not None, bias is not None,
-    )
-    # fmt: on
-    return norm(options, *operands)
+    """`norm_formula` of its four operands. Further outputs may follow its own.
+
+    With no `shape`, a row has that of the weight or the bias. With no `eps`, it is RMSNorm's.
+    """
+    if activation is not None and type(activation) is not str:
+        if callable(activation := prepared(activation)):
+            y, *total = _fused(operands, shape, centered, eps, None, None, p)
+            return references.cast(activate(y.clone(), activation), out_dtype), *total
+        activation = activation_formula(activation)
+    settings = shape, centered, eps, activation, out_dtype, p
+    return (NORM if p is None else ADD_NORM).call(settings, operands, _resolve)
 
 
 def _sizes(shape: Sequence[int]) -> tuple[int, ...]:
@@ -91,12 +109,6 @@ def _sizes(shape: Sequence[int]) -> tuple[int, ...]:
     if torch.compiler.is_compiling():  # Dynamo makes tensors of those, which `accepts` declines
         return tuple(shape)
     return tuple([n if isinstance(n, INTEGERS) else operator.index(n) for n in shape])
-
-
-def _rms_eps(x: Tensor, eps: float | None) -> float:
-    if eps is not None:
-        return float(eps)
-    return 2.0**-52 if x.dtype == torch.float64 else 2.0**-23  # torch computes 16-bit rows in fp32
 
 
 def layer_norm(
@@ -147,9 +159,7 @@ def layer_norm(
     small = unfused and torch_is_quicker(input, SMALL_NORM) and not mixed(input, weight, bias, True)
     if small or not (shape := tuple(normalized_shape)):
         return F.layer_norm(input, normalized_shape, weight, bias, eps)
-    return _fused(shape, True, float(eps), activation, out_dtype, None, input, None, weight, bias)[
-        0
-    ]
+    return _fused((input, None, weight, bias), shape, True, float(eps), activation, out_dtype)[0]
 
 
 def rms_norm(
@@ -198,13 +208,8 @@ def rms_norm(
     )
     if small or not (shape := tuple(normalized_shape)):
         return torch.rms_norm(input, normalized_shape, weight, eps)
-    eps = _rms_eps(input, eps)
-    return _fused(shape, False, eps, activation, out_dtype, None, input, None, weight, None)[0]
-
-
-def _row_shape(weight: Tensor | None, bias: Tensor | None) -> tuple[int, ...]:
-    affine = weight if weight is not None else bias
-    return () if affine is None else affine.shape
+    eps = None if eps is None else float(eps)
+    return _fused((input, None, weight, None), shape, False, eps, activation, out_dtype)[0]
 
 
 def dropout_add_layer_norm(
@@ -258,8 +263,8 @@ def dropout_add_layer_norm(
     References:
         Ba, Kiros and Hinton, "Layer Normalization", 2016.
     """
-    shape, p = _row_shape(weight, bias), references.active_p(p, training)
-    outputs = _fused(shape, True, float(eps), activation, out_dtype, p, x, residual, weight, bias)
+    p = references.active_p(p, training)
+    outputs = _fused((x, residual, weight, bias), None, True, float(eps), activation, out_dtype, p)
     return outputs[0], outputs[1]
 
 
@@ -311,8 +316,8 @@ def dropout_add_rms_norm(
     References:
         Zhang and Sennrich, "Root Mean Square Layer Normalization", 2019.
     """
-    shape, p, eps = _row_shape(weight, None), references.active_p(p, training), _rms_eps(x, eps)
-    outputs = _fused(shape, False, eps, activation, out_dtype, p, x, residual, weight, None)
+    p, eps = references.active_p(p, training), None if eps is None else float(eps)
+    outputs = _fused((x, residual, weight, None), None, False, eps, activation, out_dtype, p)
     return outputs[0], outputs[1]
 
 

@@ -187,9 +187,7 @@ class _Builder:
         formula = trace(function, len(operands))
         apply: Any
         if norm is None:
-            apply = functools.partial(
-                pointwise.operator_for(formula), pointwise.PointwiseOptions(formula)
-            )
+            apply = pointwise.bound(formula)
         elif layer:
             apply = functools.partial(
                 (channel_modules if norm.settings else channel_norm).apply, formula
