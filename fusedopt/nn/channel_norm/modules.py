@@ -14,7 +14,11 @@ from fusedopt.nn.channel_norm.operator import ALONE
 from fusedopt.nn.core.activations import Activation
 from fusedopt.nn.core.formula_reference import evaluate
 from fusedopt.nn.pointwise.operator import lone_dropout
-from fusedopt.runtime.compat.torch_norms import allows_unusual_rank, tracking_tensors
+from fusedopt.runtime.compat.torch_norms import (
+    allows_unusual_rank,
+    running_statistics,
+    weight_and_bias,
+)
 from fusedopt.tracing.formula import Formula
 
 BATCH_NORMS = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d
@@ -73,13 +77,14 @@ def apply(formula: Formula, module: Any, *operands: Any) -> Sequence[Tensor]:
     if isinstance(module, BATCH_NORMS):
         return operator.apply(formula, _batch_norm(module, x), *operands)
     if isinstance(module, nn.GroupNorm):
-        norm = ChannelNorm.group(module.num_groups, module.weight, module.bias, module.eps)
+        norm = ChannelNorm.group(module.num_groups, *weight_and_bias(module), module.eps)
         return operator.apply(formula, norm, *operands)
     if not isinstance(module, INSTANCE_NORMS):
         raise TypeError(f"expected a BatchNorm, GroupNorm or InstanceNorm, but got {type(module)}")
     unbatched = _check_instance_input(module, x)
     norm = ChannelNorm.instance(
-        *(module.running_mean, module.running_var, module.weight, module.bias),
+        *running_statistics(module)[:2],
+        *weight_and_bias(module),
         use_input_stats=module.training or not module.track_running_stats,
         momentum=module.momentum or 0.0,
         eps=module.eps,
@@ -114,7 +119,8 @@ def _check_rank(module: nn.Module, input: Tensor, *ranks: int) -> None:
 def _batch_norm(module: Any, input: Tensor) -> ChannelNorm:
     if input.dim() != (rank := _batched_rank(module)):
         _check_rank(module, input, rank, 2 if rank == 3 else rank)
-    weight, bias, mean, variance, counter = tracking_tensors(module)
+    weight, bias = weight_and_bias(module)
+    mean, variance, counter = running_statistics(module)
     training, tracks = module.training, module.track_running_stats
     if not (training and tracks):
         counter = None

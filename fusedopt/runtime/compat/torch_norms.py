@@ -1,10 +1,11 @@
 """What the channel norms ask of the private methods and tables of torch's norm modules."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, nn
 
-_TRACKING = "weight", "bias", "running_mean", "running_var", "num_batches_tracked"
+_STATISTICS = "running_mean", "running_var", "num_batches_tracked"
 
 
 def allows_unusual_rank(module: nn.Module, input: Tensor) -> bool:
@@ -15,15 +16,22 @@ def allows_unusual_rank(module: nn.Module, input: Tensor) -> bool:
     return check is not None
 
 
-def tracking_tensors(module: Any) -> list[Any]:
-    """A batch norm's weight, bias, running mean, running variance and count of batches.
+def weight_and_bias(module: Any) -> tuple[Any, Any]:
+    """Read from the module's table, since `Module.__getattr__` takes ten times as long.
 
-    The tables are read in place, since `Module.__getattr__` takes ten times as long. A tensor that
-    is parametrized, pruned or sharded has left its table.
+    A tensor that is parametrized, pruned or sharded has left its table.
     """
-    parameters, buffers = module._parameters, module._buffers
+    parameters = module._parameters
     try:
-        mean, variance = buffers["running_mean"], buffers["running_var"]
-        return [parameters["weight"], parameters["bias"], mean, variance, buffers[_TRACKING[4]]]
+        return parameters["weight"], parameters["bias"]
     except KeyError:
-        return [getattr(module, name, None) for name in _TRACKING]
+        return getattr(module, "weight", None), getattr(module, "bias", None)
+
+
+def running_statistics(module: Any) -> Sequence[Any]:
+    """The running mean, the running variance and the count of batches, read in the same way."""
+    buffers = module._buffers
+    try:
+        return buffers["running_mean"], buffers["running_var"], buffers["num_batches_tracked"]
+    except KeyError:
+        return [getattr(module, name, None) for name in _STATISTICS]
