@@ -176,6 +176,7 @@ def linear_cross_entropy(
 
     Raises:
         TraceError: If ``logit_transform`` is not elementwise.
+        TypeError: If ``weight`` is a layer.
 
     Example:
         >>> import torch
@@ -200,6 +201,9 @@ def linear_cross_entropy(
         "z_loss": z_loss,
         "return_accuracy": return_accuracy,
     }
+    if isinstance(weight, torch.nn.Module):
+        name = type(weight).__name__
+        raise TypeError(f"weight must be a tensor, not {name}. Pass the layer's weight and bias.")
     if chunk_rows is not None and chunk_rows < 1:
         raise ValueError(f"chunk_rows must be positive, but got {chunk_rows}")
     return linear_loss(hidden, weight, target, bias, class_weight, keywords, chunk_rows)

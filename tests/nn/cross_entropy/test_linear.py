@@ -472,6 +472,12 @@ def test_a_target_out_of_range_is_an_error_on_a_cpu(label):
     assert_raises_like(in_chunks, unfused, hidden, weight, target, None, torch.rand(37))
 
 
+def test_a_layer_in_place_of_its_weight_is_explained():
+    hidden, weight, target, _ = head(6, "cpu")
+    with pytest.raises(TypeError, match=r"not Linear\. Pass the layer's weight"):
+        fused.linear_cross_entropy(hidden, torch.nn.Linear(*weight.shape[::-1]), target)
+
+
 def test_a_chunk_needs_a_row(device):
     with pytest.raises(ValueError, match="chunk_rows"):
         fused.linear_cross_entropy(*head(6, device), chunk_rows=0)
