@@ -94,12 +94,13 @@ def test_a_program_keeps_a_weight_and_most_sums_for_the_widest_rows(
 
 
 @pytest.mark.every_card
+@pytest.mark.parametrize(("width", "rows"), [(601, 19), (27, 75)], ids=["shifted", "flat"])
 def test_rows_that_start_anywhere_keep_their_mask_and_share_no_nan(
-    bounds_checked, device, monkeypatch
+    bounds_checked, device, monkeypatch, width, rows
 ):
     monkeypatch.setattr(operator, "gpu_of", lambda device: Gpu(1, 64 * 1024))
     monkeypatch.setattr(NORM, "calls", {})
-    inputs = tensors(19, device, 601)
+    inputs = tensors(rows, device, width)
     assert_add_norm_matches(inputs, True, 0.1)
     inputs[1].data[3, [0, -1]] = torch.nan
     results = oracle.outputs_and_grads(lambda *a: fused.dropout_add_layer_norm(*a, 0.1), inputs)
