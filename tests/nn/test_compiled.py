@@ -157,6 +157,14 @@ def test_the_widest_rows_fill_the_registers_and_spill_at_most_four(width):
         assert kernel.widest("load") == kernel.widest("store") == 16 and kernel.spilled_bytes <= 16
 
 
+@pytest.mark.cpu_only
+def test_fewer_programs_walk_rows_that_would_crowd_the_cache():
+    def programs(width):
+        return launches(*norm(width, p=0.1, residual=F32, dtype=F32))[1].grid[0]
+
+    assert 4 * programs(16384) == 3 * programs(10240)
+
+
 def test_a_long_activation_leaves_a_wide_rows_sums_in_registers():
     assert compile_all(*norm(12288, activation="gelu"))[1].spilled_bytes <= 16
 

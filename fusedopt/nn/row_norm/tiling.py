@@ -41,6 +41,8 @@ LEAN_LENGTH, LONG_LENGTH = 12, 24
 # What backward may move for the part of a row beyond WIDEST_BLOCK that it reads again from the
 # cache: a multiprocessor's share of half an H100's L2.
 CACHED_ROW_BYTES = 192 * 1024
+# A row that moves more is estimated to be quicker on three quarters of the multiprocessors.
+CROWDED_ROW_BYTES = 224 * 1024
 
 
 class Tiling(NamedTuple):
@@ -179,7 +181,12 @@ def forward_tiling(work: Work) -> Tiling:
     fits = width * weights <= most and width <= widest_walked
     # Shifted rows would read eight copies of each.
     if fits and 2 * work.fixed * (8 if work.shifted else 1) > work.read + work.written:
-        tiling = _walking(work, _tiling(work, 16 if weights <= 2 else 8, width, 0))
+        # Shifted 16-bit rows are limited by instructions. Of a thread's four vectors, the compiler
+        # drops the last if no row reaches it. Of two, it would keep both. A single warp spills.
+        three_quarters = SMALLEST_TILE < width <= next_power_of_2(width) * 3 // 4
+        drops = work.shifted and work.read <= 4 and three_quarters
+        per_thread = 8 if weights > 2 else 32 if drops else 16
+        tiling = _walking(work, _tiling(work, per_thread, width, 0))
         if tiling.variant.stages > 1 or tiling.variant.prefetches:
             return tiling
     # Scalar accesses need few registers each, and a longer share spreads a thread's reductions.
@@ -194,7 +201,8 @@ def forward_tiling(work: Work) -> Tiling:
         # The weights would be up to half of what L2 serves. The row leaves registers for one.
         variant = replace(tiling.variant, stages=1, packed=work.weights[-1])
         return Tiling(variant, tiling.warps, work.gpu.multiprocessors, REGISTERS // THREADS)
-    if tiling.variant.block == WIDEST_BLOCK and vectors:
+    spills = work.shifted and work.read > 4  # over 100 bytes a thread, if two programs had to fit
+    if tiling.variant.block == WIDEST_BLOCK and vectors and not spills:
         # Every warp runs the code for each vector that a thread may have. With eight warps a vector
         # for each thread is an eighth of the block, so that an odd number of eighths wastes none.
         warps = 8 if ceil_div(8 * width, WIDEST_BLOCK) % 2 else tiling.warps
@@ -225,7 +233,11 @@ def wide_tiling(work: Work, divisible: bool) -> Tiling:
     if work.vector == 1:  # each access then has an address of its own, which takes registers
         block, registers = LOOP_BLOCK // 2, min(SUM_REGISTERS)
     blocks, moved = ceil_div(work.reach, block), work.read + work.written
-    cached = blocks if work.width <= WIDEST_BLOCK else CACHED_ROW_BYTES // (moved * block)
+    slots, share = work.gpu.multiprocessors, CACHED_ROW_BYTES
+    # Fewer programs have more of L2 each. They keep the memory busy only with plain vector loads.
+    if work.width * moved > CROWDED_ROW_BYTES and work.vector == 8 and not work.shifted:
+        slots, share = slots - slots // 4, share * 4 // 3
+    cached = blocks if work.width <= WIDEST_BLOCK else share // (moved * block)
     held = min(registers * THREADS // max(1, work.sums) // block, cached, blocks)
     variant = replace(work.variant(1, block, None), summing_block=LOOP_BLOCK)
     # Serving under half of a row saves about as many bytes as the partial sums cost.
@@ -235,7 +247,7 @@ def wide_tiling(work: Work, divisible: bool) -> Tiling:
     # The second pass then starts with what was read last, but ends with what was read longest ago.
     leftwards = held < blocks or (held - 1) * block * moved <= PREFETCH_REACH
     variant = replace(variant, summing_stages=stages, sums_leftwards=leftwards, held=held)
-    return Tiling(variant, WARPS_PER_MULTIPROCESSOR, work.gpu.multiprocessors, REGISTERS // THREADS)
+    return Tiling(variant, WARPS_PER_MULTIPROCESSOR, slots, REGISTERS // THREADS)
 
 
 def summed_lines(width: int, terms: int) -> int:
