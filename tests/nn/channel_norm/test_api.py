@@ -18,6 +18,7 @@ from hypothesis import strategies as st
 
 from fusedopt.nn import functional as fused
 from fusedopt.nn.core import activations
+from fusedopt.runtime.replay.plan import Gpu
 from tests.nn import oracle
 from tests.nn.channel_norm.cases import Case, channels_last, in_several_passes
 from tests.nn.oracle import assert_same_bits, randn, strides_that_matter
@@ -223,6 +224,24 @@ def test_a_nan_spoils_its_own_statistic_and_no_other(kernels, path, device, case
     inputs = case.inputs(device)
     inputs[0].data[1, 2][(-1,) * (len(case.shape) - 2)] = math.nan  # in a vector of two channels
     case.check(device, inputs)
+
+
+@pytest.mark.parametrize(
+    ("groups", "shape"),
+    [(5, (71, 5, 7, 7)), (4, (9, 40, 7, 7)), (3, (19, 21, 13, 13))],
+    ids=["eight in a tile", "one in a tile", "three blocks of two warps"],
+)
+def test_groups_that_share_vectors_keep_to_their_own_elements(
+    bounds_checked, device, groups, shape
+):
+    case = replace(FUSED[15], norm=groups, shape=shape)
+    inputs = case.inputs(device)
+    # With one multiprocessor, each program takes several steps.
+    with mock.patch("fusedopt.nn.core.operator.gpu_of", return_value=Gpu(1, 48 * 1024)):
+        case.check(device, inputs)
+        rows = inputs[0].data.view(shape[0] * groups, -1)
+        rows[1, 0] = rows[groups + 1, -1] = math.nan
+        case.check(device, inputs)
 
 
 @pytest.mark.parametrize(

@@ -91,6 +91,7 @@ NEAR_THE_CAPACITY = {
     "gelu": (call(32, (8, 320, 64, 64), activation="gelu"), 0),
     "loops": (call(32, (16, 512, 64, 64), activation="silu"), 0),
     "7 x 7": (call(32, (1024, 512, 7, 7), activation="silu"), 0),
+    "three blocks": (call(32, (256, 512, 12, 12), activation="silu"), 0),
 }
 
 
@@ -100,6 +101,14 @@ def test_statistics_near_the_capacity_spill_little_or_nothing(name):
     for kernel in compile_all(*case):
         assert kernel.spilled_bytes <= most_bytes, kernel.name
         assert all(copies == 1 for copies, _ in layouts_of_tiles(kernel, 2048)), kernel.name
+
+
+def test_instances_of_7_by_7_and_their_bits_move_as_whole_vectors():
+    for kernel in compile_all(*call("instance", (1024, 512, 7, 7), residual=True)):
+        assert kernel.name != "bytes_to_bits"
+        if kernel.name not in SMALL_KERNELS:
+            assert kernel.widest("load") == kernel.widest("store") == 16
+            assert not re.search(r"(ld|st)\.global\.b16", kernel.ptx)
 
 
 @pytest.mark.cpu_only

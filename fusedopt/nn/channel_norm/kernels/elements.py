@@ -129,11 +129,49 @@ def _load(pointer: tl.tensor, piece: Piece, AGAIN: tl.constexpr) -> tl.tensor:
     """
     if pointer is None:
         value = tl.full([], 0.0, tl.float32)
+    elif len(piece.overlap) > 0:
+        loaded, singly, _, _, _ = piece.overlap
+        value = tl.where(piece.mask, load(pointer + piece.offset, loaded), 0.0)
+        value = tl.where(singly, load(pointer + piece.offset, singly), value)
     elif AGAIN:
         value = widen(tl.load(pointer + piece.offset, piece.mask, 0.0, cache_modifier=".ca"))
     else:
         value = load(pointer + piece.offset, piece.mask)
     return value
+
+
+@triton.jit
+def _joined(value: tl.tensor, piece: Piece) -> tl.tensor:
+    """`value`, with the neighbours' elements filled into the vectors that the tile stores whole."""
+    _, _, _, _, donors = piece.overlap
+    if len(donors) > 0:
+        vectors = tl.reshape(tl.broadcast_to(value, piece.offset.shape), donors[0].shape)
+        given = tl.reshape(tl.gather(vectors, donors[0], 0), piece.offset.shape)
+        value = tl.where(piece.mask, value, given)
+    return value
+
+
+@triton.jit
+def _store(pointer: tl.tensor, value: tl.tensor, piece: Piece) -> None:
+    if len(piece.overlap) > 0:
+        _, _, stored, singly, _ = piece.overlap
+        store(pointer + piece.offset, _joined(value, piece), stored)
+        store(pointer + piece.offset, value, singly)
+    else:
+        store(pointer + piece.offset, value, piece.mask)
+
+
+@triton.jit
+def _store_bits(bits: tl.tensor, flags: tl.tensor, piece: Piece) -> None:
+    """Where two programs would share a byte of bits, each bit gets an int8 for now."""
+    if bits.dtype.element_ty == tl.int8:
+        _store(bits, flags.to(tl.int8), piece)
+    elif len(piece.overlap) > 0:
+        _, _, stored, singly, _ = piece.overlap
+        joined = _joined(flags.to(tl.int32), piece) != 0
+        tl.store(bits + piece.vector, pack(joined), pack(stored | singly) != 0)
+    else:
+        tl.store(bits + piece.vector, pack(flags), piece.touched)
 
 
 @triton.jit
@@ -162,7 +200,7 @@ def _write(
 ) -> None:
     for at in tl.static_range(tl.constexpr(FUSED.result_count)):
         if outputs[at] is not None and FUSED.code.early[at] == EARLY:
-            store(outputs[at] + piece.offset, results[at], piece.mask)
+            _store(outputs[at], results[at], piece)
 
 
 @triton.jit
@@ -201,19 +239,12 @@ def write_outputs(
     affine: Affine,
     FUSED: tl.constexpr,
 ) -> None:
-    """Store the epilogue's outputs, where the norm's argument is `value`.
-
-    Where two programs would share a byte of bits, each bit gets an int8 for now.
-    """
+    """Store the epilogue's outputs, where the norm's argument is `value`."""
     values, noise = _read(source, piece, FUSED, False)
     results, bit = FUSED.code.epilogue(values, noise, _normalized(value - affine.mean, affine))
     bits, _, _, _ = source.masks
     if bits is not None:
-        flags = tl.broadcast_to(bit, piece.offset.shape)
-        if bits.dtype.element_ty == tl.int8:
-            tl.store(bits + piece.offset, flags.to(tl.int8), piece.mask)
-        else:
-            tl.store(bits + piece.vector, pack(flags), piece.touched)
+        _store_bits(bits, tl.broadcast_to(bit, piece.offset.shape), piece)
     _write(outputs, results, piece, FUSED, False)
 
 
@@ -287,7 +318,7 @@ def write_grads(targets: tl.tuple, grads: tl.tuple, piece: Piece, FUSED: tl.cons
         else:
             terms += (tl.zeros(piece.offset.shape, tl.float32),)
             if targets[at] is not None:
-                store(targets[at] + piece.offset, grads[at], piece.mask)
+                _store(targets[at], grads[at], piece)
     return terms
 
 
@@ -311,6 +342,7 @@ def zeros(piece: Piece, COUNT: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def added(totals: tl.tuple, terms: tl.tuple) -> tl.tuple:
+    """The lengths must be equal: Triton 3.6 would take a call on 1 and 3 for one on 2 and 2."""
     found: tl.tuple = ()
     for at in tl.static_range(len(totals)):
         found += (totals[at] + terms[at],)

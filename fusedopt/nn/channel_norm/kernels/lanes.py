@@ -54,6 +54,21 @@ class Piece(NamedTuple):
     touched: tl.tensor  # by vector: whether any of its elements is in `mask`
     offset: tl.tensor
     mask: tl.tensor
+    overlap: tl.tuple  # an `Overlap` if other pieces have elements of these vectors, else empty
+
+
+class Overlap(NamedTuple):
+    """How a piece moves whole vectors, although its `mask` cuts through some.
+
+    The masks are by element, and those of vectors are constant over each.
+    """
+
+    loaded: tl.tensor  # vectors
+    loaded_singly: tl.tensor
+    stored: tl.tensor  # vectors
+    stored_singly: tl.tensor
+    # Empty, or for each vector of the tile, the one that has its elements outside `mask`.
+    donors: tl.tuple
 
 
 @triton.jit
@@ -193,12 +208,10 @@ def single_pass_lanes(block: tl.constexpr, sizes: Sizes, tile: tl.constexpr) -> 
 
 
 @triton.jit
-def _runs(
-    first: tl.tensor, count: tl.tensor, VECTORS: tl.constexpr, SIZE: tl.constexpr = 8
-) -> Piece:
+def runs(first: tl.tensor, count: tl.tensor, VECTORS: tl.constexpr) -> Piece:
     """For each of a column of addresses, the `count` vectors from there on, up to VECTORS."""
-    vector, element = tl.arange(0, VECTORS)[None, :], tl.arange(0, SIZE * VECTORS)[None, :]
-    return Piece(first + vector, vector < count, first * SIZE + element, element // SIZE < count)
+    vector, element = tl.arange(0, VECTORS)[None, :], tl.arange(0, 8 * VECTORS)[None, :]
+    return Piece(first + vector, vector < count, first * 8 + element, element // 8 < count, ())
 
 
 @triton.jit
@@ -210,7 +223,7 @@ def _links(lanes: Lanes, done: tl.tensor, tile: tl.constexpr) -> Piece:
     # A map's last vector is cut off if the elements before its first outnumber the remainder.
     cut = ~start.to(tl.int32) & 7 > (lanes.stop - lanes.start).to(tl.int32) & 7
     exists = (link < lanes.length) & ~(cut & (within == lanes.vectors - 1))
-    return _runs((start >> 3) + within, exists.to(tl.int32), 1)
+    return runs((start >> 3) + within, exists.to(tl.int32), 1)
 
 
 @triton.jit
@@ -221,17 +234,17 @@ def interior(
     done = step * tile.depth
     if FULL and tile.planar:
         # Such steps share their masks, and their addresses but for a constant.
-        first = _runs(lanes.origin, tl.where(lanes.live, tile.depth, 0), tile.depth)
-        piece = Piece(first.vector + done, first.touched, first.offset + 8 * done, first.mask)
+        first = runs(lanes.origin, tl.where(lanes.live, tile.depth, 0), tile.depth)
+        piece = Piece(first.vector + done, first.touched, first.offset + 8 * done, first.mask, ())
     elif tile.planar:
-        piece = _runs(lanes.origin + done, lanes.length - done, tile.depth)
+        piece = runs(lanes.origin + done, lanes.length - done, tile.depth)
     elif tile.chained:
         piece = _links(lanes, done, tile)
     else:
         row = done + tl.arange(0, tile.depth)[:, None]
         count = tl.where(row < (done + tile.depth if FULL else lanes.length), lanes.vectors, 0)
         starts = lanes.origin + row.to(tl.int64) * lanes.pitch
-        piece = _runs(starts, count, tile.lanes // tile.vector, tile.vector)
+        piece = runs(starts, count, tile.lanes // 8)
     return piece
 
 
@@ -240,7 +253,7 @@ def _map_edges(origin: tl.tensor, length: tl.tensor, live: tl.tensor, SIDES: tl.
     side, element = tl.arange(0, SIDES)[None, :], tl.arange(0, 8 * SIDES)[None, :]
     vector = origin - 1 + tl.where(side == 0, 0, length) + side
     first = origin - 1 + tl.where(element < 8, 0, length)
-    return Piece(vector, live, first * 8 + element, live)
+    return Piece(vector, live, first * 8 + element, live, ())
 
 
 @triton.jit
@@ -263,10 +276,10 @@ def edges(lanes: Lanes, step: tl.tensor, tile: tl.constexpr) -> Piece:
     else:
         side = tl.arange(0, SIDES)
         row = tl.where(side == 0, -1, lanes.length + side - 1)[:, None].to(tl.int64)
-        piece = _runs(lanes.origin + row * lanes.pitch, lanes.vectors, tile.lanes // 8)
+        piece = runs(lanes.origin + row * lanes.pitch, lanes.vectors, tile.lanes // 8)
     touched = piece.touched & (piece.vector * 8 + 8 > start) & (piece.vector * 8 < stop)
     mask = piece.mask & (piece.offset >= start) & (piece.offset < stop)
-    return Piece(piece.vector, touched, piece.offset, mask)
+    return Piece(piece.vector, touched, piece.offset, mask, ())
 
 
 @triton.jit

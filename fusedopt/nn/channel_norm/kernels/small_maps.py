@@ -1,11 +1,24 @@
-"""A contiguous group norm whose maps are too short to be lanes, such as 7 x 7.
+"""A contiguous group or instance norm whose maps are too short to be lanes, such as 7 x 7.
 
-A group of one sample is often a run of whole vectors where its maps are not, and otherwise shorter
-vectors serve. So a program takes that run as a row, and goes down the samples of one group:
-1. A lane is a column, which keeps its channel. The parameters are loaded once.
-2. Each step takes `TILE.depth` rows, sums along each for its statistic, and writes its results.
-3. Backward adds each column's terms over the steps, and in the end over each channel's columns.
+The tensor is a matrix with one statistic's elements in each row, and a program goes down it:
+1. Each step takes `TILE.depth` neighbouring rows, as up to three blocks side by side.
+2. Steps are whole samples apart. So a lane is one place in the tile, which keeps its channel, and
+   the parameters are loaded once.
+3. A step sums along each row for its statistic, and writes its results.
+4. Backward adds each lane's terms over the steps, and in the end over each channel's lanes.
+
+With `TILE.overlaps` a row may share its first and last vector with its neighbours. Both rows load
+such a vector, and each masks the other's elements. A row's last vector then comes first in the
+tile, so that only block 0 needs such masks:
+
+    block 0: last, 0, 1, 2    block 1: 3, 4, 5, padding
+
+With `TILE.joins` the later row also stores it, since stores of single elements are slow. Otherwise
+the rows may be in two programs, and each stores its own elements. With `TILE.ragged` the tensor may
+end inside a vector, and that one is loaded and stored by the element.
 """
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -13,6 +26,7 @@ import triton.language as tl
 from fusedopt.nn.channel_norm.kernels.elements import (
     Masks,
     Norm,
+    Point,
     Source,
     added,
     affine_of,
@@ -30,7 +44,14 @@ from fusedopt.nn.channel_norm.kernels.elements import (
     write_sums,
     zeros,
 )
-from fusedopt.nn.channel_norm.kernels.lanes import Lanes, divided, interior, lane_numbers
+from fusedopt.nn.channel_norm.kernels.lanes import (
+    Lanes,
+    Overlap,
+    Piece,
+    divided,
+    lane_numbers,
+    runs,
+)
 from fusedopt.nn.channel_norm.kernels.merge import (
     load_pair,
     moments_around,
@@ -42,34 +63,132 @@ from fusedopt.nn.channel_norm.kernels.merge import (
 _VARYING = ["samples", "channels", "positions", "steps"]
 
 
-@triton.jit
-def _columns(
-    samples: tl.tensor, channels: tl.tensor, positions: tl.tensor, tile: tl.constexpr
-) -> tuple[Lanes, tl.tensor]:
-    """The program's lanes, and which share of the samples it takes. `statistic` is sample 0's."""
-    groups, vectors = channels // tile.width, tile.width * positions // tile.vector
-    group, split = tl.program_id(0) % groups, tl.program_id(0) // groups
-    origin, zero = group.to(tl.int64) * vectors, tl.full([], 0, tl.int32)
-    live = lane_numbers(tile) // tile.vector < vectors
-    channel = group * tile.width + divided(lane_numbers(tile), positions)[0]
-    pitch = groups * vectors
-    return Lanes(
-        origin, samples, pitch, vectors, zero, zero, live, zero, channel, zero, group
-    ), split
+class Rows(NamedTuple):
+    """Those of one step. Each field is a column, or a number that they share."""
+
+    number: tl.tensor  # also where the row's mean is
+    exists: tl.tensor
+    is_last: tl.tensor  # of the tensor
+    origin: tl.tensor  # the vector of its first element
+    head: tl.tensor  # the elements before that one in the vector
+    size: tl.tensor
+    vectors: tl.tensor  # that it reaches into
 
 
 @triton.jit
-def _statistics(
-    lanes: Lanes, step: tl.tensor, channels: tl.tensor, tile: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """Where each row's mean is, and whether the row exists."""
-    sample = step * tile.depth + tl.arange(0, tile.depth)[:, None]
-    return sample.to(tl.int64) * (channels // tile.width) + lanes.statistic, sample < lanes.length
+def _rows(step: tl.tensor, count: tl.tensor, size: tl.tensor, tile: tl.constexpr) -> Rows:
+    """The tensor has `count` rows of `size` elements."""
+    first = (tl.program_id(0) * tile.depth + tl.arange(0, tile.depth)[:, None]).to(tl.int64)
+    stride = (tl.num_programs(0) * tile.depth).to(tl.int64)
+    number, origin = first + step * stride, (first * size >> 3) + step * (stride * size >> 3)
+    head = (first * size & 7).to(tl.int32) if tile.overlaps else tl.full([], 0, tl.int32)
+    vectors = (head + size + 7) >> 3
+    return Rows(number, number < count, number == count - 1, origin, head, size, vectors)
+
+
+@triton.jit
+def _turned(
+    slots: tl.tensor, rows: Rows, block: tl.constexpr, tile: tl.constexpr, UNIT: tl.constexpr
+) -> tl.tensor:
+    """What to add to a block's `slots`, UNIT to a vector, so that the last vector comes first."""
+    if not tile.overlaps:
+        shift = tl.full([], 0, tl.int32)
+    elif block > 0:
+        shift = tl.full([], -UNIT, tl.int32)
+    else:
+        shift = tl.where(slots < UNIT, rows.vectors - 1, -1) * UNIT
+    return shift
+
+
+@triton.jit
+def _places(rows: Rows, block: tl.constexpr, tile: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Which element of its row each lane is, and whether it is one."""
+    lane = block * tile.lanes + lane_numbers(tile) + tl.full([tile.depth, 1], 0, tl.int32)
+    place = lane + _turned(lane, rows, block, tile, 8) - rows.head
+    live = lane // 8 < rows.vectors
+    if tile.overlaps and block == 0:
+        live &= (place >= 0) & (place < rows.size)
+    return place, live
+
+
+@triton.jit
+def _overlap(rows: Rows, reached: tl.tensor, own: tl.tensor, tile: tl.constexpr) -> Overlap:
+    """How block 0 moves its `own` elements, which lie in the vectors `reached`."""
+    VECTORS: tl.constexpr = tile.lanes // 8
+    slot = lane_numbers(tile) // 8
+    start = (slot + _turned(slot, rows, 0, tile, 1)) * 8 - rows.head
+    runs_on = start + 8 > rows.size
+    # A constant, where it can be, so that the compiler drops the accesses that it masks.
+    past_the_tensor = runs_on & rows.is_last if tile.ragged else tl.zeros(own.shape, tl.int1)
+    if tile.joins:
+        # A row's first vector is in slot 1, and is the one in slot 0 of the row before.
+        COUNT: tl.constexpr = tile.depth * VECTORS
+        before = (tl.arange(0, COUNT)[:, None] + (COUNT - VECTORS - 1)) % COUNT
+        donors: tl.tuple = (tl.broadcast_to(before, [COUNT, 8]),)
+        left_out, singly = runs_on, past_the_tensor
+    else:
+        donors = ()
+        left_out = runs_on | (start < 0)
+        singly = left_out
+    return Overlap(
+        reached & ~past_the_tensor, own & past_the_tensor, reached & ~left_out, own & singly, donors
+    )
+
+
+@triton.jit
+def _piece(rows: Rows, block: tl.constexpr, tile: tl.constexpr) -> Piece:
+    """One block of these rows."""
+    VECTORS: tl.constexpr = tile.lanes // 8
+    left = tl.where(rows.exists, rows.vectors - block * VECTORS, 0)
+    plain = runs(rows.origin + block * VECTORS, left, VECTORS)
+    vector = plain.vector + _turned(tl.arange(0, VECTORS)[None, :], rows, block, tile, 1)
+    offset = plain.offset + _turned(lane_numbers(tile), rows, block, tile, 8)
+    if tile.overlaps and block == 0:
+        own = rows.exists & _places(rows, block, tile)[1]
+        piece = Piece(vector, plain.touched, offset, own, _overlap(rows, plain.mask, own, tile))
+    else:
+        piece = Piece(vector, plain.touched, offset, plain.mask, ())
+    return piece
+
+
+@triton.jit
+def _lane_constants(
+    values: tl.tuple,
+    norm: Norm,
+    rows: Rows,
+    channels: tl.tensor,
+    positions: tl.tensor,
+    FUSED: tl.constexpr,
+    tile: tl.constexpr,
+) -> tuple[tl.tuple, tl.tuple]:
+    """Each block's `lane_values` and `lane_parameters`."""
+    by_lane: tl.tuple = ()
+    parameters: tl.tuple = ()
+    group, zero = rows.number.to(tl.int32) % (channels // tile.width), tl.full([], 0, tl.int32)
+    for block in tl.static_range(tl.constexpr(tile.blocks)):
+        place, live = _places(rows, block, tile)
+        channel = group * tile.width + divided(place, positions)[0]
+        lanes = Lanes(zero, zero, zero, zero, zero, zero, live, zero, channel, zero, zero)
+        by_lane += (lane_values(values, lanes, channels, FUSED),)
+        parameters += (lane_parameters(norm, lanes),)
+    return by_lane, parameters
 
 
 @triton.jit
 def _row_sum(values: tl.tensor) -> tl.tensor:
     return tl.sum(values, 1, keep_dims=True)
+
+
+@triton.jit
+def _row_sums(blocks: tl.tuple) -> tl.tuple:
+    """Each row's sums of the blocks' terms. The blocks are added first, to reduce only once."""
+    totals = blocks[0]
+    for block in tl.static_range(1, len(blocks)):
+        totals = added(totals, blocks[block])
+    sums: tl.tuple = ()
+    for at in tl.static_range(len(totals)):
+        sums += (_row_sum(totals[at]),)
+    return sums
 
 
 @triton.jit(do_not_specialize=_VARYING)
@@ -86,38 +205,94 @@ def small_maps_forward(
     TILE: tl.constexpr,
 ) -> None:
     """Write the statistics and the outputs."""
+    BLOCKS: tl.constexpr = TILE.blocks
     _, _, moments, _ = norm
-    lanes, split = _columns(samples, channels, positions, TILE)
-    source = Source(operands, lane_values(operands, lanes, channels, FUSED), masks)
-    parameters, per_element = lane_parameters(norm, lanes), reciprocal(TILE.width * positions)
-    for step in tl.range(split * steps, split * steps + steps, num_stages=FUSED.stages):
-        piece = interior(lanes, step, TILE)
-        value = argument(source, outputs, piece, FUSED, True)
-        rough = rough_mean(_row_sum(value), per_element)
-        deviations, squares = moment_terms(value, piece, rough)
-        sums = _row_sum(deviations), _row_sum(squares)
-        mean, variance = moments_around(rough, sums[0], sums[1], per_element)
-        affine = affine_of(mean, variance, norm, parameters)
-        write_outputs(source, outputs, value, piece, affine, FUSED)
-        statistic, exists = _statistics(lanes, step, channels, TILE)
-        store_pair(moments, statistic, mean, variance, exists)
+    count, size = samples.to(tl.int64) * (channels // TILE.width), TILE.width * positions
+    first, per_element = _rows(0, count, size, TILE), reciprocal(size)
+    by_lane, parameters = _lane_constants(operands, norm, first, channels, positions, FUSED, TILE)
+    for step in tl.range(0, steps, num_stages=FUSED.stages):
+        rows = _rows(step, count, size, TILE)
+        values: tl.tuple = ()
+        for block in tl.static_range(BLOCKS):
+            source, piece = Source(operands, by_lane[block], masks), _piece(rows, block, TILE)
+            values += ((argument(source, outputs, piece, FUSED, True),),)
+        rough = rough_mean(_row_sums(values)[0], per_element)
+        terms: tl.tuple = ()
+        for block in tl.static_range(BLOCKS):
+            terms += (moment_terms(values[block][0], _piece(rows, block, TILE), rough),)
+        deviations, squares = _row_sums(terms)
+        mean, variance = moments_around(rough, deviations, squares, per_element)
+        for block in tl.static_range(BLOCKS):
+            source, piece = Source(operands, by_lane[block], masks), _piece(rows, block, TILE)
+            affine = affine_of(mean, variance, norm, parameters[block])
+            write_outputs(source, outputs, values[block][0], piece, affine, FUSED)
+        store_pair(moments, rows.number, mean, variance, rows.exists)
 
 
 @triton.jit
-def _add_within_channel(
-    total: tl.tensor, channel: tl.tensor, term: tl.tensor, next_channel: tl.tensor
+def _add_unless_begun(
+    total: tl.tensor, begun: tl.tensor, term: tl.tensor, begins: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    return tl.where(channel == next_channel, total + term, term), next_channel
+    return tl.where(begins != 0, term, total + term), begun | begins
 
 
 @triton.jit
-def _channel_sums(totals: tl.tuple, members: tl.tensor) -> tl.tuple:
-    """Sums over the rows, and running sums over each channel's columns. Its last has the total."""
-    sums: tl.tuple = ()
-    for at in tl.static_range(len(totals)):
-        columns = tl.sum(totals[at], 0, keep_dims=True), members
-        sums += (tl.associative_scan(columns, 1, _add_within_channel)[0],)
-    return sums
+def _running_sums(
+    totals: tl.tuple, AT: tl.constexpr, begins: tl.tuple, tile: tl.constexpr
+) -> tl.tuple:
+    """Each block's running sums of its total number AT, which start anew with each channel.
+
+    Lanes past the row's end hold zeros. So the last sum reaches the end of the last block, and goes
+    on from there into a last vector that was put first.
+    """
+    is_last = lane_numbers(tile) == tile.lanes - 1
+    first, begun_in_first = tl.associative_scan((totals[0][AT], begins[0]), 1, _add_unless_begun)
+    carry = _row_sum(tl.where(is_last, first, 0.0))
+    later: tl.tuple = ()
+    for block in tl.static_range(1, tl.constexpr(tile.blocks)):
+        sums, begun = tl.associative_scan((totals[block][AT], begins[block]), 1, _add_unless_begun)
+        sums += tl.where(begun != 0, 0.0, carry)
+        carry = _row_sum(tl.where(is_last, sums, 0.0))
+        later += (sums,)
+    if tile.overlaps:
+        first += tl.where(begun_in_first != 0, 0.0, carry)
+    return (first,) + later  # noqa: RUF005
+
+
+@triton.jit
+def _write_channel_sums(
+    targets: tl.tuple,
+    partials: tl.tensor,
+    totals: tl.tuple,
+    rows: Rows,
+    positions: tl.tensor,
+    FUSED: tl.constexpr,
+    tile: tl.constexpr,
+) -> None:
+    """Add up each channel's lanes. A block's `totals` are the operands', then the norm's two."""
+    OPERANDS: tl.constexpr = FUSED.result_count
+    begins: tl.tuple = ()
+    ends: tl.tuple = ()
+    for block in tl.static_range(tl.constexpr(tile.blocks)):
+        # Divided anew: else the channels would hold a register for each lane all through the loop.
+        place, live = _places(rows, block, tile)
+        done, beyond = divided(place + 1, positions)
+        starts = live & (beyond == 1)
+        if tile.overlaps and block == 0:  # the row's last vector ends here
+            starts |= lane_numbers(tile) == 8
+        begins += (starts.to(tl.int32),)
+        ends += ((rows.number * tile.width + (done - 1), live & (beyond == 0)),)
+    running: tl.tuple = ()
+    for at in tl.static_range(OPERANDS + 2):
+        running += (_running_sums(totals, at, begins, tile),)
+    for block in tl.static_range(tl.constexpr(tile.blocks)):
+        sums: tl.tuple = ()
+        for at in tl.static_range(OPERANDS + 2):
+            sums += (running[at][block],)
+        index, last = ends[block]
+        write_sums(targets, sums, index, last, FUSED)
+        if partials is not None:
+            store_pair(partials, index, sums[OPERANDS], sums[OPERANDS + 1], last)
 
 
 @triton.jit(do_not_specialize=_VARYING)
@@ -135,36 +310,40 @@ def small_maps_backward(
     FUSED: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """Write `targets`, and the parameters' `partials` of [splits, channels, 2]."""
+    """Write `targets`, and the parameters' `partials` of [samples in a step, channels, 2]."""
+    BLOCKS: tl.constexpr = TILE.blocks
     OPERANDS: tl.constexpr = FUSED.result_count
     _, _, moments, _ = norm
-    lanes, split = _columns(samples, channels, positions, TILE)
-    source = Source(values, lane_values(values, lanes, channels, FUSED), masks)
-    parameters, per_element = lane_parameters(norm, lanes), reciprocal(TILE.width * positions)
-    blank = interior(lanes, split, TILE)
-    totals, norm_totals = zeros(blank, OPERANDS), zeros(blank, 2)
-    for step in tl.range(split * steps, split * steps + steps, num_stages=FUSED.stages):
-        piece = interior(lanes, step, TILE)
-        statistic, exists = _statistics(lanes, step, channels, TILE)
-        mean, variance = load_pair(moments, statistic, exists)
-        affine = affine_of(mean, variance, norm, parameters)
-        point = read_point(source, upstream, piece, affine, FUSED, False)
-        grad, early = through_epilogue(point, piece, FUSED)
-        normed, weighted = point.centred * affine.rstd, grad * affine.weight
-        norm_totals = added(norm_totals, (grad, grad * normed))  # now, so `grad` need not be held
-        factor = per_element * affine.rstd
-        offset, slope = _row_sum(weighted), _row_sum(weighted * normed)
-        argument_grad = through_norm(
-            weighted * affine.rstd, normed, slope * factor, offset * factor
-        )
-        late = through_prologue(point, argument_grad, FUSED)
-        terms = write_grads(targets, either(early, late, FUSED), piece, FUSED)
-        totals = added(totals, terms)
-    # Divided anew: `lanes.channel` would hold a register for each column all through the loop.
-    begun, beyond = divided(lane_numbers(TILE) + 1, positions)
-    members, last = begun - (beyond == 0).to(tl.int32), (beyond == 0) & (begun <= TILE.width)
-    index = tl.program_id(0).to(tl.int64) * TILE.width + members
-    write_sums(targets, _channel_sums(totals, members), index, last, FUSED)
-    if partials is not None:
-        sums = _channel_sums(norm_totals, members)
-        store_pair(partials, index, sums[0], sums[1], last)
+    count, size = samples.to(tl.int64) * (channels // TILE.width), TILE.width * positions
+    first, per_element = _rows(0, count, size, TILE), reciprocal(size)
+    by_lane, parameters = _lane_constants(values, norm, first, channels, positions, FUSED, TILE)
+    totals: tl.tuple = ()
+    for block in tl.static_range(BLOCKS):
+        totals += (zeros(_piece(first, block, TILE), OPERANDS + 2),)
+    for step in tl.range(0, steps, num_stages=FUSED.stages):
+        rows = _rows(step, count, size, TILE)
+        mean, variance = load_pair(moments, rows.number, rows.exists)
+        held: tl.tuple = ()
+        terms: tl.tuple = ()
+        for block in tl.static_range(BLOCKS):
+            source, piece = Source(values, by_lane[block], masks), _piece(rows, block, TILE)
+            affine = affine_of(mean, variance, norm, parameters[block])
+            point = read_point(source, upstream, piece, affine, FUSED, False)
+            grad, early = through_epilogue(point, piece, FUSED)
+            normed, weighted = point.centred * affine.rstd, grad * affine.weight
+            # Added now, so that `grad` need not be held.
+            of_norm = added(totals[block][OPERANDS:], (grad, grad * normed))
+            held += ((point, early, normed, weighted, of_norm),)
+            terms += ((weighted, weighted * normed),)
+        rstd = affine_of(mean, variance, norm, parameters[0]).rstd
+        offset, slope = _row_sums(terms)
+        offset, slope = offset * (per_element * rstd), slope * (per_element * rstd)
+        grown: tl.tuple = ()
+        for block in tl.static_range(BLOCKS):
+            seen, early, normed, weighted, of_norm = held[block]
+            argument_grad = through_norm(weighted * rstd, normed, slope, offset)
+            grads = either(early, through_prologue(Point(*seen), argument_grad, FUSED), FUSED)
+            of_operands = write_grads(targets, grads, _piece(rows, block, TILE), FUSED)
+            grown += (added(totals[block][:OPERANDS], of_operands) + of_norm,)
+        totals = grown
+    _write_channel_sums(targets, partials, totals, first, positions, FUSED, TILE)

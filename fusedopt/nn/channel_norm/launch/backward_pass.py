@@ -105,7 +105,7 @@ class _Backward:
         self.unfinished: list[Any] = []  # the broadcast operands' partial sums
 
     def launch(self) -> None:
-        division = self.launcher.on_chip(self.fused.code, self.reads, self.targets, self.bits)
+        division = self.launcher.on_chip(self.fused.code, self.reads, self.targets)
         if isinstance(division, SmallMaps):
             self._small_maps(division)
         elif isinstance(division, SinglePass):

@@ -84,7 +84,7 @@ def _launch(
 
     divisions: list[Division]
     arguments: tuple[Any, ...]
-    if division := launcher.on_chip(fused.code, values, outputs, kept.bits):
+    if division := launcher.on_chip(fused.code, values, outputs):
         small = isinstance(division, SmallMaps)
         kernel = small_maps.small_maps_forward if small else single_pass.single_pass_forward
         divisions, arguments = [division], ()

@@ -140,7 +140,7 @@ class Launcher:
         return Extent(by_channel=channels > 1, sample_step=int(step)), value
 
     def on_chip(
-        self, code: Code, reads: Sequence[Any], writes: Sequence[Any], bits: Spec | None
+        self, code: Code, reads: Sequence[Any], writes: Sequence[Any]
     ) -> small_maps.SmallMaps | single_pass.SinglePass | None:
         """A tiling that reads the memory once, if any does."""
         tensors = self.whole([*reads, *writes])
@@ -150,8 +150,7 @@ class Launcher:
         else:
             room = 3 if _operations(code) > SHORTEST_FORMULA or self.sums_any(writes) else 5
         widest = max(tensor.element_size() for tensor in tensors)
-        has_masks = bool(bits or self.options.formula.p)
-        load = Load(widest, room * single_pass.CAPACITY, has_masks, self.backward)
+        load = Load(widest, room * single_pass.CAPACITY, self.backward)
         return tiling.on_chip(self.geometry, self.run.gpu, load)
 
     def tiled(self, code: Code, reads: Sequence[Any] = (), writes: Sequence[Any] = ()) -> Tiling:

@@ -25,16 +25,16 @@ def on_chip(
     if not geometry.groups:
         return None
     by_map = single_pass.divided(geometry, load)
-    by_column = small_maps.divided(geometry, gpu, load)
-    if by_map and by_column and _suits_maps(geometry, by_map.tile, by_column.tile):
+    if by_map and _suits_maps(geometry, by_map.tile):
         return by_map
-    return by_column or by_map
+    return small_maps.divided(geometry, gpu, load) or by_map
 
 
-def _suits_maps(geometry: Geometry, by_map: Tile, by_column: Tile) -> bool:
-    """Going by maps takes fewer instructions, but for edges, short lanes and further padding."""
-    if by_map.ragged or geometry.positions < 8 * VECTOR:
-        return False
-    # A sequence keeps to one tiling, so that few lengths compile.
-    as_full = by_map.elements <= by_map.units * by_column.lanes
-    return by_map.exact or (as_full and not geometry.is_sequence)
+def _suits_maps(geometry: Geometry, by_map: Tile) -> bool:
+    """Whether maps fill their lanes, and cache lines, and a tile has no groups to keep apart.
+
+    Going by maps then takes as few instructions, and fewer to start and end a program. A sequence
+    keeps to one tiling, so that few lengths compile.
+    """
+    fills = by_map.exact and geometry.positions >= 8 * VECTOR
+    return fills and 1 in (by_map.units, by_map.width) and not geometry.is_sequence

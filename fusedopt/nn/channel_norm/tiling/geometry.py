@@ -50,6 +50,8 @@ class Geometry:
 
     def splits_vectors(self, tile: "Tile") -> bool:
         """Whether two programs may have elements of one vector."""
+        if tile.overlaps:
+            return not tile.joins and self.width * self.positions % VECTOR > 0
         if not tile.in_rows:
             return self.positions % VECTOR > 0
         return not self.pools and self.channels * self.positions % VECTOR > 0
@@ -61,7 +63,6 @@ class Load:
 
     element_bytes: int  # of the widest tensor
     capacity: int  # the most elements that they leave room for in its registers
-    has_masks: bool  # dropout or saved bits, which go by whole vectors
     backward: bool
 
 
@@ -72,7 +73,7 @@ class Tile:
     planar: bool
     lanes: int
     depth: int  # one step's extent along a lane: rows, or else vectors
-    ragged: bool  # lanes may begin or end inside a vector or a row, and have edges to visit
+    ragged: bool  # lanes, or for small maps the tensor, may end inside a vector or a row
     per_sample: bool
     width: int
     folded: bool = False  # a row may hold each channel more than once
@@ -80,10 +81,11 @@ class Tile:
     by_pixel: bool = False  # multi-pass only: rows run down the batch, and a lane is a pixel
     exact: bool = False  # single-pass only: a map is one whole step, so masks and addresses fold
     units: int = 1  # single-pass only: the statistics of one program
-    blocks: int = 1  # single-pass only: the tiles that one program holds, side by side
+    blocks: int = 1  # not for multi-pass: the tiles that one program holds, side by side
     steps: int = 1  # single-pass only: the steps that it holds
     loops: bool = False  # single-pass only: it reads any further steps twice
-    vector: int = VECTOR  # small maps only: the elements of one access
+    overlaps: bool = False  # small maps only: neighbouring rows may share a vector
+    joins: bool = False  # small maps only: they do so only within a tile, which stores it once
     merged: int = 1  # multi-pass only: the statistics of a program that only merges
 
     @property
