@@ -49,30 +49,49 @@ def _normalized(options: RotaryOptions, x: Tensor, weight: Any, bias: Any, eps: 
     return x if bias is None else x + bias
 
 
-def _rotated(options: RotaryOptions, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    pairs, step = options.pairs, options.pair_step
+def _factors(options: RotaryOptions, cos: Tensor, sin: Tensor) -> list[Tensor]:
+    """For each element of a result, the factor of its own input and that of its partner's."""
+    span, step = options.pairs * options.pair_step, options.pair_step
 
-    def columns(table: Tensor, start: int) -> Tensor:
-        return table[..., start : start + pairs * step : step].to(x.dtype)
+    def widened(table: Tensor, second: int, signs: Sequence[int]) -> Tensor:
+        sides = [table[..., start : start + span : step] for start in (0, second)]
+        sides = [
+            side if sign == 1 else side * sign for side, sign in zip(sides, signs, strict=True)
+        ]
+        return torch.stack(sides, -1 if options.interleaved_out else -2)
 
-    rest = x.shape[-1] - 2 * pairs
-    part = x[..., rest:] if options.last else x[..., : 2 * pairs]
-    first, second = (part[..., ::2], part[..., 1::2]) if options.interleaved else part.chunk(2, -1)
-    results = [
-        first * columns(cos, 0) + second * (columns(sin, 0) * options.signs[0]),
-        second * columns(cos, options.cos_step)
-        + first * (columns(sin, options.sin_step) * options.signs[1]),
-    ]
-    if options.interleaved_out:
-        results = [torch.stack(results, -1).reshape(part.shape)]
-    if rest:
-        results = [x[..., :rest], *results] if options.last else [*results, x[..., 2 * pairs :]]
-    return torch.cat(results, -1) if len(results) > 1 else results[0]
+    return [widened(cos, options.cos_step, (1, 1)), widened(sin, options.sin_step, options.signs)]
 
 
-def _laid_out(y: Tensor, order: Sequence[int]) -> Tensor:
-    order = [*order, y.dim() - 1]
-    return y.permute(order).contiguous().permute([order.index(dim) for dim in range(y.dim())])
+def _rotated(options: RotaryOptions, x: Tensor, own: Tensor, partners: Tensor) -> Tensor:
+    """`x` is split and never sliced, since each slice's gradient would have its full size."""
+    pairs = options.pairs
+    if rest := x.shape[-1] - 2 * pairs:
+        a, b = x.split([rest, 2 * pairs] if options.last else [2 * pairs, rest], -1)
+        turned = _rotated(options, b if options.last else a, own, partners)
+        return torch.cat([a, turned] if options.last else [turned, b], -1)
+    paired = x.reshape(*x.shape[:-1], *((pairs, 2) if options.interleaved else (2, pairs)))
+    paired = paired if options.interleaved == options.interleaved_out else paired.mT
+    swapped = paired.roll(1, -1 if options.interleaved_out else -2)
+    return (paired * own.to(x.dtype)).addcmul(swapped, partners.to(x.dtype)).flatten(-2)
+
+
+def _embedded(
+    options: RotaryOptions, x: Tensor, factors: Sequence[Tensor], norm: Any, order: Sequence[int]
+) -> Tensor:
+    """One result. It is computed with its dimensions in `order`, so that it needs no last copy."""
+    order = [*order, x.dim() - 1]
+    factors = [each[(None,) * (x.dim() + 1 - each.dim())].permute(*order, -1) for each in factors]
+    y = x.permute(order).to(torch.promote_types(x.dtype, torch.float32))
+    y = _normalized(options, y, *norm) if options.norm else y
+    if options.prefix:
+        dim, count = order.index(options.prefix[0] % x.dim()), options.prefix[1]
+        kept, y = y.split([count, y.shape[dim] - count], dim)
+        y = torch.cat([kept, _rotated(options, y, *factors)], dim)
+    else:
+        y = _rotated(options, y, *factors)
+    y = y.to(options.out_dtype).contiguous()
+    return y.permute([order.index(dim) for dim in range(x.dim())])
 
 
 def _covers(options: RotaryOptions, table: Tensor, x: Tensor) -> bool:
@@ -96,22 +115,14 @@ class _Rotary(Operator):
 
     def reference(self, options: RotaryOptions, *inputs: Any) -> list[Tensor]:
         q, k, cos, sin = inputs[:4]
-        results = []
+        factors, results = _factors(options, cos, sin), []
         for x, norm, order in ((q, inputs[4:7], options.q_order), (k, inputs[7:], options.k_order)):
             if x is None:
                 continue
-            y = x.to(torch.promote_types(x.dtype, torch.float32))
-            y = _normalized(options, y, *norm) if options.norm else y
-            if options.prefix:
-                dim, count = options.prefix
-                kept, y = y.split([count, y.shape[dim] - count], dim)
-                y = torch.cat([kept, _rotated(options, y, cos, sin)], dim)
-            else:
-                y = _rotated(options, y, cos, sin)
-            y = y.to(options.out_dtype)
             # A compiler chooses its own layouts, and sorting symbolic strides would add guards.
             compiling = torch.compiler.is_compiling()
-            results.append(y if compiling else _laid_out(y, order or memory_order(x)))
+            dims = range(x.dim() - 1) if compiling else order or memory_order(x)
+            results.append(_embedded(options, x, factors, norm, dims))
         return results
 
     def output_places(self, options: RotaryOptions) -> Sequence[int]:
