@@ -27,7 +27,7 @@ class Wanted {
           const py::handle owner = values[values.size() - 2];
           return succeeded(PyObject_IsTrue(FIELD(tape, is_private)(owner, py::handle(usages[i])).ptr()));
         };
-        exposed = usages[i] == Py_None || (succeeded(PyObject_IsTrue(usages[i])) && !is_private());
+        exposed = !PyTuple_CheckExact(usages[i]) || (succeeded(PyObject_IsTrue(usages[i])) && !is_private());
       }
     }
   }
@@ -53,6 +53,17 @@ class Wanted {
     return entries.emplace_back(value, false).second;
   }
 };
+
+// Whether `Recording.overwritten` would find anything. Python handles that case.
+static bool overwrites(py::handle tape, py::handle live) {
+  for (PyObject* callers = of_tape.callers(tape);; live = item(callers, 0), callers = item(callers, 1)) {
+    const auto values = items(live), usages = items(values.back());
+    for (size_t i = 0; i < usages.size(); ++i) {
+      if (usages[i] == Py_Ellipsis && is_tensor(values[i])) return true;
+    }
+    if (callers == Py_None) return false;
+  }
+}
 
 static void compute(py::handle tape, py::handle live, std::span<PyObject* const> exposed) {
   of_tape.is_unhooked.set(tape, Py_False);

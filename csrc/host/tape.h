@@ -8,6 +8,7 @@ namespace fusedopt::tape {
 // From Python, and never released. See `_tape_class` there.
 static py::handle slow_tape, functions, methods, callees, variants, hooked, module_call, no_global_hooks, learn;
 static py::handle module_getattr, member_tables, hook_tables, absent_names, edited_forward, tape_keyword;
+static py::handle metadata, data_classes, inert_classes, scalar_classes;
 using Objects = c10::SmallVector<PyObject*, 12>;
 
 // Calls a function with `first` before the arguments.
@@ -47,6 +48,7 @@ static py::object record(py::handle tape, py::handle recorders, py::handle funct
 
 static py::object call_unknown(py::handle tape, py::handle live, py::handle function, const Arguments& given) {
   if (std::ranges::any_of(given.values, [](PyObject* value) { return is_a(value, bundle_class); })) return {};
+  if (overwrites(tape, live)) return {};
   compute(tape, live, given.values);
   return call_on_tensors(function, given);
 }
@@ -183,9 +185,87 @@ struct ComputeMethod {
   static constexpr size_t kLeast = 0;
   static py::handle name() { return NAME(compute); }
   static py::object run(py::handle tape, py::handle live, const Arguments& given) {
+    if (overwrites(tape, live)) return {};
     compute(tape, live, given.values);
     return py::none();
   }
+};
+
+static bool contains(py::handle set, py::handle key) { return succeeded(PySet_Contains(set.ptr(), key.ptr())); }
+static bool is_one_of(PyObject* value, py::handle classes) { return contains(classes, py::type::handle_of(value)); }
+
+// An attribute that is surely read without running Python code, or null. A module's member is found
+// without the `AttributeError` that leads to `Module.__getattr__`.
+static py::object plain_attribute(PyObject* owner, PyObject* name) {
+  PyTypeObject* cls = Py_TYPE(owner);
+  const auto in_class = [&](py::handle wanted) { return _PyType_Lookup(cls, wanted.ptr()); };
+  if (in_class(NAME(__getattribute__)) != _PyType_Lookup(&PyBaseObject_Type, NAME(__getattribute__).ptr())) return {};
+  if (PyObject* shared = in_class(name)) {
+    const bool is_plain = PyFunction_Check(shared) || !Py_TYPE(shared)->tp_descr_get;
+    return is_plain && !THPVariable_Check(owner) ? steal(PyObject_GenericGetAttr(owner, name)) : py::object();
+  }
+  if (in_class(NAME(__getattr__)) != module_getattr.ptr()) return {};
+  const py::object state = steal(PyObject_GenericGetDict(owner, nullptr));
+  if (PyObject* own = find(state, name)) return hold(own);
+  for (PyObject* table_name : items(member_tables)) {
+    PyObject* table = find(state, table_name);
+    if (!table || !(PyDict_CheckExact(table) || PyODict_CheckExact(table))) break;
+    if (PyObject* found = find(table, name)) return hold(found);
+  }
+  return {};
+}
+
+struct AttributeMethod {
+  static constexpr size_t kLeast = 2;
+  static py::handle name() { return NAME(attribute); }
+  static py::object run(py::handle tape, py::handle /*live*/, const Arguments& given) {
+    PyObject *owner = given.values[0], *name = given.values[1];
+    if (is_tensor(owner)) return contains(metadata, name) ? steal(PyObject_GetAttr(current(owner), name)) : py::object();
+    if (is_a(owner, bundle_class)) return {};
+    if (py::object found = plain_attribute(owner, name)) return found;
+    if (of_tape.position(tape) != Py_None && !is_one_of(owner, inert_classes)) return {};
+    of_tape.is_unhooked.set(tape, Py_False);
+    return steal(PyObject_GetAttr(owner, name));
+  }
+};
+
+struct ReceiverMethod {
+  static constexpr size_t kLeast = 2;
+  static py::handle name() { return NAME(receiver); }
+  static py::object run(py::handle /*tape*/, py::handle /*live*/, const Arguments& given) {
+    return is_tensor(given.values[0]) ? hold(given.values[0]) : py::object();
+  }
+};
+
+struct ItemMethod {
+  static constexpr size_t kLeast = 2;
+  static py::handle name() { return NAME(item); }
+  static py::object run(py::handle /*tape*/, py::handle /*live*/, const Arguments& given) {
+    PyObject* owner = given.values[0];
+    const bool is_plain = is_one_of(owner, data_classes) || (is_a(owner, bundle_class) && PyLong_CheckExact(given.values[1]));
+    return is_plain ? steal(PyObject_GetItem(owner, given.values[1])) : py::object();
+  }
+};
+
+// A method that gives a value of these classes back as it is.
+template <const py::handle& classes>
+struct Passing {
+  static constexpr size_t kLeast = 1;
+  static py::object run(py::handle /*tape*/, py::handle /*live*/, const Arguments& given) {
+    return is_one_of(given.values[0], classes) ? hold(given.values[0]) : py::object();
+  }
+};
+
+struct ValueMethod : Passing<inert_classes> {
+  static py::handle name() { return NAME(value); }
+};
+
+struct InspectedMethod : Passing<scalar_classes> {
+  static py::handle name() { return NAME(inspected); }
+};
+
+struct ItemsMethod : Passing<data_classes> {
+  static py::handle name() { return NAME(items); }
 };
 
 template <typename Method>
@@ -197,32 +277,6 @@ static PyObject* entry(PyObject* tape, PyObject* const* values, Py_ssize_t posit
   if (all.positional() > Method::kLeast) result = Method::run(tape, values[0], {all.values.subspan(1), names});
   if (!result) result = call_with(slow_tape.attr(Method::name()), {tape}, all);
   return result.release().ptr();
-  END_HANDLE_TH_ERRORS
-}
-
-// What `Module.__getattr__` would find, without the `AttributeError` that leads to it. Or null.
-static PyObject* member(PyObject* owner, PyObject* name) {
-  PyTypeObject* cls = Py_TYPE(owner);
-  const auto in_class = [&](py::handle wanted) { return _PyType_Lookup(cls, wanted.ptr()); };
-  if (in_class(NAME(__getattr__)) != module_getattr.ptr() || in_class(name) ||
-      in_class(NAME(__getattribute__)) != _PyType_Lookup(&PyBaseObject_Type, NAME(__getattribute__).ptr())) {
-    return nullptr;
-  }
-  const py::object state = steal(PyObject_GenericGetDict(owner, nullptr));
-  if (PyObject* own = find(state, name)) return own;
-  for (PyObject* table_name : items(member_tables)) {
-    PyObject* table = find(state, table_name);
-    if (!table || !(PyDict_CheckExact(table) || PyODict_CheckExact(table))) break;
-    if (PyObject* found = find(table, name)) return found;
-  }
-  return nullptr;
-}
-
-static PyObject* attribute(PyObject* /*tape*/, PyObject* const* values, Py_ssize_t count, PyObject* names) {
-  HANDLE_TH_ERRORS
-  TORCH_CHECK_TYPE(count == 2 && !names && PyUnicode_CheckExact(values[1]), "expected an object and a name");
-  PyObject* found = member(values[0], values[1]);
-  return found ? Py_NewRef(found) : PyObject_GetAttr(values[0], values[1]);
   END_HANDLE_TH_ERRORS
 }
 
@@ -239,7 +293,7 @@ static void quicken(py::handle cls, const py::kwargs& given) {
 #define KEEP(name) name = keep(#name)
   KEEP(deferred_class), KEEP(bundle_class), KEEP(runs_at_once), KEEP(recording), KEEP(backend), KEEP(slow_tape);
   KEEP(functions), KEEP(methods), KEEP(callees), KEEP(variants), KEEP(hooked), KEEP(module_call), KEEP(no_global_hooks), KEEP(learn);
-  KEEP(module_getattr), KEEP(member_tables);
+  KEEP(module_getattr), KEEP(member_tables), KEEP(metadata), KEEP(data_classes), KEEP(inert_classes), KEEP(scalar_classes);
   KEEP(hook_tables), KEEP(absent_names), KEEP(edited_forward), KEEP(tape_keyword);
 #define BIND(slots, cls, name) slots.name.bind(cls, #name)
 #define TAPE(name) BIND(of_tape, cls, name)
@@ -253,7 +307,9 @@ static void quicken(py::handle cls, const py::kwargs& given) {
   STEP(changed), STEP(draws), STEP(inputs), STEP(leaves), STEP(position), STEP(reads), STEP(result), STEP(returned);
   install<entry<CallMethod>>(cls, "call"), install<entry<MethodMethod>>(cls, "method");
   install<entry<BinaryMethod>>(cls, "binary"), install<entry<ComputeMethod>>(cls, "compute");
-  install<attribute>(cls, "attribute");
+  install<entry<AttributeMethod>>(cls, "attribute"), install<entry<ReceiverMethod>>(cls, "receiver");
+  install<entry<ValueMethod>>(cls, "value"), install<entry<InspectedMethod>>(cls, "inspected");
+  install<entry<ItemsMethod>>(cls, "items"), install<entry<ItemMethod>>(cls, "item");
 }
 
 }  // namespace fusedopt::tape

@@ -1,13 +1,13 @@
 """What `fuse` returns."""
 
 import ast
-import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from fusedopt.fusion.analysis import syntax
+from fusedopt.fusion.deferral.source.expressions import TAPE
 from fusedopt.fusion.findings import Miss
 from fusedopt.fusion.runtime.subclasses import PREFIX
 
@@ -91,6 +91,9 @@ class Report:
 
     if not TYPE_CHECKING:  # or type checkers would accept any call and any attribute
 
+        def __iter__(self) -> NoReturn:
+            raise TypeError(f"A report has no parameters to iterate over. {NOT_THE_MODEL}")
+
         def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
             raise TypeError(f"A report cannot be called. {NOT_THE_MODEL}")
 
@@ -113,8 +116,18 @@ def _readable(tree: ast.FunctionDef) -> str:
         shown = repr(value) if plain else f"<{type(value).__name__}>"
         return ast.Name(getattr(value, "__name__", shown), node.ctx)
 
-    text = ast.unparse(ast.fix_missing_locations(syntax.copied(tree, renamed)))
-    # The tape's `attribute` is only a quicker `getattr`.
-    return re.sub(rf"{PREFIX}tape\.attribute\(self, '(\w+)'\)", r"self.\1", text).replace(
-        PREFIX, "_"
-    )
+    tree = _PlainLookups().visit(syntax.copied(tree, renamed))
+    return ast.unparse(ast.fix_missing_locations(tree)).replace(PREFIX, "_")
+
+
+class _PlainLookups(ast.NodeTransformer):
+    """Shows an attribute as the model's source does, and not as a call of the tape."""
+
+    def visit_Call(self, node: ast.Call) -> Any:
+        match self.generic_visit(node):
+            case ast.Call(ast.Attribute(ast.Name(tape), method), [_, owner, ast.Constant(name)]):
+                if tape == TAPE and method == "attribute":
+                    return ast.Attribute(owner, str(name), ast.Load())
+                if tape == TAPE and method == "receiver":
+                    return owner
+        return node

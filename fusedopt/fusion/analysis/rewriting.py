@@ -113,6 +113,11 @@ def _releases(step: ast.stmt) -> list[ast.stmt]:
     return _placed([line for name in spent for line in assign(name, None)], step)
 
 
+def is_added(node: ast.expr) -> bool:
+    """Whether an edit has put this expression in. Only those take up no columns."""
+    return getattr(node, "end_col_offset", None) == 0
+
+
 def _placed(lines: Sequence[ast.stmt], place: ast.stmt) -> list[Any]:
     """Copies that a traceback shows as the line which they stand for."""
     tree, line = ast.Module(copied(list(lines)), []), ast.Pass(lineno=place.lineno, col_offset=0)

@@ -15,7 +15,8 @@ from fusedopt.fusion.analysis.source import Source, from_tree, read
 from fusedopt.fusion.analysis.syntax import LITERALS, SELF, attribute, expression, same, seen_from
 from fusedopt.fusion.errors import CannotFuse
 from fusedopt.fusion.findings import is_excluded
-from fusedopt.fusion.runtime import guards, subclasses
+from fusedopt.fusion.runtime import guards, hidden_code, subclasses
+from fusedopt.fusion.runtime.deferred import METADATA
 from fusedopt.fusion.runtime.subclasses import original_class
 from fusedopt.runtime.compat import torch_modules
 
@@ -198,6 +199,25 @@ class Scope:
         method = inspect.getattr_static(original_class(self.module), node.attr, None)
         own = dataflow.name_of(node.value) == "self" and not hasattr(nn.Module, node.attr)
         return own and isinstance(method, FunctionType)
+
+
+def only_binds(step: ast.stmt, source: Source, module: nn.Module | None) -> bool:
+    """`dataflow.is_inert`, unless its look-up may run a property or other code of the model's."""
+    if not dataflow.is_inert(step):
+        return False
+    chain = [n for n in ast.walk(step) if isinstance(n, ast.Attribute | ast.Subscript)]
+    root = dataflow.name_of(chain[-1].value) if chain else None
+    if root != "self" or module is None:
+        names = [node.attr for node in chain if isinstance(node, ast.Attribute)]
+        return not (root and source.is_local(root)) or METADATA.issuperset(names)
+    value: Any = module
+    for node in reversed(chain):
+        if isinstance(node, ast.Subscript):
+            return node is chain[0] and not hidden_code.has_operators(value)
+        if hidden_code.reader(value, node.attr):
+            return False
+        value = getattr(value, node.attr, None)
+    return True
 
 
 @functools.cache

@@ -149,6 +149,6 @@ def keeps_private(owner: nn.Module, children: Any, depth: int = 0) -> bool:
         else:
             return False
         usage = variant and variant.usages.get(place if type(place) is str else place + 1)
-        if usage is None or depth > 8 or not keeps_private(module, usage, depth + 1):
+        if type(usage) is not tuple or depth > 8 or not keeps_private(module, usage, depth + 1):
             return False
     return True

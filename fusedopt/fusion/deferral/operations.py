@@ -46,6 +46,7 @@ UNARY = {
 UNARY["clip"] = UNARY["clamp"]
 CAST = _elementwise("cast", lambda x, dtype: x.to(dtype))
 DROPOUT = _elementwise("dropout", functools.partial(torch.dropout, train=True))
+COPY = _elementwise("copy", torch.clone)  # torch always runs it
 BIAS = _elementwise("bias", lambda x, bias: x + bias.to(x.dtype))
 
 REDUCTIONS = {
@@ -103,6 +104,11 @@ ALIGN = Operation("align", Kind.VIEW, lambda bias, place: bias.view(-1, *[1] * (
 def channel_norm_name(module: Any) -> str | None:
     kinds = {"batch_norm": BATCH_NORMS, "group_norm": nn.GroupNorm, "instance_norm": INSTANCE_NORMS}
     return next((name for name, classes in kinds.items() if isinstance(module, classes)), None)  # type: ignore[arg-type]
+
+
+def names_a_write(name: str) -> bool:
+    """Whether torch would give this name to a function or a method that works in place."""
+    return name.endswith("_") and not name.endswith("__") and name != "requires_grad_"
 
 
 def functions_named(name: str) -> list[Any]:

@@ -5,6 +5,7 @@ current position, and each position keeps its programs. So only a new sequence c
 """
 
 import functools
+from contextvars import ContextVar
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -13,7 +14,8 @@ from torch import Tensor, nn
 from fusedopt.fusion.deferral.graph import DEFERRED_DTYPES, Constants, Kind, Node, Operation
 from fusedopt.fusion.deferral.operations import CAST, DROPOUT, INPUT
 from fusedopt.fusion.deferral.programs import building
-from fusedopt.fusion.runtime.deferred import Bundle, Deferred
+from fusedopt.fusion.deferral.programs.copies import with_copies
+from fusedopt.fusion.runtime.deferred import Bundle, Deferred, current
 from fusedopt.nn.core import references
 from fusedopt.runtime.backend import forced_backend
 from fusedopt.runtime.compat import torch_autograd, torch_modes
@@ -25,6 +27,9 @@ from fusedopt.runtime.compat.torch_modules import is_parameter
 MOST_POSITIONS = 2**16
 # Operations. It bounds the time for which the GPU may wait, and the cost of a loop of any length.
 LONGEST = 512
+# The tensors that the callers of code with no tape will overwrite, in the form of `callers`. That
+# code may start a tape of its own, as a norm with a hook does.
+OUTER: ContextVar[Any] = ContextVar("outer", default=None)
 
 
 class Given(NamedTuple):
@@ -92,20 +97,26 @@ class Position:
         needs_grad = given.needs_grad and self.mode.grad_enabled
         return Node(INPUT, needs_grad=needs_grad, is_parameter=True)
 
-    def program(self, wanted: tuple[Any, ...]) -> building.Program:
-        """`wanted` has each node that is needed, followed by whether it is exposed."""
+    def program(self, key: tuple[Any, ...]) -> building.Program:
+        """`key` has each node that is needed, followed by whether it is exposed.
+
+        After those may come the set of the nodes that the model will overwrite.
+        """
         path, position = [], self
         while position.previous:
             path.append(position)
             position = position.previous
         inputs = [node for position in reversed(path) for node in position.inputs]
         nodes = [each.node for each in reversed(path) if each.node.operation is not INPUT]
-        exposure = dict(zip(wanted[::2], wanted[1::2], strict=True))
-        self.programs[wanted] = building.build(inputs, nodes, exposure, self.mode.autocast)
-        return self.programs[wanted]
+        wanted = dict(zip(key[::2], key[1::2], strict=False))
+        if len(key) % 2:
+            nodes, wanted = with_copies(nodes, wanted, key[-1])
+        self.programs[key] = building.build(inputs, nodes, wanted, self.mode.autocast)
+        return self.programs[key]
 
 
 _new = object.__new__
+_TENSORS = frozenset({Deferred, *PLAIN_TYPES})
 _PROBES = (), (0,), (1, 2)  # by rank. A variance warns of an empty tensor.
 _ROOTS: dict[Any, Any] = {}  # the empty sequence of each mode, and the steps that start from none
 
@@ -156,7 +167,7 @@ class Recording:
 
     def __init__(self) -> None:
         self.position: Any = None  # None if nothing is pending
-        self.callers: Any = None  # a linked list of what is live in each calling function
+        self.callers: Any = OUTER.get()  # a linked list of what is live in each calling function
         self.inputs: list[Any] = []
         self.leaves: dict[int, Deferred] = {}  # by the id of a tensor in `inputs`
         self.is_unhooked = False  # no hook is for all modules, and no other code has run since
@@ -234,6 +245,27 @@ class Recording:
         """Whether these children of a module only compute with an argument."""
         raise NotImplementedError
 
+    def overwritten(self, live: tuple[Any, ...]) -> list[Any]:
+        """The tensors and stand-ins that later code, here or in a caller, visibly writes to."""
+        found, callers = [], self.callers
+        while True:
+            if ... in live[-1]:
+                pairs = zip(live[-1], map(current, live), strict=False)
+                found += [each for usage, each in pairs if usage is ... and type(each) in _TENSORS]
+            if callers is None:
+                return found
+            live, callers = callers
+
+    def _nodes_of(self, values: list[Any]) -> frozenset[Node]:
+        """Those of the stand-ins, and those of the operands that share memory with the tensors."""
+        nodes = [each.node for each in values if type(each) is Deferred]
+        real = [each for each in values if type(each) is not Deferred]
+        real = [each for each in real if torch_autograd.holds_its_values(each)]
+        for each in self.inputs if real else ():
+            if id(each) in self.leaves and _overlap([each], real):
+                nodes.append(self.leaves[id(each)].node)
+        return frozenset(nodes)
+
     def compute(self, live: tuple[Any, ...], *exposed: Any) -> None:
         """Give a tensor to each stand-in that is `live`, live in a caller, or `exposed`."""
         position, self.is_unhooked = self.position, False
@@ -243,12 +275,12 @@ class Recording:
             return
         wanted: dict[Deferred, bool] = {}
         _collect(exposed, True, wanted)
-        callers = self.callers
+        callers, overwritten = self.callers, self.overwritten(live)
         while True:
             for usage, value in zip(live[-1], live):  # noqa: B905
                 if type(value) is Deferred:
                     if value.value is None and not wanted.get(value):
-                        wanted[value] = usage is None or (
+                        wanted[value] = type(usage) is not tuple or (
                             usage != () and not self.is_private(live[-2], usage)
                         )
                 elif type(value) is Bundle:
@@ -259,6 +291,8 @@ class Recording:
         key: tuple[Any, ...] = ()
         for each, is_exposed in wanted.items():
             key += each.node, is_exposed
+        if overwritten and position.mode.grad_enabled:
+            key += (self._nodes_of(overwritten),)
         program = position.programs.get(key) or position.program(key)
         values = self.inputs
         self.position, self.inputs, self.leaves, self.draws = None, [], {}, False

@@ -4,21 +4,24 @@ import functools
 import operator
 import sys
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
-from fusedopt.fusion.deferral import following, recording, steps
+from fusedopt.fusion.deferral import following, operations, recording, steps
 from fusedopt.fusion.deferral.recorders import harmless, table
 from fusedopt.fusion.deferral.recording import Recording
-from fusedopt.fusion.deferral.source.expressions import TAPE
+from fusedopt.fusion.deferral.source.expressions import OPERATORS, TAPE
 from fusedopt.fusion.findings import EXCLUDED, is_excluded
+from fusedopt.fusion.runtime import hidden_code
 from fusedopt.fusion.runtime.deferred import (
+    METADATA,
     STAND_INS,
     Bundle,
     Deferred,
+    current,
     is_pending,
     pack,
     real,
@@ -58,6 +61,13 @@ _FUNCTIONS = _either(table.FUNCTIONS, harmless.FUNCTIONS)
 _METHODS = _either(table.METHODS, harmless.METHODS)
 _MODULE_GETATTR = defined_by_torch(nn.Module.__getattr__) and nn.Module.__getattr__
 _JOINS = operator.add, operator.iadd
+_UPDATES = [getattr(operator, f"__i{name}__") for name in OPERATORS.values()]
+
+
+class _Found(NamedTuple):
+    """The method of an object that is no tensor, looked up before its arguments are evaluated."""
+
+    function: Any
 
 
 def can_defer(first: Any) -> bool:
@@ -66,6 +76,15 @@ def can_defer(first: Any) -> bool:
         return False
     on_gpu = first.is_cuda if isinstance(first, Tensor) else torch.cuda.is_initialized()
     return bool(on_gpu or forced_backend()) and not (transforming() or torch.jit.is_tracing())
+
+
+def _writes_first(function: Any, args: Any, kwargs: Any) -> bool:
+    """Whether one of torch's functions, or a tensor's method of this name, works in place."""
+    if function in _UPDATES or kwargs.get("inplace"):
+        return True
+    if type(function) is FunctionType and "inplace" in function.__code__.co_varnames:
+        return any(each is True for each in args)
+    return operations.names_a_write(getattr(function, "__name__", function))
 
 
 def run(function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -81,7 +100,6 @@ class Tape(Recording):
 
     __slots__ = ("is_fused",)
     is_private = staticmethod(following.keeps_private)
-    attribute = staticmethod(getattr)  # C++ finds a module's member in a tenth of the time
 
     def __init__(self) -> None:
         super().__init__()
@@ -144,14 +162,33 @@ class Tape(Recording):
             if kind is Deferred and owner.value is not None:
                 owner = owner.value
             return self._known(live, _METHODS.get(name, ()), name, (owner, *args), kwargs)
-        if kind is Bundle:
-            self.compute(live, owner, *args, *kwargs.values())
-            owner = real(owner)
-        return self.call(live, getattr(owner, name), *args, **kwargs)
+        return self.call(live, owner.function, *args, **kwargs)
+
+    def receiver(self, live: Live, owner: Any, name: str) -> Any:
+        """What `method` takes as its owner."""
+        is_tensor = type(owner) is Deferred or type(owner) in PLAIN_TYPES
+        return owner if is_tensor else _Found(self.attribute(live, owner, name))
+
+    def attribute(self, live: Live, owner: Any, name: str) -> Any:
+        """`owner.name`. A property is followed like a function, and other such code ends a run."""
+        kind = type(owner)
+        if kind is Tensor or kind in STAND_INS:
+            return getattr(current(owner) if name in METADATA else self.value(live, owner), name)
+        if self.position is None:
+            self.is_unhooked = False
+            return getattr(owner, name)
+        if (reader := hidden_code.reader(owner, name)) is None:
+            return getattr(owner, name)
+        try:
+            return self.value(live, self.call(live, reader, owner))
+        except AttributeError:
+            if type(reader) is not FunctionType or not hasattr(kind, "__getattr__"):
+                raise
+        return self._unknown(live, kind.__getattr__, (owner, name), {})
 
     def binary(self, live: Live, function: Any, left: Any, right: Any) -> Any:
         if type(left) in _DATA and type(right) in _DATA:
-            return function(left, right)
+            return function(left, self.inspected(live, right) if type(left) is str else right)
         if type(left) in _TUPLES and type(right) in _TUPLES and function in _JOINS:
             return pack(*left, *right)
         return self._known(live, _FUNCTIONS.get(function, ()), function, (left, right), {})
@@ -162,7 +199,7 @@ class Tape(Recording):
             return pack(*owner[index]) if type(index) is slice else owner[index]
         if kind is Deferred or kind in PLAIN_TYPES:
             return self.method(live, owner, "__getitem__", index)
-        return owner[index]
+        return self.value(live, owner)[index]
 
     def _known(self, live: Live, recorders: Any, function: Any, args: Any, kwargs: Any) -> Any:
         """Record the call or run it at once. `function` may be the name of a tensor's method."""
@@ -173,6 +210,8 @@ class Tape(Recording):
                     return result
             # Read after the attempt, which may leave operands: C++ may have made one before it.
             was_empty = self.position is None
+            if not was_empty and args and _writes_first(function, args, kwargs):
+                live = args[0], *live[:-1], (..., *live[-1])
             self.compute(live, *args, *kwargs.values())
             args, kwargs = [*map(real, args)], {name: real(each) for name, each in kwargs.items()}
             if was_empty:
@@ -185,10 +224,16 @@ class Tape(Recording):
         self.compute(live, *args, *kwargs.values())
         if not STAND_INS.isdisjoint(map(type, (*args, *kwargs.values()))):
             args, kwargs = map(real, args), {name: real(each) for name, each in kwargs.items()}
-        return function(*args, **kwargs)
+        if not (overwritten := self.overwritten(live)):
+            return function(*args, **kwargs)
+        token = recording.OUTER.set(((*overwritten, (...,) * len(overwritten)), None))
+        try:
+            return function(*args, **kwargs)
+        finally:
+            recording.OUTER.reset(token)
 
     def value(self, live: Live, value: Any) -> Any:
-        """The real value."""
+        """The real value, on which Python may now run an operator."""
         kind = type(value)
         if kind in STAND_INS:
             if is_pending(value):
@@ -198,7 +243,22 @@ class Tape(Recording):
             self.scratch = None
             if self.is_outdated(value):
                 self.compute(live)
+        elif kind not in hidden_code.INERT:
+            self._before_operator(live, value, hidden_code.has_operators)
         return value
+
+    def inspected(self, live: Live, value: Any) -> Any:
+        """As `value`, for an operator that may look into a container, as `==` does."""
+        value = self.value(live, value)
+        if type(value) in hidden_code.CONTAINERS:
+            self._before_operator(live, value, hidden_code.holds_operators)
+        return value
+
+    def _before_operator(self, live: Live, value: Any, runs_code: Any) -> None:
+        if self.position is None:
+            self.is_unhooked = False
+        elif runs_code(value):
+            self.compute(live)
 
     def stored(self, live: Live, value: Any) -> Any:
         """The real value, with nothing pending."""
@@ -213,7 +273,7 @@ class Tape(Recording):
     def iterator(self, live: Live, value: Any) -> Any:
         """An iterator over real values."""
         if isinstance(value, _CONTAINERS) and type(value) is not Bundle:
-            value = iter(value)
+            value = iter(self.value(live, value))
         return value if self.is_inert(value) else iter(self.stored(live, value))
 
     def is_inert(self, iterator: Any) -> bool:
@@ -257,6 +317,10 @@ def _tape_class(host_module: ModuleType | None) -> type[Tape]:
         variants=following.VARIANTS,
         module_call=following.MODULE_CALL,
         module_getattr=_MODULE_GETATTR,
+        metadata=METADATA,
+        data_classes=_DATA,
+        inert_classes=hidden_code.INERT,
+        scalar_classes=hidden_code.INERT - hidden_code.CONTAINERS,
         member_tables=MEMBER_TABLES,
         hooked=HOOKED,
         no_global_hooks=no_global_hooks,

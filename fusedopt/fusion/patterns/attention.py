@@ -7,7 +7,7 @@ from torch import nn
 
 from fusedopt.fusion.analysis import dataflow, syntax
 from fusedopt.fusion.analysis.rewriting import Edit, Edits
-from fusedopt.fusion.analysis.scope import Found, Scope, as_matmul
+from fusedopt.fusion.analysis.scope import Found, Scope, as_matmul, only_binds
 from fusedopt.fusion.analysis.syntax import (
     all_of,
     assign,
@@ -33,7 +33,7 @@ def merge_projections(scope: Scope, edits: Edits) -> None:
         uses = region.uses(-1, name)
         found = {at: _projection(scope, at, name, edits) for at in (uses.positions if uses else ())}
         merged = {at: projection for at, projection in found.items() if projection}
-        if len(merged) < 2 or not all(map(_only_views, _others(region, list(merged)))):
+        if len(merged) < 2 or not all(_only_views(scope, s) for s in _others(region, list(merged))):
             continue
         x, linears = variable(name), [linear.code for linear, _, _ in merged.values()]
         conditions = [call(guards.can_fuse_in_eager, x), *region.assumed(min(merged), max(merged))]
@@ -58,8 +58,9 @@ def _others(region: dataflow.Region, positions: list[int]) -> list[ast.stmt]:
     return [region.steps[at] for at in range(positions[0], positions[-1]) if at not in positions]
 
 
-def _only_views(step: ast.stmt) -> bool:
-    return dataflow.is_inert(step) or dataflow.method_called(step) in ("view", "transpose")
+def _only_views(scope: Scope, step: ast.stmt) -> bool:
+    is_view = dataflow.method_called(step) in ("view", "transpose")
+    return is_view or only_binds(step, scope.source, scope.module)
 
 
 def _projection(

@@ -12,7 +12,7 @@ from torch import nn
 
 from fusedopt.fusion.analysis import dataflow, syntax
 from fusedopt.fusion.analysis.rewriting import Edit, Edits
-from fusedopt.fusion.analysis.scope import Found, Scope
+from fusedopt.fusion.analysis.scope import Found, Scope, only_binds
 from fusedopt.fusion.analysis.syntax import seen_from
 
 DEEPEST = 3  # levels of callees to look through
@@ -60,7 +60,11 @@ def _last_call(scope: Scope) -> Any:
     """The step of the call whose result the method returns, if it has one `return`."""
     region = scope.body
     returns = sum(isinstance(node, ast.Return) for node in dataflow.nodes_in(scope.source.tree))
-    working = [at for at, step in enumerate(region.steps) if not dataflow.is_inert(step)]
+    working = [
+        at
+        for at, step in enumerate(region.steps)
+        if not only_binds(step, scope.source, scope.module)
+    ]
     if returns != 1 or len(working) < 2 or not isinstance(region.steps[working[-1]], ast.Return):
         return None
     name, step = dataflow.name_of(region.steps[working[-1]].value), region.steps[working[-2]]

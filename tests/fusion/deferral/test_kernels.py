@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from tests.fusion import compare
 from tests.fusion.blocks import formula, rms
@@ -75,3 +76,51 @@ def test_enable_grad_inside_inference_mode_makes_no_graph(device, launcher):
         got, wanted = (each(x, y.clone())[0] for each in (twin, model))
     assert not got.requires_grad
     torch.testing.assert_close(got, wanted)
+
+
+def llama_rms(self, x):
+    h = x.to(torch.float32)
+    return self.gain * (h * torch.rsqrt(h.pow(2).mean(-1, keepdim=True) + 1e-6)).to(x.dtype)
+
+
+def in_one_run(self, x):
+    x += self.linear(self.rms(x))
+    return x
+
+
+def across_runs(self, x):
+    residual = x = x + self.linear(x)
+    x = self.linear(self.rms(x).softmax(-1))
+    return residual.add_(x)
+
+
+def in_part(self, x):
+    y = self.rms(x[:, 1:]).softmax(-1)
+    x[:, 1:] += y
+    return x
+
+
+def in_a_helper(self, x):
+    return self.rms(x), bodies.halved(x)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("forward", [in_one_run, across_runs, in_part, in_a_helper])
+@pytest.mark.parametrize("way", ["plain", "hooked", "checkpointed"])
+def test_a_norms_input_may_be_overwritten_where_torch_keeps_a_copy(forward, way, device, kernels):
+    if (forward, way) == (in_a_helper, "hooked"):
+        pytest.skip("the write is out of sight when the norm runs")
+    rms = formula(llama_rms, gain=nn.Parameter(torch.ones(16)))
+    model = compare.shaken(formula(forward, rms=rms, linear=nn.Linear(16, 16)))
+    x, found = torch.randn(2, 5, 16, device=device, dtype=torch.bfloat16, requires_grad=True), []
+    for each in (model.to(x), compare.fused_copy(model)):
+        if way == "hooked":
+            each.rms.register_forward_hook(lambda *_: None)
+
+        def loss(x, each=each):
+            result = each(x.clone())
+            return (result[0] if type(result) is tuple else result).float().sin().sum()
+
+        value = checkpoint(loss, x, use_reentrant=False) if way == "checkpointed" else loss(x)
+        found.append(torch.autograd.grad(value, [x, each.rms.gain]))
+    torch.testing.assert_close(*found, rtol=0.05, atol=0.15)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from fusedopt.fusion.deferral import operations
 from fusedopt.fusion.deferral.graph import Constants, Kind, Node, Operation, Saves
-from fusedopt.fusion.deferral.operations import BIAS, CAST, DROPOUT, MUL
+from fusedopt.fusion.deferral.operations import BIAS, CAST, COPY, DROPOUT, MUL
 from fusedopt.fusion.deferral.programs.simplifying import FUSABLE, Wanted, consumers_of
 from fusedopt.tracing.formula import trace
 from fusedopt.tracing.language import TraceError
@@ -136,6 +136,8 @@ class Grouping:
             self._close(node)
 
     def _is_fusable(self, node: Node) -> bool:
+        if node.operation is COPY:
+            return False
         if node.kind not in FUSABLE or not self.overwritable.isdisjoint(_needed_by_kernel(node)):
             return node.kind in FUSABLE[1:]
         unary = operations.UNARY.get(node.name) is node.operation

@@ -17,7 +17,8 @@ from torch import Tensor
 
 from fusedopt.fusion.deferral import operations
 from fusedopt.fusion.deferral.recorders.table import Recorder
-from fusedopt.fusion.runtime.deferred import Bundle, Deferred, current, is_pending, real
+from fusedopt.fusion.runtime import hidden_code
+from fusedopt.fusion.runtime.deferred import STAND_INS, Bundle, Deferred, current, is_pending, real
 from fusedopt.runtime.compat import torch_modules
 from fusedopt.runtime.compat.torch_autograd import PLAIN_TYPES
 
@@ -40,8 +41,8 @@ _WRITERS = {"add_", "sub_", "mul_", "div_", "floor_", "bernoulli_", "uniform_", 
 _METACLASSES = type, abc.ABCMeta, type(Tensor), type(torch.nn.Parameter)
 _EMBEDDING = F.embedding
 _PURE = (
-    *(len, int, float, bool, str, min, max, abs, range, enumerate, zip, reversed, slice, type),
-    *(tuple, list, dict, set, hasattr, getattr, callable, isinstance, issubclass),
+    *(len, int, float, bool, str, min, max, abs, range, enumerate, zip, reversed, slice),
+    *(tuple, list, dict, set, issubclass),
     *(math.sqrt, math.log, math.exp, math.prod, math.ceil, math.floor),
     *(torch.jit.is_scripting, torch.jit.is_tracing, torch.compiler.is_compiling),
     *torch_modules.DIAGNOSTICS,
@@ -56,7 +57,7 @@ def _can_read(tape: Any, value: Any) -> bool:
         return not tape.is_outdated(value)
     if kind in (tuple, list, Bundle):
         return all(map(functools.partial(_can_read, tape), value))
-    return kind in DATA or not (isinstance(value, Tensor) or hasattr(kind, "__next__"))
+    return kind in DATA or not hidden_code.has_operators(value)
 
 
 def run(function: Any, tape: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -136,8 +137,15 @@ def _goes_by_class(classes: Any) -> bool:
     return type(classes) in _METACLASSES
 
 
+def _asks_a_model(classes: Any) -> bool:
+    """Whether `isinstance` would run the code of a metaclass of the model's."""
+    if type(classes) in (tuple, UnionType):
+        return any(map(_asks_a_model, getattr(classes, "__args__", classes)))
+    return hidden_code.has_operators(classes)
+
+
 def _isinstance(tape: Any, value: Any, classes: Any) -> Any:
-    if is_pending(value) and not _goes_by_class(classes):
+    if not _goes_by_class(classes) and (is_pending(value) or _asks_a_model(classes)):
         return NotImplemented
     if type(value) is Deferred and value.value is None:
         return issubclass(Tensor, classes)
@@ -170,6 +178,16 @@ def _pure(function: Any, tape: Any, /, *args: Any, **kwargs: Any) -> Any:
     return run(function, tape, *args, **kwargs)
 
 
+def _about_object(function: Any, tape: Any, value: Any, *rest: Any) -> Any:
+    """`type` and `callable`, which run none of an object's code, and `getattr` and `hasattr`."""
+    if type(value) in STAND_INS or isinstance(value, Tensor) or any(map(is_pending, rest)):
+        return NotImplemented
+    if rest and (type(rest[0]) is not str or hidden_code.reader(value, rest[0])):
+        return NotImplemented
+    tape.scratch = None
+    return function(value, *map(real, rest))
+
+
 METHODS: dict[str, Recorder] = {
     name: functools.partial(_method, name) for name in _READERS | _WRITERS if hasattr(Tensor, name)
 }
@@ -182,6 +200,7 @@ FUNCTIONS: dict[Any, Recorder] = {
     },
     **{each: functools.partial(run, each) for each in (torch.finfo, torch.Size, operator.getitem)},
     **dict.fromkeys({_EMBEDDING} & {*operations.functions_named("embedding")}, _embedding),
+    **{each: functools.partial(_about_object, each) for each in (type, callable, getattr, hasattr)},
     isinstance: _isinstance,
     len: _len,
     inspect.signature: _signature,

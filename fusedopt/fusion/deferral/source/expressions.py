@@ -14,15 +14,18 @@ from typing import Any
 
 from fusedopt.fusion.analysis import dataflow, syntax
 from fusedopt.fusion.analysis.source import Source
+from fusedopt.fusion.deferral import operations
 from fusedopt.fusion.deferral.source import liveness
 from fusedopt.fusion.deferral.source.liveness import (
     EXPOSED,
     PRIVATE,
+    WRITTEN,
     Live,
     Usage,
     Use,
     joined,
     without,
+    writes_of,
 )
 from fusedopt.fusion.runtime import deferred, guards
 from fusedopt.fusion.runtime.subclasses import PREFIX
@@ -39,6 +42,8 @@ _STATISTICS = {"running_mean", "running_var", "num_batches_tracked"}
 # Their parts are evaluated in order, and each must be a real value.
 _CONTAINERS = ast.List, ast.Set, ast.JoinedStr, ast.FormattedValue, ast.Slice, ast.UnaryOp
 _COMPREHENSIONS = ast.ListComp, ast.SetComp, ast.DictComp
+# These give a built-in value, or one that was made after all that is pending had been computed.
+_BUILT_IN = *_CONTAINERS, *_COMPREHENSIONS, ast.Constant, ast.Compare, ast.Dict, ast.Tuple
 # Called by the tape, these would give its globals, or name its line as theirs.
 _SEE_THEIR_CALLER = {"globals", "warn", "warning", "warning_once", "info", "debug", "set_trace"}
 _GUARD_MODULES = guards.__name__, torch_modules.__name__
@@ -62,20 +67,31 @@ def shadow_of(name: str) -> str:
     return f"{PREFIX}s_{name}"
 
 
+class _Receiver(ast.expr):
+    """The `owner.name` of a method's call, where the owner may be a stand-in."""
+
+    _fields = "value", "attr"
+    value: ast.expr
+    attr: str
+
+
 class Expressions:
     def __init__(
         self, source: Source, holders: set[str], only_reads: Callable[[Any], bool]
     ) -> None:
         """`only_reads` tells the functions and method names that keep no reference to a tensor."""
         self.source, self.holders, self.only_reads = source, holders, only_reads
+        self._parameters = {a.arg for a in ast.walk(source.tree.args) if isinstance(a, ast.arg)}
         self.shadowed: set[str] = set()
         self.temporaries: list[str] = []  # those of the current statement
+        self.in_guard = False  # another pattern's guard runs none of the model's code
 
     def tape(self, method: str, live: Live, *arguments: Any) -> ast.Call:
         names = sorted(live)
         values = [load(shadow_of(name) if name in self.shadowed else name) for name in names]
         usages: Any = tuple(liveness.summary(live[name]) for name in names)
-        values += [load("self")] * any(usages)  # whose children the usages name
+        names_children = any(type(each) is tuple and each for each in usages)
+        values += [load("self")] * names_children
         function = ast.Attribute(load(TAPE), method, ast.Load())
         return ast.Call(
             function, [ast.Tuple([*values, ast.Constant(usages)], ast.Load()), *arguments], []
@@ -88,6 +104,8 @@ class Expressions:
                 return name in self.holders
             case ast.Call(function):
                 return not self._is_native(function)
+            case _Receiver():
+                return True
             case ast.BinOp(left, _, right):
                 return not (isinstance(left, ast.Constant) and isinstance(right, ast.Constant))
             case ast.UnaryOp(ast.USub(), operand):
@@ -105,9 +123,8 @@ class Expressions:
         nodes = [node for line in body for node in ast.walk(line)]
         assigned: Any = [n for n in nodes if isinstance(n, ast.Assign | ast.AnnAssign) and n.value]
         candidates = set(self.holders)
-        parameters = {a.arg for a in ast.walk(self.source.tree.args) if isinstance(a, ast.arg)}
         updated = {dataflow.name_of(n.target) for n in nodes if isinstance(n, ast.AugAssign)}
-        self.holders, before = candidates & (parameters | updated), None
+        self.holders, before = candidates & (self._parameters | updated), None
         while before != self.holders:
             before = set(self.holders)
             for node in assigned:
@@ -126,25 +143,23 @@ class Expressions:
             case ast.Name(name):
                 return node, joined(live, {name: usage}) if name in self.holders else live
             case ast.Call(function) if not _must_stay_in_place(function):
-                return self._call(node, live)
+                return self._call(node, live, usage)
             case ast.BinOp(left, op, right):
                 return self.operation(f"__{OPERATORS[type(op)]}__", left, right, live)
             case ast.UnaryOp(ast.USub(), operand) if self.may_defer(node):
                 operand, before = self.rewrite(operand, live, PRIVATE)
                 return self.tape("call", live, bound(operator.neg), operand), before
-            case ast.Attribute(ast.Name("self") as owner, name) if self._may_be_member(node):
-                finder = ast.Attribute(load(TAPE), "attribute", ast.Load())
-                return ast.Call(finder, [owner, ast.Constant(name)], []), live
-            case ast.Attribute(owner, name):
-                is_metadata = name in deferred.METADATA
-                new, before = self.rewrite(owner, live, PRIVATE if is_metadata else EXPOSED)
-                if self.may_defer(owner) and is_metadata:
-                    new = plain_call(deferred.current, new)
-                elif self.may_defer(owner):
-                    new = self.tape("value", live, new)
-                return ast.Attribute(new, name, ast.Load()), before
+            case _Receiver(value=owner, attr=name):
+                new, before = self.rewrite(owner, live, usage)
+                return self.tape("receiver", live, new, ast.Constant(name)), before
+            case ast.Attribute(owner, name) if not dataflow.is_mangled(name):
+                usage = PRIVATE if name in deferred.METADATA else EXPOSED | writes_of(usage)
+                new, before = self.rewrite(owner, live, usage)
+                if self._is_read_natively(node):
+                    return ast.Attribute(new, name, ast.Load()), before
+                return self.tape("attribute", live, new, ast.Constant(name)), before
             case ast.Subscript(owner, index):
-                return self._subscript(owner, index, live)
+                return self._subscript(owner, index, live, usage)
             case ast.Starred(value):
                 value, before = self.rewrite(value, live)
                 return ast.Starred(self.tape("items", live, value), ast.Load()), before
@@ -168,7 +183,9 @@ class Expressions:
                 left, before = self.rewrite(left, live, PRIVATE)
                 return ast.Compare(left, ops, right), before
             case ast.Compare(left, ops, others):
-                (left, *others), before = self.all_forced([left, *others], live)
+                by_identity = all(isinstance(op, ast.Is | ast.IsNot) for op in ops)
+                method = None if by_identity else "inspected"
+                (left, *others), before = self.all_forced([left, *others], live, method)
                 return ast.Compare(left, ops, others), before
             case ast.Dict(keys, values):
                 parts: Any = [part for pair in zip(keys, values, strict=True) for part in pair]
@@ -181,22 +198,28 @@ class Expressions:
             return harmless, before
         return ast.BoolOp(ast.Or(), [self.tape("compute", before), self.unwrapped(node)]), before
 
-    def forced(self, node: Any, live: Live) -> Rewritten:
-        """The expression, made to give a real value."""
+    def forced(self, node: Any, live: Live, method: str | None = "value") -> Rewritten:
+        """The expression, made to give a real value.
+
+        `method` is the tape's that prepares it for an operator, or None if no operator gets it.
+        """
         if node is None:
             return None, live
         if isinstance(node, ast.Starred):
             value, before = self.rewrite(node.value, live)
             return ast.Starred(self.tape("iterator", live, value), ast.Load()), before
         new, before = self.rewrite(node, live)
-        if self.may_defer(node) or getattr(node, "attr", None) in _STATISTICS:
-            new = ast.copy_location(self.tape("value", live, new), node)
+        is_tensor = self.may_defer(node) or getattr(node, "attr", None) in _STATISTICS
+        if is_tensor or (method and self._may_have_operators(node, method == "inspected")):
+            new = ast.copy_location(self.tape(method or "value", live, new), node)
         return new, before
 
-    def all_forced(self, nodes: Sequence[Any], live: Live) -> tuple[list[Any], Live]:
+    def all_forced(
+        self, nodes: Sequence[Any], live: Live, method: str | None = "value"
+    ) -> tuple[list[Any], Live]:
         results = []
         for node in reversed(nodes):
-            new, live = self.forced(node, live)
+            new, live = self.forced(node, live, method)
             results.append(new)
         return results[::-1], live
 
@@ -225,28 +248,49 @@ class Expressions:
 
     def operation(self, name: str, left: Any, right: Any, live: Live) -> Rewritten:
         writes = name.startswith("__i")  # such as `__iadd__`
-        new, before = self.operands([left, right], live, [EXPOSED if writes else PRIVATE, PRIVATE])
+        new, before = self.operands([left, right], live, [WRITTEN if writes else PRIVATE, PRIVATE])
         return self.tape("binary", live, bound(getattr(operator, name)), *new), before
 
     def reads(self, node: ast.AST) -> Live:
         """What is live before code that is not rewritten, on account of that code."""
         updated = [n.target for n in ast.walk(node) if isinstance(n, ast.AugAssign)]
         names = [*liveness.names_in(node, ast.Load), *map(dataflow.name_of, updated)]
-        return {name: EXPOSED for name in names if name in self.holders}
+        usages = dict.fromkeys(names, EXPOSED) | dict.fromkeys(liveness.written_in(node), WRITTEN)
+        return {name: usage for name, usage in usages.items() if name in self.holders}
 
     def unwrapped(self, node: Any) -> Any:
         """A copy of code that is not rewritten, which reads tensors and not their stand-ins."""
         return _Unwrapper(self.holders).visit(copy.deepcopy(node))
 
-    def _may_be_member(self, node: ast.Attribute) -> bool:
-        """Whether `self.name` may be a module's child, parameter or buffer."""
-        return not (self.may_defer(node.value) or node.attr.startswith("_"))
+    def _is_read_natively(self, node: ast.Attribute) -> bool:
+        """Whether the tape need not see an attribute. C++ finds a module's members more quickly."""
+        if self.may_defer(node.value):
+            return False
+        if self.in_guard:
+            return dataflow.name_of(node.value) != "self" or node.attr.startswith("_")
+        return self._global(node) is not None
+
+    def _may_have_operators(self, node: ast.expr, in_items: bool) -> bool:
+        """Whether an operator on a value that is no stand-in might run the model's code."""
+        if self.in_guard or liveness.is_flag(dataflow.name_of(node)):
+            return False
+        if in_items and isinstance(node, ast.Tuple | ast.List | ast.Set):
+            return not all(isinstance(each, ast.Constant) for each in node.elts)
+        if isinstance(node, ast.BoolOp):
+            return self._may_have_operators(node.values[-1], in_items)
+        return not isinstance(node, _BUILT_IN) and (in_items or not self._is_own_keywords(node))
+
+    def _is_own_keywords(self, node: ast.expr) -> bool:
+        """Whether this is the dictionary that Python has made for the function's `**kwargs`."""
+        keywords, name = self.source.tree.args.kwarg, dataflow.name_of(node)
+        stored = liveness.names_in(self.source.tree, ast.Store)
+        return keywords is not None and name == keywords.arg and name not in stored
 
     def _is_inert(self, node: ast.AST) -> bool:
         """Whether evaluating the expression cannot compute what is pending."""
-        if isinstance(node, ast.Name | ast.Constant):
-            return True
-        return dataflow.is_lookup(node) and not self.holders & set(liveness.names_in(node))
+        if isinstance(node, ast.Attribute):
+            return self._global(node) is not None
+        return isinstance(node, ast.Name | ast.Constant)
 
     def _is_native(self, function: ast.expr) -> bool:
         """Whether a call stays as it is: `super()`, or part of another pattern's guard."""
@@ -261,7 +305,7 @@ class Expressions:
                 return True
         return False
 
-    def _call(self, node: ast.Call, live: Live) -> Rewritten:
+    def _call(self, node: ast.Call, live: Live, usage: Usage) -> Rewritten:
         function: Any = node.func
         count = len(node.args)
         given = [*node.args, *(keyword.value for keyword in node.keywords)]
@@ -269,7 +313,9 @@ class Expressions:
             if syntax.BOUND.get(dataflow.name_of(function) or "") in guards.TAKE_DEFERRED:
                 given, before = self.operands(given, live, [PRIVATE] * len(given))
             else:
-                (function, *given), before = self.all_forced([function, *given], live)
+                given, before = self.all_forced(given, live, None)
+                before = joined(before, self.reads(function))
+                function = self.unwrapped(function)
             new = ast.Call(function, given[:count], [])
         else:
             method = isinstance(function, ast.Attribute) and self.may_defer(function.value)
@@ -277,11 +323,21 @@ class Expressions:
             if method:  # `store.add(x)` and `block.norm(x)` are no methods of a tensor
                 usages[1:] = [EXPOSED] * len(given)
             first = function.value if method else function
+            if method and function.attr in operations.VIEWS:
+                usages[0] |= writes_of(usage)
+            written = liveness.written_by(node)
+            pairs = zip([first, *given], usages, strict=True)
+            usages = [WRITTEN if each in written else usual for each, usual in pairs]
+            for at, keyword in enumerate(node.keywords, count):
+                if keyword.arg is None and not self._is_own_keywords(keyword.value):
+                    given[at] = ast.copy_location(ast.Dict([None], [keyword.value]), keyword.value)
+            if method:
+                first = ast.copy_location(_Receiver(first, function.attr), function)
             (first, *given), before = self.operands([first, *given], live, usages)
             head = [first, ast.Constant(function.attr)] if method else [first]
             new = self.tape("method" if method else "call", live, *head, *given[:count])
-        pairs = zip(node.keywords, given[count:], strict=True)
-        new.keywords = [ast.keyword(keyword.arg, value) for keyword, value in pairs]
+        named = zip(node.keywords, given[count:], strict=True)
+        new.keywords = [ast.keyword(keyword.arg, value) for keyword, value in named]
         return new, before
 
     def _usages(self, node: ast.Call, called: Any) -> list[Usage]:
@@ -309,7 +365,7 @@ class Expressions:
             return syntax.BOUND.get(name or "")
         return self.source.function.__globals__.get(name)
 
-    def _subscript(self, owner: Any, index: Any, live: Live) -> Rewritten:
+    def _subscript(self, owner: Any, index: Any, live: Live, usage: Usage) -> Rewritten:
         def with_slices(part: Any) -> Any:
             if not isinstance(part, ast.Slice):
                 return part
@@ -319,14 +375,15 @@ class Expressions:
         parts = index.elts if isinstance(index, ast.Tuple) else [index]
         deferring, name = self.may_defer(owner), dataflow.name_of(owner)
         temporary = self._temporary() if deferring and not name and liveness.names_in(index) else ""
-        waiting = {name or temporary: EXPOSED} if deferring and (name or temporary) else {}
+        usage = EXPOSED | writes_of(usage)
+        waiting = {name or temporary: usage} if deferring and (name or temporary) else {}
         parts, before = self.all_forced(parts, joined(live, waiting))
         parts = [*map(with_slices, parts)] if deferring else parts
         index = ast.Tuple(parts, ast.Load()) if isinstance(index, ast.Tuple) else parts[0]
-        rewrite = self.rewrite if deferring else self.forced
-        new, before = rewrite(owner, without(before, [temporary]))
         if not deferring:
+            new, before = self.forced(owner, before)
             return ast.Subscript(new, index, ast.Load()), before
+        new, before = self.rewrite(owner, without(before, [temporary]), usage)
         new = ast.NamedExpr(ast.Name(temporary, ast.Store()), new) if temporary else new
         return self.tape("item", live, new, index), before
 
@@ -341,7 +398,8 @@ class Expressions:
             if isinstance(value, list):
                 value, live = self.all_forced(value, live)
             elif isinstance(value, ast.expr):
-                value, live = self.forced(value, live)
+                method = "inspected" if isinstance(node, ast.FormattedValue) else "value"
+                value, live = self.forced(value, live, method)
             setattr(new, field, value)
         return new, live
 
@@ -356,11 +414,21 @@ class Expressions:
             return None
         if any(isinstance(n, ast.Call | ast.BinOp | ast.Attribute) for n in ast.walk(inner)):
             return None
+        targets = liveness.names_in(node, ast.Store)
+        read = sorted(set(liveness.names_in(inner, ast.Load)).difference(targets) | {owner.id})
+        if not all(map(self._is_bound, read)):
+            return None
         new = self.unwrapped(node)
         new.generators[0].iter = self.tape("iterator", live, self.rewrite(items, live)[0])
-        names = [shadow_of(n) if n in self.shadowed else n for n in sorted(self.reads(inner))]
-        release = self.tape("release", live, ast.Tuple([*map(load, names)], ast.Load()))
-        return ast.BoolOp(ast.Or(), [release, new])
+        values: Any = [load(shadow_of(name) if name in self.shadowed else name) for name in read]
+        release = self.tape("inspected", live, plain_call(deferred.pack, *values))
+        return ast.BoolOp(ast.And(), [release, new])
+
+    def _is_bound(self, name: str) -> bool:
+        """Whether the variable, or its shadow, is sure to have a value."""
+        if self.source.is_local(name):
+            return name in self.holders or name in self._parameters
+        return name in self.source.function.__globals__
 
 
 def _must_stay_in_place(function: ast.expr) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from fusedopt.fusion.analysis.source import Source
+from fusedopt.fusion.deferral import operations
 from fusedopt.fusion.runtime.subclasses import PREFIX
 
 
@@ -17,15 +18,22 @@ class Use(NamedTuple):
     unless: frozenset[tuple[str, str | None]] = (
         frozenset()
     )  # settings, with values that rule it out
+    writes: bool = False  # it overwrites the tensor
 
 
 Usage = frozenset[Use]
 PRIVATE: Usage = frozenset()
 EXPOSED: Usage = frozenset({Use()})
+WRITTEN: Usage = frozenset({Use(writes=True)})
 Live = dict[str, Usage]
 
 _FLAG = re.compile(rf"{PREFIX}f\d+")  # as `Edits.new_flag` names them
+_LIBRARIES = frozenset({"torch", "F", "nn", "init"})  # as models name them
 _RUN_LATER = ast.Lambda, ast.GeneratorExp, ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef
+
+
+def is_flag(name: str | None) -> bool:
+    return bool(name and _FLAG.fullmatch(name))
 
 
 def joined(*lives: Live) -> Live:
@@ -36,8 +44,18 @@ def joined(*lives: Live) -> Live:
     return result
 
 
-def summary(usage: Usage) -> tuple[tuple[str, int | str], ...] | None:
-    """What the tape needs of a usage: None if it is exposed, or else the children that get it."""
+def writes_of(usage: Usage) -> Usage:
+    """What a tensor takes over from the usage of its view."""
+    return frozenset(use for use in usage if use.writes)
+
+
+def summary(usage: Usage) -> Any:
+    """What the tape needs of a usage: the children that get the value, and the place in each.
+
+    Or else None if the value is exposed, and `...` if it may even be overwritten.
+    """
+    if writes_of(usage):
+        return ...
     given = {(use.child, use.place) for use in usage if use.child}
     return tuple(sorted(given, key=str)) if all(use.child for use in usage) else None
 
@@ -98,6 +116,37 @@ def names_in(node: ast.AST, context: Any = ast.expr_context) -> list[str]:
     return [n.id for n in ast.walk(node) if isinstance(n, ast.Name) and isinstance(n.ctx, context)]
 
 
+def written_in(node: ast.AST) -> list[str]:
+    """The variables whose tensors this code visibly overwrites, in whole or in part."""
+    targets: list[Any] = []
+    for each in ast.walk(node):
+        match each:
+            case ast.AugAssign(target) | ast.Subscript(target, _, ast.Store()):
+                targets.append(target)
+            case ast.Call():
+                targets += written_by(each)
+    names = []
+    for target in targets:
+        while isinstance(target, ast.Attribute | ast.Subscript | ast.Call):
+            target = target.func if isinstance(target, ast.Call) else target.value
+        names += [target.id] if isinstance(target, ast.Name) else []
+    return names
+
+
+def written_by(call: ast.Call) -> list[ast.expr]:
+    """What a call may overwrite, by torch's conventions: `x.add_(y)`, `inplace=` and `out=`."""
+    keywords = {each.arg: each.value for each in call.keywords}
+    written = [keywords["out"]] if "out" in keywords else []
+    name = getattr(call.func, "attr", None) or getattr(call.func, "id", "")
+    if "inplace" in keywords and getattr(keywords["inplace"], "value", True) is not False:
+        written += call.args[:1]
+    elif operations.names_a_write(name):
+        owner = getattr(call.func, "value", None)
+        is_function = owner is None or not _LIBRARIES.isdisjoint(names_in(owner))
+        written += call.args[:1] if is_function else [owner]
+    return written
+
+
 def holders(source: Source, body: Sequence[ast.stmt]) -> set[str]:
     """The local variables that may hold a stand-in: those that only the body itself reads."""
     code, nodes = source.function.__code__, [n for line in body for n in ast.walk(line)]
@@ -107,7 +156,7 @@ def holders(source: Source, body: Sequence[ast.stmt]) -> set[str]:
     names -= captured & set(code.co_cellvars)
     names -= {node.target.id for node in nodes if isinstance(node, ast.NamedExpr)}
     keywords = source.tree.args.kwarg
-    names -= {name for name in names if _FLAG.fullmatch(name)}
+    names -= {name for name in names if is_flag(name)}
     return names - {"self", keywords.arg if keywords else ""}
 
 

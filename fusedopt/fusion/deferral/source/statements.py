@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from types import FunctionType
 from typing import Any
 
-from fusedopt.fusion.analysis import dataflow
+from fusedopt.fusion.analysis import dataflow, rewriting
 from fusedopt.fusion.analysis.source import Source, rebuild
 from fusedopt.fusion.deferral import operations
 from fusedopt.fusion.deferral.source import liveness
@@ -156,6 +156,9 @@ class _Statements:
             case ast.Expr(value):
                 value, live = expressions.rewrite(value, live)
                 return [ast.Expr(value)], live
+            case ast.Assign([ast.Name(name)], value) if liveness.is_flag(name):
+                value, live = self._test(value, live, True)
+                return [_assign(name, value)], live
             case ast.Assign(targets, value):
                 return self._assignment(targets, value, live)
             case ast.AnnAssign(ast.Name() as target, _, value) if value:
@@ -176,7 +179,7 @@ class _Statements:
                 (body, one), (orelse, other) = self.block(body, live), self.block(orelse, live)
                 one, other = self.modes.given(test, True, one), self.modes.given(test, False, other)
                 expressions.temporaries = []
-                test, live = expressions.forced(test, joined(one, other))
+                test, live = self._test(test, joined(one, other), rewriting.is_added(test))
                 return [ast.If(test, body, orelse)], live
             case ast.Assert(test, message):
                 message, failing = expressions.forced(message, self.always)
@@ -191,6 +194,12 @@ class _Statements:
             case ast.With():
                 return self._with(node, live)
         return self._unknown(node, live)
+
+    def _test(self, test: ast.expr, live: Live, is_guard: bool) -> tuple[Any, Live]:
+        self.expressions.in_guard = is_guard
+        rewritten = self.expressions.forced(test, live)
+        self.expressions.in_guard = False
+        return rewritten
 
     def _exits(self, node: ast.stmt, live: Live) -> Live:
         """What is live wherever control can go from a compound statement."""
@@ -230,7 +239,7 @@ class _Statements:
             after = joined(without(live, stored), self.always, *map(expressions.reads, targets))
             # Storing into an object may run any code, or change what a pending operation reads.
             if all(map(dataflow.name_of, targets)):
-                value, live = expressions.forced(value, after)
+                value, live = expressions.forced(value, after, None)
             else:
                 new, live = expressions.rewrite(value, after)
                 method = "iterator" if plain and len(targets) == 1 else "stored"

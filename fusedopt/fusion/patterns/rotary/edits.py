@@ -8,7 +8,7 @@ from torch import nn
 
 from fusedopt.fusion.analysis import dataflow, layers, syntax
 from fusedopt.fusion.analysis.rewriting import Edit, Edits
-from fusedopt.fusion.analysis.scope import Found, Scope, unchanged
+from fusedopt.fusion.analysis.scope import Found, Scope, only_binds, unchanged
 from fusedopt.fusion.analysis.source import Source, rebuild
 from fusedopt.fusion.analysis.syntax import (
     SELF,
@@ -55,7 +55,8 @@ def fuse_rotations(scope: Scope | None, region: dataflow.Region, edits: Edits) -
 
     purity = Purity(region.source, scope.module if scope else None)
     region = _into_optional_rotations(purity, region)
-    for found in Slicer(purity, region, norm_guards, harmless_guards).slices():
+    is_inert = functools.partial(only_binds, source=region.source, module=scope and scope.module)
+    for found in Slicer(purity, region, norm_guards, harmless_guards, is_inert).slices():
         if found is None:
             edits.misses += [] if _IMPURE in edits.misses else [_IMPURE]
         elif not any(region.steps[at] in edits.steps for at in set(found.steps) - found.kept):

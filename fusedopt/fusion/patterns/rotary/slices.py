@@ -42,10 +42,12 @@ class Slicer:
         region: dataflow.Region,
         norm_guards: Callable[[int], Guards | None],
         harmless_guards: Callable[[int], Guards | None],
+        is_inert: Callable[[ast.stmt], bool],
     ) -> None:
-        """The two functions give guards that a step is a norm, and that it changes no tensor."""
+        """Two of the functions give guards that a step is a norm, and that it changes no tensor."""
         self.purity, self.region, self.flows = purity, region, Flows(purity, region.steps)
         self.norm_guards, self.harmless_guards = norm_guards, harmless_guards
+        self.is_inert = is_inert
 
     def slices(self) -> Iterator[Slice | None]:
         """Each takes in as many rotations as it can. None stands for one that cannot be taken."""
@@ -95,7 +97,7 @@ class Slicer:
                     return None
             elif waits:
                 steps.add(at)
-            elif not (dataflow.is_inert(step) or self._is_pure(at)):
+            elif not (self.is_inert(step) or self._is_pure(at)):
                 return None
         needs = self.purity.needs([self.region.steps[at] for at in sorted(steps)])
         if needs is None or not all(map(self._is_pure, steps)):
@@ -128,7 +130,7 @@ class Slicer:
         for at in range(min(found.norms, default=found.steps[-1]), found.steps[-1]):
             if at in found.norms:
                 guards = self.norm_guards(at)
-            elif dataflow.is_inert(self.region.steps[at]) or self._is_pure(at):
+            elif self.is_inert(self.region.steps[at]) or self._is_pure(at):
                 continue
             else:
                 guards = self.harmless_guards(at)

@@ -1,0 +1,107 @@
+"""Tells when plain syntax runs a model's code, as `a.b`, `a[i]`, `if a` and `a == b` may.
+
+Such code could write to a tensor, draw random numbers or change a mode, like any other.
+"""
+
+import collections
+import functools
+import operator
+import types
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusedopt.integrations import transformers_models
+from fusedopt.runtime.compat.torch_autograd import PLAIN_TYPES
+
+CONTAINERS = frozenset({tuple, list, dict, set, frozenset})
+# Python's operators run no Python code on these themselves. csrc/host/tape.h reads it too.
+INERT = CONTAINERS | {
+    *(int, float, bool, str, type(None), range, types.FunctionType),
+    *(torch.Size, torch.dtype, torch.device, torch.nn.Parameter),
+}
+_OPERATORS = frozenset(
+    [
+        *(name for name, value in vars(operator).items() if name[:2] == "__" and callable(value)),
+        *(f"__r{name}__" for name in ("add", "sub", "mul", "truediv", "pow")),
+        *("__bool__", "__len__", "__int__", "__float__", "__floor__", "__ceil__", "__hash__"),
+        *("__iter__", "__reversed__", "__missing__", "__format__", "__str__", "__repr__"),
+        *("__instancecheck__", "__subclasscheck__"),
+    ]
+) - {"__call__"}
+_FORWARDING = *weakref.ProxyTypes, collections.defaultdict  # built in, but they call other code
+# The special methods and the properties of these modules' classes only look values up.
+_HARMLESS_MODULES = (
+    "torch.nn.modules.container",
+    "torch.nn.modules.module",
+    "enum",
+    "inspect",
+    "typing",
+)
+_ABSENT = object()
+_IMMUTABLE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE, which only a built-in class has
+
+
+def _is_harmless(cls: type) -> bool:
+    return bool(cls.__flags__ & _IMMUTABLE) or _is_harmless_module(cls.__module__)
+
+
+@functools.cache
+def _is_harmless_module(name: str) -> bool:
+    return name in _HARMLESS_MODULES or transformers_models.defines_configs(name)
+
+
+def has_operators(value: Any) -> bool:
+    """Whether testing, comparing, indexing, iterating or formatting it may run a model's code."""
+    kind = type(value)
+    if kind in INERT or kind is Tensor:
+        return False
+    if issubclass(kind, (Tensor, *_FORWARDING)) or hasattr(kind, "__next__"):
+        return True
+    return not all(_is_harmless(cls) or _OPERATORS.isdisjoint(vars(cls)) for cls in kind.__mro__)
+
+
+def holds_operators(value: Any, depth: int = 4) -> bool:
+    """As `has_operators`, for the items of containers too. A deeper one may contain itself."""
+    kind = type(value)
+    if kind not in CONTAINERS:
+        return has_operators(value)
+    items = (*value, *value.values()) if kind is dict else value
+    return not depth or any(holds_operators(each, depth - 1) for each in items)
+
+
+def reader(owner: Any, name: str) -> Any:
+    """The model's code that reading an attribute runs, as a function of the owner, or else None."""
+    kind = type(owner)
+    if kind in PLAIN_TYPES or kind in INERT:
+        return None
+    anything = operator.attrgetter(name)
+    if issubclass(kind, (Tensor, *weakref.ProxyTypes)):
+        return anything
+    own = owner.__self_class__ if kind is super else owner if issubclass(kind, type) else object
+    member, has_fallback = _ABSENT, issubclass(kind, types.ModuleType)
+    for cls in (*kind.__mro__[:-1], *own.__mro__):
+        members = vars(cls)
+        if _is_harmless(cls):
+            member = None if member is _ABSENT and name in members else member
+            continue
+        if "__getattribute__" in members:
+            return anything
+        has_fallback = has_fallback or "__getattr__" in members
+        # `super()` skips some classes, so there any of them may be the one.
+        if name in members and (member is _ABSENT or (kind is super and member is None)):
+            member = members[name] if _is_computed(members[name]) else None
+    if type(member) is property and own is object and member.fget:
+        return member.fget
+    if member is None or (member is _ABSENT and not has_fallback):
+        return None
+    is_shadowed = not hasattr(member, "__set__") and name in getattr(owner, "__dict__", ())
+    return None if is_shadowed else anything
+
+
+def _is_computed(member: Any) -> bool:
+    """Whether a class's attribute is a property or another descriptor with Python code."""
+    kind = type(member)
+    return kind is property or (hasattr(kind, "__get__") and not kind.__flags__ & _IMMUTABLE)
