@@ -30,11 +30,6 @@ def has_attention_setting(module: nn.Module) -> bool:
     return hasattr(vars(module).get("config"), "_attn_implementation")
 
 
-def defines_configs(module_name: str) -> bool:
-    """Whether this Python module has a base class of configs, whose code only looks settings up."""
-    return module_name.startswith("transformers.") and module_name.endswith(".configuration_utils")
-
-
 def unwrap_hub_kernel(value: object) -> object:
     """Where the `kernels` package is installed, transformers wraps some functions in modules."""
     if isinstance(value, nn.Module) and hasattr(value, "kernel_layer_name"):

@@ -13,15 +13,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedopt.integrations import transformers_models
+from fusedopt.integrations import lookups
 from fusedopt.runtime.compat.torch_autograd import PLAIN_TYPES
 
 CONTAINERS = frozenset({tuple, list, dict, set, frozenset})
-# Python's operators run no Python code on these themselves. csrc/host/tape.h reads it too.
-INERT = CONTAINERS | {
+# Python's operators run no Python code on these, nor on a container apart from its items.
+SCALARS = {
     *(int, float, bool, str, type(None), range, types.FunctionType),
     *(torch.Size, torch.dtype, torch.device, torch.nn.Parameter),
 }
+INERT = CONTAINERS | SCALARS
 _OPERATORS = frozenset(
     [
         *(name for name, value in vars(operator).items() if name[:2] == "__" and callable(value)),
@@ -50,7 +51,7 @@ def _is_harmless(cls: type) -> bool:
 
 @functools.cache
 def _is_harmless_module(name: str) -> bool:
-    return name in _HARMLESS_MODULES or transformers_models.defines_configs(name)
+    return name in _HARMLESS_MODULES or lookups.only_looks_up(name)
 
 
 def has_operators(value: Any) -> bool:
@@ -60,7 +61,15 @@ def has_operators(value: Any) -> bool:
         return False
     if issubclass(kind, (Tensor, *_FORWARDING)) or hasattr(kind, "__next__"):
         return True
-    return not all(_is_harmless(cls) or _OPERATORS.isdisjoint(vars(cls)) for cls in kind.__mro__)
+    own = [vars(cls) for cls in kind.__mro__ if not _is_harmless(cls)]
+    return not all(_is_borrowed(each[name]) for each in own for name in each.keys() & _OPERATORS)
+
+
+def _is_borrowed(method: Any) -> bool:
+    """Whether a class has copied this method from a harmless one, as every `Enum` does."""
+    if type(method) is types.FunctionType:
+        return _is_harmless_module(method.__globals__.get("__name__", ""))
+    return type(method) in (types.WrapperDescriptorType, types.MethodDescriptorType)
 
 
 def holds_operators(value: Any, depth: int = 4) -> bool:
@@ -69,11 +78,21 @@ def holds_operators(value: Any, depth: int = 4) -> bool:
     if kind not in CONTAINERS:
         return has_operators(value)
     items = (*value, *value.values()) if kind is dict else value
+    if SCALARS.issuperset(map(type, items)):
+        return False
     return not depth or any(holds_operators(each, depth - 1) for each in items)
 
 
-def reader(owner: Any, name: str) -> Any:
-    """The model's code that reading an attribute runs, as a function of the owner, or else None."""
+def is_plain_for_class(owner: Any, name: str) -> bool:
+    """Whether `reader` gives None for all objects of this one's class, until the class changes."""
+    return not issubclass(type(owner), (type, super)) and reader(owner, name, False) is None
+
+
+def reader(owner: Any, name: str, may_be_shadowed: bool = True) -> Any:
+    """The model's code that reading an attribute runs, as a function of the owner, or else None.
+
+    With `may_be_shadowed`, the owner's own `__dict__` counts too.
+    """
     kind = type(owner)
     if kind in PLAIN_TYPES or kind in INERT:
         return None
@@ -93,12 +112,12 @@ def reader(owner: Any, name: str) -> Any:
         # `super()` skips some classes, so there any of them may be the one.
         if name in members and (member is _ABSENT or (kind is super and member is None)):
             member = members[name] if _is_computed(members[name]) else None
-    if type(member) is property and own is object and member.fget:
+    if type(member) is property and own is object and type(member.fget) is types.FunctionType:
         return member.fget
     if member is None or (member is _ABSENT and not has_fallback):
         return None
-    is_shadowed = not hasattr(member, "__set__") and name in getattr(owner, "__dict__", ())
-    return None if is_shadowed else anything
+    may_be_shadowed = may_be_shadowed and not hasattr(member, "__set__")
+    return None if may_be_shadowed and name in getattr(owner, "__dict__", ()) else anything
 
 
 def _is_computed(member: Any) -> bool:

@@ -1,6 +1,7 @@
 """A property, an item or an operator may run a model's code, which must find nothing pending."""
 
 import collections
+import enum
 import functools
 import weakref
 
@@ -227,13 +228,32 @@ def test_a_parametrization_draws_in_its_turn():
     compare.assert_same_step(model, twin, inputs())
 
 
+def test_a_property_that_is_added_later_is_noticed():
+    cls = type("Late", (), {"value": 1, "__init__": Properties.__init__})
+    model = block(around_hidden_code)
+    twin = compare.fused_copy(model)
+    for each in (model, twin):
+        each.make, each.use = cls, read_value
+    for value in (1, 1, Properties.value):
+        cls.value = value
+        compare.assert_same_step(model, twin, inputs())
+
+
+Layout = enum.Enum("Layout", "FIRST LAST", type=str)
+
+
 class Tame(Parts):
+    layout = Layout.FIRST
+
     @property
     def factor(self):
         return self.settings["factor"] / len(self.layers)
 
-    def forward(self, x, y):
+    def forward(self, x, y, **options):
         x = self.linear(x) * self.factor
+        quiet = {"mask"}
+        if self.layout == Layout.LAST or [name for name in options if name not in quiet]:
+            return x
         return self.layers[0](x + y) if self.layers and "factor" in self.settings else x
 
 

@@ -9,10 +9,8 @@ from dataclasses import replace
 
 from fusedopt.fusion.deferral.graph import Kind, Node
 from fusedopt.fusion.deferral.operations import COPY
+from fusedopt.fusion.deferral.programs.decomposed import NormFinder
 from fusedopt.fusion.deferral.programs.simplifying import Wanted
-
-_NORMS = Kind.ROW_NORM, Kind.CHANNEL_NORM, Kind.REDUCTION
-_INSIDE_NORMS = {"cast", "pow", "square", "mul"}  # between a decomposed norm's input and its mean
 
 
 def _base(node: Node) -> Node:
@@ -21,16 +19,24 @@ def _base(node: Node) -> Node:
     return node
 
 
+def _inputs_of_norms(nodes: list[Node], wanted: Wanted) -> set[Node]:
+    """With what they are cast from, since a kernel would read that."""
+    finder, found = NormFinder({node for node, exposed in wanted.items() if exposed}), set[Node]()
+    for node in reversed(nodes):
+        if node.kind in (Kind.ROW_NORM, Kind.CHANNEL_NORM) or (
+            node in found and node.name == "cast"
+        ):
+            found.add(node.args[0])
+        elif norm := finder.norm(node):
+            found.add(norm.statistic.of)
+    return found
+
+
 def with_copies(
     nodes: list[Node], wanted: Wanted, overwritten: Collection[Node]
 ) -> tuple[list[Node], Wanted]:
     """A changed copy of the graph, and the wanted nodes' copies in their order."""
-    bases, normalized = set(map(_base, overwritten)), set[Node]()
-    for node in reversed(nodes):
-        if node.kind in _NORMS:
-            normalized.add(node.args[0])
-        elif node in normalized and node.name in _INSIDE_NORMS:
-            normalized.update(each for each, whole in node.edges if whole)
+    bases, normalized = set(map(_base, overwritten)), _inputs_of_norms(nodes, wanted)
     graph: list[Node] = []
     new: dict[Node, Node] = {}
     copies: dict[Node, Node] = {}

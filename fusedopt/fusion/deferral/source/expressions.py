@@ -416,7 +416,7 @@ class Expressions:
             return None
         targets = liveness.names_in(node, ast.Store)
         read = sorted(set(liveness.names_in(inner, ast.Load)).difference(targets) | {owner.id})
-        if not all(map(self._is_bound, read)):
+        if not all(self._is_bound(name, node) for name in read):
             return None
         new = self.unwrapped(node)
         new.generators[0].iter = self.tape("iterator", live, self.rewrite(items, live)[0])
@@ -424,11 +424,17 @@ class Expressions:
         release = self.tape("inspected", live, plain_call(deferred.pack, *values))
         return ast.BoolOp(ast.And(), [release, new])
 
-    def _is_bound(self, name: str) -> bool:
-        """Whether the variable, or its shadow, is sure to have a value."""
-        if self.source.is_local(name):
-            return name in self.holders or name in self._parameters
-        return name in self.source.function.__globals__
+    def _is_bound(self, name: str, reader: ast.expr) -> bool:
+        """Whether the variable, or its shadow, is sure to have a value as this expression runs."""
+        if not self.source.is_local(name):
+            return name in self.source.function.__globals__
+        if name in self.holders:
+            return True
+        body = self.source.tree.body
+        earlier = [line for line in body if (line.end_lineno or 0) < reader.lineno]
+        targets = [each for line in earlier if type(line) is ast.Assign for each in line.targets]
+        is_set = name in self._parameters or name in map(dataflow.name_of, targets)
+        return is_set and name not in liveness.deleted(body)
 
 
 def _must_stay_in_place(function: ast.expr) -> bool:
