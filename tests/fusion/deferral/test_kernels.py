@@ -57,6 +57,18 @@ def test_what_torch_lets_a_model_overwrite_is_not_kept_for_backward(forward, dev
     compare.assert_as_accurate(*built(forward, device))
 
 
+def running_mean_in_a_parameter(self, x, y):
+    out = F.silu(self.linear(x) + self.mean)
+    self.mean.data.add_(1)
+    return out
+
+
+def test_a_frozen_parameter_may_change_before_backward(device, kernels):
+    model, inputs = built(running_mean_in_a_parameter, device)
+    model.mean = nn.Parameter(torch.zeros(16, device=device), requires_grad=False)
+    compare.assert_as_accurate(model, inputs)
+
+
 @pytest.mark.gpu
 def test_a_number_divided_by_a_tensor_has_torchs_type_under_autocast(device):
     def forward(self, x):

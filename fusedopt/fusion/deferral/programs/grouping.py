@@ -71,6 +71,14 @@ def _needed_by_kernel(node: Node) -> list[Node]:
     return node.operands if recomputed else _saved_by_torch(node)
 
 
+def _stays(given: Node) -> bool:
+    """Whether an input is taken to last until backward: a number, or a layer's or trained weight.
+
+    A frozen parameter in plain arithmetic may be a running average, as a buffer may.
+    """
+    return given.is_parameter and (given.needs_grad or given.dtype is None)
+
+
 def _overwritable(nodes: list[Node], wanted: Wanted) -> set[Node]:
     """What other code can reach, and may overwrite before backward since torch does not keep it."""
     bases: dict[Node, Node] = {}
@@ -78,7 +86,7 @@ def _overwritable(nodes: list[Node], wanted: Wanted) -> set[Node]:
         if node.kind is Kind.VIEW:
             bases[node] = bases.get(node.args[0], node.args[0])
     everything = {*nodes, *(each for node in nodes for each in node.operands)}
-    given = [node for node in everything if node.kind is Kind.INPUT and not node.is_parameter]
+    given = [node for node in everything if node.kind is Kind.INPUT and not _stays(node)]
     reachable = {bases.get(node, node) for node in (*given, *wanted)}
     for node in nodes:
         for kept in _saved_by_torch(node) if node.kind is not Kind.MATMUL else ():
