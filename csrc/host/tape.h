@@ -8,8 +8,13 @@ namespace fusedopt::tape {
 // From Python, and never released. See `_tape_class` there.
 static py::handle slow_tape, functions, methods, callees, variants, hooked, module_call, no_global_hooks, learn;
 static py::handle module_getattr, member_tables, hook_tables, absent_names, edited_forward, tape_keyword;
-static py::handle metadata, data_classes, inert_classes, scalar_classes;
+static py::handle step_class, module_class, data_classes, inert_classes, scalar_classes, unpacked_classes;
+static py::handle metadata, length, is_plain_for_class, plain_names;
 using Objects = c10::SmallVector<PyObject*, 12>;
+
+static bool contains(py::handle set, py::handle key) { return succeeded(PySet_Contains(set.ptr(), key.ptr())); }
+static bool is_one_of(PyObject* value, py::handle classes) { return contains(classes, py::type::handle_of(value)); }
+static bool is_data(PyObject* value) { return is_one_of(value, data_classes); }
 
 // Calls a function with `first` before the arguments.
 static py::object call_with(py::handle function, Objects first, const Arguments& given) {
@@ -31,16 +36,24 @@ static py::object record(py::handle tape, py::handle recorders, py::handle funct
                          py::handle layer = {}) {
   PyObject* position = of_tape.position(tape);
   if (position != Py_None && of_position.is_full(position) == Py_True) return {};
-  const py::object key = key_of(tape, recorders, given, layer);
-  if (!key) return {};
+  Key described;
+  FreeSizes free;
+  if (!describe_call(tape, recorders, given, layer, free, described)) return {};
   const py::object steps = hold(position == Py_None ? find(recording, NAME(_ROOTS)) : of_position.steps(position));
-  const py::object step = hold(find(steps, key));
+  py::object key = steal(bytes_of(described)), step = hold(find(steps, key));
+  if (step && (step.is(by_sizes) || (is_a(step, step_class) && !fits(step, free)))) {
+    described.append(free.values.begin(), free.values.end());
+    free = FreeSizes();
+    key = steal(bytes_of(described)), step = hold(find(steps, key));
+  }
   if (!step || step.ptr() == Py_Ellipsis) {
-    const py::object result = call_with(learn, {tape.ptr(), steps.ptr(), key.ptr(), recorders.ptr(), function.ptr()}, given);
+    const py::tuple sizes = tuple_of(free.values);
+    const Objects first{tape.ptr(), steps.ptr(), key.ptr(), sizes.ptr(), recorders.ptr(), function.ptr()};
+    const py::object result = call_with(learn, first, given);
     return result.ptr() == Py_NotImplemented ? py::object() : result;
   }
   if (step.is_none()) return {};
-  if (of_step.result(step) != runs_at_once.ptr()) return repeat(tape, step, given, layer);
+  if (of_step.result(step) != runs_at_once.ptr()) return repeat(tape, step, given, layer, free);
   if (PyDict_GET_SIZE(of_tape.written(tape))) return {};
   of_tape.scratch.set(tape, Py_None);
   return call_on_tensors(function, given);
@@ -152,6 +165,14 @@ struct CallMethod {
   static py::object run(py::handle tape, py::handle live, const Arguments& given) {
     PyObject* function = given.values[0];
     const Arguments rest{given.values.subspan(1), given.names};
+    if (function == length.ptr() && rest.values.size() == 1 && (is_data(rest.values[0]) || is_a(rest.values[0], bundle_class))) {
+      return call_with(function, {}, rest);
+    }
+    if (PyMethod_Check(function)) {
+      PyObject* owner = PyMethod_GET_SELF(function);
+      const bool is_known = is_tensor(owner) || is_data(owner) || py::isinstance(owner, module_class);
+      return is_known ? py::object() : call_unknown(tape, live, function, rest);
+    }
     if (!PyCFunction_CheckExact(function) && !PyFunction_Check(function)) return call_module(tape, live, function, rest);
     if (PyObject* recorders = find(functions, function)) return record(tape, recorders, function, rest);
     if (PyFunction_Check(function)) return call_function(tape, live, function, rest);
@@ -176,8 +197,12 @@ struct BinaryMethod {
   static constexpr size_t kLeast = 3;
   static py::handle name() { return NAME(binary); }
   static py::object run(py::handle tape, py::handle /*live*/, const Arguments& given) {
+    const Arguments operands{given.values.subspan(1)};
+    if (std::ranges::all_of(operands.values, is_data) && !PyUnicode_CheckExact(operands.values[0])) {
+      return call_with(given.values[0], {}, operands);
+    }
     PyObject* recorders = find(functions, given.values[0]);
-    return recorders ? record(tape, recorders, given.values[0], {given.values.subspan(1)}) : py::object();
+    return recorders ? record(tape, recorders, given.values[0], operands) : py::object();
   }
 };
 
@@ -191,9 +216,6 @@ struct ComputeMethod {
   }
 };
 
-static bool contains(py::handle set, py::handle key) { return succeeded(PySet_Contains(set.ptr(), key.ptr())); }
-static bool is_one_of(PyObject* value, py::handle classes) { return contains(classes, py::type::handle_of(value)); }
-
 // An attribute that is surely read without running Python code, or null. A module's member is found
 // without the `AttributeError` that leads to `Module.__getattr__`.
 static py::object plain_attribute(PyObject* owner, PyObject* name) {
@@ -201,8 +223,8 @@ static py::object plain_attribute(PyObject* owner, PyObject* name) {
   const auto in_class = [&](py::handle wanted) { return _PyType_Lookup(cls, wanted.ptr()); };
   if (in_class(NAME(__getattribute__)) != _PyType_Lookup(&PyBaseObject_Type, NAME(__getattribute__).ptr())) return {};
   if (PyObject* shared = in_class(name)) {
-    const bool is_plain = PyFunction_Check(shared) || !Py_TYPE(shared)->tp_descr_get;
-    return is_plain && !THPVariable_Check(owner) ? steal(PyObject_GenericGetAttr(owner, name)) : py::object();
+    const bool is_stored = PyFunction_Check(shared) || !Py_TYPE(shared)->tp_descr_get;
+    return is_stored && !THPVariable_Check(owner) ? steal(PyObject_GenericGetAttr(owner, name)) : py::object();
   }
   if (in_class(NAME(__getattr__)) != module_getattr.ptr()) return {};
   const py::object state = steal(PyObject_GenericGetDict(owner, nullptr));
@@ -215,6 +237,19 @@ static py::object plain_attribute(PyObject* owner, PyObject* name) {
   return {};
 }
 
+// `hidden_code.is_plain_for_class`, remembered by the number that Python gives each state of a class.
+static bool is_plain(PyObject* owner, PyObject* name) {
+  constexpr Py_ssize_t kMostNames = 4096;  // a class that is changed on every call would add to them
+  const unsigned version = Py_TYPE(owner)->tp_version_tag;
+  if (!version) return false;
+  const py::tuple key = py::make_tuple(version, py::handle(name));
+  if (PyObject* known = find(plain_names, key)) return known == Py_True;
+  const py::object answer = is_plain_for_class(py::handle(owner), py::handle(name));
+  if (PyDict_GET_SIZE(plain_names.ptr()) >= kMostNames) PyDict_Clear(plain_names.ptr());
+  plain_names[key] = answer;
+  return answer.ptr() == Py_True;
+}
+
 struct AttributeMethod {
   static constexpr size_t kLeast = 2;
   static py::handle name() { return NAME(attribute); }
@@ -223,8 +258,10 @@ struct AttributeMethod {
     if (is_tensor(owner)) return contains(metadata, name) ? steal(PyObject_GetAttr(current(owner), name)) : py::object();
     if (is_a(owner, bundle_class)) return {};
     if (py::object found = plain_attribute(owner, name)) return found;
-    if (of_tape.position(tape) != Py_None && !is_one_of(owner, inert_classes)) return {};
-    of_tape.is_unhooked.set(tape, Py_False);
+    if (!is_plain(owner, name)) {
+      if (of_tape.position(tape) != Py_None) return {};
+      of_tape.is_unhooked.set(tape, Py_False);
+    }
     return steal(PyObject_GetAttr(owner, name));
   }
 };
@@ -242,8 +279,8 @@ struct ItemMethod {
   static py::handle name() { return NAME(item); }
   static py::object run(py::handle /*tape*/, py::handle /*live*/, const Arguments& given) {
     PyObject* owner = given.values[0];
-    const bool is_plain = is_one_of(owner, data_classes) || (is_a(owner, bundle_class) && PyLong_CheckExact(given.values[1]));
-    return is_plain ? steal(PyObject_GetItem(owner, given.values[1])) : py::object();
+    const bool is_direct = is_data(owner) || (is_a(owner, bundle_class) && PyLong_CheckExact(given.values[1]));
+    return is_direct ? steal(PyObject_GetItem(owner, given.values[1])) : py::object();
   }
 };
 
@@ -264,8 +301,19 @@ struct InspectedMethod : Passing<scalar_classes> {
   static py::handle name() { return NAME(inspected); }
 };
 
-struct ItemsMethod : Passing<data_classes> {
+struct ItemsMethod : Passing<unpacked_classes> {
   static py::handle name() { return NAME(items); }
+};
+
+struct ReleaseMethod {
+  static constexpr size_t kLeast = 1;
+  static py::handle name() { return NAME(release); }
+  static py::object run(py::handle /*tape*/, py::handle /*live*/, const Arguments& given) {
+    const auto is_stand_in = [](PyObject* value) { return is_a(value, deferred_class) || is_a(value, bundle_class); };
+    const py::object named = given.values.size() > 1 ? steal(PyDict_Values(given.values[1])) : py::tuple();
+    const bool has_one = std::ranges::any_of(items(given.values[0]), is_stand_in) || std::ranges::any_of(items(named), is_stand_in);
+    return has_one ? py::object() : py::none();
+  }
 };
 
 template <typename Method>
@@ -294,6 +342,9 @@ static void quicken(py::handle cls, const py::kwargs& given) {
   KEEP(deferred_class), KEEP(bundle_class), KEEP(runs_at_once), KEEP(recording), KEEP(backend), KEEP(slow_tape);
   KEEP(functions), KEEP(methods), KEEP(callees), KEEP(variants), KEEP(hooked), KEEP(module_call), KEEP(no_global_hooks), KEEP(learn);
   KEEP(module_getattr), KEEP(member_tables), KEEP(metadata), KEEP(data_classes), KEEP(inert_classes), KEEP(scalar_classes);
+  KEEP(step_class), KEEP(module_class), KEEP(unpacked_classes), KEEP(methodcaller), KEEP(by_sizes);
+  KEEP(length), KEEP(is_plain_for_class), KEEP(plain_names);
+  small_projection = integer(given["small_projection"]);
   KEEP(hook_tables), KEEP(absent_names), KEEP(edited_forward), KEEP(tape_keyword);
 #define BIND(slots, cls, name) slots.name.bind(cls, #name)
 #define TAPE(name) BIND(of_tape, cls, name)
@@ -303,13 +354,15 @@ static void quicken(py::handle cls, const py::kwargs& given) {
   DEFERRED(node), DEFERRED(shape), DEFERRED(shares_memory), DEFERRED(value);
 #define POSITION(name) BIND(of_position, given["position_class"], name)
   POSITION(is_full), POSITION(programs), POSITION(steps);
-#define STEP(name) BIND(of_step, given["step_class"], name)
+#define STEP(name) BIND(of_step, step_class, name)
   STEP(changed), STEP(draws), STEP(inputs), STEP(leaves), STEP(position), STEP(reads), STEP(result), STEP(returned);
+  STEP(is_small), STEP(sizes);
   install<entry<CallMethod>>(cls, "call"), install<entry<MethodMethod>>(cls, "method");
   install<entry<BinaryMethod>>(cls, "binary"), install<entry<ComputeMethod>>(cls, "compute");
   install<entry<AttributeMethod>>(cls, "attribute"), install<entry<ReceiverMethod>>(cls, "receiver");
   install<entry<ValueMethod>>(cls, "value"), install<entry<InspectedMethod>>(cls, "inspected");
   install<entry<ItemsMethod>>(cls, "items"), install<entry<ItemMethod>>(cls, "item");
+  install<entry<ReleaseMethod>>(cls, "release");
 }
 
 }  // namespace fusedopt::tape

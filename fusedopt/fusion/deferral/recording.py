@@ -22,7 +22,7 @@ from fusedopt.runtime.compat import torch_autograd, torch_modes
 from fusedopt.runtime.compat.torch_autograd import PLAIN_TYPES
 from fusedopt.runtime.compat.torch_modules import is_parameter
 
-# The tree starts again beyond this, at about 1 kB each. A model needs a few thousand, and about
+# The tree starts again beyond this, at about 1 kB each. A model needs a few thousand, and up to
 # a hundred more for each batch size or length.
 MOST_POSITIONS = 2**16
 # Operations. It bounds the time for which the GPU may wait, and the cost of a loop of any length.

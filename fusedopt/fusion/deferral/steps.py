@@ -3,6 +3,7 @@
 C++ knows no operation. It makes a key of all that a recorder can see: the position, each constant,
 each tensor's type and shape, and what the tape knows of that tensor. So a recorder must depend on
 nothing else, apart from the memory that `Recording.written` guards, which C++ checks each time.
+The key leaves out the sizes that may follow the batch or the length: see free_sizes.py.
 A call that the recorders decline here is offered to them again, and they must decline again.
 """
 
@@ -13,11 +14,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fusedopt.fusion.deferral import free_sizes
+from fusedopt.fusion.deferral.graph import Kind, Node
 from fusedopt.fusion.deferral.recorders.table import LITERALS
 from fusedopt.fusion.deferral.recording import Recording, count_growth
 from fusedopt.fusion.runtime.deferred import Bundle, Deferred, current, is_pending
 
 RUNS_AT_ONCE = object()  # as a step's result: the call is harmless, and the tape stays as it is
+BY_SIZES = object()  # in place of a step: there is one for each value of the free sizes
 _CONSTANTS = LITERALS | {torch.Size, operator.methodcaller}
 
 
@@ -33,6 +37,8 @@ class Step:
     leaves: tuple[tuple[int, Deferred], ...]  # the places of the tensors that are new to the tape
     reads: bool  # one of those needs no gradient, so it might be a norm's statistic
     changed: tuple[tuple[int, Any, bool], ...]  # a stand-in's place, node and `shares_memory`
+    sizes: tuple[int, ...]  # the free sizes of the call that it was learned from
+    is_small: bool | None  # if it holds on only one side of `SMALL_PROJECTION`, which
     kept: Any  # the key has the addresses of these objects
 
 
@@ -52,6 +58,7 @@ def learn(
     tape: Recording,
     steps: Any,
     key: bytes,
+    sizes: tuple[int, ...],
     recorders: Any,
     function: Any,
     /,
@@ -60,8 +67,9 @@ def learn(
 ) -> Any:
     """As `attempt`, and `steps[key]` becomes the step, or None if it cannot be repeated.
 
-    `function` is what the recorders stand for, or None if that is a layer. Learning takes longer
-    than recording, and a shape may never come again. So at first the key is only marked as seen.
+    `sizes` are the call's free sizes. `function` is what the recorders stand for, or None if that
+    is a layer. Learning takes longer than recording, and a shape may never come again. So at first
+    the key is only marked as seen.
     """
     if key not in steps:
         steps[key] = ...
@@ -86,6 +94,11 @@ def learn(
             made, returned = RUNS_AT_ONCE, None
         elif not (all(map(is_pending, tensors)) and _is_constant(result)):
             return result
+    nodes = _nodes_since(before, tape.position)
+    has_sizes = sizes and made is not RUNS_AT_ONCE
+    if has_sizes and not free_sizes.only_copies(sizes, nodes, function, args, kwargs, result):
+        steps[key] = BY_SIZES
+        return result
     new = [(places.get(each), leaf) for each, leaf in [*tape.leaves.items()][leaves:]]
     gained = [places.get(id(each), each) for each in inputs[count:]]
     if all(map(_is_constant, gained)) and all(at is not None for at, _ in new):
@@ -99,9 +112,20 @@ def learn(
             leaves=tuple(new),  # type: ignore[arg-type]
             reads=any(not current(given[at]).requires_grad for at, _ in new),  # type: ignore[index]
             changed=tuple([(at, each.node, each.shares_memory) for at, each in stand_ins]),
+            sizes=sizes,
+            is_small=free_sizes.is_small(nodes, result) if sizes else None,
             kept=(recorders, [*kwargs], [each for each in given if not _varies(each)]),
         )
     return result
+
+
+def _nodes_since(before: Any, position: Any) -> list[Node]:
+    """The operations that a call has recorded."""
+    nodes = []
+    while position is not before and position.previous:
+        nodes.append(position.node)
+        position = position.previous
+    return [node for node in reversed(nodes) if node.kind is not Kind.INPUT]
 
 
 def _varies(value: Any) -> bool:

@@ -16,6 +16,7 @@ from fusedopt.fusion.deferral.recording import Recording
 from fusedopt.fusion.deferral.source.expressions import OPERATORS, TAPE
 from fusedopt.fusion.findings import EXCLUDED, is_excluded
 from fusedopt.fusion.runtime import hidden_code
+from fusedopt.fusion.runtime.calls import SMALL_PROJECTION
 from fusedopt.fusion.runtime.deferred import (
     METADATA,
     STAND_INS,
@@ -42,6 +43,7 @@ from fusedopt.runtime.replay import execute
 
 Live = tuple[Any, ...]
 _DATA = harmless.DATA
+_UNPACKED = _DATA | {Bundle}
 _ROUTINES = frozenset({BuiltinFunctionType, FunctionType, type})
 _TENSORS = Tensor, Deferred
 _TUPLES = frozenset({tuple, Bundle})
@@ -267,8 +269,7 @@ class Tape(Recording):
 
     def items(self, live: Live, value: Any) -> Any:
         """The value, ready to be unpacked into variables or arguments."""
-        kind = type(value)
-        return value if kind in _DATA or kind is Bundle else self.iterator(live, value)
+        return value if type(value) in _UNPACKED else self.iterator(live, value)
 
     def iterator(self, live: Live, value: Any) -> Any:
         """An iterator over real values."""
@@ -308,6 +309,9 @@ def _tape_class(host_module: ModuleType | None) -> type[Tape]:
         position_class=recording.Position,
         step_class=steps.Step,
         runs_at_once=steps.RUNS_AT_ONCE,
+        by_sizes=steps.BY_SIZES,
+        small_projection=SMALL_PROJECTION,
+        methodcaller=operator.methodcaller,
         learn=steps.learn,
         recording=vars(recording),
         backend=vars(backend),
@@ -317,10 +321,15 @@ def _tape_class(host_module: ModuleType | None) -> type[Tape]:
         variants=following.VARIANTS,
         module_call=following.MODULE_CALL,
         module_getattr=_MODULE_GETATTR,
+        is_plain_for_class=hidden_code.is_plain_for_class,
+        plain_names={},
+        module_class=nn.Module,
+        length=len,
         metadata=METADATA,
         data_classes=_DATA,
+        unpacked_classes=_UNPACKED,
         inert_classes=hidden_code.INERT,
-        scalar_classes=hidden_code.INERT - hidden_code.CONTAINERS,
+        scalar_classes=hidden_code.SCALARS,
         member_tables=MEMBER_TABLES,
         hooked=HOOKED,
         no_global_hooks=no_global_hooks,
