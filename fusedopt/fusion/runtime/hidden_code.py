@@ -32,7 +32,8 @@ _OPERATORS = frozenset(
         *("__instancecheck__", "__subclasscheck__"),
     ]
 ) - {"__call__"}
-_FORWARDING = *weakref.ProxyTypes, collections.defaultdict  # built in, but they call other code
+# Built in, but they call other code.
+_FORWARDING: tuple[type, ...] = *weakref.ProxyTypes, collections.defaultdict
 # The special methods and the properties of these modules' classes only look values up.
 _HARMLESS_MODULES = (
     "torch.nn.modules.container",

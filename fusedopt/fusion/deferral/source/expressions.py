@@ -332,7 +332,8 @@ class Expressions:
                 if keyword.arg is None and not self._is_own_keywords(keyword.value):
                     given[at] = ast.copy_location(ast.Dict([None], [keyword.value]), keyword.value)
             if method:
-                first = ast.copy_location(_Receiver(first, function.attr), function)
+                parts: Any = {"value": first, "attr": function.attr}
+                first = ast.copy_location(_Receiver(**parts), function)
             (first, *given), before = self.operands([first, *given], live, usages)
             head = [first, ast.Constant(function.attr)] if method else [first]
             new = self.tape("method" if method else "call", live, *head, *given[:count])

@@ -141,7 +141,7 @@ def written_by(call: ast.Call) -> list[ast.expr]:
     if "inplace" in keywords and getattr(keywords["inplace"], "value", True) is not False:
         written += call.args[:1]
     elif operations.names_a_write(name):
-        owner = getattr(call.func, "value", None)
+        owner: Any = getattr(call.func, "value", None)
         is_function = owner is None or not _LIBRARIES.isdisjoint(names_in(owner))
         written += call.args[:1] if is_function else [owner]
     return written

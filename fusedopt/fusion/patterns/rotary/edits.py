@@ -53,9 +53,10 @@ def fuse_rotations(scope: Scope | None, region: dataflow.Region, edits: Edits) -
             return norm_guards(at)
         return [*child.conditions, call(guards.makes_new_tensor, child.code)]
 
-    purity = Purity(region.source, scope.module if scope else None)
+    module = scope.module if scope else None
+    purity = Purity(region.source, module)
     region = _into_optional_rotations(purity, region)
-    is_inert = functools.partial(only_binds, source=region.source, module=scope and scope.module)
+    is_inert = functools.partial(only_binds, source=region.source, module=module)
     for found in Slicer(purity, region, norm_guards, harmless_guards, is_inert).slices():
         if found is None:
             edits.misses += [] if _IMPURE in edits.misses else [_IMPURE]
