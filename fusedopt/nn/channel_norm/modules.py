@@ -82,9 +82,9 @@ def apply(formula: Formula, module: Any, *operands: Any) -> Sequence[Tensor]:
     if not isinstance(module, INSTANCE_NORMS):
         raise TypeError(f"expected a BatchNorm, GroupNorm or InstanceNorm, but got {type(module)}")
     unbatched = _check_instance_input(module, x)
+    mean, variance, _ = running_statistics(module)
     norm = ChannelNorm.instance(
-        *running_statistics(module)[:2],
-        *weight_and_bias(module),
+        *(mean, variance, *weight_and_bias(module)),
         use_input_stats=module.training or not module.track_running_stats,
         momentum=module.momentum or 0.0,
         eps=module.eps,
