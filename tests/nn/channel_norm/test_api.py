@@ -316,7 +316,7 @@ def test_a_merge_loops_over_many_partial_results(kernels, device, launches):
         replace(FUSED[5], shape=(1, 3, 370, 370)).check(device)
 
 
-@pytest.mark.parametrize("shape", [(1, 20, 64, 64), (1, 60, 28, 28)])
+@pytest.mark.parametrize("shape", [(1, 20, 64, 64), (1, 60, 28, 28), (2, 130, 14, 14)])
 def test_the_largest_single_pass_groups_match_torch(kernels, device, shape):
     Case(2, shape, activation="silu", dtype=BF16).check(device)
 

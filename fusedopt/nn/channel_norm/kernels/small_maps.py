@@ -1,7 +1,7 @@
 """A contiguous group or instance norm whose maps are too short to be lanes, such as 7 x 7.
 
 The tensor is a matrix with one statistic's elements in each row, and a program goes down it:
-1. Each step takes `TILE.depth` neighbouring rows, as up to three blocks side by side.
+1. Each step takes `TILE.depth` neighbouring rows, as a few blocks side by side.
 2. Steps are whole samples apart. So a lane is one place in the tile, which keeps its channel, and
    the parameters are loaded once.
 3. A step sums along each row for its statistic, and writes its results.

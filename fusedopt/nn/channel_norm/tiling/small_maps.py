@@ -17,11 +17,13 @@ from fusedopt.runtime.replay.plan import Gpu, ceil_div, next_power_of_2
 # for each lane costs these. Sequences stop at SMALL_MAP, as longer ones share fewer kernels there.
 SMALL_IMAGE = 2 * SMALL_MAP
 WARP_BLOCK = 32 * VECTOR  # a thread holds one vector of each block
-MOST_BLOCKS = 3  # two or three blocks pad a row by under a half, where one would by as much again
+BLOCKS = 3  # or two: under a third of the lanes are then padding, and with one block up to half
 FEWEST_LANES = 2 * VECTOR  # a 32-byte sector in 16 bits, and room for both ends of a row
 # By the warps on a multiprocessor, the most of its 65,536 registers that each thread can have.
 REGISTERS = {16: 128, 12: 168, 8: 255}
-LONGEST_ROW = 2 * max(REGISTERS) * WARP_BLOCK  # backward has no registers for a third such block
+MOST_LANES = max(REGISTERS) * WARP_BLOCK
+# Backward has the registers for two such blocks. Forward has no sums to hold, and takes up to four.
+LONGEST_BACKWARD_ROW, LONGEST_ROW = 2 * MOST_LANES, 4 * MOST_LANES
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,7 @@ class SmallMaps(Division):
 
 def divided(geometry: Geometry, gpu: Gpu, load: Load) -> SmallMaps | None:
     """The launch, if the maps are short and a group fits a program."""
-    tile = _tile(geometry)
+    tile = _tile(geometry, load)
     if tile is None:
         return None
     warps = tile.lanes * tile.depth // WARP_BLOCK
@@ -49,7 +51,7 @@ def divided(geometry: Geometry, gpu: Gpu, load: Load) -> SmallMaps | None:
     return SmallMaps(tile, programs, warps, sizes, partials, REGISTERS[resident])
 
 
-def _tile(geometry: Geometry) -> Tile | None:
+def _tile(geometry: Geometry, load: Load) -> Tile | None:
     width, positions = geometry.width, geometry.positions
     is_short = positions < (SMALL_MAP if geometry.is_sequence else SMALL_IMAGE)
     if geometry.channels_last or geometry.varies_by_sample or not is_short:
@@ -58,9 +60,10 @@ def _tile(geometry: Geometry) -> Tile | None:
     factor = 1 if geometry.is_sequence else positions
     overlaps = width * factor % VECTOR > 0
     span = width * positions + (VECTOR - 1 if overlaps else 0)
-    if width * positions < VECTOR or span > LONGEST_ROW:
+    longest = LONGEST_BACKWARD_ROW if load.backward else min(load.capacity, LONGEST_ROW)
+    if width * positions < VECTOR or span > longest:
         return None
-    lanes = max(next_power_of_2(ceil_div(span, MOST_BLOCKS)), FEWEST_LANES)
+    lanes = min(max(next_power_of_2(ceil_div(span, BLOCKS)), FEWEST_LANES), MOST_LANES)
     depth = max(WARP_BLOCK // lanes, 1)  # one warp where it suffices, whose sums need no barrier
     ragged = geometry.channels * factor % VECTOR > 0
     joins = overlaps and depth * width * factor % VECTOR == 0
@@ -78,6 +81,6 @@ def _resident_warps(tile: Tile, warps: int, load: Load) -> int:
     """
     if not load.backward:
         return 16
-    if tile.blocks == MOST_BLOCKS:
+    if tile.blocks == BLOCKS:
         return 8
     return 12 if 12 % warps == 0 else 16
