@@ -228,8 +228,8 @@ def test_a_nan_spoils_its_own_statistic_and_no_other(kernels, path, device, case
 
 @pytest.mark.parametrize(
     ("groups", "shape"),
-    [(5, (71, 5, 7, 7)), (4, (9, 40, 7, 7)), (3, (19, 21, 13, 13))],
-    ids=["eight in a tile", "one in a tile", "three blocks of two warps"],
+    [(5, (71, 5, 7, 7)), (4, (9, 40, 7, 7)), (3, (19, 21, 13, 13)), (3, (3, 3, 14, 14))],
+    ids=["eight in a tile", "one in a tile", "three blocks of two warps", "two in a tile"],
 )
 def test_groups_that_share_vectors_keep_to_their_own_elements(
     bounds_checked, device, groups, shape

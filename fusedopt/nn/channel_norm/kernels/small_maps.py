@@ -59,6 +59,7 @@ from fusedopt.nn.channel_norm.kernels.merge import (
     rough_mean,
     store_pair,
 )
+from fusedopt.nn.core.numerics import RUNS_PTX
 
 _VARYING = ["samples", "channels", "positions", "steps"]
 
@@ -101,13 +102,27 @@ def _turned(
 
 
 @triton.jit
+def _opaque(numbers: tl.tensor) -> tl.tensor:
+    """The same integers, whose origin LLVM cannot see. The assembler drops the move.
+
+    A mask can have two layouts. Triton 3.6's LLVM then pairs `thread & 31` of one with a shift of
+    the other in 64 bits, where the first spills into the second and gives a lane the wrong number.
+    """
+    if RUNS_PTX:
+        numbers = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [numbers], tl.int32, True, 1)
+    return numbers
+
+
+@triton.jit
 def _places(rows: Rows, block: tl.constexpr, tile: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """Which element of its row each lane is, and whether it is one."""
     lane = block * tile.lanes + lane_numbers(tile) + tl.full([tile.depth, 1], 0, tl.int32)
-    place = lane + _turned(lane, rows, block, tile, 8) - rows.head
-    live = lane // 8 < rows.vectors
+    shift, live = _turned(lane, rows, block, tile, 8) - rows.head, lane // 8 < rows.vectors
     if tile.overlaps and block == 0:
+        place = _opaque(lane) + shift
         live &= (place >= 0) & (place < rows.size)
+    else:
+        place = lane + shift
     return place, live
 
 
