@@ -54,6 +54,8 @@ def _factors(options: RotaryOptions, cos: Tensor, sin: Tensor) -> list[Tensor]:
     span, step = options.pairs * options.pair_step, options.pair_step
 
     def widened(table: Tensor, second: int, signs: Sequence[int]) -> Tensor:
+        # A CPU's autocast refuses to stack the 16-bit type that is not its own.
+        table = table.to(torch.promote_types(table.dtype, torch.float32))
         sides = [table[..., start : start + span : step] for start in (0, second)]
         sides = [
             side if sign == 1 else side * sign for side, sign in zip(sides, signs, strict=True)

@@ -109,6 +109,14 @@ def test_tables_may_lack_the_heads(heads_dim, batch):
     torch.testing.assert_close([got], theirs(q, None, *whole, out_dtype=torch.float16))
 
 
+@pytest.mark.cpu_only
+def test_autocast_to_another_type_changes_nothing():
+    q, (cos, sin) = torch.randn(2, 3, 8).half(), torch.randn(2, 3, 4).half()
+    with torch.autocast("cpu", torch.bfloat16):
+        got = rotary_embedding(q, None, cos, sin)
+    oracle.assert_same_bits(got, rotary_embedding(q, None, cos, sin))
+
+
 @pytest.mark.every_card
 def test_either_result_may_go_unused_and_angles_may_be_learned(device, kernels):
     qkv, cos, sin = inputs(5, device)
