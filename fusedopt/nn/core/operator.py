@@ -19,7 +19,6 @@ from fusedopt.runtime.replay.plan import NUMBERS, gpu_of
 from fusedopt.runtime.replay.record import Request, specs_of
 
 FLOATS = torch.float32, torch.bfloat16, torch.float16  # what the kernels compute on
-Resolve = Callable[..., tuple["Operator", Any]]  # takes the settings and then the inputs
 MOST_CALLS = 4096  # for each operator: every sequence length of a long context, at a few kB each
 
 
@@ -95,24 +94,22 @@ class Operator:
         """A differentiable function with the forward's derivatives, from what the forward saved."""
         return self.reference(options, *call.inputs)
 
-    def __call__(self, options: Any, *inputs: Any) -> Sequence[torch.Tensor]:
-        return self.call(options, inputs)
+    def __call__(self, settings: Any, *inputs: Any) -> Sequence[torch.Tensor]:
+        """The outputs. Every eager call comes through here, where the self-check watches them.
 
-    def call(
-        self, settings: Any, inputs: tuple[Any, ...], resolve: Resolve | None = None
-    ) -> Sequence[torch.Tensor]:
-        """The outputs. `settings` are the options, unless there is a `resolve`.
-
-        That turns a public function's own arguments into an operator and its options, which takes
-        as long as a launch. So it runs only for settings and layouts that are new, and may depend
-        on nothing else.
+        `settings` are the options, or else a plain tuple of a function `resolve` and a public
+        function's own arguments. `resolve(*arguments, *inputs)` gives an operator and its options,
+        which takes as long as a launch. So it runs only for settings and layouts that are new, and
+        may depend on nothing else.
         """
         compiling, layouts = torch.compiler.is_compiling(), None
         if not compiling and self.calls:
             layouts = execute.layout_key(inputs)
             if recorded := self.calls.get((settings, forced_backend(), layouts)):
                 return recorded(inputs)
-        operator, options = resolve(*settings, *inputs) if resolve else (self, settings)
+        operator, options = self, settings
+        if type(settings) is tuple:
+            operator, options = settings[0](*settings[1:], *inputs)
         if not may_use_kernels(inputs[0]):
             return operator.reference(options, *inputs)
         if compiling:

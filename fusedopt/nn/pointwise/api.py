@@ -53,7 +53,7 @@ def _fused(
     operator: Operator, operands: tuple[Any, Any], build: Any, activation: Any, *settings: Any
 ) -> Tensor:
     named = activation if type(activation) is str else activation_formula(activation)
-    return operator.call((build, named, *settings), operands, _resolve)[0]
+    return operator((_resolve, build, named, *settings), *operands)[0]
 
 
 def dropout(
@@ -110,8 +110,8 @@ def dropout(
     elif not p_now and type(activation) is not Formula and (activation is None or residual is None):
         # One torch kernel does it.
         return activate(input, activation) if residual is None else residual + input
-    adds = residual is not None
-    return _fused(DROPOUT, (input, residual), dropout_formula, activation, p_now, adds)
+    operator, adds = DROPOUT if p_now else ACTIVATION, residual is not None
+    return _fused(operator, (input, residual), dropout_formula, activation, p_now, adds)
 
 
 def gated_activation(gate: Tensor, up: Tensor, activation: Activation = "silu") -> Tensor:

@@ -100,8 +100,8 @@ def _fused(
             y, *total = _fused(operands, shape, centered, eps, None, None, p)
             return references.cast(activate(y.clone(), activation), out_dtype), *total
         activation = activation_formula(activation)
-    settings = shape, centered, eps, activation, out_dtype, p
-    return (NORM if p is None else ADD_NORM).call(settings, operands, _resolve)
+    norm = ADD_NORM if p or operands[1] is not None else NORM
+    return norm((_resolve, shape, centered, eps, activation, out_dtype, p), *operands)
 
 
 def _sizes(shape: Sequence[int]) -> tuple[int, ...]:

@@ -68,6 +68,13 @@ def test_a_float_input_is_not_part_of_the_key(launcher, recorded, device):
     assert len(recorded) == 2
 
 
+def test_equal_arguments_are_resolved_anew_for_another_type_or_weight(kernels, device):
+    x, weight = randn(3, 16, device=device, std=1e-4), randn(16, device=device)
+    for given in (x, weight), (x, None), (x.double(), None), (x, weight):
+        wanted = F.rms_norm(given[0], (16,), given[1])  # its `eps` follows the type
+        torch.testing.assert_close(fused.rms_norm(given[0], (16,), given[1]), wanted)
+
+
 def test_the_cache_is_bounded_and_a_graph_outlives_its_entry(launcher, recorded, device):
     x = randn(1, 16, device=device)
     with mock.patch.object(operator, "MOST_CALLS", 4):
