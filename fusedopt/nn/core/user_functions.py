@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusedopt.nn.core.escapes import may_escape
 from fusedopt.nn.core.formula_reference import NUMBER, SCALAR, WHOLE, run_step, step_dtypes
 from fusedopt.tracing.closures import traces_of
-from fusedopt.tracing.escapes import may_escape
 from fusedopt.tracing.formula import Formula, formula_of, trace_in_callers_mode
 from fusedopt.tracing.language import Value
 from fusedopt.tracing.stand_ins import NeedsRealTensors, StandIns, symbol_of

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from fusedopt.nn.core.escapes import may_escape
 from fusedopt.nn.core.operator import may_use_kernels
 from fusedopt.nn.core.user_functions import dtype_of, mean_the_same
 from fusedopt.nn.pointwise.operator import apply
 from fusedopt.runtime.compat.torch_autograd import PLAIN_TYPES
 from fusedopt.tracing.closures import CONSTANTS, STEADY_NAMES, traces_of
-from fusedopt.tracing.escapes import may_escape
 from fusedopt.tracing.formula import MOST_CACHED, Formula, trace_in_callers_mode
 from fusedopt.tracing.stand_ins import NeedsRealTensors, StandIns, is_stand_in, symbol_of
 from fusedopt.tracing.symbols import Symbol

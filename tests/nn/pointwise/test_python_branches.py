@@ -361,6 +361,22 @@ def test_only_what_could_notice_a_trace_is_left_unfused(formulas):
     assert len(formulas) == 1
 
 
+class Capped(nn.GELU):
+    def __init__(self, config):
+        super().__init__()
+        self.config, self.is_vector = config, SCRIPTED.tests["vector"](X)
+
+    def forward(self, x):
+        return super().forward(x) * self.config.initializer_range
+
+
+def test_a_config_or_a_constructor_leaves_no_function_unfused(formulas):
+    config = pytest.importorskip("transformers").BertConfig()
+    for function in Capped(config), lambda x: x.tanh() * getattr(config, "cap", 2.0):
+        assert_same(function, [[X]])
+    assert len(formulas) == 2
+
+
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no jit.trace")
 def test_a_function_knows_when_torchscript_traces_it():

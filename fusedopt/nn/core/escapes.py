@@ -6,16 +6,18 @@ any name that its code has. It errs on the safe side: torch then runs the functi
 """
 
 import builtins
+import contextlib
 import functools
 import operator
 import sys
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from fusedopt.integrations import lookups
 from fusedopt.runtime.compat import torch_modules
 from fusedopt.tracing.closures import CONSTANTS, STEADY_NAMES, in_library, instructions
 from fusedopt.tracing.formula import MOST_CACHED
@@ -44,9 +46,11 @@ def _names(code: CodeType) -> tuple[frozenset[str], ...]:
     )
 
 
+@functools.cache
 def _is_known(home: Any) -> bool:
     """Whether the code of this Python module need not be searched."""
-    return in_library(home) or (home or "builtins").partition(".")[0] in sys.stdlib_module_names
+    is_pythons = (home or "builtins").partition(".")[0] in sys.stdlib_module_names
+    return is_pythons or in_library(home) or lookups.only_looks_up(home)
 
 
 def _home(function: Any) -> Any:
@@ -88,7 +92,9 @@ def _has_python_code(cls: type) -> bool:
 def _namespaces(value: Any) -> list[Any]:
     """Where an object's attributes are, apart from those that a known library defines."""
     classes = value.__mro__ if isinstance(value, type) else type(value).__mro__
-    found: list[Any] = [vars(cls) for cls in classes if not _is_known(cls.__module__)]
+    # A config's base classes only save it and check it, but their code reaches a whole library.
+    mixins = {b for cls in classes if lookups.only_looks_up(cls.__module__) for b in cls.__mro__}
+    found: list[Any] = [vars(c) for c in classes if not (_is_known(c.__module__) or c in mixins)]
     if isinstance(value, nn.Module):
         found.append(torch_modules.members(value))
     return found if isinstance(value, type) else [*found, getattr(value, "__dict__", {})]
@@ -113,11 +119,12 @@ def _parts(value: Any) -> Iterable[Any]:
     return [value.fget] if isinstance(value, property) else ()
 
 
-def _contents(cell: Any) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:  # it has no value yet
-        return None
+def _closure(function: Any) -> Iterator[Any]:
+    """Without the class that `super()` keeps there, whose constructor the function cannot run."""
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        if name != "__class__":
+            with contextlib.suppress(ValueError):  # it has no value yet
+                yield cell.cell_contents
 
 
 def may_escape(function: Any, tensors: Collection[int] = ()) -> bool:
@@ -139,7 +146,7 @@ def may_escape(function: Any, tensors: Collection[int] = ()) -> bool:
                 names |= mentioned
                 waiting += [value.__globals__.get(n, vars(builtins).get(n)) for n in used]
                 waiting += [sys.modules[name] for name in imported]
-                waiting += map(_contents, value.__closure__ or ())
+                waiting += _closure(value)
                 waiting += value.__defaults__, value.__kwdefaults__
             waiting += _parts(value)
             is_library = isinstance(value, ModuleType) and _is_known(value.__name__)
