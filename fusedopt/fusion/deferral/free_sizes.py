@@ -35,7 +35,11 @@ def only_copies(
 
 
 def is_small(nodes: list[Node], result: Any) -> bool | None:
-    """Whether a layer with no bias may be merged by its result's size. None for any other call."""
+    """Whether a linear layer's result is small enough to merge it with another layer.
+
+    That is the one test of a product of sizes, so C++ makes it again for each call. None if the
+    call is no layer without a bias.
+    """
     may_merge = any(node.kind is Kind.MATMUL and node.args[2] is None for node in nodes)
     return result.numel() <= SMALL_PROJECTION if may_merge else None
 
@@ -47,7 +51,11 @@ def _mentions(value: Any, free: Collection[int]) -> bool:
 
 
 def _keeps(free: Collection[int], viewed: Any, view: Any) -> bool:
-    """Whether a view has each free size as often as its tensor. Its other sizes are then fixed."""
+    """Whether a view has each free size as often as its tensor.
+
+    Only then is a `-1`, or a piece's size, the same for all free sizes. `x.view(-1, width)` merges
+    two of them, and `x.view(length, -1, 2)` may infer a size that equals the length by chance.
+    """
     return all(viewed.shape.count(size) == view.shape.count(size) for size in free)
 
 

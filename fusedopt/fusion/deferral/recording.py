@@ -15,7 +15,7 @@ from fusedopt.fusion.deferral.graph import DEFERRED_DTYPES, Constants, Kind, Nod
 from fusedopt.fusion.deferral.operations import CAST, DROPOUT, INPUT
 from fusedopt.fusion.deferral.programs import building
 from fusedopt.fusion.deferral.programs.copies import with_copies
-from fusedopt.fusion.runtime.deferred import Bundle, Deferred, current
+from fusedopt.fusion.runtime.deferred import TENSORS, Bundle, Deferred, current
 from fusedopt.nn.core import references
 from fusedopt.runtime.backend import forced_backend
 from fusedopt.runtime.compat import torch_autograd, torch_modes
@@ -116,7 +116,6 @@ class Position:
 
 
 _new = object.__new__
-_TENSORS = frozenset({Deferred, *PLAIN_TYPES})
 _PROBES = (), (0,), (1, 2)  # by rank. A variance warns of an empty tensor.
 _ROOTS: dict[Any, Any] = {}  # the empty sequence of each mode, and the steps that start from none
 
@@ -251,7 +250,7 @@ class Recording:
         while True:
             if ... in live[-1]:
                 pairs = zip(live[-1], map(current, live), strict=False)
-                found += [each for usage, each in pairs if usage is ... and type(each) in _TENSORS]
+                found += [each for usage, each in pairs if usage is ... and type(each) in TENSORS]
             if callers is None:
                 return found
             live, callers = callers

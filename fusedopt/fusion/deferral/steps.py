@@ -38,7 +38,7 @@ class Step:
     reads: bool  # one of those needs no gradient, so it might be a norm's statistic
     changed: tuple[tuple[int, Any, bool], ...]  # a stand-in's place, node and `shares_memory`
     sizes: tuple[int, ...]  # the free sizes of the call that it was learned from
-    is_small: bool | None  # if it holds on only one side of `SMALL_PROJECTION`, which
+    is_small: bool | None  # `free_sizes.is_small` of that call, which a repeat must match
     kept: Any  # the key has the addresses of these objects
 
 

@@ -20,6 +20,7 @@ from fusedopt.fusion.runtime.calls import SMALL_PROJECTION
 from fusedopt.fusion.runtime.deferred import (
     METADATA,
     STAND_INS,
+    TENSORS,
     Bundle,
     Deferred,
     current,
@@ -45,7 +46,7 @@ Live = tuple[Any, ...]
 _DATA = harmless.DATA
 _UNPACKED = _DATA | {Bundle}
 _ROUTINES = frozenset({BuiltinFunctionType, FunctionType, type})
-_TENSORS = Tensor, Deferred
+_ANY_TENSOR = Tensor, Deferred  # for `isinstance`, so also a subclass
 _TUPLES = frozenset({tuple, Bundle})
 _EMPTY: Any = (), [], set(), range(0), {}, {}.keys(), {}.values(), {}.items()
 # Iterating over these runs no code of the model's, and these are the iterators that they give.
@@ -129,7 +130,7 @@ class Tape(Recording):
                 if variant := callee.variant(function, edited):
                     args = function, *args
         elif kind is FunctionType:
-            has_tensor = any(isinstance(each, _TENSORS) for each in (*args, *kwargs.values()))
+            has_tensor = any(isinstance(each, _ANY_TENSOR) for each in (*args, *kwargs.values()))
             if has_tensor or self.position:
                 variant = following.variant_for(function, False)
                 self.is_fused = is_fused and has_tensor
@@ -159,17 +160,13 @@ class Tape(Recording):
             self.callers, self.is_fused = callers, is_fused
 
     def method(self, live: Live, owner: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
-        kind = type(owner)
-        if kind is Deferred or kind in PLAIN_TYPES:
-            if kind is Deferred and owner.value is not None:
-                owner = owner.value
-            return self._known(live, _METHODS.get(name, ()), name, (owner, *args), kwargs)
+        if type(owner) in TENSORS:
+            return self._known(live, _METHODS.get(name, ()), name, (current(owner), *args), kwargs)
         return self.call(live, owner.function, *args, **kwargs)
 
     def receiver(self, live: Live, owner: Any, name: str) -> Any:
         """What `method` takes as its owner."""
-        is_tensor = type(owner) is Deferred or type(owner) in PLAIN_TYPES
-        return owner if is_tensor else _Found(self.attribute(live, owner, name))
+        return owner if type(owner) in TENSORS else _Found(self.attribute(live, owner, name))
 
     def attribute(self, live: Live, owner: Any, name: str) -> Any:
         """`owner.name`. A property is followed like a function, and other such code ends a run."""
@@ -199,7 +196,7 @@ class Tape(Recording):
         kind = type(owner)
         if kind is Bundle:
             return pack(*owner[index]) if type(index) is slice else owner[index]
-        if kind is Deferred or kind in PLAIN_TYPES:
+        if kind in TENSORS:
             return self.method(live, owner, "__getitem__", index)
         return self.value(live, owner)[index]
 

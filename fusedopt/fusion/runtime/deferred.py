@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from fusedopt.runtime.compat.torch_autograd import PLAIN_TYPES
+
 
 class Deferred:
     """A recorded operation's result. One object stands for one tensor, under all of its names."""
@@ -45,6 +47,7 @@ class Bundle(tuple[Any, ...]):
 
 
 STAND_INS = frozenset({Deferred, Bundle})
+TENSORS = frozenset({Deferred, *PLAIN_TYPES})  # the classes of what can be an operand
 # The attributes that a stand-in shares with its tensor.
 METADATA = frozenset({"shape", "dtype", "device", "is_cuda", "ndim"})
 

@@ -14,17 +14,15 @@ from fusedopt.fusion.deferral.operations import CAST, COMMON_NUMBERS, DROPOUT
 from fusedopt.fusion.deferral.recorders import shapes, table
 from fusedopt.fusion.deferral.recorders.table import Recorder, is_number
 from fusedopt.fusion.deferral.recording import SETTING, Recording
-from fusedopt.fusion.runtime.deferred import Deferred, current
-from fusedopt.runtime.compat.torch_autograd import PLAIN_TYPES
+from fusedopt.fusion.runtime.deferred import TENSORS, Deferred, current
 
-_TENSORS = frozenset({Deferred, *PLAIN_TYPES})
 _BOTH, _FIRST, _SECOND = (True, True), (True, False), (False, True)
 
 
 def binary(operation: Operation, tape: Recording, input: Any, other: Any) -> Any:
-    if type(other) not in _TENSORS:
+    if type(other) not in TENSORS:
         return _with_number(operation, tape, input, other, _FIRST)
-    if type(input) not in _TENSORS:
+    if type(input) not in TENSORS:
         return _with_number(operation, tape, other, input, _SECOND)
     if id(input) in tape.tables and id(other) in tape.tables:
         return NotImplemented
@@ -52,7 +50,7 @@ def _with_number(
 
 def _divide(tape: Recording, input: Any, other: Any) -> Any:
     """`2 / x` takes a reciprocal, which autocast widens, and `torch.div(2, x)` does not."""
-    return binary(operations.DIV, tape, input, other) if type(input) in _TENSORS else NotImplemented
+    return binary(operations.DIV, tape, input, other) if type(input) in TENSORS else NotImplemented
 
 
 def unary(operation: Operation, tape: Recording, input: Any, *args: Any, **kwargs: Any) -> Any:
@@ -80,7 +78,7 @@ def _to(tape: Recording, input: Any, *args: Any, **kwargs: Any) -> Any:
     for value in (*args, *kwargs.values()):
         if type(value) is torch.dtype:
             dtype = value
-        elif type(value) in _TENSORS and current(value).device == input.device:
+        elif type(value) in TENSORS and current(value).device == input.device:
             dtype = current(value).dtype
         elif type(value) is not torch.device or value != input.device:
             return NotImplemented
@@ -120,7 +118,7 @@ def _with_inplace_argument(recorder: Recorder, position: int) -> Recorder:
 def dropout(
     tape: Any, input: Any, p: Any = 0.5, training: Any = True, inplace: Any = False, **options: Any
 ) -> Any:
-    usual = type(input) in _TENSORS and is_number(p) and 0 <= p <= 1 and type(training) is bool
+    usual = type(input) in TENSORS and is_number(p) and 0 <= p <= 1 and type(training) is bool
     if not usual or (options and not table.are_unused(options)):
         return NotImplemented
     if not (p and training):
