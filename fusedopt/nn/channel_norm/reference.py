@@ -43,8 +43,6 @@ def _in_its_layout(norm: ChannelNorm, x: Tensor) -> Tensor:
     """torch keeps channels-last only for some norms, ranks and devices."""
     if not isinstance(x, Tensor):
         return by_torch(norm, x)
-    if norm.kind == "instance" and x.is_contiguous() and _is_quicker_as_groups(norm, x):
-        return _instances_as_groups(norm, x) if _is_ordinary(norm, x) else by_torch(norm, x)
     if not is_channels_last(x) or (norm.kind == "batch" and x.dim() > 3):
         return _with_its_digits(norm, x)
     if not stays_channels_last(x):  # centring could make a group norm's input channels-last
@@ -58,10 +56,9 @@ def _is_ordinary(norm: ChannelNorm, x: Tensor) -> bool:
 
 
 def _in_channels_last(norm: ChannelNorm, x: Tensor) -> Tensor:
-    if norm.kind == "instance" and _is_quicker_as_groups(norm, x):
-        return _as_channels_last(_instances_as_groups(norm, x.contiguous()))
     if norm.kind == "instance" and _has_no_buffers_on_a_cpu(norm, x):
-        return _instances_as_columns(norm, x)
+        as_groups = _is_quicker_as_groups(norm, x)
+        return _instances_as_groups(norm, x) if as_groups else _instances_as_columns(norm, x)
     if x.dim() == 3:  # torch's channels-last kernels start at rank 4
         return _in_channels_last(norm, x.unsqueeze(2)).squeeze(2)
     if not norm.use_input_stats:
@@ -91,7 +88,7 @@ def _has_no_buffers_on_a_cpu(norm: ChannelNorm, x: Tensor) -> bool:
 
 def _is_quicker_as_groups(norm: ChannelNorm, x: Tensor) -> bool:
     # A group norm's backward needs a weight wherever there is a bias.
-    suits = _has_no_buffers_on_a_cpu(norm, x) and (norm.bias is None or norm.weight is not None)
+    suits = norm.bias is None or norm.weight is not None
     traced = torch.compiler.is_compiling() or torch.jit.is_tracing()  # for any size
     return suits and not traced and x.numel() < SMALL_INSTANCE_NORM
 
@@ -99,7 +96,7 @@ def _is_quicker_as_groups(norm: ChannelNorm, x: Tensor) -> bool:
 def _instances_as_groups(norm: ChannelNorm, x: Tensor) -> Tensor:
     """An instance norm as a group norm with one channel in each group."""
     groups = ChannelNorm.group(x.shape[1], norm.weight, norm.bias, norm.eps)
-    return large_means.normalize(groups, x)
+    return _as_channels_last(large_means.normalize(groups, x.contiguous()))
 
 
 def _instances_as_columns(norm: ChannelNorm, x: Tensor) -> Tensor:
