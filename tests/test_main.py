@@ -123,7 +123,7 @@ def test_a_wrong_gradient_fails(name, report, monkeypatch):
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ON_LAYERS)
 def test_a_kernel_that_does_not_run_fails(name, report, monkeypatch):
-    monkeypatch.setattr(Operator, "__call__", lambda self, *inputs: self.reference(*inputs))
+    monkeypatch.setattr(execute, "layout_key", lambda inputs: None)  # as for no plain call
     assert_fails(report, name, "PyTorch ran in place of the kernels")
 
 
