@@ -245,6 +245,22 @@ def test_groups_that_share_vectors_keep_to_their_own_elements(
 
 
 @pytest.mark.parametrize(
+    ("groups", "channels"), [(2, 384), (1, 255)], ids=["whole vectors", "shared vectors"]
+)
+def test_a_group_of_several_rows_has_one_statistic(bounds_checked, device, groups, channels):
+    case = replace(FUSED[15], norm=groups, shape=(3, channels, 7, 7))
+    with mock.patch("fusedopt.nn.core.operator.gpu_of", return_value=Gpu(1, 48 * 1024)):
+        inputs = case.inputs(device)
+        inputs[0].data[:, :50] += 5  # so that the rows' means differ
+        case.check(device, inputs)
+        inputs[0].data[1, -1, -1, -1] = math.nan
+        case.check(device, inputs)
+        inputs = replace(case, shape=(2, channels, 7, 7), mean=100.0, std=0.01).inputs(device)
+        inputs[3].data += 20  # away from ReLU's kink
+        case.check(device, inputs)
+
+
+@pytest.mark.parametrize(
     "view",
     [
         lambda x: x[:, 2:],

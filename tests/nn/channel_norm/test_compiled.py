@@ -91,6 +91,7 @@ NEAR_THE_CAPACITY = {
     "gelu": (call(32, (8, 320, 64, 64), activation="gelu"), 0),
     "loops": (call(32, (16, 512, 64, 64), activation="silu"), 0),
     "7 x 7": (call(32, (1024, 512, 7, 7), activation="silu"), 0),
+    "a group in parts": (call(1, (128, 512, 7, 7), activation="silu"), 0),
     "three blocks": (call(32, (256, 512, 12, 12), activation="silu"), 0),
 }
 
@@ -121,6 +122,8 @@ def test_instances_of_7_by_7_and_their_bits_move_as_whole_vectors():
         (call("batch", (32, 512, 28, 28)), 2),
         (call("batch", (32, 512, 28, 28), True), 4),
         (WARM["frozen, fp32"], 3),
+        (call(1, (128, 256, 7, 7)), 4),
+        (call(1, (128, 512, 7, 7)), 5),
         (WARM["batch"], 6),
     ],
 )
@@ -140,7 +143,7 @@ def variants(norm, shapes, **options):
 
 @pytest.mark.cpu_only
 @pytest.mark.parametrize("last", [False, True])
-@pytest.mark.parametrize("norm", ["batch", "instance", 8])
+@pytest.mark.parametrize("norm", ["batch", "instance", 1, 8])
 @pytest.mark.parametrize("sample", [(24, 3, 3), (512, 7, 7), (64, 32, 32), (72, 75, 75)], ids=str)
 def test_a_new_batch_size_compiles_nothing(norm, sample, last):
     options = {"last": last, "residual": sample[0] != 64}

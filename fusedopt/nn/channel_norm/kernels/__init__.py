@@ -8,8 +8,9 @@ Backward, with `g` the gradient at the norm's result and `normed = (z - mean) * 
          2. average both sums, weighted, over each statistic's elements, into `a` and `b`;
          3. take `rstd * (weight * g - a - normed * b)` back through the prologue.
 `single_pass` does a whole direction in one visit, where a group's elements stay on chip, and
-`small_maps` does so for groups of short contiguous maps. Otherwise, and for every batch norm,
-`multi_pass` writes partial sums, combines them by the functions in `merge`, and reads again.
+`small_maps` does so for groups of short contiguous maps, or in two if they are large. Otherwise,
+and for every batch norm, `multi_pass` writes partial sums, combines them by the functions in
+`merge`, and reads again.
 
 `lanes` finds a program's elements in either layout, and `elements` has the arithmetic on them.
 `tiling/geometry.py` in the parent package defines lanes and tiles.

@@ -7,6 +7,9 @@ The tensor is a matrix with one statistic's elements in each row, and a program 
 3. A step sums along each row for its statistic, and writes its results.
 4. Backward adds each lane's terms over the steps, and in the end over each channel's lanes.
 
+With `TILE.parts` above one, a statistic has that many rows, which are in different programs. An
+earlier launch then leaves a pair of sums for each row, and step 3 adds up those of its statistic.
+
 With `TILE.overlaps` a row may share its first and last vector with its neighbours. Both rows load
 such a vector, and each masks the other's elements. A row's last vector then comes first in the
 tile, so that only block 0 needs such masks:
@@ -67,7 +70,7 @@ _VARYING = ["samples", "channels", "positions", "steps"]
 class Rows(NamedTuple):
     """Those of one step. Each field is a column, or a number that they share."""
 
-    number: tl.tensor  # also where the row's mean is
+    number: tl.tensor  # divided by `TILE.parts`, also where the row's mean is
     exists: tl.tensor
     is_last: tl.tensor  # of the tensor
     origin: tl.tensor  # the vector of its first element
@@ -206,11 +209,45 @@ def _row_sums(blocks: tl.tuple) -> tl.tuple:
     return sums
 
 
+@triton.jit
+def _row_moments(
+    values: tl.tuple, rows: Rows, per_element: tl.tensor, tile: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    rough = rough_mean(_row_sums(values)[0], per_element)
+    terms: tl.tuple = ()
+    for block in tl.static_range(tl.constexpr(tile.blocks)):
+        terms += (moment_terms(values[block][0], _piece(rows, block, tile), rough),)
+    deviations, squares = _row_sums(terms)
+    return moments_around(rough, deviations, squares, per_element)
+
+
+@triton.jit
+def _of_parts(by_row: tl.tensor, rows: Rows, tile: tl.constexpr) -> tl.tuple:
+    """Along each row, the pairs of all the rows of its statistic, and which of them exist."""
+    part = tl.arange(0, triton.next_power_of_2(tile.parts))[None, :]
+    exists = rows.exists & (part < tile.parts)
+    first, second = load_pair(by_row, rows.number // tile.parts * tile.parts + part, exists)
+    return first, second, exists
+
+
+@triton.jit
+def _pooled_moments(
+    by_row: tl.tensor, rows: Rows, tile: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Those of each row's statistic. The rows are equally long, so they weigh the same."""
+    means, variances, exists = _of_parts(by_row, rows, tile)
+    per_part = tl.full([], 1 / tile.parts, tl.float32)
+    rough = rough_mean(_row_sum(means), per_part)
+    gaps = tl.where(exists, means - rough, 0.0)
+    return moments_around(rough, _row_sum(gaps), _row_sum(variances + gaps * gaps), per_part)
+
+
 @triton.jit(do_not_specialize=_VARYING)
 def small_maps_forward(
     operands: tl.tuple,
     outputs: tl.tuple,
     norm: Norm,
+    by_row: tl.tensor,
     masks: Masks,
     samples: tl.tensor,
     channels: tl.tensor,
@@ -219,7 +256,7 @@ def small_maps_forward(
     FUSED: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """Write the statistics and the outputs."""
+    """Write the statistics and the outputs, or with `TILE.only_sums` the moments `by_row`."""
     BLOCKS: tl.constexpr = TILE.blocks
     _, _, moments, _ = norm
     count, size = samples.to(tl.int64) * (channels // TILE.width), TILE.width * positions
@@ -230,18 +267,20 @@ def small_maps_forward(
         values: tl.tuple = ()
         for block in tl.static_range(BLOCKS):
             source, piece = Source(operands, by_lane[block], masks), _piece(rows, block, TILE)
-            values += ((argument(source, outputs, piece, FUSED, True),),)
-        rough = rough_mean(_row_sums(values)[0], per_element)
-        terms: tl.tuple = ()
-        for block in tl.static_range(BLOCKS):
-            terms += (moment_terms(values[block][0], _piece(rows, block, TILE), rough),)
-        deviations, squares = _row_sums(terms)
-        mean, variance = moments_around(rough, deviations, squares, per_element)
-        for block in tl.static_range(BLOCKS):
-            source, piece = Source(operands, by_lane[block], masks), _piece(rows, block, TILE)
-            affine = affine_of(mean, variance, norm, parameters[block])
-            write_outputs(source, outputs, values[block][0], piece, affine, FUSED)
-        store_pair(moments, rows.number, mean, variance, rows.exists)
+            values += ((argument(source, outputs, piece, FUSED, not TILE.only_sums),),)
+        if by_row is None or TILE.only_sums:
+            mean, variance = _row_moments(values, rows, per_element, TILE)
+        else:
+            mean, variance = _pooled_moments(by_row, rows, TILE)
+        if TILE.only_sums:
+            store_pair(by_row, rows.number, mean, variance, rows.exists)
+        else:
+            for block in tl.static_range(BLOCKS):
+                source, piece = Source(operands, by_lane[block], masks), _piece(rows, block, TILE)
+                affine = affine_of(mean, variance, norm, parameters[block])
+                write_outputs(source, outputs, values[block][0], piece, affine, FUSED)
+            leads = rows.exists & (rows.number % TILE.parts == 0)
+            store_pair(moments, rows.number // TILE.parts, mean, variance, leads)
 
 
 @triton.jit
@@ -317,6 +356,7 @@ def small_maps_backward(
     targets: tl.tuple,
     norm: Norm,
     partials: tl.tensor,
+    by_row: tl.tensor,
     masks: Masks,
     samples: tl.tensor,
     channels: tl.tensor,
@@ -325,19 +365,22 @@ def small_maps_backward(
     FUSED: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """Write `targets`, and the parameters' `partials` of [samples in a step, channels, 2]."""
+    """Write `targets`, and the parameters' `partials` of [samples in a step, channels, 2].
+
+    With `TILE.only_sums`, write only the norm's two sums `by_row`.
+    """
     BLOCKS: tl.constexpr = TILE.blocks
     OPERANDS: tl.constexpr = FUSED.result_count
     _, _, moments, _ = norm
     count, size = samples.to(tl.int64) * (channels // TILE.width), TILE.width * positions
-    first, per_element = _rows(0, count, size, TILE), reciprocal(size)
+    first, per_element = _rows(0, count, size, TILE), reciprocal(size * TILE.parts)
     by_lane, parameters = _lane_constants(values, norm, first, channels, positions, FUSED, TILE)
     totals: tl.tuple = ()
     for block in tl.static_range(BLOCKS):
         totals += (zeros(_piece(first, block, TILE), OPERANDS + 2),)
     for step in tl.range(0, steps, num_stages=FUSED.stages):
         rows = _rows(step, count, size, TILE)
-        mean, variance = load_pair(moments, rows.number, rows.exists)
+        mean, variance = load_pair(moments, rows.number // TILE.parts, rows.exists)
         held: tl.tuple = ()
         terms: tl.tuple = ()
         for block in tl.static_range(BLOCKS):
@@ -350,15 +393,23 @@ def small_maps_backward(
             of_norm = added(totals[block][OPERANDS:], (grad, grad * normed))
             held += ((point, early, normed, weighted, of_norm),)
             terms += ((weighted, weighted * normed),)
-        rstd = affine_of(mean, variance, norm, parameters[0]).rstd
-        offset, slope = _row_sums(terms)
-        offset, slope = offset * (per_element * rstd), slope * (per_element * rstd)
-        grown: tl.tuple = ()
-        for block in tl.static_range(BLOCKS):
-            seen, early, normed, weighted, of_norm = held[block]
-            argument_grad = through_norm(weighted * rstd, normed, slope, offset)
-            grads = either(early, through_prologue(Point(*seen), argument_grad, FUSED), FUSED)
-            of_operands = write_grads(targets, grads, _piece(rows, block, TILE), FUSED)
-            grown += (added(totals[block][:OPERANDS], of_operands) + of_norm,)
-        totals = grown
-    _write_channel_sums(targets, partials, totals, first, positions, FUSED, TILE)
+        if by_row is None or TILE.only_sums:
+            offset, slope = _row_sums(terms)
+        else:
+            offsets, slopes, _exist = _of_parts(by_row, rows, TILE)
+            offset, slope = _row_sum(offsets), _row_sum(slopes)
+        if TILE.only_sums:
+            store_pair(by_row, rows.number, offset, slope, rows.exists)
+        else:
+            rstd = affine_of(mean, variance, norm, parameters[0]).rstd
+            offset, slope = offset * (per_element * rstd), slope * (per_element * rstd)
+            grown: tl.tuple = ()
+            for block in tl.static_range(BLOCKS):
+                seen, early, normed, weighted, of_norm = held[block]
+                argument_grad = through_norm(weighted * rstd, normed, slope, offset)
+                grads = either(early, through_prologue(Point(*seen), argument_grad, FUSED), FUSED)
+                of_operands = write_grads(targets, grads, _piece(rows, block, TILE), FUSED)
+                grown += (added(totals[block][:OPERANDS], of_operands) + of_norm,)
+            totals = grown
+    if not TILE.only_sums:
+        _write_channel_sums(targets, partials, totals, first, positions, FUSED, TILE)

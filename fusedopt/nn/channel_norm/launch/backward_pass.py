@@ -120,7 +120,10 @@ class _Backward:
     def _small_maps(self, division: SmallMaps) -> None:
         partials = self._parameter_partials(division)
         arguments = self._aimed(self.targets, division), self.norm, partials
-        self._over_tensor(small_maps.small_maps_backward, division, *arguments)
+        # Only a gradient through the statistics needs the sums of a group's other rows.
+        by_row = self.launcher.row_pairs(division) if any(self.late) else None
+        for each in division.launches if by_row else [division]:
+            self._over_tensor(small_maps.small_maps_backward, each, *arguments, by_row)
         self._sum_parameters(partials, division)
 
     def _single_pass(self, division: SinglePass) -> None:

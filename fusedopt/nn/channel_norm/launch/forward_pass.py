@@ -84,10 +84,12 @@ def _launch(
 
     divisions: list[Division]
     arguments: tuple[Any, ...]
-    if division := launcher.on_chip(fused.code, values, outputs):
-        small = isinstance(division, SmallMaps)
-        kernel = small_maps.small_maps_forward if small else single_pass.single_pass_forward
-        divisions, arguments = [division], ()
+    division = launcher.on_chip(fused.code, values, outputs)
+    if isinstance(division, SmallMaps):
+        kernel, divisions = small_maps.small_maps_forward, division.launches
+        arguments = (launcher.row_pairs(division),)
+    elif division:
+        kernel, divisions, arguments = single_pass.single_pass_forward, [division], ()
     elif options.use_input_stats:
         kernel, divisions = multi_pass_forward, two_sweeps(launcher.tiled(fused.code), run.gpu)
         fused = replace(fused, cumulative=options.cumulative)

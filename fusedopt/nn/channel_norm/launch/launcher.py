@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+import torch
+
 from fusedopt.nn.channel_norm import tiling
 from fusedopt.nn.channel_norm.kernels.elements import Masks
 from fusedopt.nn.channel_norm.norm import is_channels_last
@@ -142,7 +144,7 @@ class Launcher:
     def on_chip(
         self, code: Code, reads: Sequence[Any], writes: Sequence[Any]
     ) -> small_maps.SmallMaps | single_pass.SinglePass | None:
-        """A tiling that reads the memory once, if any does."""
+        """The single-pass or the small-maps tiling, if either serves."""
         tensors = self.whole([*reads, *writes])
         narrow = all(tensor.aligned and tensor.element_size() == 2 for tensor in tensors)
         if not narrow or self._is_heavy(code, tensors):
@@ -152,6 +154,11 @@ class Launcher:
         widest = max(tensor.element_size() for tensor in tensors)
         load = Load(widest, room * single_pass.CAPACITY, self.backward)
         return tiling.on_chip(self.geometry, self.run.gpu, load)
+
+    def row_pairs(self, division: small_maps.SmallMaps) -> Spec | None:
+        """Room for two sums of each row, if a group has several rows."""
+        parts = division.tile.parts
+        return self.run.empty((self.geometry.units, parts, 2), torch.float32) if parts > 1 else None
 
     def tiled(self, code: Code, reads: Sequence[Any] = (), writes: Sequence[Any] = ()) -> Tiling:
         """The multi-pass tiling. Forward names no tensors, since they cost it few registers."""

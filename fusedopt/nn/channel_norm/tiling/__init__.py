@@ -14,20 +14,33 @@ from fusedopt.nn.channel_norm.tiling import single_pass, small_maps
 from fusedopt.nn.channel_norm.tiling.geometry import VECTOR, Geometry, Load, Tile
 from fusedopt.runtime.replay.plan import Gpu
 
+# Bytes of a ragged map. Its edges move by the element, and under this they cost the single-pass
+# kernels more accesses than reading the whole tensor again does.
+EDGY_MAP = 192
+
 
 def on_chip(
     geometry: Geometry, gpu: Gpu, load: Load
 ) -> single_pass.SinglePass | small_maps.SmallMaps | None:
-    """The better of the two tilings that read the memory once, if either serves.
+    """The better of the single-pass and the small-maps tiling, if either serves.
 
-    Neither takes a batch norm, whose statistics grow with the batch.
+    Both read the memory once, but for small maps in parts. Neither takes a batch norm, whose
+    statistics grow with the batch.
     """
     if not geometry.groups:
         return None
     by_map = single_pass.divided(geometry, load)
     if by_map and _suits_maps(geometry, by_map.tile):
         return by_map
-    return small_maps.divided(geometry, gpu, load) or by_map
+    if whole := small_maps.divided(geometry, gpu, load):
+        return whole
+    if by_map and not _is_mostly_edges(geometry, by_map.tile, load):
+        return by_map
+    return small_maps.in_parts(geometry, gpu, load) or by_map
+
+
+def _is_mostly_edges(geometry: Geometry, by_map: Tile, load: Load) -> bool:
+    return by_map.ragged and geometry.positions * load.element_bytes < EDGY_MAP
 
 
 def _suits_maps(geometry: Geometry, by_map: Tile) -> bool:

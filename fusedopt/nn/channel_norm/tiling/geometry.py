@@ -51,7 +51,7 @@ class Geometry:
     def splits_vectors(self, tile: "Tile") -> bool:
         """Whether two programs may have elements of one vector."""
         if tile.overlaps:
-            return not tile.joins and self.width * self.positions % VECTOR > 0
+            return not tile.joins and tile.width * self.positions % VECTOR > 0
         if not tile.in_rows:
             return self.positions % VECTOR > 0
         return not self.pools and self.channels * self.positions % VECTOR > 0
@@ -86,6 +86,8 @@ class Tile:
     loops: bool = False  # single-pass only: it reads any further steps twice
     overlaps: bool = False  # small maps only: neighbouring rows may share a vector
     joins: bool = False  # small maps only: they do so only within a tile, which stores it once
+    parts: int = 1  # small maps only: the rows of a group, each with `width` channels
+    only_sums: bool = False  # small maps only: the first launch over a group of several rows
     merged: int = 1  # multi-pass only: the statistics of a program that only merges
 
     @property

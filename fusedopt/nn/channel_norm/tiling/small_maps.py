@@ -1,10 +1,14 @@
-"""The tiling for contiguous groups of short maps, where a group of one sample is a row."""
+"""The tiling for contiguous groups of short maps, where a group of one sample is a row.
+
+A group too large for one program is several rows of whole channels, and is read twice.
+"""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fusedopt.nn.channel_norm.tiling.geometry import (
     SMALL_MAP,
+    TILE,
     VECTOR,
     Division,
     Geometry,
@@ -24,52 +28,94 @@ REGISTERS = {16: 128, 12: 168, 8: 255}
 MOST_LANES = max(REGISTERS) * WARP_BLOCK
 # Backward has the registers for two such blocks. Forward has no sums to hold, and takes up to four.
 LONGEST_BACKWARD_ROW, LONGEST_ROW = 2 * MOST_LANES, 4 * MOST_LANES
+# A row that is part of a group. Backward would spill with twice as many elements.
+LONGEST_PART = TILE
+# Each row loads 8 bytes for every part of its group: at most half of its own bytes in 16 bits.
+ELEMENTS_FOR_A_PART = 8
+MOST_PARTS = LONGEST_PART // ELEMENTS_FOR_A_PART
 
 
 @dataclass(frozen=True)
 class SmallMaps(Division):
     """Each program takes a few neighbouring groups of some of the samples."""
 
+    @property
+    def launches(self) -> list[Division]:
+        """This one, after one that sums each row if a group has several."""
+        if self.tile.parts == 1:
+            return [self]
+        return [replace(self, tile=replace(self.tile, only_sums=True)), self]
+
 
 def divided(geometry: Geometry, gpu: Gpu, load: Load) -> SmallMaps | None:
     """The launch, if the maps are short and a group fits a program."""
-    tile = _tile(geometry, load)
-    if tile is None:
+    longest = LONGEST_BACKWARD_ROW if load.backward else min(load.capacity, LONGEST_ROW)
+    if not _serves(geometry) or _span(geometry, geometry.width) > longest:
         return None
+    return _launch(geometry, _tile(geometry, geometry.width), gpu, load)
+
+
+def in_parts(geometry: Geometry, gpu: Gpu, load: Load) -> SmallMaps | None:
+    """The launch for a larger group, if its channels divide into a few equal rows."""
+    if not _serves(geometry):
+        return None
+    # Sequences within a factor of two are cut alike, so that few lengths compile.
+    room = next_power_of_2(geometry.positions) if geometry.is_sequence else geometry.positions
+    widths = [
+        geometry.width // parts
+        for parts in range(2, MOST_PARTS + 1)
+        if geometry.width % parts == 0
+        and parts * ELEMENTS_FOR_A_PART <= geometry.width // parts * room <= LONGEST_PART
+    ]
+    if not widths:
+        return None
+    longest_aligned = min(widths, key=lambda width: _ends_in_a_vector(geometry, width))
+    return _launch(geometry, _tile(geometry, longest_aligned), gpu, load)
+
+
+def _launch(geometry: Geometry, tile: Tile, gpu: Gpu, load: Load) -> SmallMaps:
     warps = tile.lanes * tile.depth // WARP_BLOCK
     resident = _resident_warps(tile, warps, load)
     # The programs whose tiles end together at the end of a sample, and of a vector.
-    groups = geometry.channels // tile.width
-    period = math.lcm(groups * (VECTOR if tile.ragged else 1), tile.depth) // tile.depth
+    sample_rows, rows = geometry.channels // tile.width, geometry.units * tile.parts
+    period = math.lcm(sample_rows * (VECTOR if tile.ragged else 1), tile.depth) // tile.depth
     # They should nearly fill one wave, or else run in so many that the last costs little.
     wave = resident // warps * gpu.multiprocessors
     periods = wave // period if 4 * (wave % period) <= wave else ceil_div(4 * wave, period)
-    steps = ceil_div(geometry.units, periods * period * tile.depth)
-    programs = ceil_div(geometry.units, steps * period * tile.depth) * period
+    steps = ceil_div(rows, periods * period * tile.depth)
+    programs = ceil_div(rows, steps * period * tile.depth) * period
     sizes = geometry.samples, geometry.channels, geometry.positions, steps
-    partials = 1, programs * tile.depth // groups, geometry.channels
+    partials = 1, programs * tile.depth // sample_rows, geometry.channels
     return SmallMaps(tile, programs, warps, sizes, partials, REGISTERS[resident])
 
 
-def _tile(geometry: Geometry, load: Load) -> Tile | None:
-    width, positions = geometry.width, geometry.positions
-    is_short = positions < (SMALL_MAP if geometry.is_sequence else SMALL_IMAGE)
-    if geometry.channels_last or geometry.varies_by_sample or not is_short:
-        return None
-    # A sequence's tile has to serve odd lengths too, so that few lengths compile.
-    factor = 1 if geometry.is_sequence else positions
-    overlaps = width * factor % VECTOR > 0
-    span = width * positions + (VECTOR - 1 if overlaps else 0)
-    longest = LONGEST_BACKWARD_ROW if load.backward else min(load.capacity, LONGEST_ROW)
-    if width * positions < VECTOR or span > longest:
-        return None
+def _serves(geometry: Geometry) -> bool:
+    if not geometry.groups or geometry.channels_last or geometry.varies_by_sample:
+        return False
+    is_short = geometry.positions < (SMALL_MAP if geometry.is_sequence else SMALL_IMAGE)
+    return is_short and geometry.width * geometry.positions >= VECTOR
+
+
+def _ends_in_a_vector(geometry: Geometry, maps: int) -> bool:
+    """A sequence's tile has to serve odd lengths too, so that few lengths compile."""
+    return maps * (1 if geometry.is_sequence else geometry.positions) % VECTOR > 0
+
+
+def _span(geometry: Geometry, width: int) -> int:
+    """The lanes that a row of `width` channels needs."""
+    return width * geometry.positions + (VECTOR - 1 if _ends_in_a_vector(geometry, width) else 0)
+
+
+def _tile(geometry: Geometry, width: int) -> Tile:
+    span, overlaps = _span(geometry, width), _ends_in_a_vector(geometry, width)
     lanes = min(max(next_power_of_2(ceil_div(span, BLOCKS)), FEWEST_LANES), MOST_LANES)
     depth = max(WARP_BLOCK // lanes, 1)  # one warp where it suffices, whose sums need no barrier
-    ragged = geometry.channels * factor % VECTOR > 0
-    joins = overlaps and depth * width * factor % VECTOR == 0
-    blocks = ceil_div(span, lanes)
     return Tile(
-        False, lanes, depth, ragged, True, width, blocks=blocks, overlaps=overlaps, joins=joins
+        *(False, lanes, depth, _ends_in_a_vector(geometry, geometry.channels), True, width),
+        blocks=ceil_div(span, lanes),
+        overlaps=overlaps,
+        joins=overlaps and not _ends_in_a_vector(geometry, depth * width),
+        parts=geometry.width // width,
     )
 
 
