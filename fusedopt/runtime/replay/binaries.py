@@ -49,8 +49,8 @@ def handles_for(launches: Sequence[KernelLaunch], device: torch.device) -> list[
     if any(key not in HANDLES for key in keys):
         with _loading:
             new = [key for key in dict.fromkeys(keys) if key not in HANDLES]
-            names = " and ".join(f"`{signature.kernel.__name__}`" for signature, _ in new)
-            with progress.waiting_for(f"compiling {names} for the GPU"):
+            names = dict.fromkeys(f"`{signature.kernel.__name__}`" for signature, _ in new)
+            with progress.waiting_for(f"compiling {' and '.join(names)} for the GPU"):
                 if len(new) > 1:  # this fills Triton's disk cache, and leaves any error for below
                     wait([build.in_background(_compiled, *key) for key in new])
                 HANDLES.update({key: _load(*key) for key in new})
