@@ -245,7 +245,7 @@ def test_groups_that_share_vectors_keep_to_their_own_elements(
 
 
 @pytest.mark.parametrize(
-    ("groups", "channels"), [(2, 384), (1, 255)], ids=["whole vectors", "shared vectors"]
+    ("groups", "channels"), [(2, 512), (1, 255)], ids=["whole vectors", "shared vectors"]
 )
 def test_a_group_of_several_rows_has_one_statistic(bounds_checked, device, groups, channels):
     case = replace(FUSED[15], norm=groups, shape=(3, channels, 7, 7))
