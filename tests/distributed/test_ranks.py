@@ -31,6 +31,7 @@ def outcomes(request, tmp_path_factory):
     return folder
 
 
+@pytest.mark.every_case  # the ranks run them all anyway
 @pytest.mark.parametrize(("size", "scenario", "backend"), CASES)
 def test_scenario(outcomes, size, scenario, backend):
     if reason := ranks.why_not(backend, size):

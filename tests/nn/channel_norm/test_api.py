@@ -226,6 +226,7 @@ def test_a_nan_spoils_its_own_statistic_and_no_other(kernels, path, device, case
     case.check(device, inputs)
 
 
+@pytest.mark.every_case  # Triton 3.6 can misnumber a lane of the last
 @pytest.mark.parametrize(
     ("groups", "shape"),
     [(5, (71, 5, 7, 7)), (4, (9, 40, 7, 7)), (3, (19, 21, 13, 13)), (3, (3, 3, 14, 14))],
