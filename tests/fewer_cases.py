@@ -1,7 +1,7 @@
 """`pytest -p tests.fewer_cases` runs every test, on the same third of its cases each time.
 
 A case is what the test's own `parametrize` marks vary, and most compile kernels of their own. A
-case that is kept runs with all that its fixtures vary, such as back ends and launchers.
+case that is kept runs on every back end, and with all that its fixtures vary.
 """
 
 import math
@@ -19,7 +19,7 @@ def case_of(item):
     for mark in item.iter_markers("parametrize"):
         given = mark.args[0]
         names += given.replace(",", " ").split() if isinstance(given, str) else given
-    return tuple(id(item.callspec.params[name]) for name in names)
+    return tuple(id(item.callspec.params[name]) for name in names if "backend" not in name)
 
 
 @pytest.hookimpl(trylast=True)  # after -k and -m

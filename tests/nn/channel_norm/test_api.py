@@ -17,6 +17,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from fusedopt.nn import functional as fused
+from fusedopt.nn.channel_norm.launch.launcher import Launcher
 from fusedopt.nn.core import activations
 from fusedopt.runtime.replay.plan import Gpu
 from tests.nn import oracle
@@ -250,7 +251,12 @@ def test_groups_that_share_vectors_keep_to_their_own_elements(
 )
 def test_a_group_of_several_rows_has_one_statistic(bounds_checked, device, groups, channels):
     case = replace(FUSED[15], norm=groups, shape=(3, channels, 7, 7))
-    with mock.patch("fusedopt.nn.core.operator.gpu_of", return_value=Gpu(1, 48 * 1024)):
+    with (
+        mock.patch("fusedopt.nn.core.operator.gpu_of", return_value=Gpu(1, 48 * 1024)),
+        mock.patch.object(
+            Launcher, "row_pairs", side_effect=Launcher.row_pairs, autospec=True
+        ) as spy,
+    ):
         inputs = case.inputs(device)
         inputs[0].data[:, :50] += 5  # so that the rows' means differ
         case.check(device, inputs)
@@ -259,6 +265,8 @@ def test_a_group_of_several_rows_has_one_statistic(bounds_checked, device, group
         inputs = replace(case, shape=(2, channels, 7, 7), mean=100.0, std=0.01).inputs(device)
         inputs[3].data += 20  # away from ReLU's kink
         case.check(device, inputs)
+    in_parts = {each.args[0].backward for each in spy.mock_calls if each.args[1].tile.parts > 1}
+    assert in_parts == {False, True}, "both directions should cut the group"
 
 
 @pytest.mark.parametrize(
