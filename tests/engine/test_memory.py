@@ -81,8 +81,8 @@ def test_tables_are_under_half_a_percent_plus_256_bytes_a_tensor(shapes, dtype):
     assert used < 0.005 * sum(param.nbytes for param in params) + 256 * len(params)
 
 
-@pytest.mark.parametrize("name", ["torch", "cuda"])
-def test_10_000_steps_with_changing_shapes_and_addresses_leak_nothing(name):
+@pytest.mark.parametrize("backend_name", ["torch", "cuda"])
+def test_10_000_steps_with_changing_shapes_and_addresses_leak_nothing(backend_name):
     def run(steps):
         for step in steps:
             if step % 20 == 0:
@@ -94,7 +94,7 @@ def test_10_000_steps_with_changing_shapes_and_addresses_leak_nothing(name):
         sys._clear_type_cache()  # it holds up to 4,096 names that C code has looked up
         return tracemalloc.get_traced_memory()[0], torch.cuda.memory_allocated()
 
-    with running_on(name):
+    with running_on(backend_name):
         (param,) = h.parameters([(1,)])
         optimizer = fusedopt.Adam([param], max_grad_norm=1.0)
         run(range(200))
